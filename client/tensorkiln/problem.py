@@ -1,0 +1,50 @@
+"""Errors and diagnostics, as requests, jobs and reports carry them."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+
+class Problem(BaseModel):
+    """An RFC 9457 problem. `code` is stable; `detail` names the cause and `fix` the way out."""
+
+    model_config = ConfigDict(extra="allow")
+
+    type: str = "about:blank"
+    title: str = ""
+    status: int = 422
+    code: str
+    detail: str
+    fix: str
+    stage: str | None = None
+
+
+class Diagnostic(BaseModel):
+    """Something that the user should know about a build."""
+
+    code: str
+    severity: Literal["info", "warning", "error"]
+    stage: str
+    message: str
+    fix: str = ""
+    nodes: list[str] = Field(default_factory=list)
+
+
+class KilnError(Exception):
+    """The root of TensorKiln's errors: a cause that the user can act on, and what to do."""
+
+    def __init__(
+        self,
+        code: str,
+        detail: str,
+        fix: str,
+        *,
+        status: int = 422,
+        diagnostics: list[Diagnostic] | None = None,
+    ) -> None:
+        super().__init__(f"{detail} {fix}".strip())
+        title = code.replace("_", " ").capitalize()
+        self.problem = Problem(title=title, status=status, code=code, detail=detail, fix=fix)
+        self.diagnostics = diagnostics or []

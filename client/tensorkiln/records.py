@@ -1,0 +1,28 @@
+"""Tuning records: the fastest known way to run one kernel on one device."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from pydantic import BaseModel, Field
+
+RECORD_FORMAT = 1
+
+
+class TuningRecord(BaseModel):
+    """A store keeps one record for each (target, toolchain, device, kernel)."""
+
+    format: int = RECORD_FORMAT
+    target: str = Field(description="The target's key")
+    toolchain: str = Field(description="Changes when old settings would mean something else")
+    device: str = Field(description="The hardware that was timed")
+    kernel: str = Field(description="A digest of the kernel's structure, shapes and types")
+    name: str = Field(description="What the kernel was called in the model that was tuned")
+    source: str = Field(description="The candidate that won")
+    settings: dict[str, Any] = Field(default_factory=dict)
+    seconds: float = Field(gt=0, description="One run of the winner")
+    default_seconds: float = Field(gt=0, description="One run of the untuned choice")
+    trials: int = Field(0, description="Spent on this kernel so far")
+
+    def supersedes(self, other: TuningRecord) -> bool:
+        return (self.seconds, -self.trials) < (other.seconds, -other.trials)

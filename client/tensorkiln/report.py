@@ -1,0 +1,141 @@
+"""The report of a build. It never claims more than was run."""
+
+from __future__ import annotations
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, Field
+
+from tensorkiln.hardware import Target
+from tensorkiln.problem import Diagnostic, Problem
+from tensorkiln.spec import DimRange
+
+REPORT_FORMAT = 1
+
+
+class ModelInfo(BaseModel):
+    name: str
+    sha256: str
+    size: int
+    format: Literal["onnx", "pt2"] | None = None
+    producer: str | None = None
+    nodes: int | None = None
+    weight_bytes: int | None = None
+    operators: dict[str, int] = Field(default_factory=dict)
+
+
+class TensorInfo(BaseModel):
+    name: str
+    dtype: str
+    shape: list[int | str] | None = Field(description="A string is symbolic; null, unknown rank")
+
+
+class Signature(BaseModel):
+    """The tensors that `main` takes and returns, in order."""
+
+    inputs: list[TensorInfo]
+    outputs: list[TensorInfo]
+    dims: dict[str, DimRange] = Field(default_factory=dict)
+
+
+class StageTime(BaseModel):
+    name: str
+    seconds: float
+    status: Literal["ok", "failed"] = "ok"
+
+
+class Kernel(BaseModel):
+    name: str
+    source: str = Field(description="Where its schedule came from")
+    key: str = Field("", description="The `kernel` of its tuning records")
+    settings: dict[str, Any] = Field(default_factory=dict)
+    nodes: list[str] = Field(default_factory=list)
+    calls: int = 1
+    time_us: float | None = Field(None, description="One call, where measured")
+    share: float | None = Field(None, description="Of the time in all kernels")
+    flops: float | None = None
+    bytes: int | None = None
+    roofline: float | None = Field(None, description="The device's best possible time over ours")
+    reused: bool = Field(False, description="Chosen by a stored tuning record")
+
+
+class KernelTuning(BaseModel):
+    name: str
+    trials: int
+    before_us: float
+    after_us: float
+
+
+class TuningSummary(BaseModel):
+    mode: str = "off"
+    trials: int = 0
+    failed: int = 0
+    failures: dict[str, int] = Field(default_factory=dict, description="Failed trials by reason")
+    reused: int = Field(0, description="Kernels chosen by stored records")
+    seconds: float = 0
+    first_trial_seconds: float | None = None
+    kernels: list[KernelTuning] = Field(default_factory=list)
+    curve: list[tuple[float, float]] = Field(
+        default_factory=list, description="Seconds spent, and microseconds in the tuned kernels"
+    )
+
+
+class OutputCheck(BaseModel):
+    name: str
+    passed: bool
+    max_abs_error: float | None = None
+    relative_l2: float | None = None
+    detail: str | None = None
+
+
+class VerificationRun(BaseModel):
+    inputs: Literal["given", "seeded"]
+    dims: dict[str, int] = Field(default_factory=dict)
+    outputs: list[OutputCheck] = Field(default_factory=list)
+
+
+class Verification(BaseModel):
+    status: Literal["passed", "graph_only", "not_run", "failed"] = "not_run"
+    reason: str | None = None
+    reference: str | None = None
+    device: str | None = None
+    runs: list[VerificationRun] = Field(default_factory=list)
+
+
+class Latency(BaseModel):
+    median_ms: float
+    min_ms: float
+    runs: int
+    device: str
+    dims: dict[str, int] = Field(default_factory=dict)
+    reference_ms: float | None = Field(None, description="The original runtime, on the CPU")
+
+
+class Memory(BaseModel):
+    weight_bytes: int | None = None
+    workspace_bytes: int | None = Field(None, description="Planned for intermediate tensors")
+    build_peak_bytes: int | None = None
+
+
+class Artifact(BaseModel):
+    sha256: str
+    size: int
+    needs: list[str] = Field(default_factory=list, description="At run time")
+    cuda_graph: bool = False
+
+
+class Report(BaseModel):
+    schema_version: int = REPORT_FORMAT
+    model: ModelInfo
+    target: Target
+    signature: Signature | None = None
+    stages: list[StageTime] = Field(default_factory=list)
+    kernels: list[Kernel] = Field(default_factory=list)
+    tuning: TuningSummary = Field(default_factory=TuningSummary)
+    verification: Verification = Field(default_factory=Verification)
+    latency: Latency | None = None
+    memory: Memory = Field(default_factory=Memory)
+    diagnostics: list[Diagnostic] = Field(default_factory=list)
+    toolchain: dict[str, str] = Field(default_factory=dict)
+    artifact: Artifact | None = None
+    error: Problem | None = None

@@ -1,0 +1,73 @@
+"""What to build: the spec that goes with a model."""
+
+from __future__ import annotations
+
+import difflib
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+Precision = Literal["model", "tf32", "fp16", "bf16"]
+Dimension = Annotated[int, Field(ge=0)] | Annotated[str, Field(min_length=1)]
+
+
+class Strict(BaseModel):
+    """Refuses an unknown field and names the nearest known one."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown_fields(cls, given: Any) -> Any:
+        for name in given if isinstance(given, dict) else ():
+            if name not in cls.model_fields:
+                nearest = difflib.get_close_matches(str(name).lower(), cls.model_fields, 1, 0.4)
+                hint = f"did you mean {nearest[0]!r}? " if nearest else ""
+                known = ", ".join(cls.model_fields)
+                raise ValueError(f"unknown field {name!r}: {hint}The fields are {known}")
+        return given
+
+
+class DimRange(Strict):
+    """The sizes that a symbolic dimension takes. Kernels are chosen and timed at `typical`."""
+
+    min: int | None = Field(None, ge=0)
+    typical: int | None = Field(None, ge=1)
+    max: int | None = Field(None, ge=1)
+
+    @model_validator(mode="after")
+    def _check_order(self) -> Self:
+        sizes = [size for size in (self.min, self.typical, self.max) if size is not None]
+        if sizes != sorted(sizes):
+            raise ValueError(f"min, typical and max must not decrease, but they are {sizes}")
+        return self
+
+
+class Tuning(Strict):
+    """`reuse` applies stored records, `tune` also measures within a budget, `off` does neither."""
+
+    mode: Literal["reuse", "tune", "off"] = "reuse"
+    seconds: float | None = Field(None, gt=0, allow_inf_nan=False)
+    trials: int | None = Field(None, ge=1)
+
+    @model_validator(mode="after")
+    def _complete_budget(self) -> Self:
+        has_budget = self.seconds is not None or self.trials is not None
+        if has_budget and "mode" not in self.model_fields_set:
+            self.mode = "tune"
+        if self.mode == "tune" and not has_budget:
+            self.seconds = 60
+        return self
+
+
+class Spec(Strict):
+    """Everything about a build but the model. Only `target` is required."""
+
+    target: str | dict[str, Any]
+    shapes: dict[str, list[Dimension]] = Field(default_factory=dict)
+    dims: dict[str, DimRange] = Field(default_factory=dict)
+    precision: Precision = "model"
+    tuning: Tuning = Field(default_factory=Tuning)
+    libraries: bool = False
+    weights: Literal["embedded", "separate"] = "embedded"
+    verify: Literal["auto", "require", "off"] = "auto"

@@ -1,0 +1,1 @@
+"""The HTTP service: routes, and the job, blob and tuning stores."""

@@ -1,0 +1,1 @@
+"""A plain library: (model file, spec, tuning records) -> library and report."""
