@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
+import fcntl
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from pydantic import BaseModel, Field
 
 from tensorkiln.hardware import Hardware, Target
+from tensorkiln.limits import Limits
 from tensorkiln.records import TuningRecord
 from tensorkiln.report import Report
 from tensorkiln.spec import Spec
 
 LIBRARY_NAME = "model.so"
+# The files in this folder of `Request.folder` reach the user beside the library.
+FILES_FOLDER = "files"
 
 
 class Request(BaseModel):
@@ -24,6 +30,25 @@ class Request(BaseModel):
     inputs: Path | None = None
     records: list[TuningRecord] = Field(default_factory=list)
     cache: Path | None = Field(None, description="Keeps compiled device code across builds")
+    limits: Limits = Field(default_factory=Limits)
+    part: tuple[int, int] = Field(
+        (0, 1), description="(i, n): tune only every nth kernel from the ith; others do the rest"
+    )
+    device_lock: Path | None = Field(None, description="Shared by the jobs on one device")
+
+    @contextmanager
+    def measuring(self) -> Iterator[None]:
+        """Keeps other jobs from timing anything on the device meanwhile. Not reentrant."""
+        if self.device_lock is None:
+            yield
+            return
+        with self.device_lock.open("rb") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            try:
+                yield
+            finally:
+                # Closing is not enough: a process forked meanwhile shares the lock.
+                fcntl.flock(lock, fcntl.LOCK_UN)
 
 
 class Listener:
