@@ -40,6 +40,9 @@ class Target(BaseModel):
     limits: dict[str, int | float] = Field(
         default_factory=dict, description="Facts about the device that TVM's object cannot hold"
     )
+    architectures: list[str] = Field(
+        default_factory=list, description="CUDA: all that get machine code; `arch` is the oldest"
+    )
     repairs: list[Diagnostic] = Field(default_factory=list)
 
     @property

@@ -1,0 +1,12 @@
+"""What this machine can run. This loads no TVM."""
+
+from __future__ import annotations
+
+from tensorkiln.hardware import Hardware
+from tensorkiln.probe.cpu import probe_cpu
+from tensorkiln.probe.gpu import probe_gpus
+
+
+def probe() -> Hardware:
+    """Never starts CUDA in the calling process, which may therefore still fork."""
+    return Hardware(cpu=probe_cpu(), gpus=probe_gpus())
