@@ -1,0 +1,120 @@
+"""Compiles each PrimFunc on its own, in parallel, into a host object and its device modules."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import tvm
+from tvm import tirx
+from tvm.tirx.build import codegen_build, split_host_device_mods
+
+from tensorkiln.hardware import Target
+from tensorkiln.manifest import CudaCode
+from tensorkiln.probe.cpu import usable_cores
+from tensorkiln.problem import KilnError
+from tensorkiln_compiler.codegen import serialization, source_kernel
+from tensorkiln_compiler.codegen.cuda import CudaCompiler
+from tensorkiln_compiler.codegen.serialization import DeviceModule
+from tensorkiln_compiler.targets import to_tvm
+
+_FALLBACK = "TVM_COMPILE_FORCE_FALLBACK"
+_fallback_lock = threading.Lock()
+_fallback_users: list[object] = []
+
+
+@dataclass
+class Code:
+    objects: list[Path]
+    modules: list[DeviceModule]
+    cuda: CudaCode | None
+
+
+def compile_kernels(module: tvm.IRModule, target: Target, folder: Path, cache: Path | None) -> Code:
+    units = _split(module)
+    objects = [folder / f"{index}.o" for index in range(len(units))]
+    cuda = CudaCompiler(target, cache) if target.kind == "cuda" else None
+    tvm_target = to_tvm(target)
+    # Both scopes belong to a thread, so each worker enters them again.
+    context = tvm.transform.PassContext.current()
+
+    def compile_unit(unit: tvm.IRModule, path: Path) -> list[DeviceModule]:
+        with _blaming(unit), context, tvm_target:
+            host, devices = _lower(unit, tvm_target)
+            codegen_build(host, tvm_target.host).write_to_file(str(path))
+            modules = [serialization.unpack(codegen_build(*device)) for device in devices]
+            return [cuda.compile_generated(each) for each in modules] if cuda else modules
+
+    written = sorted(
+        {kernel for func in module.functions.values() for kernel in source_kernel.attached(func)}
+    )
+    with _source_only(), ThreadPoolExecutor(usable_cores()) as pool:
+        from_source = pool.map(cuda.compile_written, written) if cuda else []
+        generated = pool.map(compile_unit, units, objects)
+        modules = [*from_source, *(each for unit in generated for each in unit)]
+    return Code(objects, modules, cuda.describe(modules) if cuda else None)
+
+
+def _split(module: tvm.IRModule) -> list[tvm.IRModule]:
+    functions = sorted(
+        (
+            (name, func)
+            for name, func in module.functions.items()
+            if isinstance(func, tirx.PrimFunc)
+        ),
+        key=lambda entry: entry[0].name_hint,
+    )
+    # A private function is called by another, so the two cannot be compiled apart.
+    if any("global_symbol" not in func.attrs for _, func in functions):
+        return [tvm.IRModule(dict(functions))]
+    return [tvm.IRModule({name: func}) for name, func in functions]
+
+
+def _lower(
+    unit: tvm.IRModule, target: tvm.target.Target
+) -> tuple[tvm.IRModule, list[tuple[tvm.IRModule, tvm.target.Target]]]:
+    pipeline, finish_host, finish_device = tirx.get_tir_pipeline("default")
+    host, devices = split_host_device_mods(pipeline(tirx.transform.BindTarget(target)(unit)))
+    return finish_host()(host), [(finish_device()(code), on) for on, code in devices.items()]
+
+
+@contextmanager
+def _blaming(unit: tvm.IRModule) -> Iterator[None]:
+    try:
+        yield
+    except (KilnError, OSError, MemoryError):
+        raise
+    except Exception as error:
+        names = ", ".join(name.name_hint for name in unit.functions)
+        raise KilnError(
+            "codegen_failed",
+            f"No code could be generated for the kernel {names}: {str(error).strip()[:1500]}",
+            "If the message names a data type, this target lacks it: change the model's type or "
+            "the spec's `precision`. Otherwise please report it, with the job's log.",
+        ) from error
+
+
+@contextmanager
+def _source_only() -> Iterator[None]:
+    """Have TVM hand over device source, as it does on a machine with no driver.
+
+    With a driver it would compile the source itself, with fast math and for the local card. The
+    variable is set no longer than needed, because TVM's own builds cannot run under it.
+    """
+    user = object()
+    with _fallback_lock:
+        if not _fallback_users:
+            os.environ[_FALLBACK] = "1"
+        _fallback_users.append(user)
+    try:
+        yield
+    finally:
+        with _fallback_lock:
+            _fallback_users.remove(user)
+            if not _fallback_users:
+                del os.environ[_FALLBACK]

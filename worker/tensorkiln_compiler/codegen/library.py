@@ -1,0 +1,62 @@
+"""Builds a library: compiles each kernel, packs the device code and the weights, and links."""
+
+from __future__ import annotations
+
+import tempfile
+from pathlib import Path
+
+import tvm
+from tvm import relax
+from tvm.relax import vm_build
+
+from tensorkiln.hardware import Target
+from tensorkiln.manifest import Manifest
+from tensorkiln.report import Signature
+from tensorkiln_compiler import versions
+from tensorkiln_compiler.codegen import linker, needs, serialization
+from tensorkiln_compiler.codegen.kernels import compile_kernels
+from tensorkiln_compiler.targets import to_tvm
+
+
+def build_library(
+    module: tvm.IRModule,
+    target: Target,
+    path: Path,
+    cache: Path | None = None,
+    *,
+    signature: Signature | None = None,
+) -> list[str]:
+    """Write the library of a lowered and scheduled module. Returns what it needs at run time.
+
+    `tensorkiln.load` checks and names its inputs by `signature`.
+    """
+    builder = relax.ExecBuilder()
+    module = vm_build._vmcodegen(builder, module)
+    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+        folder = Path(scratch)
+        code = compile_kernels(module, target, folder, cache)
+        program = folder / "program"
+        link_program = tvm.get_global_func("relax.VMLink")
+        link_program(builder, to_tvm(target), None, [], {}).write_to_file(str(program))
+        manifest = Manifest(
+            signature=signature,
+            # How the target was spelled must not change the bytes.
+            target=target.model_copy(update={"given": target.name, "repairs": []}),
+            toolchain=versions.toolchain(),
+            needs=needs.describe(target, code.cuda),
+            cuda=code.cuda,
+        )
+        payload = [*serialization.pack_tree(program, code.modules), manifest.framed()]
+        linker.link(target, code.objects, payload, folder, path)
+    return manifest.needs
+
+
+def build_kernel(
+    func: tvm.tirx.PrimFunc, target: Target, path: Path, cache: Path | None = None
+) -> None:
+    """Write a library that holds one scheduled kernel, as `main`, for timing."""
+    module = tvm.IRModule({"main": func.with_attr("global_symbol", "main")})
+    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+        folder = Path(scratch)
+        code = compile_kernels(module, target, folder, cache)
+        linker.link(target, code.objects, serialization.pack_tree(None, code.modules), folder, path)

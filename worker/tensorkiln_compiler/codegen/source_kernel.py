@@ -1,0 +1,191 @@
+"""Kernels written in CUDA, and the host PrimFuncs that launch them.
+
+A PrimFunc carries the source in an attribute, so it is part of the function's structure and
+survives passes, hashing and serialization. Both build functions compile and embed it.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import astuple, dataclass
+from typing import Any
+
+import tvm
+from tvm import tirx
+
+ATTRIBUTE = "tensorkiln.source_kernels"
+DEPENDENT_LAUNCH = "tirx.use_programtic_dependent_launch"  # TVM's spelling.
+DYNAMIC_SHARED = "tirx.use_dyn_shared_memory"
+_SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}
+_L2_PROMOTIONS = {0: 0, 64: 1, 128: 2, 256: 3}
+# The PTX parameters that each type may be passed to. TVM points the driver at a little-endian
+# 64-bit value, so one of those also fills a narrower integer.
+_PTX_TYPES = {
+    "handle": r"[usb]64",
+    "int64": r"[usb](8|16|32|64)",
+    "int32": r"[usb]32",
+    "uint32": r"[usb]32",
+    "float32": r"[fb]32",
+    "float64": r"[fb]64",
+    "tensormap": r"b8\[128\]",
+}
+
+Integer = Any  # An int, or an integer expression of the function's symbolic sizes.
+
+
+@dataclass(frozen=True, order=True)
+class SourceKernel:
+    """An `extern "C" __global__` function. Argument types are the keys of `_PTX_TYPES`."""
+
+    name: str
+    source: str
+    argument_types: Sequence[str]
+    launch_tags: Sequence[str]
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "argument_types", tuple(self.argument_types))
+        object.__setattr__(self, "launch_tags", tuple(self.launch_tags))
+
+    def check_parameters(self, ptx: str) -> None:
+        """The driver trusts the caller, so a mismatch would show only as garbage on the GPU."""
+        entry = re.search(rf"\.entry\s+{self.name}\s*\(([^)]*)\)", ptx)
+        if entry is None:
+            raise ValueError(f'the source defines no extern "C" __global__ {self.name}')
+        parameter = r"\.param\s+(?:\.align\s+\d+\s+)?\.(\w+)[^,\[]*(\[\d+\])?"
+        declared = ["".join(parts) for parts in re.findall(parameter, entry[1])]
+        if len(declared) != len(self.argument_types) or not all(
+            re.fullmatch(_PTX_TYPES[passed], taken)
+            for passed, taken in zip(self.argument_types, declared, strict=True)
+        ):
+            raise ValueError(f"it takes {declared}, but is passed {list(self.argument_types)}")
+
+
+@dataclass(frozen=True)
+class TensorMap:
+    """A tiled `CUtensorMap`, encoded at each call. Dimensions run innermost first, as in CUDA.
+
+    Reads outside `shape` give zeros.
+    """
+
+    buffer: Any
+    shape: Sequence[Integer]
+    byte_strides: Sequence[Integer]  # Of every dimension but the first; multiples of 16.
+    box: Sequence[int]
+    swizzle_bytes: int = 0
+    l2_promotion_bytes: int = 128
+    element_strides: Sequence[int] | None = None
+
+
+@dataclass(frozen=True)
+class Launch:
+    """One launch of the `__global__` function `name` in `source`.
+
+    An argument is a buffer, an integer, a float or a `TensorMap`. TVM launches a grid of size 0 as
+    1, so a kernel with symbolic sizes must check its bounds. It also opts in to large shared memory
+    only when `shared_bytes` alone reaches 48 KB, so such a kernel should use no static memory.
+    """
+
+    name: str
+    source: str
+    arguments: Sequence[Any]
+    grid: Sequence[Integer]
+    block: Sequence[int]
+    shared_bytes: int = 0
+    cluster: Sequence[int] = ()
+    dependent_launch: bool = False
+
+
+def attach(func: tirx.PrimFunc, *kernels: SourceKernel) -> tirx.PrimFunc:
+    """For a function that calls `T.call_packed(name, *arguments, *launch_values)` itself."""
+    everything = sorted({*attached(func), *kernels})
+    return func.with_attr(ATTRIBUTE, json.dumps([astuple(kernel) for kernel in everything]))
+
+
+def attached(func: tvm.ir.BaseFunc) -> list[SourceKernel]:
+    if ATTRIBUTE not in func.attrs:
+        return []
+    return [SourceKernel(*fields) for fields in json.loads(str(func.attrs[ATTRIBUTE]))]
+
+
+def launcher(original: tirx.PrimFunc, launches: Sequence[Launch]) -> tirx.PrimFunc:
+    """A scheduled function with the parameters of `original` that makes these launches in turn."""
+    statements: list[tirx.Stmt] = []
+    kernels = []
+    for launch in launches:
+        passed = [_pass(argument, statements) for argument in launch.arguments]
+        tags, values = _launch_parameters(launch)
+        kernel = _name_uniquely(launch, [kind for kind, _ in passed], tags)
+        call = tirx.call_packed(kernel.name, *(value for _, value in passed), *map(_int64, values))
+        statements.append(tirx.Evaluate(call))
+        kernels.append(kernel)
+    body = statements[0] if len(statements) == 1 else tirx.SeqStmt(statements)
+    return attach(original.with_body(body).with_attr("tirx.is_scheduled", True), *kernels)
+
+
+def _launch_parameters(launch: Launch) -> tuple[list[str], list[Integer]]:
+    shapes = {"blockIdx": launch.grid, "threadIdx": launch.block, "clusterCtaIdx": launch.cluster}
+    tags = [f"{name}.{axis}" for name, shape in shapes.items() for axis in "xyz"[: len(shape)]]
+    values = [size for shape in shapes.values() for size in shape]
+    if launch.dependent_launch:
+        tags.append(DEPENDENT_LAUNCH)
+    if launch.shared_bytes:
+        tags.append(DYNAMIC_SHARED)
+        values.append(launch.shared_bytes)
+    return tags, values
+
+
+def _name_uniquely(launch: Launch, types: list[str], tags: list[str]) -> SourceKernel:
+    """TVM finds a kernel by name in the whole library, and sets its shared memory only once."""
+    identity = repr((launch.source, types, tags, launch.shared_bytes))
+    name = f"{launch.name}_{hashlib.sha256(identity.encode()).hexdigest()[:10]}"
+    source = re.sub(rf"(?<![\w.]){launch.name}(?=\s*\()", name, launch.source)
+    return SourceKernel(name, source, types, tags)
+
+
+def _pass(argument: Any, statements: list[tirx.Stmt]) -> tuple[str, Any]:
+    if isinstance(argument, TensorMap):
+        return "tensormap", _encode(argument, statements)
+    if isinstance(argument, float):
+        return "float32", tirx.const(argument, "float32")
+    if tirx.is_buffer_var(argument):
+        return "handle", argument.data
+    if not isinstance(argument, int) and "float" in str(argument.ty):
+        return "float32", argument.astype("float32")
+    return "int64", _int64(argument)
+
+
+def _encode(tensor_map: TensorMap, statements: list[tirx.Stmt]) -> tirx.Var:
+    space = tirx.tvm_stack_alloca("tensormap", 1)
+    variable = tirx.Var("tensor_map", space.ty)
+    rank = len(tensor_map.shape)
+    if len(tensor_map.byte_strides) != rank - 1 or len(tensor_map.box) != rank:
+        raise ValueError(f"a tensor map of rank {rank} has {rank - 1} strides and {rank} box sizes")
+    no_interleave = fill_with_zeros = 0
+    numbers = (
+        *tensor_map.shape,
+        *tensor_map.byte_strides,
+        *tensor_map.box,
+        *(tensor_map.element_strides or [1] * rank),
+        no_interleave,
+        _SWIZZLES[tensor_map.swizzle_bytes],
+        _L2_PROMOTIONS[tensor_map.l2_promotion_bytes],
+        fill_with_zeros,
+    )
+    buffer = tensor_map.buffer
+    call = tirx.call_packed(
+        "runtime.cuTensorMapEncodeTiled",
+        variable,
+        str(buffer.dtype),
+        rank,
+        buffer.data,
+        *map(_int64, numbers),
+    )
+    statements += [tirx.Bind(variable, space), tirx.Evaluate(call)]
+    return variable
+
+
+def _int64(value: Integer) -> Any:
+    return tirx.const(value, "int64") if isinstance(value, int) else value.astype("int64")
