@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -22,16 +22,52 @@ class Reference(Protocol):
 
 
 @dataclass
+class Traits:
+    """What conversion saw of a model that decides how it is verified."""
+
+    # For an input that indexes a table, the table's length.
+    index_limits: dict[str, int] = field(default_factory=dict)
+    # For a symbol that takes only every nth size, n and the remainder.
+    strides: dict[str, tuple[int, int]] = field(default_factory=dict)
+    # Values that the file itself suggests for an input.
+    examples: dict[str, np.ndarray] = field(default_factory=dict)
+    float_types: set[str] = field(default_factory=set)
+    # Matrix products and convolutions: rounding errors grow with their number.
+    layers: int = 0
+    quantized: bool = False
+    random: bool = False
+
+
+@dataclass
+class Trace:
+    """The model with the values of its nodes as outputs, in the order of the graph."""
+
+    module: tvm.IRModule
+    nodes: list[str]
+    reference: Reference
+
+
+@dataclass
 class ImportedModel:
     """A model as Relax.
 
     `main` takes the signature's tensors and returns a tensor or a flat tuple. Weights are
     constants, and each call's span has the name of the model's node as its source name.
     A symbolic dimension's variable is named as in the signature, whose `dims` has every symbol
-    of the inputs with `typical` set.
+    of the inputs with `typical` set. A loop is a further Relax function that calls itself.
     """
 
     module: tvm.IRModule
     signature: Signature
     reference: Reference
     diagnostics: list[Diagnostic] = field(default_factory=list)
+    traits: Traits = field(default_factory=Traits)
+    # Asked in turn when `reference` cannot run the model or disagrees with the library.
+    second_opinions: list[Reference] = field(default_factory=list)
+    # Set when `module` holds kernels that are already bound to GPU threads.
+    convert_for_cpu: Callable[[], tvm.IRModule] | None = None
+    trace: Callable[[], Trace] | None = None
+
+    def module_for_cpu(self) -> tvm.IRModule:
+        """The same graph, fit to be built for a CPU whatever the request's target is."""
+        return self.convert_for_cpu() if self.convert_for_cpu else self.module

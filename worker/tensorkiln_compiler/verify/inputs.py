@@ -1,0 +1,204 @@
+"""Inputs to verify and time a model with: the user's, or seeded ones that suit the model."""
+
+from __future__ import annotations
+
+import re
+import zipfile
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import ml_dtypes  # noqa: F401  (teaches NumPy the name "bfloat16")
+import numpy as np
+
+from tensorkiln.problem import KilnError
+from tensorkiln.report import Signature, TensorInfo
+from tensorkiln_compiler.frontends.limits import Guard
+from tensorkiln_compiler.frontends.model import ImportedModel, Traits
+from tensorkiln_compiler.request import Request
+
+_SAVE = "Save one array for each input with numpy.savez(path, name=array, ...)."
+_LENGTHS = re.compile(r"(^|[_.])(seq)?len(s|gths?)?($|[_.])")
+
+
+@dataclass
+class Sample:
+    arrays: list[np.ndarray]
+    dims: dict[str, int]
+    origin: Literal["given", "seeded"]
+
+
+def typical_inputs(
+    model: ImportedModel, request: Request
+) -> tuple[list[np.ndarray], dict[str, int]]:
+    """The given inputs, or seeded ones at the typical sizes; and the sizes of the symbols."""
+    sample = given_sample(model.signature, request) or seeded_sample(
+        model, typical_sizes(model.signature)
+    )
+    return sample.arrays, sample.dims
+
+
+def typical_sizes(signature: Signature) -> dict[str, int]:
+    return {name: sizes.typical or 1 for name, sizes in signature.dims.items()}
+
+
+def given_sample(signature: Signature, request: Request) -> Sample | None:
+    """Reads an .npz file, by name or else in order, and checks it against the signature."""
+    if request.inputs is None:
+        return None
+    stored = _read_arrays(request.inputs, Guard(request.limits))
+    names = [tensor.name for tensor in signature.inputs]
+    if not set(names) <= set(stored):
+        misplaced = any(key in names and key != at for key, at in zip(stored, names, strict=False))
+        if len(stored) != len(names) or misplaced:
+            raise KilnError(
+                "inputs_mismatch",
+                f"The sample inputs are {list(stored)}, but the model takes {names}.",
+                _SAVE,
+            )
+        stored = dict(zip(names, stored.values(), strict=True))
+    dims: dict[str, int] = {}
+    arrays = [_fit(stored[tensor.name], tensor, dims) for tensor in signature.inputs]
+    for name, size in dims.items():
+        allowed = signature.dims[name]
+        if size < (allowed.min or 0) or size > (allowed.max or size):
+            raise KilnError(
+                "inputs_mismatch",
+                f"The sample inputs have {name} = {size}, outside its range of "
+                f"{allowed.min or 0} to {allowed.max or 'any size'}.",
+                "Give inputs within the range, or widen it in the spec's `dims`.",
+            )
+    return Sample(arrays, dims, "given")
+
+
+def _read_arrays(path: Path, guard: Guard) -> dict[str, np.ndarray]:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            guard.check_unpacked(sum(member.file_size for member in archive.infolist()))
+        with np.load(path, allow_pickle=False) as stored:
+            return {name: np.asarray(stored[name]) for name in stored.files}
+    except (OSError, ValueError, EOFError, MemoryError, zipfile.BadZipFile) as error:
+        detail = f"The sample inputs are not an .npz file of numeric arrays: {error}."
+        raise KilnError("inputs_unreadable", detail, _SAVE) from error
+
+
+def _fit(array: np.ndarray, tensor: TensorInfo, dims: dict[str, int]) -> np.ndarray:
+    shape = tensor.shape or []
+    fits = array.ndim == len(shape) and all(
+        size == (dims.setdefault(want, size) if isinstance(want, str) else want)
+        for size, want in zip(array.shape, shape, strict=True)
+    )
+    if tensor.dtype == "bfloat16" and array.dtype == np.dtype("V2"):
+        array = array.view(tensor.dtype)  # An .npz file cannot name this type.
+    if fits and array.dtype.kind in "biuf" and array.dtype != tensor.dtype:
+        converted = array.astype(tensor.dtype)
+        if "float" in tensor.dtype or np.array_equal(converted, array):
+            array = converted
+    if not fits or array.dtype != tensor.dtype:
+        bound = "".join(f", with {name} = {dims[name]}" for name in dims if name in shape)
+        raise KilnError(
+            "inputs_mismatch",
+            f"The sample for {tensor.name!r} is {array.dtype}{list(array.shape)}, but the model "
+            f"takes {tensor.dtype}{shape}{bound}.",
+            "Give an array of that type and shape.",
+        )
+    return np.asarray(array, order="C")
+
+
+def other_sizes(model: ImportedModel, first: Mapping[str, int]) -> Iterator[dict[str, int]]:
+    """Sizes that differ from `first`, the most telling first.
+
+    Odd sizes show faults at the edges of tiles, but a model may take only multiples of its
+    stride, or tie two symbols together, without saying so. Later sizes give way on each count.
+    """
+    names = list(first)
+    proposals = [
+        lambda size, place: size + 2 + place if size < 16 else size // 3 * 2 - 1 - 2 * place | 1,
+        lambda size, place: size + 2 if size < 16 else size // 3 * 2 - 1 | 1,
+        lambda size, place: size + 1 if size < 16 else size + 32,
+        lambda size, place: size * 2,
+        lambda size, place: size if size < 16 else size * 2,
+        lambda size, place: size // 2,
+    ]
+    seen = [dict(first)]
+    for propose in proposals:
+        sizes = {
+            name: _allowed(model, name, propose(first[name], place % 4), first[name])
+            for place, name in enumerate(names)
+        }
+        if sizes not in seen:
+            seen.append(sizes)
+            yield sizes
+    for name in names[:8]:
+        sizes = {**first, name: _allowed(model, name, first[name] * 2, first[name])}
+        if sizes not in seen:
+            yield sizes
+
+
+def _allowed(model: ImportedModel, name: str, wanted: int, avoid: int) -> int:
+    limits = model.signature.dims[name]
+    step, remainder = model.traits.strides.get(name, (1, 0))
+    low, high = max(limits.min or 1, 1), limits.max or 2**62
+    wanted = min(max(wanted, low), high)
+    wanted -= (wanted - remainder) % step
+    near = (wanted, wanted + step, wanted - step)
+    return next((size for size in near if low <= size <= high and size != avoid), avoid)
+
+
+def seeded_sample(model: ImportedModel, dims: Mapping[str, int], *, gentle: bool = False) -> Sample:
+    """`gentle` keeps numbers small and positive, for a model that rejects the usual ones."""
+    rng = np.random.default_rng([int(gentle), *dims.values()])
+    shapes = [
+        tuple(dims[size] if isinstance(size, str) else size for size in tensor.shape or [])
+        for tensor in model.signature.inputs
+    ]
+    length = next((shape[-1] if len(shape) == 2 else min(shape[:2]) for shape in shapes
+                   if len(shape) > 1), 1)  # fmt: skip
+    arrays = []
+    for tensor, shape in zip(model.signature.inputs, shapes, strict=True):
+        values = _seeded(tensor, shape, length, model.traits, rng, gentle)
+        arrays.append(np.asarray(values).astype(tensor.dtype, order="C"))
+    return Sample(arrays, dict(dims), "seeded")
+
+
+def _seeded(
+    tensor: TensorInfo,
+    shape: tuple[int, ...],
+    length: int,
+    traits: Traits,
+    rng: np.random.Generator,
+    gentle: bool,
+) -> np.ndarray:
+    name, is_float = tensor.name.lower(), "float" in tensor.dtype
+    limit, example = traits.index_limits.get(tensor.name), traits.examples.get(tensor.name)
+    if example is not None and example.shape == shape and not is_float and limit is None:
+        return example
+    if "mask" in name and shape and not (is_float and len(shape) > 2):
+        padding = _padding(shape)
+        return padding if "padding" in name and tensor.dtype == "bool" else ~padding
+    if is_float:
+        return rng.uniform(0.1, 1, shape) if gentle else rng.standard_normal(shape, np.float32)
+    if tensor.dtype == "bool":
+        return rng.random(shape) < 0.5
+    if "position" in name and shape:
+        return np.broadcast_to(np.arange(shape[-1]) % (limit or 2**62), shape)
+    if _LENGTHS.search(name) and len(shape) <= 1:
+        fewer = np.arange(int(np.prod(shape))).reshape(shape)
+        return np.maximum(length - fewer, 1)
+    if gentle:
+        return np.full(shape, 0 if limit == 1 else 1)
+    bounds = np.iinfo(tensor.dtype)
+    if limit is not None:
+        return rng.integers(0, max(min(limit, bounds.max + 1), 1), shape)
+    if bounds.bits == 8:
+        # Without zero, which as a divisor would kill the process.
+        return rng.integers(1, bounds.max + 1, shape)
+    return rng.integers(1, 8, shape)
+
+
+def _padding(shape: tuple[int, ...]) -> np.ndarray:
+    """True at the end of each row, for a stretch that differs by row and spares the first half."""
+    rows = np.arange(int(np.prod(shape[:-1]))).reshape(*shape[:-1], 1)
+    padded = (rows % 3 + 1) * shape[-1] // 8
+    return np.arange(shape[-1]) >= shape[-1] - padded
