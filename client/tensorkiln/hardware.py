@@ -28,6 +28,7 @@ class Gpu(BaseModel):
 class Hardware(BaseModel):
     cpu: Cpu
     gpus: list[Gpu] = Field(default_factory=list)
+    tools: list[str] | None = Field(None, description="Its compilers and linkers; null, unknown")
 
 
 class Target(BaseModel):

@@ -11,7 +11,15 @@ import tensorkiln
 
 # Raise this when stored settings would no longer rebuild the kernel that was timed.
 SCHEDULE_REVISION = 1
-_PACKAGES = ("apache-tvm", "apache-tvm-ffi", "nvidia-cuda-nvrtc", "onnx", "onnxruntime", "torch")
+_PACKAGES: tuple[str, ...] = (
+    "apache-tvm",
+    "apache-tvm-ffi",
+    "nvidia-cuda-nvrtc",
+    "onnx",
+    "onnxruntime",
+    "torch",
+)
+_PACKAGES += ("nvidia-cuda-nvrtc-cu11", "nvidia-cuda-nvrtc-cu12", "nvidia-nvfatbin", "ziglang")
 
 
 @cache

@@ -5,8 +5,9 @@ from __future__ import annotations
 from tensorkiln.hardware import Hardware
 from tensorkiln.probe.cpu import probe_cpu
 from tensorkiln.probe.gpu import probe_gpus
+from tensorkiln.toolchain import installed_tools
 
 
 def probe() -> Hardware:
     """Never starts CUDA in the calling process, which may therefore still fork."""
-    return Hardware(cpu=probe_cpu(), gpus=probe_gpus())
+    return Hardware(cpu=probe_cpu(), gpus=probe_gpus(), tools=sorted(installed_tools()))

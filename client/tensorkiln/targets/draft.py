@@ -49,6 +49,17 @@ class Draft:
             added = ", ".join(f"{name}={value}" for name, value in missing.items())
             self.repair("target_limits_added", f"The target lacked limits, so it got {added}.")
 
+    def cap_limits(self, limits: dict[str, int]) -> None:
+        for name, most in limits.items():
+            given = self.config[name]
+            if given > most or (name == "thread_warp_size" and given != most):
+                self.config[name] = most
+                self.repair(
+                    "target_limit_corrected",
+                    f"{name}={given} is not what generated kernels can use, so it became {most}.",
+                    f"Leave {name} out.",
+                )
+
 
 @cache
 def tvm_facts() -> dict[str, dict[str, Any]]:

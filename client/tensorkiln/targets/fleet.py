@@ -10,7 +10,8 @@ from pydantic import BaseModel, Field
 from tensorkiln.hardware import Hardware, Target
 from tensorkiln.problem import KilnError
 from tensorkiln.targets import cpus, names, nvidia
-from tensorkiln.targets.resolution import resolve
+from tensorkiln.targets.resolution import complete
+from tensorkiln.targets.tools import check_buildable, host_of
 
 
 class TargetEntry(BaseModel):
@@ -26,11 +27,6 @@ class TargetEntry(BaseModel):
     can_run: bool = Field(False, description="A worker has this hardware, so builds are verified")
     can_tune: bool = False
     note: str = Field("", description="What stands in the way of building")
-
-
-def host_of(target: Target) -> dict[str, Any]:
-    """The `llvm` target of the code that runs on the CPU."""
-    return dict(target.resolved.get("host", target.resolved))
 
 
 def can_run(target: Target, hardware: Hardware) -> bool:
@@ -68,11 +64,12 @@ def catalogue(fleet: Sequence[Hardware]) -> list[TargetEntry]:
 def _entry(named: names.Named, fleet: Sequence[Hardware]) -> TargetEntry:
     entry = TargetEntry(name=named.name, aliases=list(named.aliases), kind=named.config["kind"])
     try:
-        target = resolve(named.name, fleet)
+        target = complete(named.name, fleet)
+        entry.key, entry.resolved, entry.limits = target.key, target.resolved, target.limits
+        check_buildable(target, fleet)
     except KilnError as error:
-        entry.note = error.problem.detail
+        entry.note = str(error)
         return entry
-    entry.key, entry.resolved, entry.limits = target.key, target.resolved, target.limits
     entry.can_build = bool(fleet)
     entry.can_run = entry.can_tune = any(can_run(target, hardware) for hardware in fleet)
     entry.note = "" if fleet else "No worker is connected."

@@ -144,15 +144,7 @@ def complete(draft: Draft, *, named: bool) -> None:
         "registers_per_block": 65536,
     }
     draft.fill_limits(limits, announce=not named)
-    for name, most in (limits | {"max_num_threads": 1024}).items():
-        if config[name] > most or (name == "thread_warp_size" and config[name] != most):
-            draft.repair(
-                "target_limit_corrected",
-                f"{name}={config[name]} is not what generated CUDA kernels can use, so it became "
-                f"{most}.",
-                f"Leave {name} out.",
-            )
-            config[name] = most
+    draft.cap_limits(limits | {"max_num_threads": 1024})
     if arch in BOARD_CPUS:
         board = {"kind": "llvm", "mtriple": "aarch64-linux-gnu", "mcpu": BOARD_CPUS[arch]}
         config.setdefault("host", board)
@@ -184,11 +176,11 @@ def _read_architectures(given: str | list[str]) -> list[str]:
     words = re.split(r"[,+;\s]+", given.strip()) if isinstance(given, str) else given
     architectures = sorted({_read_architecture(word) for word in words}, key=arch_number)
     major = cuda_major(architectures)
-    # The newest architectures that NVRTC 11.8 and 12.9 know; sm_110 was renamed in 13.
+    # CUDA 11 has no nvFatbin to join architectures with, and CUDA 12 does not know sm_110.
     unknown = [
         arch
         for arch in architectures
-        if (major == 11 and arch_number(arch) > 90) or (major == 12 and arch == "sm_110")
+        if (major == 11 and arch != "sm_72") or (major == 12 and arch == "sm_110")
     ]
     if unknown:
         raise invalid(

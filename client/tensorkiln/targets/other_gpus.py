@@ -12,7 +12,8 @@ _LIMITS = {
     "webgpu": (256, 16384, 1),
     "vulkan": (128, 16384, 1),
     "metal": (256, 32768, 32),
-    "rocm": (1024, 65536, 64),
+    # With no card to ask, TVM compiles AMD kernels for at most 256 threads.
+    "rocm": (256, 65536, 64),
 }
 AMD_ARCHITECTURES = (
     *("gfx900", "gfx906", "gfx908", "gfx90a", "gfx942", "gfx950"),
@@ -49,11 +50,15 @@ def complete(draft: Draft, *, named: bool) -> None:
         "thread_warp_size": warp,
     }
     draft.fill_limits(limits, announce=not named)
+    if kind == "rocm":
+        draft.cap_limits(limits | {"max_num_threads": threads})
     draft.name = draft.name or kind
     draft.limits = {
         "threads_per_block": config["max_threads_per_block"],
         "shared_memory_per_block": config["max_shared_memory_per_block"],
     }
+    if kind == "webgpu":  # The one kind that knows this limit only as max_num_threads.
+        del config["max_threads_per_block"]
 
 
 def _read_amd_architecture(config: Config) -> str:

@@ -12,6 +12,7 @@ from tensorkiln.hardware import Hardware, Target
 from tensorkiln.problem import KilnError
 from tensorkiln.targets import cpus, names, nvidia, other_gpus
 from tensorkiln.targets.draft import Config, Draft, invalid, suggest, tvm_facts
+from tensorkiln.targets.tools import check_buildable
 
 _TEXT_OPTIONS = {"kind", "arch", "mcpu", "mtriple", "mabi", "mfloat-abi", "device_type"}
 _TEXT_OPTIONS |= {"device_name", "driver_name"}
@@ -32,6 +33,12 @@ _IGNORED = {
 
 def resolve(given: str | dict[str, Any], fleet: Sequence[Hardware]) -> Target:
     """Complete and repair a name, an old-style string or a TVM target object."""
+    target = complete(given, fleet)
+    check_buildable(target, fleet)
+    return target
+
+
+def complete(given: str | dict[str, Any], fleet: Sequence[Hardware]) -> Target:
     draft = Draft({}, fleet)
     named = _read(given, draft)
     host = draft.config.pop("host", None)

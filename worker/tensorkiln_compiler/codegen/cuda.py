@@ -6,36 +6,54 @@ import hashlib
 import os
 import re
 import tempfile
-from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from tensorkiln import toolchain
 from tensorkiln.hardware import Target
 from tensorkiln.manifest import CudaCode
 from tensorkiln.problem import KilnError
 from tensorkiln.targets import nvidia
-from tensorkiln_compiler.codegen import serialization
+from tensorkiln_compiler.codegen import fatbin, serialization
 from tensorkiln_compiler.codegen.nvrtc import CompileError, Output, load_nvrtc
 from tensorkiln_compiler.codegen.serialization import CudaModule, DeviceModule
 from tensorkiln_compiler.codegen.source_kernel import SourceKernel
 
 _PRELUDE = Path(__file__).with_name("prelude.cuh").read_text()
 _TENSOR_MAP = "struct alignas(64) CUtensorMap { unsigned long long opaque[16]; };\n"
-_TVM_PRELUDE = re.compile(r"#ifdef __CUDACC_RTC__\n.*?#include <cuda\.h>\n#endif\n", re.DOTALL)
+_MENDS = (
+    # Our prelude replaces TVM's, which includes libcu++.
+    (r"(?s)#ifdef __CUDACC_RTC__\n  #include <cuda/std/cstdint>.*?<cuda\.h>\n#endif\n", ""),
+    # Since CUDA 12.2, cuda_fp16.h also serves the cards that TVM hides it from.
+    (r"\(__CUDA_ARCH__ >= 530\)", "1"),
+    # TVM defines this by the compiler's version, but it is the header's that counts.
+    (r"CUDA_UNSUPPORTED_HALF_MATH_UNARY\(htanh, tanhf\)", ""),
+    # A reinterpreted constant, as in bfloat16 arithmetic before sm_80; see the prelude.
+    (r"(\(\*\(\w+ \*\)\()&\(", r"\1address_of("),
+)
 # No --use_fast_math, which TVM passes: it flushes small numbers to zero and roughens exp and sqrt.
 _OPTIONS = ("--std=c++17", "--device-as-default-execution-space", "--disable-warnings")
 
 
 class CudaCompiler:
-    def __init__(self, target: Target, cache: Path | None) -> None:
+    def __init__(self, target: Target, cache: Path | None, *, for_newer_cards: bool) -> None:
         self._architectures = target.architectures or [target.resolved["arch"]]
         self._major = nvidia.cuda_major(self._architectures)
         self._nvrtc = load_nvrtc(self._major)
         self._cache = cache / "cuda" if cache else None
+        # A board's GPU is never replaced. Without nvFatbin, one cubin is all that a module holds.
+        self._with_ptx = (
+            for_newer_cards
+            and self._architectures[-1] not in nvidia.BOARD_CPUS
+            and _has_fatbin(self._major)
+        )
+        self._hopper_only = False
 
     def compile_generated(self, module: DeviceModule) -> DeviceModule:
         parsed = CudaModule.parse(module)
-        source = _TVM_PRELUDE.sub("", parsed.code.decode(), count=1)
+        source = parsed.code.decode()
+        for pattern, replacement in _MENDS:
+            source = re.sub(pattern, replacement, source)
         outputs = {arch: self._compile(source, arch) for arch in self._architectures}
         return self._pack(parsed.functions, outputs)
 
@@ -51,23 +69,34 @@ class CudaCompiler:
                 f"The kernel {kernel.name} does not compile: {str(error).strip()[:1500]}",
                 "Run `tensorkiln doctor` on the worker. If it finds nothing, please report this.",
             ) from error
+        if architectures[-1].endswith("a"):
+            self._hopper_only = True
         table = serialization.function_table(kernel.name, kernel.argument_types, kernel.launch_tags)
         return self._pack(table, outputs)
 
-    def describe(self, modules: Sequence[DeviceModule]) -> CudaCode:
+    def describe(self) -> CudaCode:
+        """All that has been compiled so far."""
         return CudaCode(
             architectures=self._architectures,
+            ptx=self._architectures[-1] if self._with_ptx and not self._hopper_only else None,
             driver_cuda=f"{self._major}.0",
             compiler_cuda=self._nvrtc.version,
         )
 
     def _pack(self, functions: bytes, outputs: dict[str, Output]) -> DeviceModule:
-        return CudaModule("cubin", functions, next(iter(outputs.values())).cubin).pack()
+        newest = list(outputs)[-1]
+        ptx = {newest: outputs[newest].ptx} if self._with_ptx and not newest.endswith("a") else {}
+        if len(outputs) == 1 and not ptx:
+            return CudaModule("cubin", functions, outputs[newest].cubin).pack()
+        cubins = {arch: output.cubin for arch, output in outputs.items()}
+        return CudaModule("fatbin", functions, fatbin.pack(self._major, cubins, ptx)).pack()
 
     def _compile(self, source: str, arch: str) -> Output:
         declares_map = re.search(r"(struct|typedef|using)\b[^;(]*\bCUtensorMap\s*[{;=]", source)
         tensor_map = _TENSOR_MAP if "CUtensorMap" in source and not declares_map else ""
-        source = f"{_PRELUDE}{tensor_map}#line 1\n{source}"
+        # CUDA 12's headers count on NVRTC to provide this, which NVRTC 11 does not.
+        nv_target = "#include <nv/target>\n" if self._major == 11 else ""
+        source = f"{_PRELUDE}{nv_target}{tensor_map}#line 1\n{source}"
         options = (f"--gpu-architecture={arch}", *_OPTIONS)
         if self._cache is None:
             return self._nvrtc.compile(source, options)
@@ -78,6 +107,13 @@ class CudaCompiler:
             output = self._nvrtc.compile(source, options)
             _write_entry(entry, output)
         return output
+
+
+def _has_fatbin(major: int) -> bool:
+    try:
+        return major > 11 and bool(toolchain.nvfatbin_library(major))
+    except KilnError:
+        return False
 
 
 def _read_entry(path: Path) -> Output | None:

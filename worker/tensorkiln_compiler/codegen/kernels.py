@@ -18,7 +18,7 @@ from tensorkiln.hardware import Target
 from tensorkiln.manifest import CudaCode
 from tensorkiln.probe.cpu import usable_cores
 from tensorkiln.problem import KilnError
-from tensorkiln_compiler.codegen import serialization, source_kernel
+from tensorkiln_compiler.codegen import rocm, serialization, source_kernel
 from tensorkiln_compiler.codegen.cuda import CudaCompiler
 from tensorkiln_compiler.codegen.serialization import DeviceModule
 from tensorkiln_compiler.targets import to_tvm
@@ -35,10 +35,23 @@ class Code:
     cuda: CudaCode | None
 
 
-def compile_kernels(module: tvm.IRModule, target: Target, folder: Path, cache: Path | None) -> Code:
+def compile_kernels(
+    module: tvm.IRModule,
+    target: Target,
+    folder: Path,
+    cache: Path | None,
+    *,
+    for_newer_cards: bool = True,
+) -> Code:
     units = _split(module)
     objects = [folder / f"{index}.o" for index in range(len(units))]
-    cuda = CudaCompiler(target, cache) if target.kind == "cuda" else None
+    cuda = (
+        CudaCompiler(target, cache, for_newer_cards=for_newer_cards)
+        if target.kind == "cuda"
+        else None
+    )
+    if target.kind == "rocm":
+        rocm.install_callbacks()
     tvm_target = to_tvm(target)
     # Both scopes belong to a thread, so each worker enters them again.
     context = tvm.transform.PassContext.current()
@@ -57,7 +70,7 @@ def compile_kernels(module: tvm.IRModule, target: Target, folder: Path, cache: P
         from_source = pool.map(cuda.compile_written, written) if cuda else []
         generated = pool.map(compile_unit, units, objects)
         modules = [*from_source, *(each for unit in generated for each in unit)]
-    return Code(objects, modules, cuda.describe(modules) if cuda else None)
+    return Code(objects, modules, cuda.describe() if cuda else None)
 
 
 def _split(module: tvm.IRModule) -> list[tvm.IRModule]:

@@ -58,5 +58,5 @@ def build_kernel(
     module = tvm.IRModule({"main": func.with_attr("global_symbol", "main")})
     with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
         folder = Path(scratch)
-        code = compile_kernels(module, target, folder, cache)
+        code = compile_kernels(module, target, folder, cache, for_newer_cards=False)
         linker.link(target, code.objects, serialization.pack_tree(None, code.modules), folder, path)

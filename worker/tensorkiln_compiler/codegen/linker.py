@@ -6,19 +6,22 @@ all in the process once TVM's runtime is, and carry no version, so they set no f
 
 from __future__ import annotations
 
+import json
 import os
 import shutil
 import struct
 import subprocess
 from collections.abc import Sequence
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
+import tvm
+
+from tensorkiln import toolchain
 from tensorkiln.hardware import Target
 from tensorkiln.problem import KilnError
 from tensorkiln.targets import cpus
-from tensorkiln.targets.fleet import host_of
-from tensorkiln.toolchain import elf_linker
+from tensorkiln.targets.tools import host_of
 from tensorkiln_compiler.codegen.serialization import SYMBOL, Piece, size
 
 _ELF_MACHINES = {"x86_64": 62, "aarch64": 183}
@@ -27,15 +30,39 @@ _ELF_MACHINES = {"x86_64": 62, "aarch64": 183}
 def link(
     target: Target, objects: Sequence[Path], payload: Sequence[Piece], folder: Path, path: Path
 ) -> None:
-    arch = cpus.architecture(host_of(target))
-    with (folder / "payload.o").open("wb") as file:
-        _write_elf_object(file, payload, _ELF_MACHINES[arch])
+    host = host_of(target)
+    prepare = _prepare_mach_o if cpus.is_macos(host) else _prepare_elf
     # The payload goes first, so that gigabytes of weights never lie between code and its data.
-    inputs = ["payload.o", *(each.name for each in objects)]
-    options = ["-shared", "-z", "noexecstack", "--hash-style=gnu", "--eh-frame-hdr", "-S"]
-    run_linker([*elf_linker(arch), *options, "-o", "linked", *inputs], folder)
+    run_linker([*prepare(host, payload, folder), "payload.o", *(o.name for o in objects)], folder)
     # A new file, never the old one rewritten: a process may have that mapped.
     os.replace(folder / "linked", path)
+
+
+def _prepare_elf(host: dict[str, Any], payload: Sequence[Piece], folder: Path) -> list[str]:
+    arch = cpus.architecture(host)
+    with (folder / "payload.o").open("wb") as file:
+        _write_elf_object(file, payload, _ELF_MACHINES[arch])
+    options = ["-shared", "-z", "noexecstack", "--hash-style=gnu", "--eh-frame-hdr", "-S"]
+    return [*toolchain.elf_linker(arch), *options, "-o", "linked"]
+
+
+def _prepare_mach_o(host: dict[str, Any], payload: Sequence[Piece], folder: Path) -> list[str]:
+    """Zig's own linker also signs the library, without which Apple silicon refuses to load it."""
+    data = b"".join(piece.read_bytes() if isinstance(piece, Path) else piece for piece in payload)
+    as_object = tvm.get_global_func("codegen.codegen_blob")(data, False, json.dumps(host), "")
+    as_object.write_to_file(str(folder / "payload.o"))
+    return [
+        *(str(toolchain.zig()), "build-lib", "-dynamic", "-femit-bin=linked", "--name", "model"),
+        *("-target", f"{cpus.architecture(host)}-macos.11.0", "-fstrip", "-fno-compiler-rt"),
+        *(
+            "-fno-ubsan-rt",
+            "-fallow-shlib-undefined",
+            "--cache-dir",
+            "zig",
+            "--global-cache-dir",
+            "zig",
+        ),
+    ]
 
 
 def run_linker(command: Sequence[str], folder: Path) -> None:

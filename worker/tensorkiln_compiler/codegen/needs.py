@@ -5,7 +5,7 @@ from __future__ import annotations
 from tensorkiln.hardware import Target
 from tensorkiln.manifest import CudaCode
 from tensorkiln.targets import cpus
-from tensorkiln.targets.fleet import host_of
+from tensorkiln.targets.tools import host_of
 from tensorkiln_compiler import versions
 
 _OLDEST_DRIVERS = {"11.0": "450.80.02", "12.0": "525.60.13", "13.0": "580.65.06"}

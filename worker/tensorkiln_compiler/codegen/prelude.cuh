@@ -20,3 +20,18 @@ template <class A, class B> constexpr bool is_same_v = is_same<A, B>::value;
 #define __volatile__ volatile
 #define INFINITY __int_as_float(0x7f800000)
 #define NAN __int_as_float(0x7fffffff)
+
+// TVM writes any function of a 16-bit float as "h" and its name, whether or not CUDA has it. Where
+// CUDA does, its overload wins over these templates.
+#define THROUGH_FLOAT(name) \
+  template <class T, class... U> T h##name(T x, U... y) { return T(name##f(float(x), float(y)...)); }
+THROUGH_FLOAT(exp) THROUGH_FLOAT(exp2) THROUGH_FLOAT(exp10) THROUGH_FLOAT(log) THROUGH_FLOAT(log2)
+THROUGH_FLOAT(log10) THROUGH_FLOAT(log1p) THROUGH_FLOAT(sqrt) THROUGH_FLOAT(rsqrt) THROUGH_FLOAT(fmod)
+THROUGH_FLOAT(sin) THROUGH_FLOAT(cos) THROUGH_FLOAT(asin) THROUGH_FLOAT(acos) THROUGH_FLOAT(atan2)
+THROUGH_FLOAT(sinh) THROUGH_FLOAT(cosh) THROUGH_FLOAT(tanh) THROUGH_FLOAT(asinh) THROUGH_FLOAT(acosh)
+THROUGH_FLOAT(atanh) THROUGH_FLOAT(floor) THROUGH_FLOAT(ceil) THROUGH_FLOAT(trunc) THROUGH_FLOAT(rint)
+THROUGH_FLOAT(nearbyint)
+#undef THROUGH_FLOAT
+
+// TVM reinterprets a value through its address, even a temporary's, which `&` refuses.
+template <class T> const T* address_of(const T& value) { return &value; }
