@@ -8,6 +8,7 @@ from pydantic import BaseModel, Field
 
 from tensorkiln.hardware import Target
 from tensorkiln.problem import Diagnostic, Problem
+from tensorkiln.records import TuningRecord
 from tensorkiln.spec import DimRange
 
 REPORT_FORMAT = 1
@@ -36,6 +37,12 @@ class Signature(BaseModel):
     inputs: list[TensorInfo]
     outputs: list[TensorInfo]
     dims: dict[str, DimRange] = Field(default_factory=dict)
+    weights: list[TensorInfo] = Field(
+        default_factory=list, description="With `weights: separate`: passed after the inputs"
+    )
+    state: dict[str, str] = Field(
+        default_factory=dict, description="For each input that is state, the output that follows it"
+    )
 
 
 class StageTime(BaseModel):
@@ -77,6 +84,9 @@ class TuningSummary(BaseModel):
     kernels: list[KernelTuning] = Field(default_factory=list)
     curve: list[tuple[float, float]] = Field(
         default_factory=list, description="Seconds spent, and microseconds in the tuned kernels"
+    )
+    records: list[TuningRecord] = Field(
+        default_factory=list, description="Those that chose this library's kernels"
     )
 
 

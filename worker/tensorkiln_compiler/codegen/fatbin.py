@@ -1,4 +1,4 @@
-"""Packs machine code for several architectures, and PTX, into one image that the driver picks from."""
+"""Packs machine code for several architectures, and PTX, into one image for the driver."""
 
 from __future__ import annotations
 
