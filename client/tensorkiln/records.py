@@ -23,6 +23,10 @@ class TuningRecord(BaseModel):
     seconds: float = Field(gt=0, description="One run of the winner")
     default_seconds: float = Field(gt=0, description="One run of the untuned choice")
     trials: int = Field(0, description="Spent on this kernel so far")
+    budget: float = Field(
+        0, description="`Tuning.effort` of the last job that ran to its end; 0 if none has"
+    )
 
     def supersedes(self, other: TuningRecord) -> bool:
-        return (self.seconds, -self.trials) < (other.seconds, -other.trials)
+        mine = (self.seconds, -self.trials, -self.budget)
+        return mine < (other.seconds, -other.trials, -other.budget)

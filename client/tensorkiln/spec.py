@@ -49,6 +49,7 @@ class Tuning(Strict):
     mode: Literal["reuse", "tune", "off"] = "reuse"
     seconds: float | None = Field(None, gt=0, allow_inf_nan=False)
     trials: int | None = Field(None, ge=1)
+    workers: int = Field(1, ge=1, le=64, description="Share the kernels among up to this many")
 
     @model_validator(mode="after")
     def _complete_budget(self) -> Self:
@@ -58,6 +59,11 @@ class Tuning(Strict):
         if self.mode == "tune" and not has_budget:
             self.seconds = 60
         return self
+
+    @property
+    def effort(self) -> float:
+        """The budget as one number, in seconds, to compare jobs by. A trial counts as one."""
+        return min(limit for limit in (self.seconds, self.trials, 1e9) if limit is not None)
 
 
 class Spec(Strict):

@@ -1,0 +1,27 @@
+"""The operators that dominate a model's time, in the forms that our kernels want.
+
+Each is a frozen dataclass whose `compute` defines it in TE, accumulating in fp32. Its last block
+carries the dataclass as an annotation, which survives fusion, so a schedule can tell what a fused
+kernel is without guessing from loops (see `schedules/anchor.py`).
+"""
+
+from tensorkiln_compiler.operators.attention import Attention, ScoreStep
+from tensorkiln_compiler.operators.base import Operator
+from tensorkiln_compiler.operators.contraction import Conv, Depthwise, Matmul
+from tensorkiln_compiler.operators.layout import PadChannels, SpaceToDepth
+from tensorkiln_compiler.operators.reduction import Normalize, Pool, Softmax, SpatialMean
+
+__all__ = [
+    "Attention",
+    "Conv",
+    "Depthwise",
+    "Matmul",
+    "Normalize",
+    "Operator",
+    "PadChannels",
+    "Pool",
+    "ScoreStep",
+    "Softmax",
+    "SpaceToDepth",
+    "SpatialMean",
+]

@@ -1,0 +1,99 @@
+"""Scaled dot-product attention, with any elementwise change to the scores."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
+
+from tvm import te, tirx
+
+from tensorkiln_compiler import extents
+from tensorkiln_compiler.operators.base import ROLE, Operator, reduce_axis, tensor, wide
+
+SCORE_OPS: dict[str, Callable[..., tirx.Expr]] = {
+    "add": operator.add,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+    "divide": operator.truediv,
+    "maximum": tirx.max,
+    "minimum": tirx.min,
+    "tanh": tirx.tanh,
+    "where": tirx.Select,
+}
+
+
+class ScoreStep(NamedTuple):
+    """One of `SCORE_OPS`. An operand is None (the score so far), a float or an input's index."""
+
+    op: str
+    operands: Sequence[int | float | None]
+
+
+@dataclass(frozen=True)
+class Attention(Operator):
+    """Gives `[batch, queries, heads * depth]` in fp32.
+
+    `sources` places Q, K and V, each as an input's index and a first column: the input is
+    `[batch, length, columns]`, so one merged projection can serve all three without a copy.
+    Other inputs broadcast to `[batch, heads, queries, keys]`.
+    A row with every score at minus infinity gives zeros where `safe`, and otherwise NaN.
+    """
+
+    name: ClassVar[str] = "attention"
+    heads: int
+    depth: int
+    sources: Sequence[Sequence[int]]
+    steps: Sequence[ScoreStep]
+    safe: bool
+
+    def compute(self, *inputs: te.Tensor) -> te.Tensor:
+        def head(which: int, b: Any, position: Any, column: Any) -> tirx.Expr:
+            index, first = self.sources[which]
+            return wide(inputs[index][b, position, first + column])
+
+        batch, queries, _ = inputs[self.sources[0][0]].shape
+        keys = inputs[self.sources[1][0]].shape[1]
+        rows, depth = [batch, self.heads, queries], self.depth
+        d = reduce_axis(depth, "d")
+        j1, j2, j3 = (reduce_axis(keys, "j") for _ in range(3))
+
+        def dot(b: Any, h: Any, i: Any, j: Any) -> tirx.Expr:
+            return te.sum(head(0, b, i, h * depth + d) * head(1, b, j, h * depth + d), d)
+
+        dots = tensor([*rows, keys], dot, "dots", {ROLE: "dots"})
+        scores = tensor(
+            dots.shape, lambda *i: self._score(dots(*i), inputs, i), "scores", {ROLE: "scores"}
+        )
+        peak = tensor(rows, lambda *i: te.max(scores(*i, j1), j1), "peak")
+        weights = tensor(dots.shape, lambda *i: tirx.exp(scores(*i) - peak(*i[:3])), "weights")
+        total = tensor(rows, lambda *i: te.sum(weights(*i, j2), j2), "total")
+        mixed = tensor(
+            [*rows, depth],
+            lambda b, h, i, c: te.sum(weights[b, h, i, j3] * head(2, b, j3, h * depth + c), j3),
+            "mixed",
+            {ROLE: "mixed"},
+        )
+
+        def element(b: Any, i: Any, c: Any) -> tirx.Expr:
+            value, divisor = mixed[b, c // depth, i, c % depth], total[b, c // depth, i]
+            zero = tirx.const(0, "float32")
+            return tirx.Select(divisor > 0, value / divisor, zero) if self.safe else value / divisor
+
+        return tensor([batch, queries, self.heads * depth], element, self.name, self.annotation())
+
+    def _score(self, score: tirx.Expr, inputs: Sequence[te.Tensor], index: Any) -> tirx.Expr:
+        def read(operand: int | float | None) -> tirx.Expr:
+            if operand is None:
+                return score
+            if isinstance(operand, float):
+                return tirx.const(operand, "float32")
+            source = inputs[operand]
+            sizes = zip(source.shape, index[4 - len(source.shape) :], strict=True)
+            value = source(*(0 if extents.is_one(size) else i for size, i in sizes))
+            return value if str(source.dtype) == "bool" else wide(value)
+
+        for op, operands in self.steps:
+            score = SCORE_OPS[op](*map(read, operands))
+        return score

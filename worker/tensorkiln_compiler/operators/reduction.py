@@ -1,0 +1,106 @@
+"""Pooling, norms and softmax. Each gives fp32; scale, shift and the cast are its epilogue."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from tvm import te, tirx
+
+from tensorkiln_compiler.operators.base import ROLE, Operator, Windowed, reduce_axis, tensor, wide
+
+_FIRST = {ROLE: "first"}
+
+
+@dataclass(frozen=True)
+class Pool(Windowed):
+    """The maximum or the sum of each window of an NHWC image."""
+
+    name: ClassVar[str] = "pool"
+    maximum: bool
+
+    def compute(self, *inputs: te.Tensor) -> te.Tensor:
+        (image,) = inputs
+        padded = self.padded(image, tirx.const(-float("inf") if self.maximum else 0, image.dtype))
+        ky, kx = self.taps()
+        reduce = te.max if self.maximum else te.sum
+
+        def element(n: Any, y: Any, x: Any, c: Any) -> tirx.Expr:
+            return reduce(wide(padded(n, *self.position(y, x, ky, kx), c)), axis=[ky, kx])
+
+        shape = [image.shape[0], *self.output_size(*image.shape[1:3]), image.shape[3]]
+        return tensor(shape, element, self.name, self.annotation())
+
+
+@dataclass(frozen=True)
+class SpatialMean(Operator):
+    """The mean over the height and width of an NHWC image."""
+
+    name: ClassVar[str] = "spatial_mean"
+    keepdims: bool
+
+    def compute(self, *inputs: te.Tensor) -> te.Tensor:
+        (image,) = inputs
+        batch, height, width, channels = image.shape
+        y, x = reduce_axis(height, "y"), reduce_axis(width, "x")
+        total = tensor(
+            [batch, channels], lambda n, c: te.sum(wide(image[n, y, x, c]), [y, x]), "total", _FIRST
+        )
+        shape = [batch, 1, 1, channels] if self.keepdims else [batch, channels]
+        count = wide(height * width)
+        return tensor(shape, lambda *i: total[i[0], i[-1]] / count, self.name, self.annotation())
+
+
+@dataclass(frozen=True)
+class Normalize(Operator):
+    """Layer norm over the last axis, or RMS norm where not `centred`."""
+
+    name: ClassVar[str] = "normalize"
+    epsilon: float
+    centred: bool
+
+    def compute(self, *inputs: te.Tensor) -> te.Tensor:
+        (rows,) = inputs
+        width = wide(rows.shape[-1])
+        total = None
+        if self.centred:
+            total = _over_rows(rows, te.sum, lambda *i: wide(rows(*i)), "total", _FIRST)
+
+        # The deviations are squared, not the values: E[x²] - E[x]² cancels when the mean is large.
+        def deviation(*index: Any) -> tirx.Expr:
+            value = wide(rows(*index))
+            return value if total is None else value - total(*index[:-1]) / width
+
+        role = None if self.centred else _FIRST
+        squares = _over_rows(
+            rows, te.sum, lambda *i: deviation(*i) * deviation(*i), "squares", role
+        )
+
+        def element(*index: Any) -> tirx.Expr:
+            return deviation(*index) * tirx.rsqrt(squares(*index[:-1]) / width + self.epsilon)
+
+        return tensor(rows.shape, element, self.name, self.annotation())
+
+
+@dataclass(frozen=True)
+class Softmax(Operator):
+    """Softmax over the last axis."""
+
+    name: ClassVar[str] = "row_softmax"
+
+    def compute(self, *inputs: te.Tensor) -> te.Tensor:
+        (rows,) = inputs
+        peak = _over_rows(rows, te.max, lambda *i: wide(rows(*i)), "peak", _FIRST)
+
+        def weight(*index: Any) -> tirx.Expr:
+            return tirx.exp(wide(rows(*index)) - peak(*index[:-1]))
+
+        total = _over_rows(rows, te.sum, weight, "total")
+        return tensor(
+            rows.shape, lambda *i: weight(*i) / total(*i[:-1]), self.name, self.annotation()
+        )
+
+
+def _over_rows(rows: te.Tensor, reduce: Any, value: Any, name: str, attrs: Any = None) -> te.Tensor:
+    k = reduce_axis(rows.shape[-1], "k")
+    return tensor(rows.shape[:-1], lambda *row: reduce(value(*row, k), axis=k), name, attrs)

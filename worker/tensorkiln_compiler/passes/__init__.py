@@ -1,0 +1,1 @@
+"""Rewrites of the model, one a file. `pipeline.py` gives their order."""

@@ -1,0 +1,115 @@
+"""Legalizes to TIR and fuses, keeping track of the model's nodes behind each kernel."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import tvm
+from tvm import relax
+
+from tensorkiln_compiler.passes.graph import op_name, operands
+
+Origins = dict[str, list[str]]
+"""The model's nodes, by kernel name."""
+
+
+def fuse_kernels(
+    module: tvm.IRModule, target: tvm.target.Target, origins: Mapping[str, tuple[str, ...]]
+) -> tuple[tvm.IRModule, Origins]:
+    """`origins` holds the model's nodes by the name of a variable in `module`."""
+    with target:
+        legal = tvm.transform.Sequential(
+            [
+                relax.backend.DispatchSortScan(),
+                relax.transform.LegalizeOps(),
+                relax.transform.AnnotateTIROpPattern(),
+                relax.transform.DeadCodeElimination(),
+            ]
+        )(module)
+        grouped = relax.transform.FuseOps()(legal)
+        nodes = _trace_origins(legal, grouped, origins)
+        fused = relax.transform.FuseTIR()(grouped)
+        fused = relax.transform.RewriteDataflowReshape()(fused)
+        return relax.transform.DeadCodeElimination()(fused), nodes
+
+
+def bindings(body: relax.SeqExpr) -> Iterator[relax.Binding]:
+    """Every binding of a function's body, those inside branches too."""
+    for block in body.blocks:
+        for binding in block.bindings:
+            if isinstance(binding.value, relax.If):
+                yield from bindings(binding.value.true_branch)
+                yield from bindings(binding.value.false_branch)
+            yield binding
+
+
+def _trace_origins(
+    before: tvm.IRModule, after: tvm.IRModule, origins: Mapping[str, tuple[str, ...]]
+) -> Origins:
+    """Walks both modules back from their outputs, in step.
+
+    FuseOps renames variables and shares one function among equal groups, so neither names nor
+    spans say which of the model's nodes a call stands for.
+    """
+    old, new = _definitions(before), _definitions(after)
+    found: dict[str, set[str]] = defaultdict(set)
+    pairs = [
+        (function.body.body, after[name.name_hint].body.body)
+        for name, function in before.functions_items()
+        if isinstance(function, relax.Function)
+    ]
+    seen = set()
+    while pairs:
+        source, result = pairs.pop()
+        if source in seen:
+            continue
+        seen.add(source)
+        was, now = old.get(source), new.get(result)
+        if was is None or now is None:
+            if isinstance(source, relax.Tuple):
+                pairs += zip(operands(source), operands(result), strict=False)
+            continue
+        if isinstance(now, relax.If):
+            pairs.append((was.cond, now.cond))
+            pairs.append((was.true_branch.body, now.true_branch.body))
+            pairs.append((was.false_branch.body, now.false_branch.body))
+        elif _is_group(after, now):
+            group = after[now.op]
+            arguments = dict(zip(group.params, now.args, strict=True))
+            inside, visited = [(source, group.body.body)], set()
+            while inside:
+                member, copy = inside.pop()
+                if copy in arguments:
+                    pairs.append((member, arguments[copy]))
+                elif member in old and copy in new and member not in visited:
+                    visited.add(member)
+                    found[now.op.name_hint].add(member.name)
+                    inside += zip(operands(old[member]), operands(new[copy]), strict=False)
+        else:
+            if op_name(now).startswith("call_tir"):
+                found[now.args[0].name_hint].add(source.name)
+            pairs += zip(operands(was), operands(now), strict=False)
+    order = {name: position for position, name in enumerate(origins)}
+    return {
+        kernel: list(
+            dict.fromkeys(
+                node
+                for name in sorted(names & order.keys(), key=order.__getitem__)
+                for node in origins[name]
+            )
+        )
+        for kernel, names in found.items()
+    }
+
+
+def _definitions(module: tvm.IRModule) -> dict[Any, Any]:
+    functions = (f for f in module.functions.values() if isinstance(f, relax.Function))
+    return {b.var: b.value for function in functions for b in bindings(function.body)}
+
+
+def _is_group(module: tvm.IRModule, value: Any) -> bool:
+    if not isinstance(value, relax.Call) or not isinstance(value.op, relax.GlobalVar):
+        return False
+    return "Primitive" in module[value.op].attrs

@@ -1,0 +1,291 @@
+"""What happens to a model: the stages, as one flat list."""
+
+# ruff: noqa: E402
+from __future__ import annotations
+
+from tensorkiln_compiler.targets import import_tvm_without_cuda
+
+import_tvm_without_cuda()
+
+import hashlib
+import logging
+import resource
+import shutil
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import tvm
+
+from tensorkiln.problem import Diagnostic, KilnError
+from tensorkiln.report import Artifact, ModelInfo, Report, StageTime, Verification
+from tensorkiln.spec import Tuning
+from tensorkiln.targets import can_run, device_name, resolve
+from tensorkiln_compiler import frontends, profiling
+from tensorkiln_compiler.assemble import Assembly
+from tensorkiln_compiler.frontends.model import ImportedModel
+from tensorkiln_compiler.passes import sequence
+from tensorkiln_compiler.passes.fuse_kernels import fuse_kernels
+from tensorkiln_compiler.passes.lower_to_vm import allows_cuda_graph
+from tensorkiln_compiler.passes.program import Program
+from tensorkiln_compiler.passes.stage_inputs import stage_inputs
+from tensorkiln_compiler.request import LIBRARY_NAME, Listener, Request
+from tensorkiln_compiler.schedules.choice import Choice, Option, summary
+from tensorkiln_compiler.schedules.describe import describe_kernels
+from tensorkiln_compiler.schedules.kernel import Kernel, find_kernels
+from tensorkiln_compiler.targets import to_tvm
+from tensorkiln_compiler.tuning.plan import choose_schedules
+from tensorkiln_compiler.verify import typical_inputs, verify_library
+from tensorkiln_compiler.verify.inputs import given_sample
+from tensorkiln_compiler.versions import toolchain
+
+_log = logging.getLogger(__name__)
+
+
+class Build:
+    """What one stage leaves for the next."""
+
+    model: ImportedModel
+    program: Program
+    module: tvm.IRModule
+    kernels: list[Kernel]
+    choices: list[Choice]
+    stored: dict[str, Option]
+
+    def __init__(self, request: Request, listener: Listener) -> None:
+        self.request, self.listener = request, listener
+        self.library = request.folder / LIBRARY_NAME
+        self.cuda_graph = False
+        self.advance: Callable[[float, str], None] = lambda fraction, message: None
+        """Tells how far the current stage has come."""
+        size = request.model.stat().st_size
+        self.report = Report(
+            model=ModelInfo(name=request.model_name, sha256=_digest(request.model), size=size),
+            target=request.target,
+            diagnostics=list(request.target.repairs),
+            toolchain=toolchain(),
+        )
+
+    @property
+    def device(self) -> tvm.runtime.Device | None:
+        """Where the library can run on this machine."""
+        if not can_run(self.request.target, self.request.hardware):
+            return None
+        kind = self.request.target.kind
+        return tvm.device("cpu" if kind == "llvm" else kind)
+
+    @property
+    def device_name(self) -> str:
+        return device_name(self.request.target, self.request.hardware)
+
+
+def import_model(build: Build) -> None:
+    build.model = frontends.import_model(build.request, build.report.model)
+    build.report.signature = build.model.signature
+    build.report.diagnostics += build.model.diagnostics
+    build.report.memory.weight_bytes = build.report.model.weight_bytes
+    given_sample(build.model.signature, build.request)  # Refuses unfit inputs before the long work.
+    build.module = build.model.module
+
+
+def normalize(build: Build) -> None:
+    build.program = Program(build.module)
+    sequence.normalize(build.program)
+
+
+def optimize(build: Build) -> None:
+    sequence.optimize(build.program, build.request.target, build.request.spec.precision)
+
+
+def legalize(build: Build) -> None:
+    target, dims = build.request.target, build.model.signature.dims
+    module, nodes = fuse_kernels(build.program.to_module(), to_tvm(target), build.program.origins)
+    del build.program
+    build.cuda_graph = target.kind == "cuda" and allows_cuda_graph(module, dims)
+    build.module = stage_inputs(module) if build.cuda_graph else module
+    sizes = {name: size.typical for name, size in dims.items() if size.typical}
+    build.kernels = find_kernels(build.module, sizes, nodes)
+    if target.kind == "cuda" and (unbounded := [n for n, size in dims.items() if not size.max]):
+        build.report.diagnostics.append(
+            Diagnostic(
+                code="no_cuda_graph",
+                severity="info",
+                stage="legalize",
+                message=f"Kernels are launched one by one, as {', '.join(unbounded)} has no bound.",
+                fix='Give each symbol a "max" under "dims", and one CUDA graph runs the call.',
+            )
+        )
+
+
+def schedule(build: Build) -> None:
+    build.choices, build.stored = choose_schedules(
+        build.kernels, build.request, build.report, build.listener.record, build.advance
+    )
+    describe_kernels(build.choices, build.stored, build.report)
+
+
+def generate_code(build: Build) -> None:
+    request, report = build.request, build.report
+    signature = build.model.signature
+    lowered, needs = Assembly(
+        build.module, signature, request.target, build.library, request.cache, build.cuda_graph
+    ).build(build.choices)
+    describe_kernels(build.choices, build.stored, report)
+    report.memory.workspace_bytes = lowered.workspace_bytes
+    report.artifact = Artifact(
+        sha256=_digest(build.library),
+        size=build.library.stat().st_size,
+        needs=needs,
+        cuda_graph=lowered.cuda_graph,
+    )
+    del build.module
+
+
+def verify(build: Build) -> None:
+    request, report = build.request, build.report
+    absent = f"This worker has no {request.target.name}"
+    if request.spec.verify == "off":
+        report.verification = Verification(reason='The spec has "verify": "off".')
+    elif build.device is not None:
+        report.verification = verify_library(build.library, build.device, build.model, request)
+        report.verification.device = build.device_name
+    elif request.spec.verify == "require":
+        fix = 'Start a worker on that hardware, or set "verify" to "auto".'
+        raise KilnError("verification_needs_hardware", f"{absent} to verify on.", fix)
+    else:
+        report.verification = _verify_graph(build, absent)
+    if report.verification.status == "failed":
+        raise KilnError(
+            "verification_failed",
+            f"The library does not match the original model. {report.verification.reason}",
+            'If "precision" is lowered, build without it. Otherwise this is a fault in '
+            "TensorKiln: report it with this job's report.",
+        )
+
+
+def profile(build: Build) -> None:
+    report, device = build.report, build.device
+    if device is None or report.verification.status != "passed":
+        return
+    inputs, dims = typical_inputs(build.model, build.request)
+    try:
+        with build.request.measuring():
+            times = profiling.profile_library(build.library, device, inputs, report.kernels)
+            report.latency = profiling.latency(times, build.device_name, dims)
+            report.latency.reference_ms = profiling.time_reference(
+                build.model.reference, inputs, report.kernels
+            )
+    except Exception as error:  # The library is verified; a timing is not worth failing it for.
+        message = f"Timing stopped with an error: {summary(error)}"
+        fix = "Give sample inputs that the model accepts."
+        report.diagnostics.append(
+            Diagnostic(
+                code="not_timed", severity="warning", stage="profile", message=message, fix=fix
+            )
+        )
+    profiling.assess(report, build.request.spec, build.kernels)
+
+
+Stage = tuple[str, Callable[[Build], None], float]
+
+# Each with its usual share of an untuned build's time.
+STAGES: list[Stage] = [
+    ("import", import_model, 0.15),
+    ("normalize", normalize, 0.03),
+    ("optimize", optimize, 0.02),
+    ("legalize", legalize, 0.1),
+    ("schedule", schedule, 0.05),
+    ("build", generate_code, 0.45),
+    ("verify", verify, 0.15),
+    ("profile", profile, 0.05),
+]
+_TUNE: Stage = ("tune", schedule, 4.0)
+
+
+def compile_model(request: Request, listener: Listener | None = None) -> Report:
+    """Writes the library into `request.folder`. A failed build has `error` set in its report."""
+    build = Build(request, listener or Listener())
+    tunes = request.spec.tuning.mode == "tune"
+    stages = [_TUNE if tunes and stage[0] == "schedule" else stage for stage in STAGES]
+    total, done = sum(weight for _, _, weight in stages), 0.0
+    for name, run, weight in stages:
+        _run_stage(build, name, run, done / total, weight / total)
+        if build.report.error:
+            build.library.unlink(missing_ok=True)
+            build.report.artifact = None
+            break
+        done += weight
+    build.report.memory.build_peak_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
+    return build.report
+
+
+def preload() -> None:
+    """Imports what a job needs without starting CUDA or threads, so that the caller may fork."""
+    frontends.preload()
+    toolchain()
+
+
+def _run_stage(
+    build: Build, name: str, run: Callable[[Build], None], start: float, width: float
+) -> None:
+    build.advance = lambda part, text: build.listener.progress(name, start + width * part, text)
+    build.advance(0, "")
+    began, report = time.perf_counter(), build.report
+    try:
+        run(build)
+    except KilnError as error:
+        report.error = error.problem
+        report.diagnostics += error.diagnostics
+    except Exception as error:
+        _log.exception("The %s stage failed", name)
+        report.error = KilnError(
+            "compiler_error",
+            f"The compiler failed in the {name} stage: {summary(error)}",
+            "This is a fault in TensorKiln or TVM. Report it with this job's log; other "
+            '"shapes" or another exporter may avoid it meanwhile.',
+            status=500,
+        ).problem
+    seconds = round(time.perf_counter() - began, 4)
+    report.stages.append(
+        StageTime(name=name, seconds=seconds, status="failed" if report.error else "ok")
+    )
+    if problem := report.error:
+        problem.stage = name
+        if not any(item.severity == "error" for item in report.diagnostics):
+            report.diagnostics.append(
+                Diagnostic(
+                    code=problem.code,
+                    severity="error",
+                    stage=name,
+                    message=problem.detail,
+                    fix=problem.fix,
+                )
+            )
+    build.listener.snapshot(report)
+
+
+def _verify_graph(build: Build, absent: str) -> Verification:
+    """Builds the same model for this machine's CPU, and verifies that."""
+    request = build.request
+    spec = request.spec.model_copy(update={"tuning": Tuning(mode="off")})
+    folder = request.folder / "graph-check"
+    folder.mkdir()
+    changes = {"target": resolve("native", [request.hardware]), "spec": spec, "folder": folder}
+    twin = Build(request.model_copy(update=changes), Listener())
+    twin.model, twin.module = build.model, build.model.module_for_cpu()
+    try:
+        for stage in (normalize, optimize, legalize, schedule, generate_code):
+            stage(twin)
+        result = verify_library(twin.library, tvm.cpu(), twin.model, twin.request)
+    finally:
+        shutil.rmtree(folder)
+    result.device = twin.device_name
+    if result.status == "passed":
+        note = f"{absent}, so the library was not run. The same graph matched on the CPU."
+        result.status, result.reason = "graph_only", " ".join(filter(None, [note, result.reason]))
+    return result
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,0 +1,1 @@
+"""The candidates for each kernel, and the choice among them."""

@@ -1,0 +1,47 @@
+"""Steps that the generic schedules of every target share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from tvm import s_tir, tirx
+
+Block = Any  # a schedule's handle on a block
+Loop = Any
+
+
+def top_blocks(schedule: s_tir.Schedule) -> list[Block]:
+    return list(schedule.get_child_blocks(schedule.get_sblock("root")))
+
+
+def is_spatial(block: s_tir.SBlock) -> bool:
+    """Whether it stores one value for each point of its loops, with no reduction."""
+    parallel = all(axis.iter_type == tirx.IterVar.DataPar for axis in block.iter_vars)
+    return parallel and block.init is None and isinstance(block.body, tirx.BufferStore)
+
+
+def inline_producers(
+    schedule: s_tir.Schedule, wanted: Callable[[Block], bool] = lambda _: True
+) -> None:
+    """Computes elementwise blocks where they are read, rather than into a buffer."""
+    for block in top_blocks(schedule):
+        if is_spatial(schedule.get(block)) and schedule.get_consumers(block) and wanted(block):
+            with suppress(s_tir.ScheduleError):
+                schedule.compute_inline(block)
+
+
+def split_loops(schedule: s_tir.Schedule, block: Block) -> tuple[list[Loop], list[Loop]]:
+    """The block's leading loops whose iterations are independent, and the loops inside them."""
+    loops, node = list(schedule.get_loops(block)), schedule.get(block)
+    count = 0
+    if len(loops) == len(node.iter_vars):
+        while count < len(loops) and node.iter_vars[count].iter_type == tirx.IterVar.DataPar:
+            count += 1
+    return loops[:count], loops[count:]
+
+
+def new_schedule(func: tirx.PrimFunc) -> s_tir.Schedule:
+    # Rendering the IR into each ScheduleError costs more than all the scheduling.
+    return s_tir.Schedule(func, error_render_level="none")

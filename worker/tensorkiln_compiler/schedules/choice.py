@@ -1,0 +1,120 @@
+"""The one way to choose a kernel: a stored record if there is one, else the first rule that works."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from tvm import tirx
+
+from tensorkiln.hardware import Target
+from tensorkiln.problem import KilnError
+from tensorkiln_compiler.schedules import gpu
+from tensorkiln_compiler.schedules.cpu.generic import ParallelVector, Serial
+from tensorkiln_compiler.schedules.kernel import Candidate, Kernel, Settings
+from tensorkiln_compiler.schedules.traces import Trace
+
+_log = logging.getLogger(__name__)
+
+# Each list is in order of preference, and ends with a candidate that always works.
+_CPU: list[Candidate] = [Trace(), ParallelVector(), Serial()]
+_GPU: list[Candidate] = [
+    Trace(),
+    gpu.DLight("Matmul"),
+    gpu.DLight("GEMV"),
+    gpu.DLight("Reduction"),
+    gpu.DLight("GeneralReduction"),
+    gpu.GenericBinding(),
+    gpu.SingleThread(),
+]
+_CUDA: list[Candidate] = [*_GPU]
+
+
+@dataclass(frozen=True)
+class Option:
+    """A candidate, by its name, with its settings."""
+
+    source: str
+    settings: Settings = field(default_factory=dict)
+
+
+AS_WRITTEN = Option("as_written")
+
+
+def candidates(target: Target) -> list[Candidate]:
+    return {"llvm": _CPU, "cuda": _CUDA}.get(target.kind, _GPU)
+
+
+def spaces(kernel: Kernel, target: Target) -> Iterator[list[Option]]:
+    """The options of each candidate that applies, in order of preference."""
+    if kernel.is_scheduled:
+        yield [AS_WRITTEN]
+    for candidate in candidates(target)[-1:] if kernel.is_scheduled else candidates(target):
+        try:
+            space = candidate.space(kernel, target)
+        except Exception as error:  # A rule's failure on an odd kernel must not fail the build.
+            _log.info("%s cannot analyse %s: %r", candidate.source, kernel.name, error)
+            continue
+        if space:
+            yield [Option(candidate.source, settings) for settings in space]
+
+
+def apply_option(kernel: Kernel, target: Target, option: Option) -> tirx.PrimFunc:
+    """The kernel scheduled as the option says. Raises if that fails, or leaves a loop unbound."""
+    func = kernel.func
+    if option != AS_WRITTEN:
+        candidate = {item.source: item for item in candidates(target)}[option.source]
+        func = candidate.apply(kernel, target, option.settings)
+    if target.kind != "llvm":
+        gpu.check_bindings(func, target)
+    return func.with_attr("tirx.is_scheduled", True)
+
+
+class Choice:
+    """The option in use for a kernel. `demote` moves on to the next, should it not compile."""
+
+    def __init__(self, kernel: Kernel, target: Target, preferred: Sequence[Option] = ()) -> None:
+        self.kernel, self._target = kernel, target
+        self.rejected: list[tuple[Option, str]] = []
+        self._remaining = self._options(preferred)
+        self.option, self.func = self._next()
+
+    def demote(self, error: Exception) -> None:
+        self._reject(self.option, error)
+        self.option, self.func = self._next()
+
+    def _options(self, preferred: Sequence[Option]) -> Iterator[Option]:
+        yield from preferred
+        yield from (space[0] for space in spaces(self.kernel, self._target))
+
+    def _next(self) -> tuple[Option, tirx.PrimFunc]:
+        for option in self._remaining:
+            try:
+                return option, apply_option(self.kernel, self._target, option)
+            except Exception as error:  # TVM's rules raise every kind, assertions too.
+                self._reject(option, error)
+        nodes = ", ".join(self.kernel.nodes[:8]) or "none named"
+        raise KilnError(
+            "kernel_not_built",
+            f"No schedule of kernel {self.kernel.name} (nodes: {nodes}) compiles for "
+            f"{self._target.name}. The last failed with: {self.rejected[-1][1]}",
+            "Rewrite those nodes with other operators or types, or build for another target.",
+        )
+
+    def _reject(self, option: Option, error: Exception) -> None:
+        reason = summary(error)
+        _log.info("%s rejected for %s: %s", option.source, self.kernel.name, reason)
+        self.rejected.append((option, reason))
+
+
+def summary(error: BaseException) -> str:
+    """The line of an error that says most: a compiler's first complaint, or the last line."""
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+    complaints = [line for line in lines if "error" in line.lower()]
+    return (complaints[:1] or lines[-1:] or [type(error).__name__])[0][:300]
+
+
+def has_attention_kernel(target: Target, dtype: str, depth: int) -> bool:
+    """Without one, attention is faster as separate products than as one generic kernel."""
+    return False

@@ -1,0 +1,83 @@
+"""CPU schedules that need nothing of a kernel."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from tvm import s_tir, tirx
+
+from tensorkiln.hardware import Target
+from tensorkiln_compiler import extents
+from tensorkiln_compiler.schedules.blocks import (
+    Block,
+    inline_producers,
+    is_spatial,
+    new_schedule,
+    split_loops,
+    top_blocks,
+)
+from tensorkiln_compiler.schedules.kernel import Kernel, Settings
+
+# With fewer steps than this, waking the thread pool costs more than it saves.
+_PARALLEL_STEPS = 8192
+
+
+class ParallelVector:
+    """Runs each block's outer loops in parallel, and its last output axis in vectors."""
+
+    source = "generic"
+
+    def space(self, kernel: Kernel, target: Target) -> Sequence[Settings]:
+        return [{}]
+
+    def apply(self, kernel: Kernel, target: Target, settings: Settings) -> tirx.PrimFunc:
+        schedule = new_schedule(kernel.func)
+        inline_producers(
+            schedule,
+            lambda block: all(is_spatial(schedule.get(b)) for b in schedule.get_consumers(block)),
+        )
+        lanes = int(target.limits.get("vector_bits", 128)) // 32
+        for block in top_blocks(schedule):
+            _schedule_block(schedule, block, kernel, lanes)
+        return schedule.mod["main"]
+
+
+class Serial:
+    """The function as it was written."""
+
+    source = "serial"
+
+    def space(self, kernel: Kernel, target: Target) -> Sequence[Settings]:
+        return [{}]
+
+    def apply(self, kernel: Kernel, target: Target, settings: Settings) -> tirx.PrimFunc:
+        return kernel.func
+
+
+def _schedule_block(schedule: s_tir.Schedule, block: Block, kernel: Kernel, lanes: int) -> None:
+    node = schedule.get(block)
+    spatial, inner = split_loops(schedule, block)
+    if not spatial or not isinstance(node.body, tirx.BufferStore):
+        return
+    steps = math.prod(kernel.size(axis.dom.extent) for axis in node.iter_vars)
+    last = extents.plain(schedule.get(spatial[-1]).extent)
+    widths = [4 * lanes, 2 * lanes, lanes, lanes // 2] if inner else [lanes, lanes // 2]
+    width = next((w for w in widths if extents.is_static(last) and last % w == 0), None)
+    regular = all(not _depends_on_loops(schedule, loop, kernel) for loop in inner)
+    if width and regular:
+        spatial[-1], vector = schedule.split(spatial[-1], [None, width])
+        schedule.reorder(*inner, vector)
+        schedule.vectorize(vector)
+    outer = spatial if inner else spatial[:-1] or spatial
+    fused = schedule.fuse(*outer)
+    if steps >= _PARALLEL_STEPS:
+        schedule.parallel(fused)
+    if inner and regular and node.init is not None:
+        schedule.decompose_reduction(block, inner[0])
+
+
+def _depends_on_loops(schedule: s_tir.Schedule, loop: Block, kernel: Kernel) -> bool:
+    node = schedule.get(loop)
+    used = extents.symbols(node.extent) + extents.symbols(node.min)
+    return not set(used) <= set(kernel.symbols) | set(kernel.func.params)

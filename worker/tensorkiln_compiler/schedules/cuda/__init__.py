@@ -1,0 +1,1 @@
+"""Our CUDA kernels: templates in `kernels/`, and the rules that fill them in."""

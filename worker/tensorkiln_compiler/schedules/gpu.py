@@ -1,0 +1,170 @@
+"""Candidates for any GPU: DLight's rules, and bindings that need nothing of a kernel."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import tvm_ffi
+from tvm import s_tir, tirx
+from tvm.s_tir import dlight
+
+from tensorkiln.hardware import Target
+from tensorkiln_compiler import extents
+from tensorkiln_compiler.schedules.blocks import (
+    inline_producers,
+    new_schedule,
+    split_loops,
+    top_blocks,
+)
+from tensorkiln_compiler.schedules.kernel import Kernel, Settings
+from tensorkiln_compiler.targets import to_tvm
+
+_MAX_GRID_Y_Z = 65535
+
+
+class Unsuitable(Exception):
+    """A candidate gave no schedule, or one that the device would not launch."""
+
+
+@dataclass(frozen=True)
+class DLight:
+    rule: str
+
+    @property
+    def source(self) -> str:
+        return f"dlight.{self.rule}"
+
+    def space(self, kernel: Kernel, target: Target) -> Sequence[Settings]:
+        reduces = any(block.init is not None for block in kernel.blocks)
+        return [{}] if reduces and _is_rectangular(kernel) else []
+
+    def apply(self, kernel: Kernel, target: Target, settings: Settings) -> tirx.PrimFunc:
+        # DLight's tensor-core path imports intrinsics for half a minute, and loses to our kernels.
+        func = kernel.func.with_attr("dlight.do_not_tensorize", True)
+        with to_tvm(target) as tvm_target:
+            result = getattr(dlight.gpu, self.rule)().apply(func, tvm_target, False)
+        if result is None:
+            raise Unsuitable("the rule does not apply")
+        return (result if isinstance(result, s_tir.Schedule) else result[0]).mod["main"]
+
+
+class GenericBinding:
+    """One thread for each element of each block's output."""
+
+    source = "generic"
+
+    def space(self, kernel: Kernel, target: Target) -> Sequence[Settings]:
+        limit = int(target.resolved.get("max_num_threads", 256))
+        return [{"threads": n} for n in dict.fromkeys(min(n, limit) for n in (256, 64))]
+
+    def apply(self, kernel: Kernel, target: Target, settings: Settings) -> tirx.PrimFunc:
+        schedule = new_schedule(kernel.func)
+        inline_producers(schedule)
+        for block in top_blocks(schedule):
+            loops = schedule.get_loops(block)
+            if _launches(schedule.get(loops[0] if loops else block)):
+                continue
+            spatial, inner = split_loops(schedule, block)
+            outer = (
+                schedule.fuse(*spatial) if spatial else schedule.add_unit_loop((*loops, block)[0])
+            )
+            threads = settings["threads"] if spatial else 1
+            grid, thread = schedule.split(outer, [None, threads])
+            schedule.bind(grid, "blockIdx.x")
+            schedule.bind(thread, "threadIdx.x")
+            if inner and schedule.get(block).init is not None:
+                schedule.decompose_reduction(block, inner[0])
+        return schedule.mod["main"]
+
+
+class SingleThread:
+    """Runs each unbound loop nest in one thread: slow, but right for any function."""
+
+    source = "single_thread"
+
+    def space(self, kernel: Kernel, target: Target) -> Sequence[Settings]:
+        return [{}]
+
+    def apply(self, kernel: Kernel, target: Target, settings: Settings) -> tirx.PrimFunc:
+        def bind(body: Any) -> Any:
+            for tag in () if _launches(body) else ("threadIdx.x", "blockIdx.x"):
+                axis = tirx.IterVar(None, tirx.Var(tag, "int32"), tirx.IterVar.ThreadIndex, tag)
+                var = tirx.Var("only", "int32")
+                body = tirx.For(var, 0, 1, tirx.ForKind.THREAD_BINDING, body, axis)
+            return body
+
+        func = kernel.func
+        if not isinstance(func.body, s_tir.SBlockRealize):
+            return func.with_body(bind(func.body))
+        root = func.body.block
+        body = (
+            tirx.stmt_seq(*map(bind, statements(root.body))) if _launches(root) else bind(root.body)
+        )
+        return with_root(func, body, root.alloc_buffers)
+
+
+def check_bindings(func: tirx.PrimFunc, target: Target) -> None:
+    """Raises unless every store runs in a GPU thread, within the device's launch limits."""
+    nests: list[Any] = []
+    unbound: list[tirx.BufferStore] = []
+
+    def enter(statement: Any) -> Any:
+        if _binding(statement) is None:
+            return tvm_ffi.WalkResult.ADVANCE
+        nests.append(statement)
+        return tvm_ffi.WalkResult.SKIP
+
+    callbacks = [((tirx.For, tirx.AttrStmt), enter), (tirx.BufferStore, unbound.append)]
+    tvm_ffi.structural_walk(func.body, callbacks, order="pre")
+    if any(store.buffer.scope() == "global" for store in unbound):
+        raise Unsuitable("a loop is not bound to GPU threads")
+    for nest in nests:
+        launch = dict(sorted(_launches(nest)))
+        threads = math.prod(size for tag, size in launch.items() if tag.startswith("threadIdx"))
+        if threads > int(target.resolved.get("max_num_threads", 1024)):
+            raise Unsuitable(f"{threads} threads a block are more than the device has")
+        if max(launch.get("blockIdx.y", 1), launch.get("blockIdx.z", 1)) > _MAX_GRID_Y_Z:
+            raise Unsuitable("the grid is larger than the device allows")
+
+
+def statements(body: Any) -> list[Any]:
+    return list(body.seq) if isinstance(body, tirx.SeqStmt) else [body]
+
+
+def with_root(func: tirx.PrimFunc, body: Any, allocations: Sequence[tirx.Var]) -> tirx.PrimFunc:
+    """The function with another body and other buffers in its root block."""
+    old = func.body.block
+    root = s_tir.SBlock(
+        [], [], [], "root", body, None, list(allocations), old.match_buffers, old.annotations
+    )
+    return func.with_body(s_tir.SBlockRealize([], True, root))
+
+
+def _binding(statement: Any) -> tuple[str, int] | None:
+    if isinstance(statement, tirx.For) and statement.kind == tirx.ForKind.THREAD_BINDING:
+        tag, extent = statement.thread_binding.thread_tag, statement.extent
+    elif isinstance(statement, tirx.AttrStmt) and statement.attr_key == "thread_extent":
+        tag, extent = statement.node.thread_tag, statement.value
+    else:
+        return None
+    return str(tag), extents.plain(extent) if extents.is_static(extent) else 1
+
+
+def _launches(statement: Any) -> list[tuple[str, int]]:
+    found: list[Any] = []
+    tvm_ffi.structural_walk(statement, ((tirx.For, tirx.AttrStmt), found.append))
+    return [binding for binding in map(_binding, found) if binding]
+
+
+def _is_rectangular(kernel: Kernel) -> bool:
+    """DLight reorders loops freely, and reads out of bounds where one's extent depends on another,
+    as in adaptive pooling to a size that does not divide the input."""
+    known = set(kernel.symbols) | set(kernel.func.params)
+    loops: list[tirx.For] = []
+    tvm_ffi.structural_walk(kernel.func.body, (tirx.For, loops.append))
+    return all(
+        extents.equal(loop.min, 0) and set(extents.symbols(loop.extent)) <= known for loop in loops
+    )

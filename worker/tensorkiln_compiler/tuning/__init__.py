@@ -1,0 +1,1 @@
+"""Times the options of the costliest kernels, within a budget."""

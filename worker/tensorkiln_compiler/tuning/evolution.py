@@ -1,0 +1,88 @@
+"""MetaSchedule's evolutionary search, a batch at a time. It runs in one of the tuner's `Remote`s."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any
+
+from tvm.s_tir import meta_schedule as ms
+
+from tensorkiln.hardware import Target
+from tensorkiln_compiler.schedules.choice import Option
+from tensorkiln_compiler.schedules.kernel import Kernel
+from tensorkiln_compiler.schedules.traces import Trace, trace_settings
+from tensorkiln_compiler.targets import to_tvm
+
+BATCH = 16
+
+
+@dataclass
+class _Search:
+    context: ms.TuneContext
+    database: ms.database.Database
+    proposed: list[Any] = field(default_factory=list)
+
+
+_searches: dict[str, _Search] = {}
+
+
+def propose(kernel: Kernel, target: Target, seed: int, times: list[float | None]) -> list[Option]:
+    """Learns the times of the last batch, None for a failure, and returns the next batch."""
+    if kernel.key not in _searches:
+        _searches[kernel.key] = _start(kernel, target, seed)
+    search = _searches[kernel.key]
+    if search.proposed and len(times) == len(search.proposed):
+        _learn(search, times)
+    search.proposed = list(search.context.generate_measure_candidates() or [])
+    return [Option(Trace.source, trace_settings(candidate.sch)) for candidate in search.proposed]
+
+
+def _start(kernel: Kernel, target: Target, seed: int) -> _Search:
+    # The rules that TVM picks from the target name tensor intrinsics, which take half a minute to
+    # import. Our own kernels are the ones that use those instructions.
+    rules = "llvm" if target.kind == "llvm" else "cuda"
+    cores = len(os.sched_getaffinity(0))
+    population = min(512, 32 * cores)
+    context = ms.TuneContext(
+        kernel.func,
+        target=to_tvm(target),
+        space_generator=ms.space_generator.PostOrderApply(None, rules, rules, rules),
+        search_strategy=ms.search_strategy.EvolutionarySearch(
+            population_size=population, init_min_unmeasured=BATCH, genetic_num_iters=2
+        ),
+        rand_state=seed + 1,
+        num_threads=cores,
+    )
+    database = ms.database.MemoryDatabase()
+    context.pre_tuning(1 << 30, BATCH, None, database, _cost_model())
+    return _Search(context, database)
+
+
+def _learn(search: _Search, times: list[float | None]) -> None:
+    context = search.context
+    results = [
+        ms.runner.RunnerResult(None, "failed") if t is None else ms.runner.RunnerResult([t], None)
+        for t in times
+    ]
+    workload = search.database.commit_workload(context.mod)
+    for candidate, seconds in zip(search.proposed, times, strict=True):
+        if seconds is not None:
+            search.database.commit_tuning_record(
+                ms.database.TuningRecord(
+                    candidate.sch.trace, workload, [seconds], context.target, candidate.args_info
+                )
+            )
+    _cost_model().update(context, search.proposed, results)
+    context.notify_runner_results(search.proposed, results)
+
+
+@cache
+def _cost_model() -> ms.CostModel:
+    """One for all kernels, so that each learns from the others."""
+    return ms.cost_model.XGBModel(
+        num_warmup_samples=BATCH,
+        early_stopping_rounds=10,
+        num_tuning_cores=len(os.sched_getaffinity(0)),
+    )

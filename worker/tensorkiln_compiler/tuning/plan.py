@@ -1,0 +1,102 @@
+"""Decides which kernels take a stored record, which are tuned, and which keep the rule's pick."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from tensorkiln.problem import Diagnostic
+from tensorkiln.records import RECORD_FORMAT, TuningRecord
+from tensorkiln.report import Report
+from tensorkiln.targets import can_run, device_name
+from tensorkiln_compiler.request import Request
+from tensorkiln_compiler.schedules.choice import Choice, Option
+from tensorkiln_compiler.schedules.kernel import Kernel
+from tensorkiln_compiler.tuning.search import Search
+from tensorkiln_compiler.tuning.tuner import Tuner
+from tensorkiln_compiler.versions import tuning_toolchain
+
+
+def choose_schedules(
+    kernels: Sequence[Kernel],
+    request: Request,
+    report: Report,
+    save: Callable[[TuningRecord], None],
+    progress: Callable[[float, str], None],
+) -> tuple[list[Choice], dict[str, Option]]:
+    """A choice for each kernel, and by key the options that stored records gave."""
+    target, tuning = request.target, request.spec.tuning
+    report.tuning.mode = tuning.mode
+    runs_here = can_run(target, request.hardware)
+    device = device_name(target, request.hardware) if runs_here else target.name
+    records = {} if tuning.mode == "off" else _best_records(request, device)
+    stored = {key: Option(record.source, record.settings) for key, record in records.items()}
+    preferred = dict(stored)
+    if tuning.mode == "tune" and not runs_here:
+        message = (
+            f"No {target.name} is connected to this worker, so nothing was measured. The library "
+            "was built from stored tuning records and default schedules."
+        )
+        _warn(report, "tuning_needs_hardware", message, "Start a worker on that hardware.")
+    elif tuning.mode == "tune":
+        own = {key: record for key, record in records.items() if record.device == device}
+        searches = [
+            Search.start(kernel, target, Choice(kernel, target).option, own.get(kernel.key))
+            for kernel in _tunable(kernels, request)
+            # What an equal or larger budget has settled is not searched again.
+            if kernel.key not in own or own[kernel.key].budget < tuning.effort
+        ]
+        if searches:
+            Tuner(request, searches, report.tuning, save, progress).run()
+            _check_outcome(report)
+        elif not any(kernel.key in own for kernel in kernels):
+            message = "This model has no kernel that can be tuned."
+            _warn(report, "tuning_measured_nothing", message, "Leave the tuning budget out.")
+        for search in (search for search in searches if search.is_measured):
+            preferred[search.kernel.key] = search.best
+            if stored.get(search.kernel.key) != search.best:
+                stored.pop(search.kernel.key, None)
+    choices = [
+        Choice(kernel, target, [preferred[kernel.key]] if kernel.key in preferred else [])
+        for kernel in kernels
+    ]
+    return choices, stored
+
+
+def _best_records(request: Request, device: str) -> dict[str, TuningRecord]:
+    """One record for each kernel: this device's, or else the most searched of its architecture."""
+    scope = (RECORD_FORMAT, request.target.key, tuning_toolchain())
+    usable = [r for r in request.records if (r.format, r.target, r.toolchain) == scope]
+    ranked = sorted(usable, key=lambda r: (r.device == device, r.trials, -r.seconds, r.device))
+    return {record.kernel: record for record in ranked}
+
+
+def _tunable(kernels: Sequence[Kernel], request: Request) -> list[Kernel]:
+    """This job's part of the kernels, each once."""
+    distinct = {
+        kernel.key: kernel
+        for kernel in kernels
+        if kernel.flops
+        and not kernel.is_scheduled
+        and all(symbol.name in kernel.sizes for symbol in kernel.symbols)
+    }
+    index, parts = request.part
+    return sorted(distinct.values(), key=lambda kernel: (-kernel.flops, kernel.key))[index::parts]
+
+
+def _check_outcome(report: Report) -> None:
+    summary = report.tuning
+    reasons = "; ".join(f"{count} x {reason}" for reason, count in summary.failures.items())
+    if summary.trials == summary.failed:
+        cause = f"all {summary.trials} trials failed ({reasons})" if reasons else "no trial ran"
+        message = f"Tuning measured nothing: {cause}. The library has the untuned schedules."
+        fix = "Give a larger budget, and see the job's log for what each trial did."
+        _warn(report, "tuning_measured_nothing", message, fix)
+    elif summary.failed > 0.1 * summary.trials:
+        message = f"{summary.failed} of {summary.trials} trials gave no measurement: {reasons}."
+        _warn(report, "tuning_trials_failed", message, "Check that the worker is not overloaded.")
+
+
+def _warn(report: Report, code: str, message: str, fix: str) -> None:
+    report.diagnostics.append(
+        Diagnostic(code=code, severity="warning", stage="tune", message=message, fix=fix)
+    )

@@ -1,0 +1,77 @@
+"""What the tuner knows of one kernel, and what it should try next."""
+
+from __future__ import annotations
+
+import math
+from collections import deque
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from tensorkiln.hardware import Target
+from tensorkiln.records import TuningRecord
+from tensorkiln_compiler.schedules.choice import Option, spaces
+from tensorkiln_compiler.schedules.kernel import Kernel
+from tensorkiln_compiler.schedules.traces import Trace
+
+# MetaSchedule gives up on a kernel after this many trials without a win, and after a quarter of
+# them if its best is still this many times slower than another candidate's.
+_PATIENCE, _HOPELESS = 128, 3.0
+
+
+@dataclass(eq=False)
+class Search:
+    kernel: Kernel
+    default: Option
+    stored: TuningRecord | None
+    """An earlier result on this device, which the search goes on from."""
+    listed: deque[Option]
+    """Untried options of the candidates that can list theirs."""
+    best: Option
+    seconds: float = math.inf
+    default_seconds: float = math.inf
+    default_library: Path | None = None
+    best_library: Path | None = None
+    trials: int = 0
+    evolves: bool = True
+    batch_times: list[float | None] = field(default_factory=list)
+    """What MetaSchedule's last batch took, which it learns from."""
+    _trace_seconds: float = math.inf
+    _traces_since_win: int = 0
+
+    @classmethod
+    def start(
+        cls, kernel: Kernel, target: Target, default: Option, stored: TuningRecord | None
+    ) -> Search:
+        # The preferred candidate's whole space, and the own pick of the next: the later ones are
+        # fallbacks, and can take seconds for one run.
+        first, *others = spaces(kernel, target)
+        options = [*first, *(space[0] for space in others[:1] if others[1:])]
+        if stored:
+            options.insert(0, Option(stored.source, stored.settings))
+        listed = [o for i, o in enumerate(options) if o != default and o not in options[:i]]
+        # MetaSchedule tiles only loops of known length.
+        return cls(kernel, default, stored, deque(listed), default, evolves=not kernel.symbols)
+
+    @property
+    def is_measured(self) -> bool:
+        return self.default_library is not None
+
+    @property
+    def is_open(self) -> bool:
+        return self.is_measured and (bool(self.listed) or self.evolves)
+
+    def priority(self, planned: int) -> float:
+        """The kernel's part of the model's time, less as trials are spent on it."""
+        promise = 1.0 if self.listed else 0.25
+        return self.seconds * self.kernel.calls * promise / (1 + (self.trials + planned) / 16)
+
+    def note(self, option: Option, seconds: float | None, won: bool) -> None:
+        """Counts a trial. `seconds` is None where it failed."""
+        self.trials += 1
+        if option.source != Trace.source:
+            return
+        self._trace_seconds = min(self._trace_seconds, seconds or math.inf)
+        self._traces_since_win = 0 if won else self._traces_since_win + 1
+        behind = self._trace_seconds > _HOPELESS * self.seconds
+        if self._traces_since_win >= (_PATIENCE // 4 if behind else _PATIENCE):
+            self.evolves = False

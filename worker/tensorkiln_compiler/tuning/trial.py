@@ -1,0 +1,123 @@
+"""Builds, times and checks one option of a kernel. These run in the tuner's `Remote`s."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tvm
+from tvm import tirx
+
+from tensorkiln.hardware import Target
+from tensorkiln_compiler.codegen import build_kernel
+from tensorkiln_compiler.schedules.anchor import find_anchor
+from tensorkiln_compiler.schedules.choice import Option, apply_option
+from tensorkiln_compiler.schedules.kernel import Kernel
+from tensorkiln_compiler.timing import time_kernel
+
+_SECONDS = {"cpu": 0.04, "cuda": 0.008}
+_KEPT_BYTES = 2 << 30
+_PATTERN_LENGTH = 65521  # prime, so that the repeating input matches no tile
+# Relative L2 distances that another order of summation explains, by the output's type.
+_TOLERANCES = {"float16": 4e-3, "bfloat16": 3e-2, "float32": 1e-4, "float64": 1e-9}
+_TF32_TOLERANCE = 4e-3
+
+
+@dataclass
+class _Operands:
+    arguments: list[Any]
+    outputs: list[tvm.runtime.Tensor]
+    size: int
+    expected: list[np.ndarray] | None = None
+
+
+_operands: dict[str, _Operands] = {}
+
+
+def build(kernel: Kernel, target: Target, option: Option, path: Path, cache: Path | None) -> None:
+    build_kernel(apply_option(kernel, target, option), target, path, cache)
+
+
+def measure(kernel: Kernel, device_type: str, path: Path) -> float:
+    """Seconds for one run."""
+    device = tvm.device(device_type)
+    function, arguments = _load(path), _operands_of(kernel, device).arguments
+    return time_kernel(lambda: function(*arguments), device, _SECONDS[device_type])
+
+
+def matches(kernel: Kernel, device_type: str, path: Path, default: Path) -> bool:
+    """Whether the library computes what the untuned one does."""
+    device = tvm.device(device_type)
+    operands = _operands_of(kernel, device)
+    if operands.expected is None:
+        operands.expected = _results(default, operands)
+    anchor = find_anchor(kernel)
+    types = [str(buffer.dtype) for buffer in kernel.buffers]
+    tolerance = max(_TOLERANCES.get(dtype, 0) for dtype in types)
+    if anchor and getattr(anchor.operator, "tf32", False):
+        tolerance = max(tolerance, _TF32_TOLERANCE)
+    pairs = zip(_results(path, operands), operands.expected, strict=True)
+    return all(_close(got, want, tolerance) for got, want in pairs)
+
+
+def _load(path: Path) -> Any:
+    return tvm.runtime.load_module(str(path))["main"]
+
+
+def _results(path: Path, operands: _Operands) -> list[np.ndarray]:
+    for output in operands.outputs:
+        dtype = str(output.dtype)
+        # An element that the kernel never writes must not keep another's right answer.
+        output.copyfrom(np.full(output.shape, np.nan if "float" in dtype else 1, dtype))
+    _load(path)(*operands.arguments)
+    return [output.numpy() for output in operands.outputs]
+
+
+def _close(got: np.ndarray, want: np.ndarray, tolerance: float) -> bool:
+    if "float" not in want.dtype.name:
+        return bool(np.array_equal(got, want))
+    got, want = (array.astype(np.result_type(np.float32, array.dtype)) for array in (got, want))
+    finite = np.isfinite(want)
+    if not finite.all():
+        if not np.array_equal(got[~finite], want[~finite], equal_nan=True):
+            return False
+        got, want = got[finite], want[finite]
+    error = np.abs(got - want)
+    worst_allowed = 10 * tolerance * np.abs(want).max(initial=0)
+    overall = np.linalg.norm(error) <= tolerance * np.linalg.norm(want)
+    return bool(overall and error.max(initial=0) <= worst_allowed)
+
+
+def _operands_of(kernel: Kernel, device: tvm.runtime.Device) -> _Operands:
+    if kernel.key not in _operands:
+        if sum(kept.size for kept in _operands.values()) > _KEPT_BYTES:
+            _operands.clear()
+        rng = np.random.default_rng(0)
+        arguments = [
+            tvm.runtime.tensor(_sample(kernel, param, rng), device)
+            if tirx.is_buffer_var(param)
+            else kernel.size(param)
+            for param in kernel.func.params
+        ]
+        outputs = [
+            argument
+            for param, argument in zip(kernel.func.params, arguments, strict=True)
+            if param in kernel.written
+        ]
+        _operands[kernel.key] = _Operands(arguments, outputs, kernel.bytes)
+    return _operands[kernel.key]
+
+
+def _sample(kernel: Kernel, buffer: tirx.Var, rng: np.random.Generator) -> np.ndarray:
+    shape, dtype = [kernel.size(size) for size in buffer.shape], str(buffer.dtype)
+    length = min(math.prod(shape), _PATTERN_LENGTH)
+    if dtype in ("int32", "int64"):
+        return np.zeros(shape, dtype)  # They may be indices, and 0 is always in range.
+    if "float" in dtype:
+        pattern = rng.uniform(-1, 1, length)
+    else:
+        pattern = rng.integers(0, 2 if dtype == "bool" else 16, length)
+    return np.resize(pattern.astype(dtype), shape)
