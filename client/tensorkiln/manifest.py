@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import base64
 import json
 import mmap
 import struct
+import zlib
 from pathlib import Path
+from typing import Any
 
 from pydantic import BaseModel, Field
 
@@ -14,6 +17,7 @@ from tensorkiln.problem import KilnError
 from tensorkiln.report import Signature
 
 MANIFEST_FORMAT = 1
+WEIGHTS_FILE = "weights.safetensors"
 _MARK = b"\0tensorkiln-manifest\0"
 _LENGTH = struct.Struct("<Q")
 
@@ -25,6 +29,23 @@ class CudaCode(BaseModel):
     compiler_cuda: str = Field(description="PTX needs a driver of at least this version")
 
 
+class StoredArray(BaseModel):
+    dtype: str
+    shape: list[int]
+    data: str = Field(description="Base64 of zlib: a cache of zeros takes no room")
+
+    @classmethod
+    def pack(cls, array: Any) -> StoredArray:
+        data = base64.b64encode(zlib.compress(array.tobytes())).decode()
+        return cls(dtype=str(array.dtype), shape=list(array.shape), data=data)
+
+    def unpack(self) -> Any:
+        import numpy as np
+
+        data = zlib.decompress(base64.b64decode(self.data))
+        return np.frombuffer(data, self.dtype).reshape(self.shape)
+
+
 class Manifest(BaseModel):
     format: int = MANIFEST_FORMAT
     signature: Signature | None = None
@@ -32,6 +53,10 @@ class Manifest(BaseModel):
     toolchain: dict[str, str] = Field(default_factory=dict)
     needs: list[str] = Field(default_factory=list, description="At run time, in words")
     cuda: CudaCode | None = None
+    initial_state: dict[str, StoredArray] = Field(default_factory=dict)
+
+    def read_initial_state(self) -> dict[str, Any]:
+        return {name: stored.unpack() for name, stored in self.initial_state.items()}
 
     def framed(self) -> bytes:
         """The bytes to put after the weights, anywhere in a file of any format."""
@@ -42,6 +67,8 @@ class Manifest(BaseModel):
 def read_manifest(path: Path) -> Manifest:
     try:
         with path.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
+            if data[:4] == b"\x7fELF" and _elf_length(data) > len(data):
+                raise ValueError("it is cut off, and loading it would end in a bus error")
             # From the end: the manifest follows the weights, which could hold any bytes.
             start = data.rfind(_MARK) + len(_MARK)
             if start < len(_MARK):
@@ -66,3 +93,9 @@ def read_manifest(path: Path) -> Manifest:
             f"{path} is not a library built by TensorKiln, or it is cut off.",
             "Give the .so that `tensorkiln compile` wrote, or download it again.",
         ) from error
+
+
+def _elf_length(data: mmap.mmap) -> int:
+    """The section headers are the last thing in the file."""
+    start, size, count = struct.unpack_from("<Q10xHH", data, 0x28)
+    return int(start + size * count)

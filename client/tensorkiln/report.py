@@ -30,6 +30,10 @@ class TensorInfo(BaseModel):
     dtype: str
     shape: list[int | str] | None = Field(description="A string is symbolic; null, unknown rank")
 
+    def spell(self) -> str:
+        shape = "of any shape" if self.shape is None else f"[{', '.join(map(str, self.shape))}]"
+        return f"{self.dtype} {shape}"
+
 
 class Signature(BaseModel):
     """The tensors that `main` takes and returns, in order."""
@@ -43,6 +47,21 @@ class Signature(BaseModel):
     state: dict[str, str] = Field(
         default_factory=dict, description="For each input that is state, the output that follows it"
     )
+
+    def typical_shape(self, tensor: TensorInfo) -> list[int]:
+        sizes = {name: each.typical or each.min or 1 for name, each in self.dims.items()}
+        return [
+            size if isinstance(size, int) else sizes.get(size, 1) for size in tensor.shape or ()
+        ]
+
+    def lines(self) -> list[str]:
+        """For people to read."""
+        lines = [f"input   {each.name}: {each.spell()}" for each in self.inputs]
+        lines += [f"output  {each.name}: {each.spell()}" for each in self.outputs]
+        lines += [f"state   {name} becomes {output}" for name, output in self.state.items()]
+        for name, size in self.dims.items():
+            lines.append(f"size    {name}: {size.min or 0} to {size.max or 'any'}")
+        return lines + [f"weights {len(self.weights)} separate tensors"] * bool(self.weights)
 
 
 class StageTime(BaseModel):

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
 
+import numpy as np
 import tvm
 from tvm import relax
 from tvm.relax import vm_build
 
 from tensorkiln.hardware import Target
-from tensorkiln.manifest import Manifest
+from tensorkiln.manifest import Manifest, StoredArray
 from tensorkiln.report import Signature
 from tensorkiln_compiler import versions
 from tensorkiln_compiler.codegen import linker, needs, serialization
@@ -25,10 +27,12 @@ def build_library(
     cache: Path | None = None,
     *,
     signature: Signature | None = None,
+    examples: Mapping[str, np.ndarray] | None = None,
 ) -> list[str]:
     """Write the library of a lowered and scheduled module. Returns what it needs at run time.
 
-    `tensorkiln.load` checks and names its inputs by `signature`.
+    `tensorkiln.load` checks and names its inputs by `signature`, and starts an input that is state
+    from its value in `examples`.
     """
     builder = relax.ExecBuilder()
     module = vm_build._vmcodegen(builder, module)
@@ -45,6 +49,11 @@ def build_library(
             toolchain=versions.toolchain(),
             needs=needs.describe(target, code.cuda),
             cuda=code.cuda,
+            initial_state={
+                name: StoredArray.pack(value)
+                for name, value in (examples or {}).items()
+                if signature and name in signature.state
+            },
         )
         payload = [*serialization.pack_tree(program, code.modules), manifest.framed()]
         linker.link(target, code.objects, payload, folder, path)

@@ -1,0 +1,100 @@
+"""The files that go with a library in a job's bundle: manifest, records, examples and README."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from importlib import resources
+from string import Template
+
+from tensorkiln.manifest import MANIFEST_FORMAT
+from tensorkiln.report import Report, Signature, TensorInfo
+
+_DEVICES = {
+    "llvm": "kDLCPU",
+    "cuda": "kDLCUDA",
+    "opencl": "kDLOpenCL",
+    "rocm": "kDLROCM",
+    "metal": "kDLMetal",
+    "vulkan": "kDLVulkan",
+    "webgpu": "kDLWebGPU",
+}
+
+
+def companions(report: Report, digests: Mapping[str, str]) -> dict[str, str]:
+    """Each file's text by its name; none for a job with no library. `digests` are of its files."""
+    signature, artifact = report.signature, report.artifact
+    if signature is None or artifact is None:
+        return {}
+    manifest = {
+        "format": MANIFEST_FORMAT,
+        **report.model_dump(mode="json", include={"model", "signature", "target", "toolchain"}),
+        "needs": artifact.needs,
+        "verification": report.verification.status,
+        "files": dict(digests),
+    }
+    records = [record.model_dump() for record in report.tuning.records]
+    return {
+        "manifest.json": json.dumps(manifest, indent=2),
+        "records.json": json.dumps(records, indent=2),
+        "example.py": _python_example(signature),
+        "example.cc": _cpp_example(signature, report.target.kind),
+        "README.md": _readme(report, signature, artifact.needs),
+    }
+
+
+def _python_example(signature: Signature) -> str:
+    lines = (
+        f"    np.zeros({signature.typical_shape(each)}, {_quote(each.dtype)}),"
+        f"  # {_quote(each.name)}\n"
+        for each in signature.inputs
+    )
+    return _fill("example.py", inputs="".join(lines))
+
+
+def _cpp_example(signature: Signature, kind: str) -> str:
+    def describe(tensor: TensorInfo) -> str:
+        return f"{{{', '.join(map(str, signature.typical_shape(tensor)))}}}, {_quote(tensor.dtype)}"
+
+    lines = [f"Zeros({describe(each)}),  // {_quote(each.name)}" for each in signature.inputs]
+    lines += [f"Weight({_quote(each.name)}, {describe(each)})," for each in signature.weights]
+    return _fill(
+        "example.cc",
+        device=_DEVICES[kind],
+        inputs="".join(f"      {line}\n" for line in lines),
+        outputs=", ".join(_quote(each.name) for each in signature.outputs),
+    )
+
+
+def _readme(report: Report, signature: Signature, needs: list[str]) -> str:
+    kind = report.target.kind
+    packages = [
+        f"{name}=={report.toolchain[name]}"
+        for name in ("apache-tvm", "apache-tvm-ffi")
+        if name in report.toolchain
+    ]
+    packages += ["safetensors"] * bool(signature.weights)
+    packages += ["'nvidia-cuda-runtime==13.*'"] * (kind == "cuda")
+    libraries = ["tvm_runtime", "tvm_ffi"] + [f"tvm_runtime_{kind}"] * (kind != "llvm")
+    # CUDA graphs are in this one.
+    libraries += ["tvm_runtime_extra"] * (kind == "cuda")
+    return _fill(
+        "README.md",
+        model=report.model.name,
+        target=report.target.name,
+        verification=report.verification.status.replace("_", " "),
+        needs="\n".join(f"- {need}" for need in needs),
+        signature="\n".join(f"    {line}" for line in signature.lines()),
+        packages=" ".join(packages),
+        libraries=" ".join(f"-l{name}" for name in libraries),
+    )
+
+
+def _quote(text: str) -> str:
+    """A name comes from the uploaded model, so it must stay a string in both languages."""
+    return json.dumps("".join(c if c.isprintable() else "?" for c in text), ensure_ascii=False)
+
+
+def _fill(name: str, **values: str) -> str:
+    template = resources.files("tensorkiln").joinpath(f"examples/{name}.in").read_text()
+    return Template(template).substitute(values)

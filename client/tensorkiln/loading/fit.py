@@ -1,0 +1,87 @@
+"""Whether this machine can run a library. Unchecked, a mismatch is an illegal instruction."""
+
+from __future__ import annotations
+
+import platform
+from typing import Any
+
+from tensorkiln.hardware import Cpu, Gpu
+from tensorkiln.manifest import CudaCode, Manifest
+from tensorkiln.problem import KilnError
+from tensorkiln.targets import cpus, nvidia
+from tensorkiln.targets.tools import host_of
+
+_REBUILD = "Compile it again for this machine: `tensorkiln targets --detect` prints its target."
+
+
+def check_cpu(manifest: Manifest, cpu: Cpu) -> None:
+    host = host_of(manifest.target)
+    system = "Darwin" if cpus.is_macos(host) else "Linux"
+    built_for, here = f"{cpus.architecture(host)} {system}", f"{cpu.arch} {platform.system()}"
+    if built_for != here:
+        raise KilnError(
+            "cpu_mismatch", f"The library is for {built_for}, but this is {here}.", _REBUILD
+        )
+    # Only Linux lists the CPU's features where they are read from.
+    if system == "Linux" and (missing := cpus.missing_features(host, cpu)):
+        raise KilnError(
+            "cpu_mismatch",
+            f"The library is for {host['mcpu']} and uses {', '.join(missing)}, which this CPU "
+            f"({cpu.name}) lacks.",
+            _REBUILD,
+        )
+
+
+def check_gpu(code: CudaCode, gpus: list[Gpu], index: int) -> None:
+    built_for = ", ".join(code.architectures)
+    if not 0 <= index < len(gpus):
+        seen = f"only {len(gpus)} are visible" if gpus else "none is visible"
+        raise KilnError(
+            "gpu_mismatch",
+            f"The library runs on NVIDIA GPU number {index} ({built_for}), but {seen}.",
+            "Check the driver with `nvidia-smi`, and CUDA_VISIBLE_DEVICES. A container needs "
+            "`--gpus all`. Or compile for the CPU.",
+        )
+    gpu = gpus[index]
+    card = nvidia.arch_number(gpu.arch)
+    # Machine code runs on later cards of its own generation; PTX, on any later card.
+    if any(0 <= card - each <= card % 10 for each in map(nvidia.arch_number, code.architectures)):
+        oldest_driver = code.driver_cuda
+    elif code.ptx and card > nvidia.arch_number(code.ptx):
+        oldest_driver = code.compiler_cuda
+    else:
+        raise KilnError(
+            "gpu_mismatch",
+            f"The library holds code for {built_for}, but this GPU ({gpu.name}) is {gpu.arch}.",
+            f"Compile it again with the target {gpu.arch}, or {built_for.replace(' ', '')},"
+            f"{gpu.arch} for one library that serves all.",
+        )
+    if _numbers(gpu.driver_cuda) < _numbers(oldest_driver):
+        raise KilnError(
+            "gpu_mismatch",
+            f"On this GPU the library needs a driver for CUDA {oldest_driver}, but this one is for "
+            f"CUDA {gpu.driver_cuda}.",
+            "Update NVIDIA's driver.",
+        )
+
+
+def check_runtime(manifest: Manifest, tvm: Any) -> None:
+    built_with = manifest.toolchain["apache-tvm"]
+    if _numbers(built_with) != _numbers(tvm.__version__):
+        raise KilnError(
+            "runtime_mismatch",
+            f"The library was built with TVM {built_with}, but TVM {tvm.__version__} is installed.",
+            f"Run `pip install apache-tvm=={built_with}`, or compile the model again.",
+        )
+    kind = manifest.target.kind
+    if kind != "llvm" and not tvm.get_global_func(f"device_api.{kind}", allow_missing=True):
+        raise KilnError(
+            "runtime_mismatch",
+            f"The installed TVM has no working {kind} runtime.",
+            "PyPI's wheel has one for CUDA 13, which needs NVIDIA's driver 580 or newer, and no "
+            f"other. Otherwise build TVM's runtime with USE_{kind.upper()}=ON.",
+        )
+
+
+def _numbers(version: str) -> list[int]:
+    return [int(part) for part in version.split(".")[:2]]

@@ -1,0 +1,169 @@
+"""A loaded library, called like a function."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+import threading
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from tensorkiln.hardware import Gpu
+from tensorkiln.loading import fit
+from tensorkiln.loading.tensors import Checker, is_dlpack, read_arrays
+from tensorkiln.manifest import WEIGHTS_FILE, Manifest, read_manifest
+from tensorkiln.probe.cpu import probe_cpu
+from tensorkiln.probe.driver import query_gpus
+from tensorkiln.problem import KilnError
+from tensorkiln.report import Signature
+from tensorkiln.tvm_import import import_tvm
+
+Weights = str | os.PathLike[str] | Mapping[str, Any]
+# TVM never unloads a library, so each file is loaded once, with one copy of its weights.
+_modules: dict[tuple[int, int, int], Any] = {}
+
+
+def load(path: str | os.PathLike[str], *, weights: Weights | None = None, device: int = 0) -> Model:
+    """Load a library that TensorKiln built, or say in a `KilnError` why it cannot run here.
+
+    `weights` is for a library built with `weights: separate`: a file or a mapping, by default
+    weights.safetensors beside the library. `device` is the number of the GPU.
+    """
+    path = Path(path)
+    manifest = read_manifest(path)
+    if manifest.signature is None:
+        raise KilnError("invalid_library", f"{path} has no signature.", "Load it with TVM alone.")
+    fit.check_cpu(manifest, probe_cpu())
+    if manifest.cuda:
+        fit.check_gpu(manifest.cuda, [Gpu(**gpu) for gpu in query_gpus()], device)
+    tvm = import_tvm()
+    fit.check_runtime(manifest, tvm)
+    kind = manifest.target.kind
+    on = tvm.cpu() if kind == "llvm" else tvm.device(kind, device)
+    main = tvm.relax.VirtualMachine(_open(path), on)["main"]
+    model = Model(manifest, manifest.signature, main, on)
+    if weights is not None or manifest.signature.weights:
+        model.set_weights(path.with_name(WEIGHTS_FILE) if weights is None else weights)
+    return model
+
+
+class Model:
+    """Call it with the inputs, by position or by name. Calls from several threads take turns.
+
+    It returns one output, or a tuple of them: NumPy arrays, or, if any input was a DLPack tensor,
+    DLPack tensors that are still on the device. State is kept from call to call.
+    """
+
+    def __init__(self, manifest: Manifest, signature: Signature, main: Any, device: Any) -> None:
+        self.manifest, self.signature, self.device = manifest, signature, device
+        self.inputs = [each for each in signature.inputs if each.name not in signature.state]
+        following = signature.state.values()
+        self.outputs = [each for each in signature.outputs if each.name not in following]
+        self._main = main
+        self._weights: list[Any] = []
+        self._state: dict[str, Any] = {}
+        self._lock = threading.Lock()
+        self.reset()
+
+    def __call__(self, /, *positional: Any, **named: Any) -> Any:
+        names = [each.name for each in self.inputs]
+        if len(positional) > len(names):
+            raise self._wrong_inputs(f"{len(positional)} inputs were given")
+        given = dict(zip(names, positional, strict=False))
+        if twice := sorted(given.keys() & named.keys()):
+            raise self._wrong_inputs(f"{twice[0]!r} was given both by position and by name")
+        outputs = self._run(given | named)
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        """The outputs by name. An input that is state replaces what was kept."""
+        return dict(zip((each.name for each in self.outputs), self._run(inputs), strict=True))
+
+    @property
+    def state(self) -> dict[str, Any]:
+        """A copy of what the next call will start from."""
+        with self._lock:
+            return {
+                name: value.numpy() if is_dlpack(value) else value.copy()
+                for name, value in self._state.items()
+            }
+
+    def reset(self) -> None:
+        """Put the state back as it was when the model was exported."""
+        with self._lock:
+            self._state = self.manifest.read_initial_state()
+
+    def set_weights(self, weights: Weights) -> None:
+        """Replace all separate weights with others of the same names, shapes and types."""
+        wanted = self.signature.weights
+        if not wanted:
+            raise KilnError(
+                "invalid_weights",
+                "This library holds its own weights.",
+                "Compile it with `weights: separate` to change them without compiling again.",
+            )
+        if not isinstance(weights, Mapping):
+            weights = read_arrays(Path(weights), "invalid_weights")
+        names = set(weights)
+        if missing := [each.name for each in wanted if each.name not in names]:
+            raise KilnError(
+                "invalid_weights",
+                f"{len(missing)} of {len(wanted)} weights are missing: {', '.join(missing[:5])}.",
+                "`tensorkiln inspect --json` lists the names and shapes that the library takes.",
+            )
+        checker = Checker({}, self.device, "invalid_weights")
+        placed = [checker.place(each, weights[each.name]) for each in wanted]
+        with self._lock:
+            self._weights = placed
+
+    def _run(self, given: Mapping[str, Any]) -> list[Any]:
+        signature = self.signature
+        names = [each.name for each in signature.inputs]
+        if unknown := [name for name in given if name not in names]:
+            raise self._wrong_inputs(f"There is no input called {unknown[0]!r}")
+        with self._lock:
+            values = {**self._state, **given}
+            if missing := [name for name in names if name not in values]:
+                raise self._wrong_inputs(f"The input {missing[0]!r} is missing")
+            checker = Checker(signature.dims, self.device, "invalid_input")
+            tensors = [checker.place(each, values[each.name]) for each in signature.inputs]
+            try:
+                result = self._main(*tensors, *self._weights)
+                self.device.sync()
+            except (RuntimeError, ValueError, TypeError) as error:
+                raise KilnError(
+                    "run_failed",
+                    f"The library stopped: {str(error).strip()[-1000:]}",
+                    "Check that the original model accepts these inputs.",
+                ) from error
+            results = [result] if is_dlpack(result) else list(result)
+            by_name = dict(zip((each.name for each in signature.outputs), results, strict=True))
+            self._state = {name: by_name[output] for name, output in signature.state.items()}
+        outputs = [by_name[each.name] for each in self.outputs]
+        return outputs if any(map(is_dlpack, given.values())) else [o.numpy() for o in outputs]
+
+    def _wrong_inputs(self, detail: str) -> KilnError:
+        wanted = "; ".join(f"{each.name}: {each.spell()}" for each in self.inputs)
+        return KilnError("invalid_input", f"{detail}.", f"The model takes {wanted or 'no inputs'}.")
+
+
+def _open(path: Path) -> Any:
+    import tvm_ffi
+
+    status = path.stat()
+    identity = (status.st_dev, status.st_ino, status.st_mtime_ns)
+    if identity not in _modules:
+        # Under a new name: given an old one, dlopen returns the library that was there before.
+        with tempfile.TemporaryDirectory() as folder:
+            alias = Path(folder) / "model.so"
+            alias.symlink_to(path.absolute())
+            try:
+                _modules[identity] = tvm_ffi.load_module(str(alias))
+            except RuntimeError as error:
+                raise KilnError(
+                    "invalid_library",
+                    f"{path} does not load: {str(error).strip()[-500:]}",
+                    "Compare its SHA-256 with the report's, and see `tensorkiln inspect`.",
+                ) from error
+    return _modules[identity]

@@ -1,0 +1,134 @@
+"""Checks what a caller passes against a signature, and puts it on the device."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes  # noqa: F401  Teaches NumPy bfloat16.
+import numpy as np
+
+from tensorkiln.problem import KilnError
+from tensorkiln.report import TensorInfo
+from tensorkiln.spec import DimRange
+from tensorkiln.tvm_import import import_tvm
+
+_ALIGNMENT = 64  # What TVM's kernels assume of every tensor.
+
+
+def is_dlpack(value: Any) -> bool:
+    return hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray)
+
+
+class Checker:
+    """For one call: a symbol must have the same size in every tensor."""
+
+    def __init__(self, dims: Mapping[str, DimRange], device: Any, code: str) -> None:
+        self._dims, self._device, self._code = dims, device, code
+        self._sizes: dict[str, tuple[int, str]] = {}
+
+    def place(self, info: TensorInfo, value: Any) -> Any:
+        """The value as a TVM tensor on the device; a suitable DLPack tensor is not copied."""
+        value = self._import(info, value) if is_dlpack(value) else self._as_array(info, value)
+        if str(value.dtype) != info.dtype:
+            raise self._refuse(info, f"has the type {value.dtype}", f"Convert it to {info.dtype}.")
+        self._check_shape(info, tuple(value.shape))
+        if isinstance(value, np.ndarray):
+            return import_tvm().runtime.tensor(value, self._device)
+        if value.device != self._device or value.data_ptr() % _ALIGNMENT or value.byte_offset:
+            return (
+                import_tvm().runtime.empty(value.shape, value.dtype, self._device).copyfrom(value)
+            )
+        return value
+
+    def _import(self, info: TensorInfo, value: Any) -> Any:
+        import_tvm()
+        import tvm_ffi
+
+        try:
+            tensor = value if isinstance(value, tvm_ffi.Tensor) else tvm_ffi.from_dlpack(value)
+            if tensor.is_contiguous():
+                return tensor
+            return np.from_dlpack(value)
+        except (BufferError, RuntimeError, ValueError) as error:
+            raise self._refuse(
+                info,
+                f"cannot be read through DLPack ({error})",
+                "Pass a contiguous tensor with no gradient: `tensor.detach().contiguous()`.",
+            ) from error
+
+    def _as_array(self, info: TensorInfo, value: Any) -> np.ndarray:
+        if isinstance(value, np.ndarray | np.generic):
+            return np.asarray(value)
+        # Python's numbers have no width of their own, so they take the input's.
+        try:
+            kind = np.asarray(value).dtype.kind
+            if kind in "biu" or (kind == "f" and "float" in info.dtype):
+                return np.asarray(value, dtype=info.dtype)
+        except (ValueError, OverflowError):
+            pass
+        raise self._refuse(
+            info, f"is a {type(value).__name__} that does not fit", "Pass a NumPy array."
+        )
+
+    def _check_shape(self, info: TensorInfo, shape: tuple[int, ...]) -> None:
+        if info.shape is None:
+            return
+        if len(shape) != len(info.shape) or any(
+            isinstance(wanted, int) and wanted != size
+            for wanted, size in zip(info.shape, shape, strict=True)
+        ):
+            fix = "Reshape it, or compile the model again with other `shapes`."
+            raise self._refuse(info, f"has the shape {list(shape)}", fix)
+        for symbol, size in zip(info.shape, shape, strict=True):
+            if isinstance(symbol, str):
+                self._check_symbol(info, symbol, size)
+
+    def _check_symbol(self, info: TensorInfo, symbol: str, size: int) -> None:
+        first, owner = self._sizes.setdefault(symbol, (size, info.name))
+        if size != first:
+            problem = f"has {symbol} = {size}, but {owner!r} has {symbol} = {first}"
+            raise self._refuse(info, problem, "Give them the same size.")
+        bounds = self._dims.get(symbol, DimRange())
+        if size < (bounds.min or 0) or size > (bounds.max or size):
+            raise self._refuse(
+                info,
+                f"has {symbol} = {size}, outside {bounds.min or 0} to {bounds.max or 'any'}",
+                "Stay in that range, or compile the model again with wider `dims`.",
+            )
+
+    def _refuse(self, info: TensorInfo, problem: str, fix: str) -> KilnError:
+        return KilnError(
+            self._code, f"{info.name!r} is {info.spell()}, but the value {problem}.", fix
+        )
+
+
+def read_arrays(path: Path, code: str) -> Mapping[str, np.ndarray]:
+    """A .npz or safetensors file, by its content. Each array is read when it is asked for."""
+    try:
+        with path.open("rb") as file:
+            is_zip = file.read(4) in (b"PK\3\4", b"PK\5\6")
+        return np.load(path) if is_zip else _Safetensors(path)
+    except Exception as error:  # Both readers have errors of their own for a damaged file.
+        raise KilnError(
+            code, f"{path} cannot be read: {error}.", "Give a .npz or .safetensors file."
+        ) from error
+
+
+class _Safetensors(Mapping[str, np.ndarray]):
+    def __init__(self, path: Path) -> None:
+        from safetensors import safe_open
+
+        self._file = safe_open(path, framework="np")
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        if name not in self._file.keys():  # noqa: SIM118  It is no dict.
+            raise KeyError(name)
+        return np.asarray(self._file.get_tensor(name))
+
+    def __iter__(self) -> Any:
+        return iter(self._file.keys())
+
+    def __len__(self) -> int:
+        return len(self._file.keys())
