@@ -1,12 +1,32 @@
 """Compile ONNX and torch.export models into fast, verified libraries."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from tensorkiln.client import Client as Client
+    from tensorkiln.embedded import embedded_service as embedded_service
+    from tensorkiln.job import Job as Job
+    from tensorkiln.loading import load as load
+    from tensorkiln.problem import KilnError as KilnError
+    from tensorkiln.report import Report as Report
+    from tensorkiln.spec import Spec as Spec
+
 __version__ = "0.1.0"
+
+_HOMES = {
+    "Client": "client",
+    "Job": "job",
+    "KilnError": "problem",
+    "Report": "report",
+    "Spec": "spec",
+    "embedded_service": "embedded",
+    "load": "loading",
+}
 
 
 def __getattr__(name: str) -> object:
-    """`load` is imported on first use, so that commands which do not need NumPy start quickly."""
-    if name == "load":
-        from tensorkiln.loading import load
-
-        return load
+    """Each name is imported on first use, so that a process loads only what it needs."""
+    if name in _HOMES:
+        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

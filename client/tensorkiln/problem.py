@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Literal
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -48,3 +49,15 @@ class KilnError(Exception):
         title = code.replace("_", " ").capitalize()
         self.problem = Problem(title=title, status=status, code=code, detail=detail, fix=fix)
         self.diagnostics = diagnostics or []
+
+
+def invalid(faults: Sequence[Mapping[str, Any]], within: tuple[str, ...] = ()) -> KilnError:
+    """From pydantic's list of errors."""
+    lines, in_spec = [], False
+    for fault in faults[:5]:
+        place = [str(part) for part in (*within, *fault["loc"]) if part != "body"]
+        in_spec = in_spec or place[:1] == ["spec"]
+        message = str(fault["msg"]).removeprefix("Value error, ")
+        lines.append(f"{'.'.join(place) or 'body'}: {message}"[:500])
+    code = "invalid_spec" if in_spec else "invalid_request"
+    return KilnError(code, "; ".join(lines) + ".", "Correct it; /docs describes every field.")

@@ -1,0 +1,27 @@
+"""The `tensorkiln` command. A subcommand is a function that fills in its parser."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Callable
+from importlib.metadata import entry_points
+
+from tensorkiln import __version__, cli_compile, cli_tuning
+from tensorkiln.process import run_command
+
+COMMANDS: dict[str, Callable[[argparse.ArgumentParser], None]] = {
+    "compile": cli_compile.configure,
+    "tuning": cli_tuning.configure,
+}
+
+
+def main(arguments: list[str] | None = None) -> int:
+    description = "Compile ONNX and torch.export models into fast, verified libraries."
+    parser = argparse.ArgumentParser("tensorkiln", description=description)
+    parser.add_argument("--version", action="version", version=f"tensorkiln {__version__}")
+    subcommands = parser.add_subparsers(required=True, metavar="COMMAND")
+    joined = {entry.name: entry.load() for entry in entry_points(group="tensorkiln.commands")}
+    for name, configure in (COMMANDS | joined).items():
+        summary = configure.__doc__
+        configure(subcommands.add_parser(name, help=summary, description=summary))
+    return run_command(parser, arguments)

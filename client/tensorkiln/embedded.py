@@ -1,0 +1,39 @@
+"""A service of one's own, in child processes, for as long as a `with` block lasts."""
+
+from __future__ import annotations
+
+import os
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from tensorkiln.client import Client
+from tensorkiln.problem import KilnError
+
+
+@contextmanager
+def embedded_service(**settings: object) -> Iterator[Client]:
+    """Takes the service's settings by name, such as `data_dir`. It ends when its caller does."""
+    own = {"host": "127.0.0.1", "port": 0, "workers": 1}
+    quiet = {"TENSORKILN_LOG_LEVEL": "warning", "TENSORKILN_LOG_FORMAT": "text"}
+    given = {f"TENSORKILN_{name.upper()}": str(value) for name, value in (own | settings).items()}
+    with subprocess.Popen(
+        [sys.executable, "-P", "-m", "tensorkiln_service", "--embedded"],
+        env=quiet | dict(os.environ) | given,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+    ) as process:
+        assert process.stdin and process.stdout
+        try:
+            greeting = process.stdout.readline().split()
+            if not greeting:
+                detail = "The embedded service did not start."
+                raise KilnError("unavailable", detail, "Its own message is above.", status=503)
+            with Client(*greeting) as client:
+                yield client
+        finally:
+            process.stdin.close()
+            process.wait()

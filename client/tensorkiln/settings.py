@@ -1,0 +1,37 @@
+"""The settings that the service and workers share. Each is a TENSORKILN_* variable."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import Field, ValidationError
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+from tensorkiln.logs import LogFormat, LogLevel
+from tensorkiln.problem import KilnError
+
+
+def user_folder(variable: str, default: str) -> Path:
+    """TensorKiln's folder in one of the XDG base directories."""
+    return Path(os.environ.get(variable) or Path.home() / default, "tensorkiln")
+
+
+class ProcessSettings(BaseSettings):
+    model_config = SettingsConfigDict(env_prefix="TENSORKILN_", env_ignore_empty=True)
+
+    broker_url: str | None = Field(None, pattern=r"^(rediss?|redis\+socket|filesystem)://")
+    log_format: LogFormat = "auto"
+    log_level: LogLevel = "info"
+
+    @classmethod
+    def load(cls, **flags: Any) -> Self:
+        """From the environment, and from the flags that were given."""
+        try:
+            return cls(**{name: value for name, value in flags.items() if value is not None})
+        except ValidationError as error:
+            # Without the values, which may hold passwords.
+            faults = [f"TENSORKILN_{str(e['loc'][0]).upper()}: {e['msg']}" for e in error.errors()]
+            fix = "Correct the variable or its flag."
+            raise KilnError("invalid_setting", "; ".join(faults) + ".", fix) from None

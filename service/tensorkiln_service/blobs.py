@@ -1,0 +1,144 @@
+"""Files by digest. Each project has its own, so a digest tells nothing of another's."""
+
+from __future__ import annotations
+
+import fcntl
+import hashlib
+import os
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from sqlalchemy import delete, exists, func, select, update
+from sqlalchemy.orm import Session
+
+from tensorkiln.problem import KilnError
+from tensorkiln_service.database import Database
+from tensorkiln_service.settings import Settings
+from tensorkiln_service.storage import open_storage
+from tensorkiln_service.tables import BlobRow, FileRow
+
+_HELD = exists().where(FileRow.project == BlobRow.project, FileRow.digest == BlobRow.digest)
+
+
+class Upload:
+    """A file on its way in, hashed as it is written."""
+
+    def __init__(self, folder: Path) -> None:
+        descriptor, name = tempfile.mkstemp(dir=folder)
+        self.path = Path(name)
+        self.size = 0
+        self._file = os.fdopen(descriptor, "wb")
+        self._hash = hashlib.sha256()
+        # The lock tells a live upload from one whose process died.
+        fcntl.flock(self._file, fcntl.LOCK_EX)
+
+    @property
+    def digest(self) -> str:
+        return f"sha256:{self._hash.hexdigest()}"
+
+    def write(self, data: bytes) -> None:
+        self._file.write(data)
+        self._file.flush()
+        self._hash.update(data)
+        self.size += len(data)
+
+    def close(self) -> None:
+        self.path.unlink(missing_ok=True)
+        with suppress(OSError):
+            self._file.close()
+
+
+class Blobs:
+    def __init__(self, settings: Settings, database: Database) -> None:
+        self.storage = open_storage(settings)
+        self._database = database
+        self._staging = settings.data_dir / "staging"
+        self._staging.mkdir(exist_ok=True)
+
+    @staticmethod
+    def key(project: str, digest: str) -> str:
+        hexadecimal = digest.removeprefix("sha256:")
+        return f"{project}/{hexadecimal[:2]}/{hexadecimal}"
+
+    def begin(self) -> Upload:
+        return Upload(self._staging)
+
+    def keep(self, project: str, upload: Upload) -> None:
+        row = {"project": project, "digest": upload.digest, "size": upload.size, "stored": False}
+        with self._database.write() as session:
+            listing = self._database.upsert(BlobRow).values(**row, used=time.time())
+            session.execute(
+                listing.on_conflict_do_update(
+                    index_elements=["project", "digest"], set_={"used": time.time()}
+                )
+            )
+        self.storage.put(self.key(project, upload.digest), upload.path)
+        with self._database.write() as session:
+            session.merge(BlobRow(**row | {"stored": True}, used=time.time()))
+
+    def size(self, project: str, digest: str) -> int | None:
+        """None if it is not stored. Otherwise it stays for the grace period at least."""
+        with self._database.write() as session:
+            size = _use(session, project, digest)
+        return size if size is not None and self.storage.has(self.key(project, digest)) else None
+
+    def read(self, file: FileRow) -> Iterator[bytes]:
+        try:
+            return self.storage.read(self.key(file.project, file.digest))
+        except FileNotFoundError:
+            raise lost(file) from None
+
+    def total_bytes(self) -> int:
+        with self._database.read() as session:
+            return int(session.scalar(select(func.sum(BlobRow.size))) or 0)
+
+    def remove_unused(self, grace_seconds: float) -> int:
+        """Removes the blobs that no job holds, and returns their bytes."""
+        unused = (BlobRow.used <= time.time() - grace_seconds, ~_HELD)
+        with self._database.read() as session:
+            candidates = session.execute(select(BlobRow.project, BlobRow.digest).where(*unused))
+            keys = candidates.all()
+        freed = 0
+        for project, digest in keys:
+            # The row stays locked until its bytes are gone, so a new upload of them waits.
+            with self._database.write() as session:
+                same = (BlobRow.project == project, BlobRow.digest == digest)
+                size = session.scalar(delete(BlobRow).where(*same, *unused).returning(BlobRow.size))
+                if size is not None:
+                    self.storage.delete(self.key(project, digest))
+                    freed += size
+        return freed
+
+    def remove_abandoned_uploads(self) -> None:
+        for path in self._staging.iterdir():
+            with suppress(OSError), path.open("rb") as file:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                # A new upload is unlocked for an instant.
+                if path.stat().st_mtime < time.time() - 1:
+                    path.unlink()
+
+
+def hold(session: Session, job: str, project: str, name: str, digest: str) -> None:
+    """Makes a stored blob one of a job's files."""
+    size = _use(session, project, digest)
+    if size is None:
+        raise KilnError(
+            "blob_missing",
+            f"No blob {digest} is stored for {name.lstrip('.')}.",
+            f"Upload it with PUT /v1/blobs/{digest}, then send the request again.",
+        )
+    session.merge(FileRow(job=job, name=name, project=project, digest=digest, size=size))
+
+
+def lost(file: FileRow) -> KilnError:
+    detail = f"The blob store no longer has {file.name.lstrip('.')} ({file.digest})."
+    return KilnError("blob_lost", detail, "Submit the model again.", status=410)
+
+
+def _use(session: Session, project: str, digest: str) -> int | None:
+    same = (BlobRow.project == project, BlobRow.digest == digest, BlobRow.stored)
+    touch = update(BlobRow).where(*same).values(used=time.time()).returning(BlobRow.size)
+    return session.scalar(touch)

@@ -1,0 +1,157 @@
+"""The connected workers, and which of them may take a job."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from functools import cached_property
+from typing import Any
+
+from sqlalchemy import delete, func, select
+
+from tensorkiln.hardware import Hardware, Target
+from tensorkiln.job import Lane, Worker, WorkerStatus
+from tensorkiln.problem import KilnError, Problem
+from tensorkiln.spec import Spec
+from tensorkiln.targets import can_build, can_run
+from tensorkiln_service.database import Database
+from tensorkiln_service.settings import Settings
+from tensorkiln_service.tables import JobRow, WorkerRow
+
+
+def digest_of(document: Any) -> str:
+    return hashlib.sha256(json.dumps(document, sort_keys=True).encode()).hexdigest()
+
+
+@dataclass(frozen=True)
+class Member:
+    worker: Worker
+    seen: float
+
+    @cached_property
+    def toolchain(self) -> str:
+        return digest_of(self.worker.toolchain)
+
+    @cached_property
+    def pool(self) -> str:
+        """Workers with the same hardware share their queues."""
+        return digest_of(self.worker.hardware.model_dump())[:16]
+
+    def queue(self, lane: Lane) -> str:
+        return f"{lane}-{self.pool}"
+
+
+@dataclass(frozen=True)
+class Route:
+    lane: Lane
+    members: list[Member]
+    on_target: bool
+
+    @property
+    def queues(self) -> set[str]:
+        return {member.queue(self.lane) for member in self.members}
+
+
+class Fleet:
+    def __init__(self, settings: Settings, database: Database) -> None:
+        self._database = database
+        self._silence_seconds = settings.lease_seconds
+        self._refresh_seconds = settings.tick_seconds
+        self._members: list[Member] = []
+        self._read_at = -float("inf")
+
+    def register(self, worker: Worker) -> Member:
+        member = Member(worker, time.time())
+        with self._database.write() as session:
+            row = {"worker": worker.model_dump(mode="json"), "seen": member.seen}
+            new = self._database.upsert(WorkerRow).values(id=worker.id, **row)
+            session.execute(new.on_conflict_do_update(index_elements=["id"], set_=row))
+        if all(known.worker != worker for known in self._members):
+            self.refresh()
+        return member
+
+    def remove(self, identifier: str) -> None:
+        with self._database.write() as session:
+            session.execute(delete(WorkerRow).where(WorkerRow.id == identifier))
+        self.refresh()
+
+    def forget_silent(self) -> None:
+        with self._database.write() as session:
+            session.execute(delete(WorkerRow).where(WorkerRow.seen < time.time() - 3600))
+
+    def refresh(self) -> None:
+        live = select(WorkerRow).where(WorkerRow.seen > time.time() - self._silence_seconds)
+        with self._database.read() as session:
+            rows = session.scalars(live.order_by(WorkerRow.id))
+            self._members = [Member(Worker.model_validate(row.worker), row.seen) for row in rows]
+        self._read_at = time.monotonic()
+
+    def members(self) -> list[Member]:
+        """Those that take jobs."""
+        if time.monotonic() > self._read_at + self._refresh_seconds:
+            self.refresh()
+        return [member for member in self._members if member.worker.state != "draining"]
+
+    def statuses(self) -> list[WorkerStatus]:
+        self.refresh()
+        busy = select(JobRow.worker, func.count()).where(JobRow.status == "running")
+        with self._database.read() as session:
+            running = {row[0]: row[1] for row in session.execute(busy.group_by(JobRow.worker))}
+        return [
+            WorkerStatus(
+                **dict(member.worker),
+                seen=datetime.fromtimestamp(member.seen, UTC),
+                running=running.get(member.worker.id, 0),
+            )
+            for member in self._members
+        ]
+
+    def route(self, job: JobRow) -> Route:
+        """Tuning and verification go to the target's hardware if any is here; the rest anywhere."""
+        spec, members = Spec.model_validate(job.spec), self.members()
+        tunes = spec.tuning.mode == "tune" and not awaits_parts(job)
+        lane: Lane = "tune" if tunes else "build"
+        if job.provisional:
+            return Route(lane, _in_lane(members, lane), on_target=False)
+        target = Target.model_validate(job.target)
+        builders = _fit(members, can_build, target)
+        if tunes or spec.verify != "off":
+            matching = _fit(builders, can_run, target)
+            if matching or spec.verify == "require":
+                return Route(lane, _in_lane(matching, lane), on_target=True)
+        return Route("build", _in_lane(builders, "build"), on_target=False)
+
+    def obstacle(self, job: JobRow) -> Problem | None:
+        """Why no worker can take this job, if so."""
+        route = self.route(job)
+        if route.members:
+            return None
+        if route.on_target and self.members():
+            detail = f"No worker with a {route.lane} lane can run {job.target['name']}."
+            fix = "Start `tensorkiln worker` on that hardware"
+            fix += ', or set "verify" to "auto".' if job.spec["verify"] == "require" else "."
+        else:
+            detail = f"No worker with a {route.lane} lane and the target's tools is connected."
+            fix = "Start `tensorkiln worker`, or the service with --workers 1."
+        return KilnError("no_worker", detail, fix, status=503).problem
+
+
+def awaits_parts(job: JobRow) -> bool:
+    """Whether other jobs tune for this one, which then only builds."""
+    return job.parts > 1 and not job.parent
+
+
+def _fit(
+    members: list[Member], test: Callable[[Target, Hardware], bool], target: Target
+) -> list[Member]:
+    pools = {member.pool: member.worker.hardware for member in members}
+    fit = {pool for pool, hardware in pools.items() if test(target, hardware)}
+    return [member for member in members if member.pool in fit]
+
+
+def _in_lane(members: list[Member], lane: Lane) -> list[Member]:
+    return [member for member in members if lane in member.worker.lanes]

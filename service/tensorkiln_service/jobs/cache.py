@@ -1,0 +1,49 @@
+"""The build cache: the succeeded jobs, found by what was asked and checked for staleness."""
+
+from __future__ import annotations
+
+from sqlalchemy import select
+from sqlalchemy.orm import undefer
+
+from tensorkiln.protocol import LIBRARY, records_state
+from tensorkiln_service.fleet import digest_of
+from tensorkiln_service.records import applicable
+from tensorkiln_service.state import Service
+from tensorkiln_service.tables import FileRow, JobRow
+
+
+def request_key(job: JobRow) -> str:
+    """Equal for requests that differ only in the file's name or in how they spell the target."""
+    facts = {name: job.target[name] for name in ("resolved", "limits", "name")}
+    target = [job.spec["target"]] if job.provisional else facts
+    return digest_of([job.project, job.model, job.inputs, job.spec | {"target": target}])
+
+
+def fresh_build(service: Service, job: JobRow) -> JobRow | None:
+    """An earlier job whose result is what this one would get now."""
+    route = service.fleet.route(job)
+    builders = route.members or service.fleet.members()
+    query = select(JobRow).where(
+        JobRow.request_key == job.request_key,
+        JobRow.status == "succeeded",
+        JobRow.toolchain.in_({member.toolchain for member in builders}),
+    )
+    if route.on_target:
+        # A build that could not be run or tuned must not hide one that now can.
+        query = query.where(JobRow.on_target)
+    with service.database.read() as session:
+        latest = query.order_by(JobRow.id.desc()).limit(1).options(undefer(JobRow.kernels))
+        build = session.scalar(latest)
+        library = session.get(FileRow, (build.id, LIBRARY)) if build else None
+    if build is None or library is None or not _records_unchanged(service, build):
+        return None
+    stored = service.blobs.storage.has(service.blobs.key(library.project, library.digest))
+    return build if stored else None
+
+
+def _records_unchanged(service: Service, build: JobRow) -> bool:
+    if build.spec["tuning"]["mode"] == "off":
+        return True
+    toolchain = build.tuning_toolchain or ""
+    records = applicable(service.records, build.project, build.target["key"], toolchain)
+    return records_state(records, build.kernels or ()) == build.records_state

@@ -1,0 +1,152 @@
+"""From a request to a job: answered from the cache, joined to an identical one, or queued."""
+
+from __future__ import annotations
+
+import secrets
+import time
+from contextlib import suppress
+from functools import cache
+
+from sqlalchemy import func, select
+from sqlalchemy.exc import IntegrityError
+from sqlalchemy.orm import Session
+
+from tensorkiln.hardware import Hardware, Target
+from tensorkiln.job import JobRequest
+from tensorkiln.probe import probe
+from tensorkiln.problem import KilnError
+from tensorkiln.spec import Spec
+from tensorkiln.targets import resolve
+from tensorkiln_service.blobs import hold
+from tensorkiln_service.jobs import lifecycle
+from tensorkiln_service.jobs.cache import fresh_build, request_key
+from tensorkiln_service.state import Service
+from tensorkiln_service.tables import JobRow
+
+JOB_ID_PATTERN = r"^[0-9a-f]{24}$"
+
+
+def check_queue(service: Service, project: str) -> None:
+    most = service.settings.max_queued_jobs
+    queued = select(func.count()).where(JobRow.project == project, JobRow.status == "queued")
+    with service.database.read() as session:
+        if (session.scalar(queued) or 0) >= most:
+            detail = f"The project already has {most} queued jobs."
+            fix = "Wait for some or cancel them, or raise TENSORKILN_MAX_QUEUED_JOBS."
+            raise KilnError("queue_full", detail, fix, status=429)
+
+
+def check_spec(service: Service, spec: Spec) -> tuple[Target, bool]:
+    """The spec's target, and whether it is provisional because no worker is connected."""
+    most = service.settings.max_tuning_seconds
+    if (spec.tuning.seconds or 0) > most:
+        detail = f"A tuning budget of {spec.tuning.seconds:g} s is over the limit of {most:g} s."
+        fix = "Ask for less (a later job goes on from there), or raise"
+        raise KilnError("budget_too_large", detail, f"{fix} TENSORKILN_MAX_TUNING_SECONDS.")
+    fleet = service.hardware()
+    if fleet:
+        return resolve(spec.target, fleet), False
+    with suppress(KilnError):
+        return resolve(spec.target, []), False
+    return resolve(spec.target, [_stand_in()]), True
+
+
+def submit(service: Service, project: str, request: JobRequest) -> JobRow:
+    target, provisional = check_spec(service, request.spec)
+    while True:
+        job = _new_row(
+            project=project,
+            name=_plain_name(request.name),
+            model=request.model,
+            inputs=request.inputs,
+            spec=request.spec.model_dump(mode="json"),
+            target=target.model_dump(mode="json"),
+            provisional=provisional,
+        )
+        job.request_key = request_key(job)
+        # Of two identical requests at once, the unique `flight` lets one in; the other goes again.
+        with suppress(IntegrityError):
+            if _place(service, job):
+                return job
+
+
+def _place(service: Service, job: JobRow) -> bool:
+    looked = time.time()
+    build = fresh_build(service, job)
+    parts = _parts_for(service, job)
+    with service.database.write() as session:
+        same = select(JobRow).where(JobRow.flight == job.request_key)
+        leader = session.scalar(same.with_for_update())
+        if build and session.get(JobRow, build.id, with_for_update=True) is None:
+            return False
+        if not build and not leader and _built_since(session, job, looked):
+            return False
+        job.flight = None if build or leader else job.request_key
+        _insert(session, job)
+        if build:
+            lifecycle.adopt(session, job, build)
+        elif leader:
+            lifecycle.announce(session, job, f"Waiting for the identical job {leader.id}.")
+        elif parts > 1:
+            _split(session, job, parts)
+        else:
+            lifecycle.announce(session, job, "")
+    return True
+
+
+def _built_since(session: Session, job: JobRow, moment: float) -> bool:
+    same = (JobRow.request_key == job.request_key, JobRow.status == "succeeded")
+    latest = select(JobRow.finished).where(*same, ~JobRow.cached).order_by(JobRow.id.desc())
+    return moment <= (session.scalar(latest.limit(1)) or 0) <= time.time()
+
+
+def _parts_for(service: Service, job: JobRow) -> int:
+    tuning = job.spec["tuning"]
+    if tuning["workers"] == 1:
+        return 1
+    route = service.fleet.route(job)
+    if route.lane != "tune" or not route.on_target:
+        return 1
+    return int(min(tuning["workers"], len(route.members), tuning["trials"] or len(route.members)))
+
+
+def _split(session: Session, job: JobRow, parts: int) -> None:
+    job.parts = parts
+    for index in range(parts):
+        tuning = dict(job.spec["tuning"])
+        if tuning["trials"]:
+            tuning["trials"] = len(range(index, tuning["trials"], parts))
+        same = {name: getattr(job, name) for name in ("project", "name", "model", "inputs")}
+        spec = job.spec | {"tuning": tuning, "verify": "off"}
+        part = _new_row(**same, spec=spec, target=job.target, parent=job.id, part=index)
+        part.parts = parts
+        part.flight = part.request_key = part.id
+        _insert(session, part)
+        lifecycle.announce(session, part, "")
+    lifecycle.announce(session, job, f"Tuning on {parts} workers.")
+
+
+def _new_row(**fields: object) -> JobRow:
+    now = time.time()
+    identifier = f"{int(now * 1e6):014x}{secrets.token_hex(5)}"
+    return JobRow(id=identifier, created=now, checked=now, sent=now, parts=1, **fields)
+
+
+def _insert(session: Session, job: JobRow) -> None:
+    session.add(job)
+    session.flush()
+    files = {lifecycle.MODEL: job.model, lifecycle.INPUTS: job.inputs}
+    for name, digest in files.items():
+        if digest:
+            hold(session, job.id, job.project, name, digest)
+
+
+def _plain_name(name: str) -> str:
+    last = name.replace("\\", "/").rpartition("/")[2]
+    return "".join(character for character in last if character.isprintable()) or "model"
+
+
+@cache
+def _stand_in() -> Hardware:
+    """Lets `native` be queued before any worker is here. `cuda` still has to name a card."""
+    return probe().model_copy(update={"gpus": []})

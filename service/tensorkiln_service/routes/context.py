@@ -1,0 +1,85 @@
+"""What routes take from a request."""
+
+from __future__ import annotations
+
+import re
+from typing import Annotated
+
+from fastapi import Depends, Path, Query, Request, Response
+from fastapi.responses import FileResponse, StreamingResponse
+
+from tensorkiln.job import DIGEST_PATTERN
+from tensorkiln_service import blobs
+from tensorkiln_service.guard import forbidden
+from tensorkiln_service.jobs import lifecycle
+from tensorkiln_service.jobs.submission import JOB_ID_PATTERN
+from tensorkiln_service.state import Service
+from tensorkiln_service.tables import FileRow, JobRow
+from tensorkiln_service.tokens import PROJECT_PATTERN, Caller
+
+BINARY = "application/octet-stream"
+BINARY_BODY = {
+    "requestBody": {"content": {BINARY: {"schema": {"type": "string", "format": "binary"}}}}
+}
+DigestPath = Annotated[str, Path(pattern=DIGEST_PATTERN)]
+
+
+def service_of(request: Request) -> Service:
+    service: Service = request.app.state.service
+    return service
+
+
+def caller_of(request: Request) -> Caller:
+    caller: Caller = request.scope["caller"]
+    return caller
+
+
+def require_admin(request: Request) -> None:
+    if caller_of(request).role != "admin":
+        raise forbidden(caller_of(request), "admin")
+
+
+def find_job(request: Request, id: str) -> JobRow:
+    """Another project's job does not exist, except to an admin."""
+    caller, job = caller_of(request), None
+    if re.fullmatch(JOB_ID_PATTERN, id):
+        with service_of(request).database.read() as session:
+            job = session.get(JobRow, id)
+    if job is None or (job.project != caller.project and caller.role != "admin"):
+        raise lifecycle.not_found(id[:64])
+    return job
+
+
+# FastAPI would give each plain function a thread.
+async def _service(request: Request) -> Service:
+    return service_of(request)
+
+
+async def _project(
+    request: Request,
+    project: Annotated[
+        str | None, Query(pattern=PROJECT_PATTERN, description="For admins: act as this project")
+    ] = None,
+) -> str:
+    if project not in (None, caller_of(request).project):
+        require_admin(request)
+    return project or caller_of(request).project
+
+
+Stores = Annotated[Service, Depends(_service)]
+Project = Annotated[str, Depends(_project)]
+FoundJob = Annotated[JobRow, Depends(find_job)]
+
+
+def send_file(service: Service, file: FileRow) -> Response:
+    headers = {
+        "ETag": f'"{file.digest}"',
+        "Content-Disposition": f'attachment; filename="{file.name.lstrip(".")}"',
+    }
+    path = service.blobs.storage.local_path(service.blobs.key(file.project, file.digest))
+    if path is None:
+        headers["Content-Length"] = str(file.size)
+        return StreamingResponse(service.blobs.read(file), headers=headers, media_type=BINARY)
+    if not path.is_file():
+        raise blobs.lost(file)
+    return FileResponse(path, headers=headers, media_type=BINARY)

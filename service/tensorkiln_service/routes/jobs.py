@@ -1,0 +1,228 @@
+"""Submitting, following and ending jobs."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import time
+from collections.abc import AsyncIterator
+from contextlib import ExitStack, suppress
+from typing import Annotated, Any, TypeVar
+
+from anyio import to_thread
+from fastapi import APIRouter, Header, Query, Request, Response
+from fastapi.sse import EventSourceResponse
+from pydantic import BaseModel, ValidationError
+from sqlalchemy import select
+from sqlalchemy.exc import SQLAlchemyError
+
+from tensorkiln.job import ACTIVE, Job, JobRequest, Status
+from tensorkiln.problem import KilnError, invalid
+from tensorkiln.spec import Spec
+from tensorkiln_service import uploads
+from tensorkiln_service.guard import is_multipart
+from tensorkiln_service.jobs import lifecycle, submission
+from tensorkiln_service.jobs.watch import Watcher
+from tensorkiln_service.routes.context import FoundJob, Project, Stores, find_job, service_of
+from tensorkiln_service.state import Service
+from tensorkiln_service.tables import EventRow, JobRow
+
+router = APIRouter(prefix="/v1/jobs", tags=["jobs"])
+Model = TypeVar("Model", bound=BaseModel)
+_MAX_WAIT_SECONDS = 600
+_KEEP_ALIVE_SECONDS = 15
+_FILE = {"type": "string", "format": "binary"}
+_FORM = {
+    "type": "object",
+    "required": ["model"],
+    "additionalProperties": False,
+    "properties": {
+        "model": _FILE | {"description": "ONNX or .pt2, recognised by content"},
+        "spec": {"type": "string", "description": "A Spec, as JSON"},
+        "target": {"type": "string", "description": "Short for a spec with only a target"},
+        "inputs": _FILE | {"description": "An .npz file, for verification and timing"},
+    },
+}
+_SUBMISSION = {
+    "multipart/form-data": {"schema": _FORM},
+    "application/json": {"schema": {"$ref": "#/components/schemas/JobRequest"}},
+}
+
+
+def _show(service: Service, job: JobRow) -> Job:
+    return lifecycle.describe(job, service.fleet.obstacle(job) if job.status == "queued" else None)
+
+
+def _parse(model: type[Model], text: bytes | bytearray, *within: str) -> Model:
+    try:
+        return model.model_validate_json(text)
+    except ValidationError as error:
+        raise invalid(error.errors(), within) from None
+
+
+def _spec_of(form: uploads.Form) -> Spec:
+    spec, target = (form.texts.get(name, b"").strip() for name in ("spec", "target"))
+    if not spec and not target:
+        raise uploads.malformed("The form has neither `spec` nor `target`.")
+    if target:
+        if not target.startswith(b"{"):
+            target = json.dumps(target.decode(errors="replace")).encode()
+        # As the object's first member, it gives way to a target that the spec names itself.
+        rest = spec.removeprefix(b"{").lstrip() or b"}"
+        spec = b'{"target":' + target + (b"" if rest.startswith(b"}") else b",") + rest
+    return _parse(Spec, spec, "spec")
+
+
+def _store_form(service: Service, project: str, form: uploads.Form) -> JobRequest:
+    if "model" not in form.files:
+        raise uploads.malformed("The form has no `model`.")
+    spec = _spec_of(form)
+    submission.check_spec(service, spec)
+    # A browser sends an empty part for a file that was not chosen.
+    files = {
+        name: upload
+        for name, upload in form.files.items()
+        if name == "model" or upload.size or form.file_names[name]
+    }
+    for upload in files.values():
+        uploads.store(service, project, upload)
+    digests = {name: upload.digest for name, upload in files.items()}
+    return JobRequest(**digests, spec=spec, name=form.file_names["model"][-255:])
+
+
+async def _await_local_workers(service: Service) -> None:
+    """Targets and cached builds depend on the workers, which register just after the start."""
+    patience = time.monotonic() + 60
+    while service.unheard and time.monotonic() < patience:
+        await asyncio.sleep(0.05)
+
+
+@router.post(
+    "",
+    status_code=202,
+    responses={200: {"model": Job, "description": "Answered from the build cache"}},
+    openapi_extra={"requestBody": {"required": True, "content": _SUBMISSION}},
+)
+async def submit_job(
+    request: Request, response: Response, service: Stores, project: Project
+) -> Job:
+    """Upload a model as a form, or name stored blobs in JSON."""
+    await to_thread.run_sync(submission.check_queue, service, project)
+    await _await_local_workers(service)
+    if is_multipart(request.headers):
+        with ExitStack() as cleanup:
+            form = await uploads.receive_form(service, request, cleanup)
+            asked = await to_thread.run_sync(_store_form, service, project, form)
+    elif (body := await request.body()).lstrip().startswith(b"{"):
+        asked = _parse(JobRequest, body)
+    else:
+        raise uploads.malformed("The body is neither a multipart form nor a JSON object.")
+    job = await to_thread.run_sync(
+        lambda: _show(service, submission.submit(service, project, asked))
+    )
+    response.status_code = 200 if job.done else 202
+    response.headers["Location"] = f"/v1/jobs/{job.id}"
+    return job
+
+
+@router.get("")
+def list_jobs(
+    service: Stores,
+    project: Project,
+    status: Status | None = None,
+    limit: Annotated[int, Query(ge=1, le=1000)] = 100,
+    before: Annotated[
+        str | None, Query(pattern=submission.JOB_ID_PATTERN, description="The last id of a page")
+    ] = None,
+) -> list[Job]:
+    """The project's jobs, newest first."""
+    query = select(JobRow).where(JobRow.project == project, JobRow.parent == "")
+    if status:
+        query = query.where(JobRow.status == status)
+    if before:
+        query = query.where(JobRow.id < before)
+    with service.database.read() as session:
+        jobs = session.scalars(query.order_by(JobRow.id.desc()).limit(limit)).all()
+    return [_show(service, job) for job in jobs]
+
+
+@router.get("/{id}")
+async def get_job(
+    request: Request,
+    id: str,
+    wait: Annotated[
+        float, Query(ge=0, description="Seconds to hold the answer until the job ends, up to 600")
+    ] = 0,
+) -> Job:
+    watcher: Watcher = request.app.state.watcher
+    until = time.monotonic() + min(wait, _MAX_WAIT_SECONDS)
+    with watcher.watching(id[:64] if id.isalnum() else "") as changed:
+        while True:
+            changed.clear()
+            job = await to_thread.run_sync(
+                lambda: _show(service_of(request), find_job(request, id))
+            )
+            left = until - time.monotonic()
+            if job.done or left <= 0 or watcher.closing:
+                return job
+            with suppress(TimeoutError):
+                await asyncio.wait_for(changed.wait(), left)
+
+
+@router.get(
+    "/{id}/events",
+    response_class=Response,
+    responses={200: {"content": {"text/event-stream": {}}, "description": "Each holds a JobEvent"}},
+)
+async def follow_job(
+    request: Request,
+    job: FoundJob,
+    last_event_id: Annotated[int, Header(ge=0, lt=2**31)] = 0,
+) -> Response:
+    """Server-sent events from the job's start, or after `Last-Event-ID`, until it ends."""
+    if job.status not in ACTIVE and last_event_id >= job.version:
+        return Response(status_code=204)  # Tells a browser to stop reconnecting.
+    events = _events(request, job.id, last_event_id)
+    return EventSourceResponse(events, headers={"Cache-Control": "no-cache"})
+
+
+async def _events(request: Request, job: str, version: int) -> AsyncIterator[str]:
+    watcher: Watcher = request.app.state.watcher
+
+    def read_news() -> list[tuple[int, dict[str, Any]]]:
+        news = select(EventRow).where(EventRow.job == job, EventRow.version > version)
+        with service_of(request).database.read() as session:
+            rows = session.scalars(news.order_by(EventRow.version)).all()
+        if not rows:
+            find_job(request, job)
+        return [(row.version, row.event) for row in rows]
+
+    # If the job is deleted or the database lost, the stream ends and the client asks again.
+    with watcher.watching(job) as changed, suppress(KilnError, SQLAlchemyError):
+        while not watcher.closing:
+            changed.clear()
+            for version, event in await to_thread.run_sync(read_news):
+                yield f"id: {version}\ndata: {json.dumps(event)}\n\n"
+                if event["status"] not in ACTIVE:
+                    return
+            while not changed.is_set():
+                try:
+                    await asyncio.wait_for(changed.wait(), _KEEP_ALIVE_SECONDS)
+                except TimeoutError:
+                    yield ": waiting\n\n"
+
+
+@router.post("/{id}/cancel")
+def cancel_job(service: Stores, job: FoundJob) -> Job:
+    """A job that has already ended stays as it is."""
+    with service.database.write() as session:
+        job = lifecycle.lock(session, job.id)
+        lifecycle.cancel(session, job)
+    return _show(service, job)
+
+
+@router.delete("/{id}", status_code=204)
+def delete_job(service: Stores, job: FoundJob) -> None:
+    """Cancels the job if need be. Its files go once no other job holds them."""
+    with service.database.write() as session:
+        lifecycle.remove(session, lifecycle.lock(session, job.id))

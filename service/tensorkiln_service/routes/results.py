@@ -1,0 +1,70 @@
+"""What a job leaves."""
+
+from __future__ import annotations
+
+from fastapi import APIRouter, Response
+from fastapi.responses import PlainTextResponse, StreamingResponse
+
+from tensorkiln.job import StoredFile
+from tensorkiln.problem import KilnError
+from tensorkiln.protocol import LIBRARY, REPORT
+from tensorkiln.report import Report
+from tensorkiln_service.jobs import results
+from tensorkiln_service.routes.context import BINARY, FoundJob, Stores, send_file
+from tensorkiln_service.routes.pages import render_report
+
+router = APIRouter(prefix="/v1/jobs/{id}", tags=["results"])
+
+
+@router.get("/artifact", response_class=Response, responses={200: {"content": {BINARY: {}}}})
+def get_artifact(service: Stores, job: FoundJob) -> Response:
+    """The library. Its ETag is its digest."""
+    library = results.downloads(service, job).get(LIBRARY)
+    if library is None:
+        detail = f"The job {'was ' * (job.status == 'cancelled')}{job.status}, so has no library."
+        raise KilnError("no_artifact", detail, f"See /v1/jobs/{job.id}/report.", status=409)
+    return send_file(service, library)
+
+
+@router.get("/report")
+def get_report(service: Stores, job: FoundJob) -> Report:
+    """Of any job that has ended, also a failed or cancelled one."""
+    return results.report_of(service, job)
+
+
+@router.get("/log", response_class=PlainTextResponse)
+def get_log(service: Stores, job: FoundJob) -> str:
+    """What the compiler has printed so far."""
+    return results.log_of(service, job)
+
+
+@router.get("/files")
+def list_files(service: Stores, job: FoundJob) -> list[StoredFile]:
+    files = results.downloads(service, job).values()
+    return [StoredFile(name=file.name, digest=file.digest, size=file.size) for file in files]
+
+
+@router.get("/files/{name}", response_class=Response, responses={200: {"content": {BINARY: {}}}})
+def get_file(service: Stores, job: FoundJob, name: str) -> Response:
+    files = results.downloads(service, job)
+    if name not in files:
+        fix = f"Its files are: {', '.join(files) or 'none'}."
+        raise KilnError("not_found", f"The job has no file {name[:100]!r}.", fix, status=404)
+    return send_file(service, files[name])
+
+
+@router.get(
+    "/bundle", response_class=Response, responses={200: {"content": {"application/zip": {}}}}
+)
+def get_bundle(service: Stores, job: FoundJob) -> Response:
+    """The job's files, report and log in one zip archive."""
+    report = results.report_of(service, job)
+    texts = {
+        REPORT: report.model_dump_json(indent=2),
+        "report.html": render_report(report),
+        "log.txt": results.log_of(service, job),
+    }
+    members = {name: service.blobs.read(f) for name, f in results.downloads(service, job).items()}
+    members |= {name: iter([text.encode()]) for name, text in texts.items()}
+    headers = {"Content-Disposition": f'attachment; filename="{job.id}.zip"'}
+    return StreamingResponse(results.zipped(members), headers=headers, media_type="application/zip")

@@ -1,0 +1,75 @@
+"""Tuning records. What GET answers, POST takes: that is export and import."""
+
+from __future__ import annotations
+
+import re
+import time
+from typing import Annotated
+
+from fastapi import APIRouter, Depends, Query, Request
+from pydantic import BaseModel
+
+from tensorkiln.job import LABEL_PATTERN
+from tensorkiln.problem import KilnError
+from tensorkiln.records import RECORD_FORMAT, TuningRecord
+from tensorkiln_service.records import SHARED, Selection
+from tensorkiln_service.routes.context import Project, Stores, require_admin
+
+router = APIRouter(prefix="/v1/tuning", tags=["tuning"])
+Filter = Annotated[str | None, Query(pattern=LABEL_PATTERN)]
+
+
+class Count(BaseModel):
+    records: int
+
+
+async def _selection(
+    request: Request,
+    project: Project,
+    target: Filter = None,
+    toolchain: Filter = None,
+    device: Filter = None,
+    older_than_days: Annotated[float | None, Query(ge=0, le=1e6)] = None,
+    shared: Annotated[bool, Query(description="The records that all projects use")] = False,
+) -> Selection:
+    if shared and request.method != "GET":
+        require_admin(request)
+    before = None if older_than_days is None else time.time() - older_than_days * 86400
+    return Selection(SHARED if shared else project, target, toolchain, device, before)
+
+
+Selected = Annotated[Selection, Depends(_selection)]
+
+
+@router.get("")
+def list_records(
+    service: Stores,
+    selection: Selected,
+    limit: Annotated[int, Query(ge=1, le=10_000)] = 1000,
+    offset: Annotated[int, Query(ge=0, lt=2**31)] = 0,
+) -> list[TuningRecord]:
+    return service.records.page(selection, limit, offset)
+
+
+@router.post("")
+def import_records(service: Stores, project: Project, records: list[TuningRecord]) -> Count:
+    """Counts those kept: a record replaces a stored one only if it is faster."""
+    for index, record in enumerate(records):
+        keys = (record.target, record.toolchain, record.device, record.kernel)
+        if record.format != RECORD_FORMAT or not all(re.fullmatch(LABEL_PATTERN, k) for k in keys):
+            detail = f"Record {index} is not a tuning record of format {RECORD_FORMAT}."
+            raise KilnError("invalid_request", detail, "Send what GET /v1/tuning answers.")
+    return Count(records=service.records.put(project, records))
+
+
+@router.delete("")
+def prune_records(service: Stores, selection: Selected) -> Count:
+    """With no filter, removes all of the project's records."""
+    return Count(records=service.records.prune(selection))
+
+
+@router.post("/share")
+def share_records(request: Request, service: Stores, selection: Selected) -> Count:
+    """For admins: copies a project's records to where every project's builds read them."""
+    require_admin(request)
+    return Count(records=service.records.put(SHARED, service.records.page(selection)))

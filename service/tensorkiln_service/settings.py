@@ -1,0 +1,63 @@
+"""The service's settings. Each is a TENSORKILN_* variable, listed in docs/operations.md."""
+
+from __future__ import annotations
+
+import ipaddress
+from pathlib import Path
+
+from pydantic import ByteSize, Field, SecretStr, field_validator
+
+from tensorkiln.broker import LOCAL_SCHEME
+from tensorkiln.limits import Limits
+from tensorkiln.settings import ProcessSettings, user_folder
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+class Settings(ProcessSettings, Limits):
+    host: str = "127.0.0.1"
+    port: int = Field(8000, ge=0, le=65535)
+    data_dir: Path = Field(default_factory=lambda: user_folder("XDG_DATA_HOME", ".local/share"))
+    workers: int = Field(1, ge=0)
+
+    database_url: str | None = Field(None, pattern=r"^(sqlite|postgres(ql)?)(\+\w+)?://")
+    blob_url: str | None = Field(None, pattern=r"^(file|s3)://")
+    tuning_url: str | None = Field(None, pattern=r"^(rediss?|unix)://")
+
+    admin_token: SecretStr | None = Field(None, min_length=16)
+    worker_token: SecretStr | None = Field(None, min_length=16)
+
+    max_upload_bytes: ByteSize = ByteSize(8 << 30)
+    max_queued_jobs: int = Field(10_000, gt=0, description="In one project")
+    max_requests_per_minute: int = Field(3000, gt=0, description="That change something, a token")
+    max_job_seconds: float = Field(3600, gt=0, description="Beyond the tuning budget")
+    max_tuning_seconds: float = Field(6 * 3600, gt=0)
+    max_queue_seconds: float = Field(24 * 3600, gt=0, description="With no worker fit for the job")
+    max_attempts: int = Field(3, gt=0)
+    max_storage_bytes: ByteSize | None = None
+    retention_days: float = Field(30, gt=0)
+    blob_grace_seconds: float = Field(600, ge=0, description="How long an unused blob is kept")
+    lease_seconds: float = Field(30, ge=1)
+
+    @field_validator("data_dir")
+    @classmethod
+    def _absolute(cls, folder: Path) -> Path:
+        return folder.expanduser().absolute()
+
+    @property
+    def limits(self) -> Limits:
+        return Limits(**{name: getattr(self, name) for name in Limits.model_fields})
+
+    @property
+    def broker(self) -> str:
+        return self.broker_url or f"{LOCAL_SCHEME}{self.data_dir / 'queue'}"
+
+    @property
+    def tick_seconds(self) -> float:
+        """Between heartbeats, and between the reconciler's rounds."""
+        return min(1.0, self.lease_seconds / 4)

@@ -1,0 +1,41 @@
+"""The stores that a service process works with."""
+
+from __future__ import annotations
+
+from sqlalchemy.exc import OperationalError
+
+from tensorkiln.hardware import Hardware
+from tensorkiln.problem import KilnError
+from tensorkiln_service.blobs import Blobs
+from tensorkiln_service.database import Database
+from tensorkiln_service.fleet import Fleet
+from tensorkiln_service.records import open_records
+from tensorkiln_service.settings import Settings
+from tensorkiln_service.tokens import Tokens
+
+
+class Service:
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.database = Database(settings)
+        self.database.migrate()
+        self.tokens = Tokens(settings, self.database)
+        self.tokens.refresh()
+        self.blobs = Blobs(settings, self.database)
+        self.records = open_records(settings, self.database)
+        self.fleet = Fleet(settings, self.database)
+        # The ids of the workers that this process starts, and of those not yet heard from.
+        self.local_workers: set[str] = set()
+        self.unheard: set[str] = set()
+
+    def hardware(self) -> list[Hardware]:
+        return [member.worker.hardware for member in self.fleet.members()]
+
+
+def open_service(settings: Settings) -> Service:
+    try:
+        return Service(settings)
+    except (OperationalError, OSError) as error:
+        cause = str(getattr(error, "orig", error)).strip().splitlines()[0]
+        fix = "Check --data-dir and TENSORKILN_DATABASE_URL."
+        raise KilnError("unavailable", f"Cannot open the service's data: {cause}.", fix) from None

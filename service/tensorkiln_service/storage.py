@@ -1,0 +1,142 @@
+"""Where the bytes of blobs are kept: a folder, or an S3 bucket."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from pathlib import Path
+from typing import Protocol
+
+from tensorkiln.problem import KilnError
+from tensorkiln_service.settings import Settings
+
+CHUNK_BYTES = 1 << 20
+
+
+class Storage(Protocol):
+    def put(self, key: str, staged: Path) -> None:
+        """Stores a whole file, all or nothing. It may be moved."""
+
+    def has(self, key: str) -> bool: ...
+
+    def read(self, key: str) -> Iterator[bytes]:
+        """Raises FileNotFoundError at once, not at the first chunk."""
+
+    def local_path(self, key: str) -> Path | None: ...
+
+    def delete(self, key: str) -> None: ...
+
+    def check(self) -> None:
+        """Raises unless a blob could be stored now."""
+
+
+class DiskStorage:
+    def __init__(self, root: Path) -> None:
+        self._root = root
+        root.mkdir(parents=True, exist_ok=True)
+
+    def local_path(self, key: str) -> Path:
+        return self._root / key
+
+    def put(self, key: str, staged: Path) -> None:
+        path = self.local_path(key)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft = path.with_name(f"{path.name}.{uuid.uuid4().hex}")
+        try:
+            shutil.move(staged, draft)
+            _flush(draft)
+            draft.replace(path)
+            _flush(path.parent)
+        finally:
+            draft.unlink(missing_ok=True)
+
+    def has(self, key: str) -> bool:
+        return self.local_path(key).is_file()
+
+    def read(self, key: str) -> Iterator[bytes]:
+        file = self.local_path(key).open("rb")
+
+        def chunks() -> Iterator[bytes]:
+            with file:
+                while chunk := file.read(CHUNK_BYTES):
+                    yield chunk
+
+        return chunks()
+
+    def delete(self, key: str) -> None:
+        path = self.local_path(key)
+        for file in path.parent.glob(f"{path.name}*"):  # With any draft that a crash left.
+            file.unlink(missing_ok=True)
+
+    def check(self) -> None:
+        if not os.access(self._root, os.W_OK) or shutil.disk_usage(self._root).free < CHUNK_BYTES:
+            raise OSError("the folder is full or not writable")
+
+
+class S3Storage:
+    """Credentials and endpoint come from the usual AWS_* variables."""
+
+    def __init__(self, url: str) -> None:
+        from obstore.store import S3Store
+
+        self._store = S3Store.from_url(
+            url,
+            retry_config={"max_retries": 2, "retry_timeout": timedelta(seconds=10)},
+            # The default of 30 s is for a whole download, however large.
+            client_options={"timeout": timedelta(hours=1)},
+        )
+
+    def local_path(self, key: str) -> None:
+        return None
+
+    def put(self, key: str, staged: Path) -> None:
+        with _reaching_bucket():
+            self._store.put(key, staged, max_concurrency=4)
+
+    def has(self, key: str) -> bool:
+        with _reaching_bucket(), suppress(FileNotFoundError):
+            return bool(self._store.head(key))
+        return False
+
+    def read(self, key: str) -> Iterator[bytes]:
+        with _reaching_bucket():
+            stream = self._store.get(key).stream(min_chunk_size=CHUNK_BYTES)
+        return (bytes(chunk) for chunk in stream)
+
+    def delete(self, key: str) -> None:
+        with _reaching_bucket(), suppress(FileNotFoundError):
+            self._store.delete(key)
+
+    def check(self) -> None:
+        with _reaching_bucket():
+            self._store.put("ready", b"")
+
+
+@contextmanager
+def _reaching_bucket() -> Iterator[None]:
+    from obstore.exceptions import BaseError
+
+    try:
+        yield
+    except BaseError as error:
+        detail = "The blob store cannot be reached."
+        raise KilnError("unavailable", detail, "Try again shortly.", status=503) from error
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def open_storage(settings: Settings) -> Storage:
+    url = settings.blob_url
+    if url and url.startswith("s3://"):
+        return S3Storage(url)
+    return DiskStorage(Path(url.removeprefix("file://")) if url else settings.data_dir / "blobs")

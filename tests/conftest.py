@@ -1,0 +1,32 @@
+import os
+
+import pytest
+
+from tensorkiln.embedded import embedded_service
+from tensorkiln.probe import probe
+
+
+def pytest_collection_modifyitems(items):
+    needing = [item for item in items if item.get_closest_marker("gpu")]
+    if needing and not probe().gpus:
+        for item in needing:
+            item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_folders(tmp_path_factory):
+    """Keeps the tests away from the developer's own service, data and settings."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in list(os.environ):
+            if name.startswith("TENSORKILN_") and name != "TENSORKILN_SANDBOX":
+                patch.delenv(name)
+        patch.setenv("TENSORKILN_DATA_DIR", str(tmp_path_factory.mktemp("data")))
+        patch.setenv("TENSORKILN_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def service(tmp_path_factory):
+    """A `tensorkiln.Client` of a real service with one worker, shared by the whole session."""
+    with embedded_service(data_dir=tmp_path_factory.mktemp("service")) as client:
+        yield client

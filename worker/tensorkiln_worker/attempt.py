@@ -1,0 +1,209 @@
+"""One attempt at a job: fetch its files, watch the compiler, and hand in what came of it."""
+
+from __future__ import annotations
+
+import io
+import logging
+import os
+import signal
+import socket
+import time
+from contextlib import ExitStack, closing, suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import BinaryIO
+
+from tensorkiln.job import Lane, Worker
+from tensorkiln.problem import KilnError, Problem
+from tensorkiln.protocol import LIBRARY, REPORT, Lease, Outcome, deadline_exceeded, records_state
+from tensorkiln.report import Artifact, Report, StageTime
+from tensorkiln.targets import device_name
+from tensorkiln_compiler.request import Request
+from tensorkiln_worker.child import Child
+from tensorkiln_worker.heartbeat import Pulse
+from tensorkiln_worker.orders import Order
+from tensorkiln_worker.outputs import bad_output, open_outputs
+from tensorkiln_worker.sandbox import Level
+from tensorkiln_worker.scratch import JobFolder, Scratch
+from tensorkiln_worker.settings import Settings
+from tensorkiln_worker.transcript import Transcript
+from tensorkiln_worker.uplink import Uplink, is_passing, persist
+
+log = logging.getLogger(__name__)
+_MEMORY_CHECK_SECONDS = 0.25
+_PARTING_SECONDS = 3
+
+
+@dataclass
+class Slot:
+    """A lane's place in its worker."""
+
+    settings: Settings
+    worker: Worker
+    lane: Lane
+    level: Level
+    scratch: Scratch
+    orders: socket.socket
+    # When the worker is stopping: the time by which a job in hand must be given back.
+    release_at: float = float("inf")
+
+
+class Attempt:
+    def __init__(self, slot: Slot, uplink: Uplink, lease: Lease) -> None:
+        self._slot, self._uplink, self._lease = slot, uplink, lease
+        self._began = time.monotonic()
+        self._pulse = Pulse(uplink, lease)
+        device = device_name(lease.target, slot.worker.hardware)
+        self._transcript = Transcript(lease, slot.worker.tuning_toolchain, device, self._pulse)
+
+    def run(self) -> None:
+        fields = {"job": self._lease.job, "attempt": self._lease.attempt}
+        log.info("Compiling %s for %s", self._lease.name, self._lease.target.name, extra=fields)
+        try:
+            outcome = self._produce()
+        except KilnError as error:
+            outcome = self._outcome("interrupted" if is_passing(error) else "failed", error.problem)
+        except OSError as error:
+            detail = f"The worker could not use its folders: {error.strerror}."
+            fix = "Free space in TENSORKILN_SCRATCH_DIR and TENSORKILN_CACHE_DIR on that worker."
+            outcome = self._outcome("interrupted", KilnError("worker_fault", detail, fix).problem)
+        finally:
+            self._transcript.close()
+            self._pulse.close(_PARTING_SECONDS if self._must_release() else None)
+        with suppress(KilnError):  # The job has gone to another worker, or will.
+            persist(lambda: self._uplink.finish(self._lease, outcome), self._keep_trying)
+        log.info("Attempt ended: %s", "void" if self._pulse.void else outcome.status, extra=fields)
+
+    def _keep_trying(self) -> bool:
+        return self._pulse.in_touch and not self._pulse.void and not self._must_release()
+
+    def _must_release(self) -> bool:
+        # Tuning that cannot end in time goes back at once, and goes on elsewhere from its records.
+        tuning = self._lease.spec.tuning
+        soonest_end = self._began + (tuning.seconds or 0) * (tuning.mode == "tune")
+        return max(time.monotonic(), soonest_end) >= self._slot.release_at
+
+    def _produce(self) -> Outcome:
+        with ExitStack() as cleanup:
+            path = self._slot.scratch.folder / self._slot.lane
+            folder = cleanup.enter_context(closing(JobFolder(path)))
+            outcome = self._supervise(self._prepare(folder))
+            if outcome.status in ("succeeded", "failed") or self._pulse.void:
+                is_whole = outcome.status == "succeeded" and self._lease.part[1] == 1
+                files = open_outputs(folder.output, cleanup, library=is_whole)
+                self._hand_in(outcome, files)
+            return outcome
+
+    def _prepare(self, folder: JobFolder) -> Order:
+        slot, lease = self._slot, self._lease
+        for name, digest in (("model", lease.model), ("inputs", lease.inputs)):
+            if digest:
+                fetch = partial(self._uplink.fetch, lease, name, digest, folder.given / name)
+                persist(fetch, self._keep_trying)
+        home, lock = slot.scratch.cache(lease.project), slot.scratch.device_lock(lease.target.kind)
+        request = Request(
+            model=folder.given / "model",
+            model_name=lease.name,
+            inputs=folder.given / "inputs" if lease.inputs else None,
+            spec=lease.spec,
+            target=lease.target,
+            hardware=slot.worker.hardware,
+            folder=folder.output,
+            records=lease.records,
+            cache=home,
+            limits=lease.limits,
+            part=lease.part,
+            device_lock=lock,
+        )
+        subject = folder.given / "request.json"
+        subject.write_text(request.model_dump_json())
+        readable = [lock, *slot.settings.sandbox_readable]
+        return folder.order("compile", subject, slot.level, home=home, readable=readable)
+
+    def _supervise(self, order: Order) -> Outcome:
+        heard, most = self._transcript, self._slot.settings.max_job_memory
+        next_check = time.monotonic() + _MEMORY_CHECK_SECONDS
+        with Child(self._slot.orders, order, heard.on_notes, heard.on_log) as child:
+            while not child.ended and heard.report is None:
+                child.read(0.05)
+                now = time.monotonic()
+                if self._pulse.void or self._must_release():
+                    return self._outcome("released")
+                if heard.fault:
+                    return self._outcome("failed", bad_output(heard.fault).problem)
+                if now > self._began + self._lease.seconds:
+                    return self._outcome("failed", deadline_exceeded(self._pulse.stage).problem)
+                if now > next_check:
+                    if child.memory(exact=False) > most and child.memory(exact=True) > most:
+                        return self._outcome("failed", self._out_of_memory().problem)
+                    next_check = time.monotonic() + _MEMORY_CHECK_SECONDS
+        if heard.report is None:
+            return self._explain_death(child.exit_status)
+        return self._outcome("failed" if heard.report.error else "succeeded", heard.report.error)
+
+    def _out_of_memory(self) -> KilnError:
+        most = self._slot.settings.max_job_memory.human_readable()
+        detail = f"The compiler used more than {most} of memory during {self._stage}."
+        fix = "Raise TENSORKILN_MAX_JOB_MEMORY on the worker, or use one with more memory."
+        return KilnError("out_of_memory", detail, fix)
+
+    def _explain_death(self, status: int | None) -> Outcome:
+        if status is None or status == -signal.SIGKILL:
+            # That came from outside, so another attempt may fare better.
+            detail = f"The compiler was killed during {self._stage}."
+            fix = "The kernel does that when memory runs out: use a worker with more."
+            error = KilnError("compiler_killed", detail, fix, status=500)
+            return self._outcome("interrupted", error.problem)
+        if status < 0:
+            cause = signal.strsignal(-status)
+        else:
+            last_line = self._transcript.tail.strip().rpartition("\n")[2][:300]
+            cause = f"exit status {status}: {last_line}"
+        detail = f"The compiler crashed during {self._stage} ({cause})."
+        fix = "This is a bug: report it with the job's log. Other jobs are not affected."
+        error = KilnError("compiler_crashed", detail, fix, status=500)
+        return self._outcome("failed", error.problem)
+
+    @property
+    def _stage(self) -> str:
+        return self._pulse.stage or "its start"
+
+    def _outcome(self, status: str, error: Problem | None = None) -> Outcome:
+        if error:
+            error = error.model_copy(update={"stage": error.stage or self._pulse.stage})
+        return Outcome.model_validate({"status": status, "error": error})
+
+    def _hand_in(self, outcome: Outcome, files: dict[str, BinaryIO]) -> None:
+        def store(file: BinaryIO) -> str:
+            return persist(lambda: self._uplink.store(self._lease, file), self._keep_trying)
+
+        outcome.files = {name: store(file) for name, file in files.items()}
+        report = self._report(outcome)
+        if report is None:
+            return
+        if library := files.get(LIBRARY):
+            facts = {
+                "sha256": outcome.files[LIBRARY].removeprefix("sha256:"),
+                "size": os.fstat(library.fileno()).st_size,
+            }
+            report.artifact = Artifact(**dict(report.artifact or ()) | facts)
+        outcome.files[REPORT] = store(io.BytesIO(report.model_dump_json().encode()))
+        outcome.verification = report.verification.status
+        outcome.kernels = sorted({kernel.key for kernel in report.kernels})
+        used = self._lease.records + self._transcript.records
+        outcome.records_state = records_state(used, outcome.kernels)
+
+    def _report(self, outcome: Outcome) -> Report | None:
+        """The child's, with what the worker knows for itself in place of its word."""
+        heard, stage = self._transcript, self._pulse.stage
+        report = heard.report or heard.snapshot
+        if report is None:
+            return None
+        if heard.report is None and stage and all(done.name != stage for done in report.stages):
+            seconds = time.monotonic() - heard.stage_began
+            report.stages.append(StageTime(name=stage, seconds=seconds, status="failed"))
+        report.error, report.target = outcome.error, self._lease.target
+        report.model.sha256 = self._lease.model.removeprefix("sha256:")
+        if outcome.status != "succeeded":
+            report.artifact = None
+        return report

@@ -1,0 +1,192 @@
+"""The worker's main process. It stays registered, and keeps its fork server and lanes running."""
+
+from __future__ import annotations
+
+import logging
+import multiprocessing
+import os
+import signal
+import time
+from contextlib import closing, suppress
+from multiprocessing.process import BaseProcess
+from pathlib import Path
+
+from tensorkiln.broker import LOCAL_SCHEME
+from tensorkiln.job import Lane, Worker
+from tensorkiln.logs import configure_logging
+from tensorkiln.probe import probe
+from tensorkiln.problem import KilnError
+from tensorkiln.process import when_input_ends
+from tensorkiln.protocol import Welcome
+from tensorkiln_compiler import versions
+from tensorkiln_worker.attempt import Slot
+from tensorkiln_worker.child import Child, ForkServer
+from tensorkiln_worker.lane import run_lane
+from tensorkiln_worker.sandbox import LEVELS, Level, linux
+from tensorkiln_worker.scratch import JobFolder, Scratch, remove_tree
+from tensorkiln_worker.settings import Settings
+from tensorkiln_worker.uplink import Uplink, is_passing
+
+log = logging.getLogger(__name__)
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_CHECK_SECONDS = 300
+
+
+class _Stopped(Exception):
+    """A signal came while the worker was starting."""
+
+
+class Daemon:
+    def __init__(self, settings: Settings, scratch: Scratch, forks: ForkServer) -> None:
+        self._settings, self._scratch, self._forks = settings, scratch, forks
+        self._uplink = Uplink(settings)
+        self._worker = Worker(
+            id=settings.worker_id,
+            name=settings.worker_name,
+            state="starting",
+            hardware=probe(),
+            lanes=settings.lanes,
+            toolchain=versions.toolchain(),
+            tuning_toolchain=versions.tuning_toolchain(),
+        )
+        self._lanes: dict[Lane, BaseProcess] = {}
+        self._welcome: Welcome | None = None
+        self._register_at = 0.0
+        self._in_touch = True
+
+    def run(self) -> None:
+        for stop_signal in _STOP_SIGNALS:
+            signal.signal(stop_signal, self._stop)
+        try:
+            while self._welcome is None:
+                self._tend_start()
+                time.sleep(0.05 * (self._welcome is None))
+            broker = self._broker(self._welcome)
+            self._work(self._choose_level(), broker, self._welcome)
+        except _Stopped:
+            pass
+        finally:
+            with suppress(KilnError):
+                self._uplink.leave()
+
+    def _stop(self, stop_signal: int, _: object) -> None:
+        self._worker.state, self._register_at = "draining", 0
+        for lane in self._lanes.values():
+            if lane.pid and lane.is_alive():
+                os.kill(lane.pid, stop_signal)
+
+    def _broker(self, welcome: Welcome) -> str:
+        folder = (welcome.local_broker or "").removeprefix(LOCAL_SCHEME)
+        if welcome.local_broker and Path(folder).is_dir():
+            return welcome.local_broker
+        if self._settings.broker_url and not welcome.local_broker:
+            return self._settings.broker_url
+        fix = "Set TENSORKILN_BROKER_URL to the same redis:// URL for the service and the worker."
+        raise KilnError("broker_needed", "The worker cannot reach the service's queue.", fix)
+
+    def _work(self, level: Level, broker: str, welcome: Welcome) -> None:
+        self._tend_start()
+        self._worker.state, self._worker.sandbox, self._register_at = "ready", level, 0
+        log.info("Ready, with confinement %r", level, extra={"worker": self._worker.id})
+        while True:
+            # No signal may come between the look at the state and the start of a lane.
+            signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
+            self._lanes = {name: lane for name, lane in self._lanes.items() if lane.is_alive()}
+            if self._worker.state == "ready":
+                for name in set(self._settings.lanes) - self._lanes.keys():
+                    self._start_lane(name, level, broker, welcome.queues[name])
+            elif not self._lanes:
+                return
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOP_SIGNALS)
+            self._register()
+            if self._forks.process.poll() is not None:
+                log.warning("The fork server ended, and is started again")
+                self._forks.start()
+            time.sleep(0.1)
+
+    def _start_lane(self, name: Lane, level: Level, broker: str, queue: str) -> None:
+        remove_tree(self._scratch.folder / name)
+        slot = Slot(self._settings, self._worker, name, level, self._scratch, self._forks.orders)
+        arguments = (slot, broker, queue, os.getpid())
+        self._lanes[name] = multiprocessing.get_context("fork").Process(
+            target=run_lane, args=arguments, daemon=True
+        )
+        self._lanes[name].start()
+
+    def _register(self) -> None:
+        if time.monotonic() < self._register_at:
+            return
+        self._register_at = time.monotonic() + (self._welcome.interval if self._welcome else 1)
+        try:
+            self._welcome, self._in_touch = self._uplink.register(self._worker), True
+        except KilnError as error:
+            if self._welcome is None and not is_passing(error):
+                raise
+            if self._in_touch:
+                log.warning("Cannot register, and will keep trying: %s", error.problem.detail)
+            self._in_touch, self._register_at = False, time.monotonic() + 0.5
+
+    def _tend_start(self) -> None:
+        if self._worker.state == "draining":
+            raise _Stopped
+        self._register()
+        status = self._forks.process.poll()
+        if status == -signal.SIGKILL:
+            self._forks.start()
+        elif status is not None:
+            fix = "The error is above. Install TensorKiln again, in a fresh environment."
+            raise KilnError("worker_fault", "The compiler cannot be imported.", fix)
+
+    def _choose_level(self) -> Level:
+        """The strongest confinement in which a child works, on the GPU if there is one."""
+        asked = self._settings.sandbox
+        faults = {}
+        for level in LEVELS if asked == "auto" else (asked,):
+            if (fault := self._check(level)) is None:
+                if faults:
+                    log.warning("Jobs get confinement %r. Stronger ones failed: %s", level, faults)
+                return level
+            faults[level] = fault
+        if self._worker.hardware.gpus and self._forks.preload:
+            log.warning("The GPU failed in a forked child, so each job will import the compiler")
+            self._forks.stop()
+            self._forks.preload = False
+            self._forks.start()
+            return self._choose_level()
+        fix = "Set TENSORKILN_SANDBOX to auto or a lower level; docs/security.md has their needs."
+        raise KilnError("sandbox_unavailable", f"A test job failed: {faults}.", fix)
+
+    def _check(self, level: Level) -> str | None:
+        """What went wrong in a child at this level, if anything."""
+        said = bytearray()
+        with closing(JobFolder(self._scratch.folder / "check")) as folder:
+            outside = folder.path / "outside"
+            outside.write_text("")
+            order = folder.order(
+                "check_with_gpu" if self._worker.hardware.gpus else "check",
+                outside,
+                level,
+                home=folder.temporary,
+                readable=self._settings.sandbox_readable,
+            )
+            deadline = time.monotonic() + _CHECK_SECONDS
+            with Child(self._forks.orders, order, said.extend, said.extend) as child:
+                while not child.ended and time.monotonic() < deadline:
+                    child.read(0.05)
+                    self._tend_start()
+        if child.exit_status == 0:
+            return None
+        return said.decode(errors="replace").strip().rpartition("\n")[2] or "it died or hung"
+
+
+def run_worker(settings: Settings, *, until_eof: bool = False) -> None:
+    configure_logging(settings.log_format, settings.log_level)
+    linux.name_process("kiln-worker")
+    if until_eof:
+        when_input_ends(signal.SIGINT)
+    scratch, forks = Scratch(settings), ForkServer()
+    try:
+        Daemon(settings, scratch, forks).run()
+    finally:
+        forks.stop()
+        remove_tree(scratch.folder)

@@ -1,0 +1,141 @@
+"""Imports the compiler once, then forks a confined process tree for each order.
+
+    fork server > kiln-outer > kiln-keeper > kiln-compile > whatever that starts
+
+The outer process makes the namespaces, and the keeper is their first process. Each order brings a
+control socket, on which they send the outer one's id and the child's exit status. When the other
+end closes, by choice or by death, they end the whole tree. It closes here only once all is gone.
+"""
+
+from __future__ import annotations
+
+import faulthandler
+import gc
+import os
+import resource
+import select
+import signal
+import socket
+import sys
+import tempfile
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from tensorkiln_worker import tasks
+from tensorkiln_worker.orders import MAX_ORDER_BYTES, Order
+from tensorkiln_worker.sandbox import linux
+
+_MAX_FILE_BYTES = 64 << 30
+
+
+def _fork(body: Callable[..., None], *arguments: object) -> int:
+    if pid := os.fork():
+        return pid
+    status = 1
+    try:
+        body(*arguments)
+        status = 0
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        with suppress(Exception):
+            sys.stdout.flush()
+            sys.stderr.flush()
+        os._exit(status)
+
+
+def _outer(orders: socket.socket, order: Order, control: int, notes: int, log: int) -> None:
+    orders.close()
+    os.dup2(log, 1)
+    os.dup2(log, 2)
+    os.close(log)
+    os.setsid()
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    linux.name_process("kiln-outer")
+    linux.adopt_orphans()
+    with suppress(OSError):  # Short of memory, the kernel should take the job and not the worker.
+        Path("/proc/self/oom_score_adj").write_text("1000")
+    os.write(control, f"pid {os.getpid()}\n".encode())
+    order.confinement.enter()
+    _, status = os.waitpid(_fork(_keeper, order, control, notes), 0)
+    _end_descendants()
+    if status:
+        os.write(control, f"exit {os.waitstatus_to_exitcode(status)}\n".encode())
+
+
+def _keeper(order: Order, control: int, notes: int) -> None:
+    linux.name_process("kiln-keeper")
+    linux.adopt_orphans()
+    order.confinement.furnish()
+    woken, waker = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    signal.set_wakeup_fd(waker, warn_on_full_buffer=False)
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    child = _fork(_child, order, notes, (control, woken, waker), os.getpid())
+    try:
+        while control not in select.select([control, woken], [], [])[0]:
+            os.read(woken, 4096)
+            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                if ended[0] == child:
+                    os.write(control, f"exit {os.waitstatus_to_exitcode(ended[1])}\n".encode())
+                    return
+    finally:
+        if os.getpid() != 1:  # Otherwise the kernel ends them all.
+            _end_descendants()
+
+
+def _child(order: Order, notes: int, foreign: tuple[int, ...], keeper: int) -> None:
+    signal.set_wakeup_fd(-1)
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    for descriptor in foreign:
+        os.close(descriptor)
+    os.set_inheritable(notes, False)
+    linux.name_process("kiln-compile")
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    with suppress(ValueError):  # It is lower already.
+        resource.setrlimit(resource.RLIMIT_FSIZE, (_MAX_FILE_BYTES, _MAX_FILE_BYTES))
+    order.confinement.restrict()
+    linux.die_with_parent(keeper)
+    os.chdir(order.temporary)
+    tempfile.tempdir = os.environ["TMPDIR"] = str(order.temporary)
+    os.environ.update(HOME=str(order.home), XDG_CACHE_HOME=str(order.home / ".cache"))
+    faulthandler.enable()
+    with open(notes, "wb") as stream:
+        tasks.perform(order, stream)
+
+
+def _end_descendants() -> None:
+    with suppress(ChildProcessError):
+        while True:
+            if not os.waitpid(-1, os.WNOHANG)[0]:
+                for process in psutil.Process().children(recursive=True):
+                    with suppress(psutil.Error):
+                        process.kill()
+                os.waitpid(-1, 0)
+
+
+def serve(orders: socket.socket, worker: int, *, preload: bool) -> None:
+    linux.name_process("kiln-forks")
+    linux.die_with_parent(worker)
+    if preload:
+        from tensorkiln_compiler import pipeline
+
+        pipeline.preload()
+    # A collection in the child would otherwise touch, and so copy, every page of these imports.
+    gc.freeze()
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    while True:
+        message, descriptors, _, _ = socket.recv_fds(orders, MAX_ORDER_BYTES, 3)
+        if not message:
+            return
+        _fork(_outer, orders, Order.model_validate_json(message), *descriptors)
+        for descriptor in descriptors:
+            os.close(descriptor)
+
+
+if __name__ == "__main__":
+    descriptor, worker_pid, mode = sys.argv[1:]
+    serve(socket.socket(fileno=int(descriptor)), int(worker_pid), preload=mode == "preload")

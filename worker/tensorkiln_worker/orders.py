@@ -1,0 +1,34 @@
+"""What a lane asks of the fork server, and what the child answers."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel
+
+from tensorkiln.protocol import Step
+from tensorkiln.records import TuningRecord
+from tensorkiln.report import Report
+from tensorkiln_worker.sandbox import Confinement
+
+MAX_ORDER_BYTES = 1 << 16
+
+
+class Order(BaseModel):
+    """Paths only. Whatever the fork server read, every later child would have in its memory."""
+
+    task: Literal["compile", "check", "check_with_gpu"]
+    subject: Path
+    temporary: Path
+    home: Path
+    confinement: Confinement
+
+
+class Note(BaseModel):
+    """One line from the child, which is not to be trusted."""
+
+    step: Step | None = None
+    record: TuningRecord | None = None
+    snapshot: Report | None = None
+    report: Report | None = None

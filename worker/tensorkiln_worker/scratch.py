@@ -1,0 +1,111 @@
+"""A worker's folders. What a killed worker leaves, the next one on the machine removes."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import re
+import shutil
+import subprocess
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+from typing import Literal
+
+from tensorkiln.problem import KilnError
+from tensorkiln_worker.orders import Order
+from tensorkiln_worker.sandbox import Confinement, Level
+from tensorkiln_worker.settings import Settings
+
+
+def remove_tree(folder: Path) -> None:
+    with suppress(RecursionError):
+        shutil.rmtree(folder, ignore_errors=True)
+    if folder.exists():  # A child made it unreadable, or too deep for Python.
+        subprocess.run(["chmod", "-Rf", "u+rwX", folder], check=False)
+        subprocess.run(["rm", "-rf", folder], check=False)
+
+
+class Scratch:
+    def __init__(self, settings: Settings) -> None:
+        self._settings, base = settings, settings.scratch_dir
+        base.mkdir(parents=True, exist_ok=True, mode=0o700)
+        if base.stat().st_uid not in (os.getuid(), 0):
+            fix = "Set TENSORKILN_SCRATCH_DIR to a folder of your own."
+            raise KilnError("invalid_setting", f"{base} belongs to another user.", fix)
+        turn = _lock(base, wait=True)
+        for folder in base.glob("worker-*"):
+            with suppress(OSError):
+                os.close(_lock(folder, wait=False))
+                remove_tree(folder)
+        self.folder = Path(tempfile.mkdtemp(prefix="worker-", dir=base))
+        self._held = _lock(self.folder, wait=True)
+        os.close(turn)
+
+    def device_lock(self, kind: str) -> Path:
+        """One file for each device, shared by the workers of this machine."""
+        card = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+        name = "cpu" if kind == "llvm" else f"gpu-{re.sub(r'[^0-9A-Za-z-]', '', card)}"
+        path = self._settings.scratch_dir / f"{name}.lock"
+        path.touch()
+        return path
+
+    def cache(self, project: str) -> Path:
+        """Each project has its own, because a child can write to it and later builds trust it."""
+        folder = self._settings.cache_dir / "projects" / Path(project).name
+        folder.mkdir(parents=True, exist_ok=True, mode=0o700)
+        return folder
+
+    def trim_cache(self, project: str) -> None:
+        """Removes the project's cache if it has outgrown its limit. Builds fill it again."""
+        folder, size = self.cache(project), 0
+        for parent, _, names in os.walk(folder):
+            with suppress(OSError):
+                size += sum(os.lstat(os.path.join(parent, name)).st_size for name in names)
+        if size > self._settings.max_cache_bytes:
+            remove_tree(folder)
+
+
+class JobFolder:
+    """The child reads `given`, and writes `output` and `temporary`."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        remove_tree(path)
+        self.given, self.output, self.temporary, self._root = folders = [
+            path / name for name in ("given", "output", "tmp", "root")
+        ]
+        for folder in folders:
+            folder.mkdir(parents=True)
+
+    def order(
+        self,
+        task: Literal["compile", "check", "check_with_gpu"],
+        subject: Path,
+        level: Level,
+        *,
+        home: Path,
+        readable: list[Path],
+    ) -> Order:
+        confinement = Confinement(
+            level=level,
+            root=self._root,
+            readable=[self.given, *readable],
+            writable=[self.output, self.temporary, home],
+        )
+        return Order(
+            task=task, subject=subject, temporary=self.temporary, home=home, confinement=confinement
+        )
+
+    def close(self) -> None:
+        remove_tree(self.path)
+
+
+def _lock(folder: Path, *, wait: bool) -> int:
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+    except OSError:
+        os.close(descriptor)
+        raise
+    return descriptor
