@@ -6,11 +6,15 @@ import argparse
 from collections.abc import Callable
 from importlib.metadata import entry_points
 
-from tensorkiln import __version__, cli_compile, cli_tuning
+from tensorkiln import __version__, cli_compile, cli_library, cli_targets, cli_tuning
 from tensorkiln.process import run_command
 
 COMMANDS: dict[str, Callable[[argparse.ArgumentParser], None]] = {
     "compile": cli_compile.configure,
+    "run": cli_library.run,
+    "inspect": cli_library.inspect,
+    "targets": cli_targets.targets,
+    "doctor": cli_targets.doctor,
     "tuning": cli_tuning.configure,
 }
 

@@ -30,6 +30,10 @@ class Hardware(BaseModel):
     gpus: list[Gpu] = Field(default_factory=list)
     tools: list[str] | None = Field(None, description="Its compilers and linkers; null, unknown")
 
+    def without_tools(self) -> Hardware:
+        """For resolving a target whether or not this machine can build it."""
+        return self.model_copy(update={"tools": None})
+
 
 class Target(BaseModel):
     """A target as given, and as completed and repaired."""

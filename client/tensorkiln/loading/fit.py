@@ -7,11 +7,19 @@ from typing import Any
 
 from tensorkiln.hardware import Cpu, Gpu
 from tensorkiln.manifest import CudaCode, Manifest
+from tensorkiln.probe.cpu import probe_cpu
+from tensorkiln.probe.driver import query_gpus
 from tensorkiln.problem import KilnError
 from tensorkiln.targets import cpus, nvidia
 from tensorkiln.targets.tools import host_of
 
 _REBUILD = "Compile it again for this machine: `tensorkiln targets --detect` prints its target."
+
+
+def check_hardware(manifest: Manifest, gpu_index: int) -> None:
+    check_cpu(manifest, probe_cpu())
+    if manifest.cuda:
+        check_gpu(manifest.cuda, [Gpu(**gpu) for gpu in query_gpus()], gpu_index)
 
 
 def check_cpu(manifest: Manifest, cpu: Cpu) -> None:

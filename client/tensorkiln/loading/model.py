@@ -9,12 +9,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from tensorkiln.hardware import Gpu
 from tensorkiln.loading import fit
 from tensorkiln.loading.tensors import Checker, is_dlpack, read_arrays
 from tensorkiln.manifest import WEIGHTS_FILE, Manifest, read_manifest
-from tensorkiln.probe.cpu import probe_cpu
-from tensorkiln.probe.driver import query_gpus
 from tensorkiln.problem import KilnError
 from tensorkiln.report import Signature
 from tensorkiln.tvm_import import import_tvm
@@ -34,9 +31,7 @@ def load(path: str | os.PathLike[str], *, weights: Weights | None = None, device
     manifest = read_manifest(path)
     if manifest.signature is None:
         raise KilnError("invalid_library", f"{path} has no signature.", "Load it with TVM alone.")
-    fit.check_cpu(manifest, probe_cpu())
-    if manifest.cuda:
-        fit.check_gpu(manifest.cuda, [Gpu(**gpu) for gpu in query_gpus()], device)
+    fit.check_hardware(manifest, device)
     tvm = import_tvm()
     fit.check_runtime(manifest, tvm)
     kind = manifest.target.kind

@@ -18,7 +18,7 @@ from tensorkiln.hardware import Target
 from tensorkiln.manifest import CudaCode
 from tensorkiln.probe.cpu import usable_cores
 from tensorkiln.problem import KilnError
-from tensorkiln_compiler.codegen import rocm, serialization, source_kernel
+from tensorkiln_compiler.codegen import rocm, serialization, source_kernel, webgpu
 from tensorkiln_compiler.codegen.cuda import CudaCompiler
 from tensorkiln_compiler.codegen.serialization import DeviceModule
 from tensorkiln_compiler.targets import to_tvm
@@ -52,6 +52,7 @@ def compile_kernels(
     )
     if target.kind == "rocm":
         rocm.install_callbacks()
+    generate = webgpu.generate if target.kind == "webgpu" else _generate
     tvm_target = to_tvm(target)
     # Both scopes belong to a thread, so each worker enters them again.
     context = tvm.transform.PassContext.current()
@@ -60,7 +61,7 @@ def compile_kernels(
         with _blaming(unit), context, tvm_target:
             host, devices = _lower(unit, tvm_target)
             codegen_build(host, tvm_target.host).write_to_file(str(path))
-            modules = [serialization.unpack(codegen_build(*device)) for device in devices]
+            modules = [generate(*device) for device in devices]
             return [cuda.compile_generated(each) for each in modules] if cuda else modules
 
     written = sorted(
@@ -71,6 +72,10 @@ def compile_kernels(
         generated = pool.map(compile_unit, units, objects)
         modules = [*from_source, *(each for unit in generated for each in unit)]
     return Code(objects, modules, cuda.describe() if cuda else None)
+
+
+def _generate(module: tvm.IRModule, target: tvm.target.Target) -> DeviceModule:
+    return serialization.unpack(codegen_build(module, target))
 
 
 def _split(module: tvm.IRModule) -> list[tvm.IRModule]:

@@ -17,7 +17,11 @@ from tensorkiln.report import Signature
 from tensorkiln_compiler import versions
 from tensorkiln_compiler.codegen import linker, needs, serialization
 from tensorkiln_compiler.codegen.kernels import compile_kernels
+from tensorkiln_compiler.request import FILES_FOLDER
 from tensorkiln_compiler.targets import to_tvm
+
+# These are compiled where they run, so users get to read them.
+_SOURCE_FILES = {"opencl": "kernels.cl", "metal": "kernels.metal", "webgpu": "kernels.wgsl"}
 
 
 def build_library(
@@ -57,6 +61,10 @@ def build_library(
         )
         payload = [*serialization.pack_tree(program, code.modules), manifest.framed()]
         linker.link(target, code.objects, payload, folder, path)
+    if target.kind in _SOURCE_FILES:
+        listing = path.parent / FILES_FOLDER / _SOURCE_FILES[target.kind]
+        listing.parent.mkdir(exist_ok=True)
+        listing.write_text("\n".join(map(serialization.device_source, code.modules)))
     return manifest.needs
 
 

@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import io
 import struct
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from pathlib import Path
@@ -76,6 +76,10 @@ class Reader(io.BytesIO):
         self.items(lambda: self.read(4))
         return name, types, tags
 
+    def sources(self) -> dict[str, str]:
+        """A table of source by kernel name."""
+        return dict(self.items(lambda: (self.string().decode(), self.string().decode())))
+
     def tree(self) -> list[DeviceModule]:
         """The modules behind the library's symbol, less the place holder for its own code."""
         self.number()
@@ -99,6 +103,21 @@ def function_table(name: str, argument_types: Sequence[str], launch_tags: Sequen
         + _list(struct.pack("<i", each == "tensormap") for each in argument_types)
     )
     return _list([entry])
+
+
+def source_table(sources: Mapping[str, str]) -> bytes:
+    return _list(_string(name) + _string(text) for name, text in sources.items())
+
+
+def device_source(module: DeviceModule) -> str:
+    """Of an OpenCL, Metal or WebGPU module, which is compiled where it runs."""
+    reader = Reader(module.data)
+    if module.kind != "webgpu":
+        reader.string()
+    reader.items(reader.function)
+    return (
+        reader.string().decode() if module.kind == "opencl" else "".join(reader.sources().values())
+    )
 
 
 def pack_tree(program: Path | None, modules: Sequence[DeviceModule]) -> list[Piece]:

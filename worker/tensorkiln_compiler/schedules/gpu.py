@@ -44,6 +44,8 @@ class DLight:
     def apply(self, kernel: Kernel, target: Target, settings: Settings) -> tirx.PrimFunc:
         # DLight's tensor-core path imports intrinsics for half a minute, and loses to our kernels.
         func = kernel.func.with_attr("dlight.do_not_tensorize", True)
+        if target.kind == "metal":  # Its Metal path does that too, and cannot be switched off.
+            target = target.model_copy(update={"resolved": target.resolved | {"kind": "opencl"}})
         with to_tvm(target) as tvm_target:
             result = getattr(dlight.gpu, self.rule)().apply(func, tvm_target, False)
         if result is None:

@@ -1,0 +1,95 @@
+"""`tensorkiln targets` and `tensorkiln doctor`. Every command imports this, so it imports little."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from tensorkiln.hardware import Hardware
+    from tensorkiln.targets import TargetEntry
+
+
+def targets(parser: argparse.ArgumentParser) -> None:
+    """List the targets, show what one stands for, or print this machine's."""
+    choice = parser.add_mutually_exclusive_group()
+    choice.add_argument("name", nargs="?", help="print this target, completed and repaired")
+    choice.add_argument("--detect", action="store_true", help="print this machine's, for --target")
+    parser.add_argument("--server", metavar="URL", help="ask about its workers, not this machine")
+    parser.add_argument("--json", action="store_true", help="list the catalogue as JSON")
+    parser.set_defaults(run=_targets)
+
+
+def doctor(parser: argparse.ArgumentParser) -> None:
+    """Check this machine's toolchain, and say what to install."""
+    parser.add_argument("target", nargs="*", help="fail unless these can be built too")
+    parser.set_defaults(run=_doctor)
+
+
+def _targets(options: argparse.Namespace) -> None:
+    from tensorkiln.targets import catalogue, resolve
+
+    if options.detect:
+        from tensorkiln.probe import probe
+
+        hardware = probe()
+        target = resolve("cuda" if hardware.gpus else "native", [hardware.without_tools()])
+        print(json.dumps(target.resolved))
+    elif options.name is not None:
+        print(resolve(options.name, _fleet(options.server)).model_dump_json(indent=2))
+    elif options.json:
+        entries = catalogue(_fleet(options.server))
+        print(json.dumps([entry.model_dump() for entry in entries], indent=2))
+    else:
+        _print_catalogue(catalogue(_fleet(options.server)))
+
+
+def _fleet(server: str | None) -> list[Hardware]:
+    if server or os.environ.get("TENSORKILN_SERVER"):
+        from tensorkiln.client import Client
+
+        with Client(server) as client:
+            return [worker.hardware for worker in client.workers()]
+    from tensorkiln.probe import probe
+
+    return [probe()]
+
+
+def _print_catalogue(entries: list[TargetEntry]) -> None:
+    print(f"{'NAME':19}{'BUILDS FOR':30}{'NOW':18}LIMITS")
+    for entry in entries:
+        now = "build, run, tune" if entry.can_tune else "build" if entry.can_build else "-"
+        print(f"{entry.name:19}{entry.key or entry.kind:29} {now:18}{_limits(entry)}".rstrip())
+    if any(entry.note for entry in entries):
+        print("\n`tensorkiln targets NAME` says why one marked - cannot be built.")
+
+
+def _limits(entry: TargetEntry) -> str:
+    units = {
+        "multiprocessors": (1, "SMs"),
+        "threads_per_block": (1, "threads"),
+        "shared_memory_per_block": (1024, "KB shared"),
+        "memory_bytes_per_second": (1e9, "GB/s"),
+        "fp16_flops": (1e12, "fp16 TFLOPS"),
+        "vector_bits": (1, "bit vectors"),
+    }
+    known = ((entry.limits[name], *unit) for name, unit in units.items() if name in entry.limits)
+    return ", ".join(f"{value / scale:g} {unit}" for value, scale, unit in known)
+
+
+def _doctor(options: argparse.Namespace) -> None:
+    from tensorkiln.doctor import examine
+    from tensorkiln.problem import KilnError
+
+    findings = examine(options.target)
+    for finding in findings:
+        mark = "ok" if not finding.fix else "FAILED" if finding.required else "absent"
+        print(f"{mark:8}{finding.subject}: {finding.found}")
+        if finding.fix:
+            print(f"{'':8}{finding.fix}")
+    if failed := [each.subject for each in findings if each.fix and each.required]:
+        raise KilnError(
+            "toolchain_missing", f"These checks failed: {', '.join(failed)}.", "See above for each."
+        )
