@@ -33,10 +33,9 @@ def companions(report: Report, digests: Mapping[str, str]) -> dict[str, str]:
         "verification": report.verification.status,
         "files": dict(digests),
     }
-    records = [record.model_dump() for record in report.tuning.records]
     return {
         "manifest.json": json.dumps(manifest, indent=2),
-        "records.json": json.dumps(records, indent=2),
+        "records.jsonl": "".join(f"{each.model_dump_json()}\n" for each in report.tuning.records),
         "example.py": _python_example(signature),
         "example.cc": _cpp_example(signature, report.target.kind),
         "README.md": _readme(report, signature, artifact.needs),

@@ -1,4 +1,4 @@
-"""`tensorkiln targets` and `tensorkiln doctor`. Every command imports this, so it imports little."""
+"""`tensorkiln targets` and `tensorkiln doctor`. All commands import this, so it imports little."""
 
 from __future__ import annotations
 

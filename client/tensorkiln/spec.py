@@ -50,6 +50,9 @@ class Tuning(Strict):
     seconds: float | None = Field(None, gt=0, allow_inf_nan=False)
     trials: int | None = Field(None, ge=1)
     workers: int = Field(1, ge=1, le=64, description="Share the kernels among up to this many")
+    records_from: str | None = Field(
+        None, pattern=r"^[0-9a-f]{24}$", description="Use this job's records, and no others"
+    )
 
     @model_validator(mode="after")
     def _complete_budget(self) -> Self:
@@ -58,6 +61,10 @@ class Tuning(Strict):
             self.mode = "tune"
         if self.mode == "tune" and not has_budget:
             self.seconds = 60
+        if self.records_from and self.mode != "reuse":
+            raise ValueError(
+                "records_from repeats a job, so the mode must be reuse, with no budget"
+            )
         return self
 
     @property

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import tvm
 
 from tensorkiln.hardware import Target
@@ -29,6 +30,7 @@ class Assembly:
     path: Path
     cache: Path | None
     cuda_graph: bool = False
+    examples: Mapping[str, np.ndarray] | None = None
 
     def build(self, choices: Sequence[Choice]) -> tuple[Lowered, list[str]]:
         """The module as it was built, and what the library needs at run time."""
@@ -53,7 +55,12 @@ class Assembly:
             module = lift_workspaces(module)
         lowered = lower_to_vm(module, self.signature.dims, self.cuda_graph)
         return lowered, build_library(
-            lowered.module, self.target, self.path, self.cache, signature=self.signature
+            lowered.module,
+            self.target,
+            self.path,
+            self.cache,
+            signature=self.signature,
+            examples=self.examples,
         )
 
     def _demote_until_built(self, choice: Choice, library: Path) -> bool:

@@ -18,6 +18,7 @@ from pathlib import Path
 import tvm
 
 from tensorkiln.problem import Diagnostic, KilnError
+from tensorkiln.records import TuningRecord
 from tensorkiln.report import Artifact, ModelInfo, Report, StageTime, Verification
 from tensorkiln.spec import Tuning
 from tensorkiln.targets import can_run, device_name, resolve
@@ -34,7 +35,7 @@ from tensorkiln_compiler.schedules.choice import Choice, Option, summary
 from tensorkiln_compiler.schedules.describe import describe_kernels
 from tensorkiln_compiler.schedules.kernel import Kernel, find_kernels
 from tensorkiln_compiler.targets import to_tvm
-from tensorkiln_compiler.tuning.plan import choose_schedules
+from tensorkiln_compiler.tuning.plan import choose_schedules, note_records_used
 from tensorkiln_compiler.verify import typical_inputs, verify_library
 from tensorkiln_compiler.verify.inputs import given_sample
 from tensorkiln_compiler.versions import toolchain
@@ -56,6 +57,7 @@ class Build:
         self.request, self.listener = request, listener
         self.library = request.folder / LIBRARY_NAME
         self.cuda_graph = False
+        self.records = list(request.records)
         self.advance: Callable[[float, str], None] = lambda fraction, message: None
         """Tells how far the current stage has come."""
         size = request.model.stat().st_size
@@ -118,8 +120,12 @@ def legalize(build: Build) -> None:
 
 
 def schedule(build: Build) -> None:
+    def save(record: TuningRecord) -> None:
+        build.records.append(record)
+        build.listener.record(record)
+
     build.choices, build.stored = choose_schedules(
-        build.kernels, build.request, build.report, build.listener.record, build.advance
+        build.kernels, build.request, build.report, save, build.advance
     )
     describe_kernels(build.choices, build.stored, build.report)
 
@@ -128,9 +134,16 @@ def generate_code(build: Build) -> None:
     request, report = build.request, build.report
     signature = build.model.signature
     lowered, needs = Assembly(
-        build.module, signature, request.target, build.library, request.cache, build.cuda_graph
+        build.module,
+        signature,
+        request.target,
+        build.library,
+        request.cache,
+        build.cuda_graph,
+        build.model.traits.examples,
     ).build(build.choices)
     describe_kernels(build.choices, build.stored, report)
+    note_records_used(report, build.records, request)
     report.memory.workspace_bytes = lowered.workspace_bytes
     report.artifact = Artifact(
         sha256=_digest(build.library),

@@ -42,7 +42,7 @@ def fresh_build(service: Service, job: JobRow) -> JobRow | None:
 
 
 def _records_unchanged(service: Service, build: JobRow) -> bool:
-    if build.spec["tuning"]["mode"] == "off":
+    if build.spec["tuning"]["mode"] == "off" or build.spec["tuning"].get("records_from"):
         return True
     toolchain = build.tuning_toolchain or ""
     records = applicable(service.records, build.project, build.target["key"], toolchain)

@@ -18,6 +18,7 @@ from tensorkiln_service.blobs import hold
 from tensorkiln_service.fleet import Member, awaits_parts
 from tensorkiln_service.jobs import lifecycle
 from tensorkiln_service.jobs.cache import request_key
+from tensorkiln_service.jobs.repeats import earlier_records
 from tensorkiln_service.records import applicable
 from tensorkiln_service.state import Service
 from tensorkiln_service.tables import FileRow, JobRow, LogRow
@@ -49,7 +50,9 @@ def claim(service: Service, identifier: str, claim: Claim) -> Lease:
     spec = _remaining(queued)
     toolchain = member.worker.tuning_toolchain
     records = []
-    if spec.tuning.mode != "off":
+    if spec.tuning.records_from:
+        records = earlier_records(service, queued)
+    elif spec.tuning.mode != "off":
         records = applicable(service.records, queued.project, target.key, toolchain)
     seconds = service.settings.max_job_seconds + _tuning_allowance(service, spec)
     now = time.time()

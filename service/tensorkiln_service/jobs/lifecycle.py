@@ -12,7 +12,7 @@ from tensorkiln.job import ACTIVE, Job, JobEvent, Status
 from tensorkiln.problem import KilnError, Problem
 from tensorkiln_service.tables import EventRow, FileRow, JobRow
 
-MODEL, INPUTS = ".model", ".inputs"
+MODEL, INPUTS, EARLIER_REPORT = ".model", ".inputs", ".earlier-report"
 _SHOWN = Job.model_fields.keys() - {"target", "attempts", "waiting"}
 _RESULT = (
     *("target", "verification", "toolchain", "tuning_toolchain"),
@@ -98,7 +98,7 @@ def adopt(session: Session, job: JobRow, source: JobRow) -> None:
         if name != "target" or job.provisional:
             setattr(job, name, getattr(source, name))
     for file in session.scalars(select(FileRow).where(FileRow.job == source.id)).all():
-        if file.name not in (MODEL, INPUTS):
+        if file.name not in (MODEL, INPUTS, EARLIER_REPORT):
             same = {"name": file.name, "project": file.project, "digest": file.digest}
             session.add(FileRow(job=job.id, size=file.size, **same))
     job.cached = True

@@ -20,6 +20,7 @@ from tensorkiln.targets import resolve
 from tensorkiln_service.blobs import hold
 from tensorkiln_service.jobs import lifecycle
 from tensorkiln_service.jobs.cache import fresh_build, request_key
+from tensorkiln_service.jobs.repeats import hold_earlier_report
 from tensorkiln_service.state import Service
 from tensorkiln_service.tables import JobRow
 
@@ -139,6 +140,8 @@ def _insert(session: Session, job: JobRow) -> None:
     for name, digest in files.items():
         if digest:
             hold(session, job.id, job.project, name, digest)
+    if earlier := job.spec["tuning"].get("records_from"):
+        hold_earlier_report(session, job, earlier)
 
 
 def _plain_name(name: str) -> str:

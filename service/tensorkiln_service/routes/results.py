@@ -5,6 +5,7 @@ from __future__ import annotations
 from fastapi import APIRouter, Response
 from fastapi.responses import PlainTextResponse, StreamingResponse
 
+from tensorkiln.bundle import companions
 from tensorkiln.job import StoredFile
 from tensorkiln.problem import KilnError
 from tensorkiln.protocol import LIBRARY, REPORT
@@ -57,14 +58,16 @@ def get_file(service: Stores, job: FoundJob, name: str) -> Response:
     "/bundle", response_class=Response, responses={200: {"content": {"application/zip": {}}}}
 )
 def get_bundle(service: Stores, job: FoundJob) -> Response:
-    """The job's files, report and log in one zip archive."""
+    """The job's files, report, log, manifest and examples in one zip archive."""
     report = results.report_of(service, job)
     texts = {
         REPORT: report.model_dump_json(indent=2),
         "report.html": render_report(report),
         "log.txt": results.log_of(service, job),
     }
-    members = {name: service.blobs.read(f) for name, f in results.downloads(service, job).items()}
+    files = results.downloads(service, job)
+    texts |= companions(report, {name: file.digest for name, file in files.items()})
+    members = {name: service.blobs.read(file) for name, file in files.items()}
     members |= {name: iter([text.encode()]) for name, text in texts.items()}
     headers = {"Content-Disposition": f'attachment; filename="{job.id}.zip"'}
     return StreamingResponse(results.zipped(members), headers=headers, media_type="application/zip")

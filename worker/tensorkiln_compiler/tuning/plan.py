@@ -62,6 +62,25 @@ def choose_schedules(
     return choices, stored
 
 
+def note_records_used(report: Report, records: Sequence[TuningRecord], request: Request) -> None:
+    """Puts in the report the records that would build the same library again. Later ones win."""
+    chosen = {kernel.key: (kernel.source, kernel.settings) for kernel in report.kernels}
+    scope = (request.target.key, tuning_toolchain())
+    used = {
+        record.kernel: record
+        for record in records
+        if (record.target, record.toolchain) == scope
+        and chosen.get(record.kernel) == (record.source, record.settings)
+    }
+    report.tuning.records = list(used.values())
+    if request.spec.tuning.records_from and len(used) < len(records):
+        message = (
+            f"{len(records) - len(used)} of the {len(records)} records of job "
+            f"{request.spec.tuning.records_from} do not apply, so this is not the same library."
+        )
+        _warn(report, "records_not_applied", message, "Use that job's model, spec and toolchain.")
+
+
 def _best_records(request: Request, device: str) -> dict[str, TuningRecord]:
     """One record for each kernel: this device's, or else the most searched of its architecture."""
     scope = (RECORD_FORMAT, request.target.key, tuning_toolchain())
