@@ -30,3 +30,19 @@ def service(tmp_path_factory):
     """A `tensorkiln.Client` of a real service with one worker, shared by the whole session."""
     with embedded_service(data_dir=tmp_path_factory.mktemp("service")) as client:
         yield client
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    from tests.servers import Postgres
+
+    with Postgres() as server:
+        yield server
+
+
+@pytest.fixture
+def redis_server():
+    from tests.servers import Redis
+
+    with Redis() as server:
+        yield server

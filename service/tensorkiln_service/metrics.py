@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections import Counter as Tally
+from typing import Any
 
 from prometheus_client import (
     CollectorRegistry,
@@ -29,7 +30,7 @@ class Metrics:
     def __init__(self) -> None:
         self._registry = CollectorRegistry()
         ProcessCollector(registry=self._registry)
-        own = {"namespace": "tensorkiln", "registry": self._registry}
+        own: dict[str, Any] = {"namespace": "tensorkiln", "registry": self._registry}
         self.requests = Histogram(
             "request_seconds", "Until an answer starts", ["method", "route", "status"], **own
         )

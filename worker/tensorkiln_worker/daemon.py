@@ -140,7 +140,7 @@ class Daemon:
     def _choose_level(self) -> Level:
         """The strongest confinement in which a child works, on the GPU if there is one."""
         asked = self._settings.sandbox
-        faults = {}
+        faults: dict[Level, str] = {}
         for level in LEVELS if asked == "auto" else (asked,):
             if (fault := self._check(level)) is None:
                 if faults:

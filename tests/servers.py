@@ -1,0 +1,233 @@
+"""Real servers on loopback, started and ended by the tests that use them."""
+
+import glob
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import uuid
+from contextlib import suppress
+from pathlib import Path
+
+import httpx
+import psutil
+import psycopg
+import pytest
+import redis
+
+from tensorkiln import Client, KilnError
+
+
+def until(condition, seconds=90):
+    """The first true answer of `condition`."""
+    deadline = time.monotonic() + seconds
+    while not (answer := condition()):
+        assert time.monotonic() < deadline, f"still false after {seconds} s: {condition}"
+        time.sleep(0.03)
+    return answer
+
+
+def free_port():
+    """Below the range of outgoing connections, so that it is still free after a restart."""
+    while True:
+        port = 10_000 + uuid.uuid4().int % 20_000
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+
+
+def program(name, package, *patterns):
+    """In CI a missing program is a failure."""
+    found = [path for pattern in patterns for path in sorted(glob.glob(pattern), reverse=True)]
+    if path := (found[0] if found else shutil.which(name)):
+        return path
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {name}, from {package}")
+
+
+def is_alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+class Server:
+    """A process that can be killed and started again on the same data."""
+
+    user = None
+    stop_signal = signal.SIGINT
+
+    def __init__(self, command, environment=None):
+        self.command = [str(part) for part in command]
+        self.environment = environment or {}
+        self.log = tempfile.TemporaryFile("a+")  # noqa: SIM115
+        self.process = None
+
+    def __enter__(self):
+        try:
+            self.start()
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_):
+        self.stop()
+        print(self.output()[-6000:])  # pytest shows it if the test fails.
+        self.log.close()
+
+    def output(self):
+        return os.pread(self.log.fileno(), 1 << 26, 0).decode(errors="replace")
+
+    def launch(self):
+        self.process = subprocess.Popen(
+            self.command,
+            env=os.environ | self.environment,
+            stdin=subprocess.DEVNULL,
+            stdout=self.log,
+            stderr=self.log,
+            cwd="/",
+            user=self.user,
+            start_new_session=True,
+        )
+
+    def start(self):
+        self.launch()
+        until(self._is_up)
+
+    def _is_up(self):
+        assert self.process.poll() is None, self.output()
+        with suppress(OSError, httpx.HTTPError, psycopg.Error, redis.RedisError, KilnError):
+            return self.answers()
+
+    def answers(self):
+        return True
+
+    def family(self, name=None):
+        """The process and its descendants, or those of them that have this name."""
+        found = []
+        with suppress(psutil.NoSuchProcess):
+            top = psutil.Process(self.process.pid)
+            for process in [top, *top.children(recursive=True)]:
+                with suppress(psutil.NoSuchProcess):
+                    found += [process] if name in (None, process.name()) else []
+        return found
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+    def stop(self):
+        if self.process and self.process.poll() is None:
+            self.process.send_signal(self.stop_signal)
+            try:
+                self.process.wait(30)
+            finally:
+                self.kill()
+
+
+class Redis(Server):
+    def __init__(self):
+        port = free_port()
+        self.url = f"redis://127.0.0.1:{port}/0"
+        options = ["--bind", "127.0.0.1", "--port", port, "--save", "", "--dbfilename", "none.rdb"]
+        super().__init__([program("redis-server", "Debian's redis-server"), *options])
+
+    def answers(self):
+        with redis.Redis.from_url(self.url, retry=None) as client:
+            return client.ping()
+
+
+class Postgres(Server):
+    def __init__(self):
+        initdb = program("initdb", "Debian's postgresql", "/usr/lib/postgresql/*/bin/initdb")
+        self.port, self.folder = free_port(), tempfile.mkdtemp(prefix="tensorkiln-postgres-")
+        if os.geteuid() == 0:  # It will not run as root.
+            self.user = "nobody"
+            shutil.chown(self.folder, self.user)
+        setup = [initdb, "-D", self.folder, "-U", "tensorkiln", "-A", "trust", "-N", "-E", "UTF8"]
+        subprocess.run(setup, user=self.user, cwd="/", check=True, capture_output=True)
+        options = ["-D", self.folder, "-h", "127.0.0.1", "-p", self.port, "-k", ""]
+        super().__init__([Path(initdb).with_name("postgres"), *options, "-c", "fsync=off"])
+
+    def url(self, database="postgres"):
+        return f"postgresql://tensorkiln@127.0.0.1:{self.port}/{database}"
+
+    def answers(self):
+        with psycopg.connect(self.url()):
+            return True
+
+    def new_database(self):
+        name = f"test_{uuid.uuid4().hex}"
+        with psycopg.connect(self.url(), autocommit=True) as connection:
+            connection.execute(f"CREATE DATABASE {name}")
+        return self.url(name)
+
+    def kill(self):
+        family = self.family() if self.process.poll() is None else []
+        super().kill()
+        for process in family[1:]:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        until(lambda: not any(map(is_alive, family)))
+
+    def __exit__(self, *error):
+        super().__exit__(*error)
+        shutil.rmtree(self.folder)
+
+
+class S3(Server):
+    """SeaweedFS, with one bucket."""
+
+    stop_signal = signal.SIGKILL
+    url = "s3://kiln/blobs"
+
+    def __init__(self, folder):
+        ports = {name: free_port() for name in ("master", "volume", "filer", "s3")}
+        options = [f"-{name}.port={port}" for name, port in ports.items()]
+        options += [f"-{name}.port.grpc={free_port()}" for name in ports]
+        options += ["-s3", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", f"-dir={folder}"]
+        options += ["-master.volumeSizeLimitMB=64", "-volume.max=50", "-master.telemetry=false"]
+        self.endpoint = f"http://127.0.0.1:{ports['s3']}"
+        self.variables = {
+            "AWS_ENDPOINT": self.endpoint,
+            "AWS_ALLOW_HTTP": "true",
+            "AWS_REGION": "us-east-1",
+            "AWS_SKIP_SIGNATURE": "true",
+        }
+        super().__init__([program("weed", "conda-forge's seaweedfs"), "server", *options])
+
+    def answers(self):
+        with httpx.Client(base_url=self.endpoint, trust_env=False, timeout=30) as http:
+            http.put("/kiln")
+            return http.put("/kiln/first", content=b"1").is_success
+
+
+def variables(settings):
+    return {f"TENSORKILN_{name.upper()}": str(value) for name, value in settings.items()}
+
+
+class Api(Server):
+    """`tensorkiln serve`, by default with no worker."""
+
+    def __init__(self, data_dir, **settings):
+        port = free_port()
+        self.url = f"http://127.0.0.1:{port}"
+        self.client = Client(self.url, settings.get("admin_token"))
+        settings = {"data_dir": data_dir, "port": port, "workers": 0} | settings
+        super().__init__([sys.executable, "-m", "tensorkiln", "serve"], variables(settings))
+
+    def answers(self):
+        return self.client.http.get("/healthz").is_success
+
+    def await_workers(self, count):
+        until(lambda: sum(worker.state == "ready" for worker in self.client.workers()) >= count)
+
+
+class Worker(Server):
+    def __init__(self, api, **settings):
+        command = [sys.executable, "-m", "tensorkiln", "worker"]
+        super().__init__(command, variables({"server": api.url} | settings))
