@@ -46,7 +46,6 @@ def _url(listener: socket.socket) -> str:
 
 def serve(settings: Settings, *, embedded: bool = False) -> None:
     """An embedded service prints only its URL, and stops when its standard input ends."""
-    configure_logging(settings.log_format, settings.log_level)
     service = open_service(settings)
     if not is_loopback(settings.host) and not service.tokens.configured:
         detail = f"With no token configured, the service will not listen on {settings.host}."
@@ -54,6 +53,7 @@ def serve(settings: Settings, *, embedded: bool = False) -> None:
         raise KilnError("token_needed", detail, fix)
     listener = _listen(settings)
     url = _url(listener)
+    configure_logging(settings.log_format, settings.log_level)
     if embedded:
         print(url, service.tokens.admit_owner(), flush=True)
     else:

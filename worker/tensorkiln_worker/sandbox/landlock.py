@@ -19,10 +19,14 @@ _RIGHTS = {1: 13, 2: 14, 3: 15, 5: 16, 9: 17}
 _TCP, _ABSTRACT_SOCKETS_AND_SIGNALS = 3, 3
 
 
+def version() -> int:
+    return call("syscall", _CREATE, None, 0, _ASK_VERSION)
+
+
 def restrict(readable: list[Path], writable: list[Path]) -> None:
-    version = call("syscall", _CREATE, None, 0, _ASK_VERSION)
-    known = (1 << max(count for since, count in _RIGHTS.items() if since <= version)) - 1
-    handled = (known, _TCP * (version >= 4), _ABSTRACT_SOCKETS_AND_SIGNALS * (version >= 6))
+    abi = version()
+    known = (1 << max(count for since, count in _RIGHTS.items() if since <= abi)) - 1
+    handled = (known, _TCP * (abi >= 4), _ABSTRACT_SOCKETS_AND_SIGNALS * (abi >= 6))
     attributes = (ctypes.c_uint64 * 3)(*handled)
     rules = call("syscall", _CREATE, attributes, ctypes.sizeof(attributes), 0)
     for paths, rights in ((readable, _EXECUTE | _READ | _LIST), (writable, known)):

@@ -1,0 +1,61 @@
+"""Runs a launch of one of our CUDA kernels on the CPU, through emulation.h."""
+
+import ctypes
+import subprocess
+from pathlib import Path
+
+import numpy as np
+from tvm import tirx
+
+from tensorkiln_compiler.codegen.source_kernel import TensorMap
+from tensorkiln_compiler.schedules.cuda.source import template
+
+_GUARD = 4096
+
+
+def emulate(kernel, launch, arrays, folder):
+    """`arrays` has one array for each buffer of the kernel; returns them after the launch."""
+    guarded = [_guarded(array) for array in arrays]
+    index = {buffer: position for position, buffer in enumerate(kernel.buffers)}
+
+    def spell(argument):
+        if isinstance(argument, TensorMap):
+            numbers = [*map(kernel.size, argument.shape), *argument.byte_strides, argument.box[1]]
+            numbers.append(128 // argument.box[0])
+            return f"CUtensorMap{{data[{index[argument.buffer]}], {', '.join(map(str, numbers))}}}"
+        if tirx.is_buffer_var(argument):
+            return f"Pointer{{data[{index[argument]}]}}"
+        return str(kernel.size(argument))
+
+    shape = [max(1, kernel.size(launch.grid[0])), launch.block[0], launch.shared_bytes]
+    shape.append(launch.cluster[0] if launch.cluster else 1)
+    header = (Path(__file__).parent / "emulation.h").read_text()
+    source = f"""{launch.source.replace(template("ptx.cuh"), header)}
+        struct Pointer {{ char* data; template <class T> operator T*() {{ return (T*)data; }} }};
+        extern "C" const char* run(char** data) {{
+          return emulation::launch({", ".join(map(str, shape))},
+                                   [=] {{ {launch.name}({", ".join(map(spell, launch.arguments))}); }});
+        }}"""
+    library = folder / f"{len(list(folder.iterdir()))}.so"
+    checks = ["-fsanitize=alignment", "-fno-sanitize-recover=all", "-fno-strict-aliasing"]
+    subprocess.run(
+        ["g++", "-std=c++17", "-Og", "-w", "-march=native", "-shared", "-fPIC", *checks, "-xc++", "-", "-o", library],
+        input=source.encode(),
+        check=True,
+    )  # fmt: skip
+    run = ctypes.CDLL(str(library)).run
+    run.restype = ctypes.c_char_p
+    fault = run((ctypes.c_void_p * len(arrays))(*(view.ctypes.data for _, view in guarded)))
+    assert fault is None, fault
+    for guards, _ in guarded:
+        assert all((guard == 0xFF).all() for guard in guards), "a write out of bounds"
+    return [view for _, view in guarded]
+
+
+def _guarded(array):
+    """A copy between bytes that read as NaN."""
+    memory = np.full(array.nbytes + 2 * _GUARD + 256, 0xFF, np.uint8)
+    start = _GUARD + -memory.ctypes.data % 256
+    view = memory[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
+    view[...] = array
+    return (memory[:start], memory[start + array.nbytes :]), view

@@ -1,0 +1,168 @@
+"""A model for each kernel family, with odd sizes, and the settings to try it with."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+
+class Family(NamedTuple):
+    source: str
+    text: str
+    weights: dict
+    settings: tuple = ({},)
+    """Changes to the untuned pick, one for each run."""
+    dtype: str = "float16"
+    spec: dict = {}  # noqa: RUF012
+
+
+def tiling(math, rows, columns, stages, split=1, tma=False):
+    return {"math": math, "rows": rows, "columns": columns, "stages": stages, "split": split, "tma": tma}  # fmt: skip
+
+
+_DENSE = """(T[3, 47, 330] x, T[3, 47, 72] r) => (T[3, 47, 72] y) {
+    p = MatMul(x, w)  q = Add(p, b)  g = Gelu(q)  y = Add(g, r) }"""
+_DENSE_WEIGHTS = {"w": (330, 72), "b": (72,)}
+_CONV = """(T[2, 24, 13, 11] x) => (T[2, 40, 7, 5] y) {
+    c = Conv<strides=[2, 2], pads=[1, 2, 1, 0], dilations=[1, 2]>(x, w, b)  y = Relu(c) }"""
+_CONV_WEIGHTS = {"w": (40, 24, 3, 3), "b": (40,)}
+_ATTENTION = """(T[{b}, {s}, 48] x, {mask}) => (T[{b}, {s}, 48] y) {{
+    q = MatMul(x, wq)  k = MatMul(x, wk)  v = MatMul(x, wv)
+    q4 = Reshape(q, split)  k4 = Reshape(k, split)  v4 = Reshape(v, split)
+    qh = Transpose<perm=[0, 2, 1, 3]>(q4)  kh = Transpose<perm=[0, 2, 3, 1]>(k4)
+    vh = Transpose<perm=[0, 2, 1, 3]>(v4)
+    d = MatMul(qh, kh)  s = Mul(d, scale)  m = {masking}  p = Softmax<axis=-1>(m)
+    o = MatMul(p, vh)  t = Transpose<perm=[0, 2, 1, 3]>(o)  y = Reshape(t, join) }}"""
+_ATTENTION_WEIGHTS = {
+    **dict.fromkeys(("wq", "wk", "wv"), (48, 48)),
+    "split": [0, 0, 2, 24],
+    "join": [0, 0, 48],
+    "scale": 0.4,
+    "low": -1e4,
+}
+_BOUNDED = {"dims": {"n": {"typical": 3, "max": 8}, "s": {"typical": 37, "max": 100}}}
+
+FAMILIES = {
+    "dense": Family(
+        "cuda.gemm",
+        _DENSE,
+        _DENSE_WEIGHTS,
+        (
+            tiling("wgmma", 128, 96, 3, tma=True),
+            tiling("wgmma", 64, 48, 2, split=2, tma=True),
+            tiling("mma", 16, 64, 4, split=3),
+            tiling("mma", 128, 128, 2),
+            tiling("fma", 32, 64, 2),
+        ),
+    ),
+    "dense fp32": Family(
+        "cuda.gemm",
+        _DENSE,
+        _DENSE_WEIGHTS,
+        (tiling("fma", 128, 128, 2), tiling("fma", 16, 32, 3, split=4)),
+        "float32",
+    ),
+    "dense tf32": Family(
+        "cuda.gemm", _DENSE, _DENSE_WEIGHTS, dtype="float32", spec={"precision": "tf32"}
+    ),
+    "dense bf16": Family(
+        "cuda.gemm",
+        "(T[n, s, 64] x) => (T[n, s, 13] y) { y = MatMul(x, w) }",
+        {"w": (64, 13)},
+        (tiling("wgmma", 64, 16, 2, tma=True), tiling("mma", 32, 32, 2)),
+        "float32",
+        {"precision": "bf16", **_BOUNDED},
+    ),
+    "batched": Family(
+        "cuda.gemm",
+        "(T[n, s, 40] a, T[n, 40, 18] b) => (T[n, s, 18] y) { y = MatMul(a, b) }",
+        {},
+        spec=_BOUNDED,
+    ),
+    "conv": Family(
+        "cuda.gemm",
+        _CONV,
+        _CONV_WEIGHTS,
+        (
+            tiling("wgmma", 64, 48, 4),
+            tiling("wgmma", 128, 32, 3, split=2),
+            tiling("mma", 64, 32, 3),
+        ),
+    ),
+    "first conv": Family(
+        "cuda.gemm",
+        """(T[1, 3, 21, 18] x) => (T[1, 16, 11, 9] y) {
+            y = Conv<strides=[2, 2], pads=[3, 3, 3, 3]>(x, w) }""",
+        {"w": (16, 3, 7, 7)},
+    ),
+    "grouped conv": Family(
+        "cuda.gemm",
+        """(T[n, 24, s, 6] x) => (T[n, 18, s, 6] y) {
+            y = Conv<group=3, pads=[1, 1, 1, 1]>(x, w) }""",
+        {"w": (18, 8, 3, 3)},
+        dtype="float32",
+        spec=_BOUNDED,
+    ),
+    "attention": Family(
+        "cuda.attention",
+        _ATTENTION.format(b=2, s=70, mask="T[2, 1, 1, 70] mask", masking="Add(s, mask)"),
+        _ATTENTION_WEIGHTS,
+        ({"warps": 4, "keys": 32}, {"warps": 2, "keys": 128}),
+    ),
+    "masked attention": Family(
+        "cuda.attention",
+        _ATTENTION.format(
+            b="n", s="s", mask="bool[n, 1, s, s] mask", masking="Where(mask, s, low)"
+        ),
+        _ATTENTION_WEIGHTS,
+        spec=_BOUNDED,
+    ),
+    "layer norm": Family(
+        "cuda.rows",
+        """(T[5, 7, 776] x) => (T[5, 7, 776] y) {
+            y = LayerNormalization<epsilon=0.01>(x, g, b) }""",
+        {"g": (776,), "b": (776,)},
+        ({"lanes": 32, "threads": 128}, {"lanes": 128, "threads": 256}),
+    ),
+    "softmax": Family(
+        "cuda.rows",
+        "(T[n, 3, 13] x) => (T[n, 3, 13] y) { y = Softmax<axis=-1>(x) }",
+        {},
+        dtype="float32",
+        spec={"dims": {"n": {"typical": 11}}},
+    ),
+    "depthwise": Family(
+        "cuda.window",
+        """(T[2, 24, 9, 13] x) => (T[2, 24, 5, 7] y) {
+            c = Conv<group=24, strides=[2, 2], pads=[2, 2, 2, 2]>(x, w, b)
+            s = Sigmoid(c)  y = Mul(c, s) }""",
+        {"w": (24, 1, 5, 5), "b": (24,)},
+        ({"pixels": 4, "vector": 8}, {"pixels": 1, "vector": 2}),
+    ),
+    "max pool": Family(
+        "cuda.window",
+        """(T[1, 6, 9, 10] x) => (T[1, 6, 5, 5] y) {
+            y = MaxPool<kernel_shape=[3, 3], strides=[2, 2], pads=[1, 1, 1, 1]>(x) }""",
+        {},
+    ),
+    "mean": Family(
+        "cuda.mean",
+        """(T[3, 8, 13, 11] x) => (T[3, 40, 1, 1] y) {
+            c = Conv(x, w)  y = GlobalAveragePool(c) }""",
+        {"w": (40, 8, 1, 1)},
+        ({"across": 2, "threads": 128},),
+    ),
+    "embedding": Family(
+        "cuda.elementwise",
+        """(int64[n, s] ids, T[n, s, 1] scale) => (T[n, s, 24] y) {
+            e = Gather(table, ids)  m = Mul(e, scale)  a = Add(m, shift)  y = Tanh(a) }""",
+        {"table": (5, 24), "shift": (24,)},
+        spec=_BOUNDED,
+    ),
+    "pad and join": Family(
+        "cuda.elementwise",
+        """(T[3, 5, 7] a, T[3, 7, 2] b) => (T[3, 9, 7] y) {
+            t = Transpose<perm=[0, 2, 1]>(b)  p = Pad(a, pads)  y = Concat<axis=1>(p, t) }""",
+        {"pads": np.array([0, 1, 0, 0, 1, 0])},
+        dtype="float32",
+    ),
+}

@@ -1,0 +1,108 @@
+"""Each CUDA kernel family against its TIR definition: emulated here, and for real on a GPU."""
+
+import numpy as np
+import pytest
+import tvm
+from tvm import tirx
+
+from tensorkiln.targets import resolve
+from tensorkiln_compiler.codegen import build_kernel
+from tensorkiln_compiler.schedules.anchor import find_anchor
+from tensorkiln_compiler.schedules.choice import Choice, Option, apply_option, candidates
+from tests.compiler.building import compile_ok, hardware, legalized, save_model
+from tests.compiler.schedules.cuda.emulator import emulate
+from tests.compiler.schedules.cuda.families import FAMILIES
+
+each_family = pytest.mark.parametrize("family", FAMILIES.values(), ids=FAMILIES)
+# The largest error, over the largest value: a rounding or two of the narrowest type.
+TOLERANCES = {"float32": 2e-6, "tf32": 1e-3, "float16": 2e-3, "bf16": 1e-2}
+
+
+def model_of(family, folder):
+    return save_model(folder, family.text, family.dtype, **family.weights)
+
+
+def kernel_of(family, folder, target):
+    """The costliest kernel of the family's kind, with its untuned settings."""
+    build = legalized(model_of(family, folder), target, **family.spec)
+    choices = [Choice(kernel, build.request.target) for kernel in build.kernels]
+    own = [choice for choice in choices if choice.option.source == family.source]
+    assert own, [(choice.kernel.name, choice.option, choice.rejected) for choice in choices]
+    choice = max(own, key=lambda choice: choice.kernel.flops)
+    return choice.kernel, build.request.target, choice.option.settings
+
+
+def operands_of(kernel):
+    rng, arrays = np.random.default_rng(1), []
+    for buffer in kernel.buffers:
+        shape, dtype = [kernel.size(size) for size in buffer.shape], str(buffer.dtype)
+        values = rng.standard_normal(shape) if "float" in dtype else rng.integers(0, 2, shape)
+        arrays.append(np.asarray(values).astype(dtype))
+    arrays[-1][...] = np.nan
+    return arrays
+
+
+def run(kernel, func, target, arrays, path):
+    build_kernel(func, target, path, None)
+    device = tvm.device("cpu" if target.kind == "llvm" else "cuda")
+    tensors = iter([tvm.runtime.tensor(array, device) for array in arrays])
+    arguments = [
+        next(tensors) if tirx.is_buffer_var(p) else kernel.size(p) for p in kernel.func.params
+    ]
+    tvm.runtime.load_module(str(path))["main"](*arguments)
+    return arguments[-1].numpy()
+
+
+def check(family, folder, target_name, result_of):
+    kernel, target, default = kernel_of(family, folder, target_name)
+    arrays = operands_of(kernel)
+    cpu = resolve("native", [hardware()])
+    want = run(kernel, kernel.func, cpu, arrays, folder / "reference.so").astype("float64")
+    tolerance = TOLERANCES[family.spec.get("precision", family.dtype)] * np.abs(want).max()
+    for number, change in enumerate(family.settings):
+        got = result_of(kernel, target, default | change, arrays, number).astype("float64")
+        np.testing.assert_allclose(got, want, rtol=0, atol=tolerance, err_msg=str(change))
+
+
+@each_family
+def test_emulated_kernel_matches_its_definition(family, tmp_path):
+    def emulated(kernel, target, settings, arrays, _):
+        rule = next(item for item in candidates(target) if item.source == family.source)
+        launch = rule.launch(kernel, find_anchor(kernel), target, settings)
+        return emulate(kernel, launch, arrays, tmp_path)[-1]
+
+    check(family, tmp_path, "h100", emulated)
+
+
+@pytest.mark.parametrize("architecture", ["sm_75", "sm_80", "sm_89", "sm_90"])
+@pytest.mark.parametrize(
+    "name", ["dense", "conv", "attention", "layer norm", "depthwise", "mean", "embedding"]
+)
+def test_kernel_compiles_for_each_generation(name, architecture, tmp_path):
+    family = FAMILIES[name]
+    if (name, architecture) == ("attention", "sm_75"):  # It becomes products and a softmax there.
+        family = family._replace(source="cuda.gemm")
+    kernel, target, settings = kernel_of(family, tmp_path, architecture)
+    func = apply_option(kernel, target, Option(family.source, settings))
+    build_kernel(func, target, tmp_path / "kernel.so", None)
+    assert architecture.encode() in (tmp_path / "kernel.so").read_bytes()
+
+
+@pytest.mark.gpu
+@each_family
+def test_kernel_matches_its_definition_on_a_gpu(family, tmp_path):
+    def launched(kernel, target, settings, arrays, number):
+        func = apply_option(kernel, target, Option(family.source, settings))
+        return run(kernel, func, target, arrays, tmp_path / f"{number}.so")
+
+    if hardware().gpus[0].arch != "sm_90":
+        family = family._replace(settings=({},))
+    check(family, tmp_path, "cuda", launched)
+
+
+@pytest.mark.gpu
+@each_family
+def test_model_verifies_on_a_gpu(family, tmp_path):
+    report = compile_ok(model_of(family, tmp_path), "cuda", **family.spec)
+    assert report.verification.status == "passed"
+    assert family.source in {kernel.source for kernel in report.kernels}
