@@ -9,6 +9,7 @@ from tensorkiln_compiler.operators.attention import Attention, ScoreStep
 from tensorkiln_compiler.operators.base import Operator
 from tensorkiln_compiler.operators.contraction import Conv, Depthwise, Matmul
 from tensorkiln_compiler.operators.layout import PadChannels, SpaceToDepth
+from tensorkiln_compiler.operators.panels import PanelConv, PanelMatmul
 from tensorkiln_compiler.operators.reduction import Normalize, Pool, Softmax, SpatialMean
 
 __all__ = [
@@ -19,6 +20,8 @@ __all__ = [
     "Normalize",
     "Operator",
     "PadChannels",
+    "PanelConv",
+    "PanelMatmul",
     "Pool",
     "ScoreStep",
     "Softmax",

@@ -7,6 +7,7 @@ from tensorkiln.spec import Precision
 from tensorkiln_compiler.passes.fold_scales import fold_scales
 from tensorkiln_compiler.passes.fuse_attention import fuse_attention
 from tensorkiln_compiler.passes.lower_precision import lower_precision
+from tensorkiln_compiler.passes.pack_weights import PackWeights
 from tensorkiln_compiler.passes.program import Program
 from tensorkiln_compiler.passes.select_operators import SelectOperators
 from tensorkiln_compiler.passes.simplify_views import (
@@ -18,6 +19,7 @@ from tensorkiln_compiler.passes.simplify_views import (
 from tensorkiln_compiler.passes.sink_layouts import sink_permute, sink_reshape
 from tensorkiln_compiler.passes.use_channels_last import use_channels_last
 from tensorkiln_compiler.schedules.choice import has_attention_kernel
+from tensorkiln_compiler.schedules.cpu.machine import Machine
 
 _HALF = {"fp16": "float16", "bf16": "bfloat16"}
 _TIDY = (simplify_views, drop_neutral_operands, skip_broadcasts, sink_permute, sink_reshape)
@@ -38,3 +40,5 @@ def optimize(program: Program, target: Target, precision: Precision) -> None:
     is_cuda = target.kind == "cuda"
     selection = SelectOperators(transposed=is_cuda, tf32=is_cuda and precision == "tf32")
     program.rewrite(selection, simplify_views)
+    if target.kind == "llvm":
+        program.rewrite(PackWeights(Machine.of(target)))

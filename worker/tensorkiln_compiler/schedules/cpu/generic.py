@@ -17,6 +17,7 @@ from tensorkiln_compiler.schedules.blocks import (
     split_loops,
     top_blocks,
 )
+from tensorkiln_compiler.schedules.cpu.functions import expand_calls
 from tensorkiln_compiler.schedules.kernel import Kernel, Settings
 
 # With fewer steps than this, waking the thread pool costs more than it saves.
@@ -40,7 +41,7 @@ class ParallelVector:
         lanes = int(target.limits.get("vector_bits", 128)) // 32
         for block in top_blocks(schedule):
             _schedule_block(schedule, block, kernel, lanes)
-        return schedule.mod["main"]
+        return expand_calls(schedule.mod["main"])
 
 
 class Serial:

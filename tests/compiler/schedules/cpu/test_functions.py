@@ -1,0 +1,37 @@
+import numpy as np
+import pytest
+from scipy import special
+from tvm.relax import op
+
+from tests.compiler.schedules.cpu.building import BASELINE, NATIVE, build
+
+FUNCTIONS = {
+    "exp": (np.exp, 2),
+    "erf": (special.erf, 7),
+    "tanh": (np.tanh, 7),
+    "sigmoid": (special.expit, 4),
+}
+
+
+@pytest.mark.parametrize("target", [NATIVE, BASELINE], ids=["native", "baseline"])
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_accuracy_over_all_floats(name, target):
+    formula, most_ulp = FUNCTIONS[name]
+    edges = np.array([0.0, -0.0, np.inf, -np.inf, np.nan, 88.72, 88.73, -103.9], "float32")
+    x = np.concatenate([np.arange(0, 2**32, 4099, "uint32").view("float32"), edges])
+    got = build(getattr(op, name), x.shape, target=target)(x)
+    with np.errstate(all="ignore"):
+        exact = formula(x.astype("float64"))
+        want = exact.astype("float32")
+    ordinary = np.isfinite(want) & np.isfinite(x)
+    np.testing.assert_array_equal(got[~ordinary], want[~ordinary])
+    # 1 / (1 + exp(-x)) overflows to zero where its value would be a denormal number.
+    floor = np.finfo("float32").tiny if name == "sigmoid" else 0
+    error = np.abs(got[ordinary] - exact[ordinary]) - floor
+    assert (error / np.spacing(np.abs(want[ordinary]))).max() <= most_ulp
+    assert (np.signbit(got) == np.signbit(want))[ordinary].all()
+
+
+def test_gelu_fades_to_exactly_zero():
+    x = -np.geomspace(6, 1e30, 1001, dtype="float32")
+    assert not build(op.nn.gelu, x.shape)(x).any()

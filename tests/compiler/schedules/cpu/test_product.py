@@ -1,0 +1,114 @@
+import numpy as np
+import pytest
+from tvm.relax import op
+
+from tests.compiler.schedules.cpu import formulas
+from tests.compiler.schedules.cpu.building import (
+    assert_close,
+    build,
+    constant,
+    on_each_vector_width,
+    sample,
+)
+
+
+def dense(weights):
+    bias = sample(weights.shape[-1], dtype=weights.dtype)
+    return (
+        lambda x: op.nn.relu(op.matmul(x, constant(weights)) + constant(bias)),
+        lambda x: np.maximum(x.astype("float64") @ weights.astype("float64") + bias, 0),
+    )
+
+
+@on_each_vector_width
+@pytest.mark.parametrize(("rows", "depth", "columns"), [(1, 1, 1), (13, 7, 37), (271, 331, 149)])
+def test_constant_weights(target, rows, depth, columns):
+    make, formula = dense(sample(depth, columns))
+    model, x = build(make, (rows, depth), target=target), sample(rows, depth)
+    assert model.sources == {"cpu.product"}
+    assert_close(model(x), formula(x))
+
+
+@on_each_vector_width
+def test_symbolic_rows(target):
+    make, formula = dense(sample(263, 181))
+    model = build(make, ("batch", "length", 263), target=target)
+    for batch, length in [(0, 3), (2, 0), (3, 101), *((1, n) for n in range(1, 14))]:
+        x = sample(batch, length, 263)
+        assert_close(model(x), formula(x))
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_half_types_add_up_in_single_precision(dtype):
+    weights, x = sample(1031, 19, dtype=dtype), sample(7, 1031, dtype=dtype)
+    model = build(lambda x: op.matmul(x, constant(weights)), x.shape, dtype=dtype)
+    assert_close(model(x), x.astype("float64") @ weights.astype("float64"))
+
+
+@pytest.mark.parametrize(
+    ("left", "right"),
+    [((67, 131), (131, 53)), ((2, 3, 5, 7), (2, 3, 7, 17)), ((3, 1, 29), (29, 32))],
+)
+def test_two_inputs(left, right):
+    model, a, b = build(op.matmul, left, right), sample(*left), sample(*right)
+    assert model.sources == {"cpu.product"}
+    assert_close(model(a, b), a.astype("float64") @ b)
+
+
+def test_two_inputs_of_any_size():
+    model = build(op.matmul, ("b", "m", "k"), ("b", "k", "n"))
+    for b, m, k, n in [(1, 1, 1, 1), (2, 7, 5, 16), (3, 29, 31, 37), (1, 2, 0, 3), (1, 2, 3, 0)]:
+        left, right = sample(b, m, k), sample(b, k, n)
+        assert_close(model(left, right), left.astype("float64") @ right)
+
+
+def test_an_input_times_itself():
+    x = sample(11, 11)
+    assert_close(build(lambda x: op.matmul(x, x), x.shape)(x), x.astype("float64") @ x)
+
+
+def test_epilogue_with_broadcasts_and_a_residual():
+    weights = sample(19, 23)
+
+    def make(x, residual, gate):
+        product = op.matmul(x, constant(weights))
+        return op.tanh(product) * op.sigmoid(gate) + product + residual
+
+    inputs = sample(3, 5, 19), sample(3, 5, 23), sample(3, 1, 23)
+    model = build(make, *(x.shape for x in inputs))
+    product = inputs[0].astype("float64") @ weights
+    assert_close(model(*inputs), np.tanh(product) / (1 + np.exp(-inputs[2])) + product + inputs[1])
+
+
+CONVOLUTIONS = {
+    "stem": ((1, 3, 23, 19), (17, 3, 7, 7), {"strides": (2, 2), "padding": (3, 3, 3, 3)}),
+    "uneven": ((2, 5, 7, 11), (7, 5, 2, 3), {"padding": (0, 2, 1, 0), "strides": (1, 2)}),
+    "dilated": ((1, 7, 11, 13), (19, 7, 3, 3), {"dilation": (2, 3), "padding": (2, 2, 2, 2)}),
+    "grouped": ((2, 6, 5, 7), (33, 2, 3, 3), {"groups": 3, "padding": (1, 1, 1, 1)}),
+    "strided_pointwise": ((1, 13, 7, 7), (5, 13, 1, 1), {"strides": (2, 2)}),
+}
+
+
+@pytest.mark.parametrize("constant_weights", [True, False])
+@pytest.mark.parametrize("name", CONVOLUTIONS)
+def test_convolution(name, constant_weights):
+    shape, filters, options = CONVOLUTIONS[name]
+    x, weights = sample(*shape), sample(*filters)
+    model = build(
+        lambda x, w: op.nn.conv2d(x, constant(weights) if constant_weights else w, **options),
+        shape,
+        filters,
+    )
+    assert "cpu.product" in model.sources
+    assert_close(model(x, weights), formulas.conv(x, weights, **options))
+
+
+@on_each_vector_width
+def test_convolution_of_any_size(target):
+    weights, options = sample(19, 5, 3, 3), {"padding": (1, 1, 1, 1), "strides": (2, 1)}
+    model = build(
+        lambda x: op.nn.conv2d(x, constant(weights), **options), ("n", 5, "h", "w"), target=target
+    )
+    for n, h, w in [(1, 1, 1), (2, 7, 5), (0, 3, 3), (1, 31, 37)]:
+        x = sample(n, 5, h, w)
+        assert_close(model(x), formulas.conv(x, weights, **options))

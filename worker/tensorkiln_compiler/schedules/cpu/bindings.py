@@ -1,0 +1,60 @@
+"""Names for the values that an expression uses more than once."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm import tirx
+
+Expr = Any
+
+
+class Bindings:
+    def __init__(self) -> None:
+        self._bound: list[tuple[tirx.Var, Expr]] = []
+
+    def __call__(self, value: Expr) -> Expr:
+        if _is_bfloat16(value):
+            return self(value.astype("float32")).astype("bfloat16")
+        name = tirx.Var(f"t{len(self._bound)}", value.ty)
+        self._bound.append((name, value))
+        return name
+
+    def around(self, result: Expr) -> Expr:
+        for name, value in reversed(self._bound):
+            result = tirx.Let(name, value, result)
+        return result
+
+
+def legalize_bindings(body: tirx.Stmt) -> tirx.Stmt:
+    """Does for bfloat16 what TVM's own pass gets wrong beside a `Let`.
+
+    It skips the bound value, and its rounding of a stored value repeats that value's bindings.
+    """
+    narrow: list[Expr] = []
+    kinds = (tirx.Cast, lambda cast: narrow.extend(filter(_is_bfloat16, (cast, cast.value))))
+    tvm_ffi.structural_walk(body, kinds)
+
+    def legalize(let: tirx.Let) -> tirx.Let:
+        alone = tvm.IRModule({"main": tirx.PrimFunc([], tirx.Evaluate(let.value))})
+        value = tirx.transform.BF16ComputeLegalize()(alone)["main"].body.value
+        return tirx.Let(let.var, value, let.body)
+
+    def round_once(store: tirx.BufferStore) -> tirx.BufferStore:
+        if not _is_bfloat16(store.value):
+            return store
+        exact = tirx.Var("exact", "float32")
+        bits = tirx.reinterpret("uint32", exact)
+        nearest_even = (bits + ((bits >> 16) & 1) + 0x7FFF) >> 16
+        half = tirx.Select(tirx.isnan(exact), tirx.const(0x7FC0, "uint32"), nearest_even)
+        bound = legalize(tirx.Let(exact, store.value.astype("float32"), half.astype("uint16")))
+        return tirx.BufferStore(store.buffer, tirx.reinterpret("bfloat16", bound), store.indices)
+
+    callbacks = [(tirx.Let, legalize), (tirx.BufferStore, round_once)]
+    return tvm_ffi.structural_map(body, callbacks) if narrow else body
+
+
+def _is_bfloat16(value: Expr) -> bool:
+    return str(value.ty.dtype) == "bfloat16"

@@ -1,0 +1,17 @@
+"""The CPU's candidates, in order of preference. The last always works."""
+
+from tensorkiln_compiler.schedules.cpu.attention import FusedAttention
+from tensorkiln_compiler.schedules.cpu.generic import ParallelVector, Serial
+from tensorkiln_compiler.schedules.cpu.product import Product
+from tensorkiln_compiler.schedules.cpu.rows import RowWise
+from tensorkiln_compiler.schedules.cpu.window import Window
+from tensorkiln_compiler.schedules.kernel import Candidate
+
+CANDIDATES: list[Candidate] = [
+    Product(),
+    Window(),
+    RowWise(),
+    FusedAttention(),
+    ParallelVector(),
+    Serial(),
+]

@@ -1,0 +1,89 @@
+"""The elementwise blocks that follow an operator, as one expression for each output."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm import s_tir, tirx
+
+from tensorkiln_compiler import extents
+from tensorkiln_compiler.schedules.anchor import Anchor
+from tensorkiln_compiler.schedules.blocks import is_spatial
+from tensorkiln_compiler.schedules.cpu.bindings import Bindings
+from tensorkiln_compiler.schedules.cpu.code import (
+    Buffer,
+    Code,
+    Value,
+    index,
+    load,
+    shape_of,
+    unravel,
+)
+from tensorkiln_compiler.schedules.cpu.functions import expand_call
+from tensorkiln_compiler.schedules.gpu import Unsuitable
+from tensorkiln_compiler.schedules.kernel import Kernel
+
+
+class Elementwise:
+    """Evaluates a kernel's blocks at one element of `source`, whose value is already known."""
+
+    def __init__(self, kernel: Kernel, source: Buffer) -> None:
+        self._source, self._shape = source, shape_of(source)
+        self._parameters = set(kernel.buffers)
+        self._writers = {b.body.buffer: b for b in kernel.blocks if is_spatial(b)}
+
+    def evaluate(
+        self, wanted: Buffer, element: Sequence[Value], position: Value, value: Value
+    ) -> Value:
+        """`position` is the flat position of the index `element`."""
+        let = Bindings()
+        known = {self._source: let(value)}
+        here = [index(part) for part in element]
+
+        def read(buffer: Buffer, at: Sequence[Any]) -> Value:
+            is_here = self._is_here(buffer, at, here)
+            if is_here and buffer in known:
+                return known[buffer]
+            if buffer in self._writers and not buffer.same_as(self._source):
+                result = inline(self._writers[buffer], at)
+                return known.setdefault(buffer, let(result)) if is_here else result
+            if buffer not in self._parameters or buffer.same_as(self._source):
+                raise Unsuitable("an epilogue reads other elements than its own")
+            return load(buffer, position) if is_here else tirx.BufferLoad(buffer, list(at))
+
+        def inline(block: s_tir.SBlock, at: Sequence[Any]) -> Value:
+            axes = {axis.var: place for axis, place in zip(block.iter_vars, at, strict=True)}
+            callbacks = [
+                (tirx.Var, lambda var: axes.get(var, var)),
+                (tvm.ir.TensorLoad, lambda item: read(item.source, item.indices)),
+                (tvm.ir.Call, expand_call),
+            ]
+            return tvm_ffi.structural_map(block.body.value, callbacks)
+
+        return let.around(read(wanted, here))
+
+    def _is_here(self, buffer: Buffer, at: Sequence[Any], here: Sequence[Any]) -> bool:
+        return extents.same_shape(buffer.shape, self._shape) and all(
+            extents.is_one(size) or ours.same_as(theirs)
+            for size, ours, theirs in zip(self._shape, here, at, strict=True)
+        )
+
+
+class Epilogue:
+    """Stores a kernel's outputs, given its operator's result as rows along the last axis."""
+
+    def __init__(self, kernel: Kernel, anchor: Anchor) -> None:
+        self.shape = shape_of(anchor.result)
+        self._blocks = Elementwise(kernel, anchor.result)
+        self._outputs = [buffer for buffer in kernel.buffers if buffer in kernel.written]
+        if not all(extents.same_shape(output.shape, self.shape) for output in self._outputs):
+            raise Unsuitable("an output has another shape than the operator's result")
+
+    def store(self, code: Code, row: Value, column: Value, value: Value) -> None:
+        element = [*unravel(row, self.shape[:-1]), column]
+        position = row * self.shape[-1] + column
+        for output in self._outputs:
+            code.store(output, position, self._blocks.evaluate(output, element, position, value))

@@ -1,0 +1,125 @@
+"""exp, erf, tanh and sigmoid in plain arithmetic, which vectorizes where a call of libm does not.
+
+The coefficients are minimax fits of the relative error. A bound is always the first operand of
+`Max` and `Min`, which give their second if either is NaN.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm import tirx
+
+from tensorkiln_compiler.schedules.cpu.bindings import Bindings, legalize_bindings
+from tensorkiln_compiler.schedules.cpu.code import fma
+
+Expr = Any
+
+# exp(r) for |r| <= ln(2) / 2.
+_EXP = (1.0, 1.0, 0.49999994, 0.1666652, 0.041668393, 0.008368757, 0.0013814517)
+# f(x) = x P(x²) / Q(x²), up to a limit beyond which f rounds to 1.
+_ERF = (
+    3.92,
+    (1.1283792, 0.18892027, 0.051389966, 0.0035461262, 0.00022939952),
+    (1.0, 0.50075895, 0.11246666, 0.014356661, 0.0010450117, 2.3132807e-05, -1.1251837e-07),
+)
+_TANH = (
+    9.02,
+    (1.0, 0.13382687, 0.0034974574, 2.0635818e-05, 1.3384285e-08),
+    (1.0, 0.46716008, 0.02588436, 0.0003288517, 7.790247e-07),
+)
+# The first part has so few bits that its product with an exponent is exact.
+_LN2_HIGH = 355 / 512
+_LN2_LOW = math.log(2) - _LN2_HIGH
+# Adding this leaves the nearest integer in the low bits of the sum.
+_ROUNDER, _ROUNDER_BITS = 1.5 * 2**23, 0x4B400000
+_MANTISSA_BITS, _EXPONENT_BIAS = 23, 127
+
+
+def exp(x: Expr) -> Expr:
+    let = Bindings()
+    mantissa, rounded = _reduce_exp(let, let(_clamp(x, -104.0, 89.0)))
+    # Two factors, as the whole power of two may be no normal number while the result is one.
+    exponent = let(tirx.reinterpret("int32", rounded) - _ROUNDER_BITS)
+    half = let(exponent >> 1)
+    return let.around(mantissa * _power_of_two(half) * _power_of_two(exponent - half))
+
+
+def exp_of_negative(x: Expr) -> Expr:
+    """For softmax, where x <= 0. What would be a denormal number, slow to multiply, is zero."""
+    let = Bindings()
+    mantissa, rounded = _reduce_exp(let, let(tirx.Max(_number(-88.0), x)))
+    exponent = tirx.reinterpret("int32", rounded) - _ROUNDER_BITS
+    return let.around(mantissa * _power_of_two(exponent))
+
+
+def erf(x: Expr) -> Expr:
+    return _saturating(x, *_ERF)
+
+
+def tanh(x: Expr) -> Expr:
+    return _saturating(x, *_TANH)
+
+
+def sigmoid(x: Expr) -> Expr:
+    return _number(1) / (_number(1) + exp(x * _number(-1)))
+
+
+_FUNCTIONS: dict[str, Callable[[Expr], Expr]] = {
+    f"tirx.{function.__name__}": function for function in (exp, erf, tanh, sigmoid)
+}
+
+
+def expand_call(call: tvm.ir.Call) -> Expr:
+    function = _FUNCTIONS.get(getattr(call.op, "name", ""))
+    if function is None or str(call.ty.dtype) not in ("float32", "float16", "bfloat16"):
+        return call
+    return function(call.args[0].astype("float32")).astype(str(call.ty.dtype))
+
+
+def expand_calls(func: tirx.PrimFunc) -> tirx.PrimFunc:
+    # TVM widens a function's own bfloat16 buffers, and would miss their uses in bound values.
+    if any(str(buffer.dtype) == "bfloat16" for buffer in func.body.block.alloc_buffers):
+        return func
+    expanded = tvm_ffi.structural_map(func.body, (tvm.ir.Call, expand_call))
+    return func.with_body(legalize_bindings(expanded))
+
+
+def _reduce_exp(let: Bindings, x: Expr) -> tuple[Expr, Expr]:
+    """Splits exp(x) into a factor near 1 and a power of two, whose exponent is in low bits."""
+    rounded = let(fma(x, 1 / math.log(2), _ROUNDER))
+    exponent = let(rounded - _number(_ROUNDER))
+    rest = let(fma(exponent, -_LN2_LOW, fma(exponent, -_LN2_HIGH, x)))
+    return _polynomial(rest, _EXP), rounded
+
+
+def _power_of_two(exponent: Expr) -> Expr:
+    return tirx.reinterpret("float32", (exponent + _EXPONENT_BIAS) << _MANTISSA_BITS)
+
+
+def _saturating(x: Expr, limit: float, above: Sequence[float], below: Sequence[float]) -> Expr:
+    let = Bindings()
+    x = let(x)
+    square = let(tirx.Min(_number(limit * limit), x * x))
+    # Past the limit the ratio stays as it is, so the product passes 1 and is cut to exactly that.
+    ratio = _polynomial(square, above) / _polynomial(square, below)
+    return let.around(_clamp(x * ratio, -1.0, 1.0))
+
+
+def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
+    value = _number(coefficients[-1])
+    for coefficient in coefficients[-2::-1]:
+        value = fma(value, x, coefficient)
+    return value
+
+
+def _clamp(x: Expr, low: float, high: float) -> Expr:
+    return tirx.Min(_number(high), tirx.Max(_number(low), x))
+
+
+def _number(value: float) -> Expr:
+    return tirx.FloatImm("float32", value)

@@ -1,0 +1,103 @@
+"""Norms and softmax. A row is read from memory once; the later passes find it in the cache."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+
+from tvm import tirx
+
+from tensorkiln.hardware import Target
+from tensorkiln_compiler import extents
+from tensorkiln_compiler.extents import Extent
+from tensorkiln_compiler.operators import Normalize, Softmax
+from tensorkiln_compiler.schedules.anchor import find_anchor
+from tensorkiln_compiler.schedules.cpu.code import Buffer, Code, Value, index, load, load_wide
+from tensorkiln_compiler.schedules.cpu.epilogue import Epilogue
+from tensorkiln_compiler.schedules.cpu.functions import exp_of_negative
+from tensorkiln_compiler.schedules.cpu.machine import Machine
+from tensorkiln_compiler.schedules.kernel import Kernel, Settings
+
+Element = Callable[[Value], Value]
+"""The value at a column."""
+
+
+class RowWise:
+    source = "cpu.rows"
+
+    def space(self, kernel: Kernel, target: Target) -> Sequence[Settings]:
+        anchor = find_anchor(kernel)
+        if anchor is None or not isinstance(anchor.operator, Normalize | Softmax):
+            return []
+        # Several vectors at a time hide the latency of each addition.
+        short = kernel.size(anchor.result.shape[-1]) < 8 * Machine.of(target).lanes
+        return [{"vectors": count} for count in ((1, 2) if short else (4, 2))]
+
+    def apply(self, kernel: Kernel, target: Target, settings: Settings) -> tirx.PrimFunc:
+        anchor, machine, code = find_anchor(kernel), Machine.of(target), Code()
+        assert anchor is not None
+        epilogue, (source,) = Epilogue(kernel, anchor), anchor.operands("first")[:1]
+        *outer, length = epilogue.shape
+        width = settings["vectors"] * machine.lanes
+        parallel = machine.is_worth_threads(kernel.flops)
+        with code.loop(extents.product(outer), parallel=parallel) as row:
+
+            def element(column: Value) -> Value:
+                return load_wide(source, row * length + column)
+
+            if isinstance(anchor.operator, Normalize):
+                result = _normalize(code, anchor.operator, length, width, element)
+            else:
+                result = _softmax(code, length, width, element)
+            for column, _ in code.strips(length, width):
+                epilogue.store(code, row, column, result(column))
+        return code.finish(kernel.func)
+
+
+def reduce_row(
+    code: Code, length: Extent, width: int, element: Element, combine: Value, start: float
+) -> Value:
+    partial = code.local(width)
+    code.fill(partial, width, start)
+    for column, lane in code.strips(length, width):
+        code.store(partial, lane, combine(load(partial, lane), element(column)))
+    return code.fold_lanes(partial, width, combine)
+
+
+def exponentiate(
+    code: Code, weights: Buffer, start: Value, length: Extent, width: int, score: Element
+) -> Value:
+    """Stores a row's softmax weights before their division, and returns their sum."""
+
+    def stored(value: Element) -> Element:
+        def element(column: Value) -> Value:
+            code.store(weights, start + column, value(column))
+            return load(weights, start + column)
+
+        return element
+
+    peak = reduce_row(code, length, width, stored(score), tirx.Max, -math.inf)
+    weight = stored(lambda column: exp_of_negative(load(weights, start + column) - peak))
+    return reduce_row(code, length, width, weight, operator.add, 0)
+
+
+def _normalize(code: Code, norm: Normalize, length: Extent, width: int, value: Element) -> Element:
+    def mean_of(element: Element) -> Value:
+        total = reduce_row(code, length, width, element, operator.add, 0)
+        return code.keep(total / index(length).astype("float32"))
+
+    mean = mean_of(value) if norm.centred else None
+
+    def deviation(column: Value) -> Value:
+        return value(column) if mean is None else value(column) - mean
+
+    variance = mean_of(lambda column: deviation(column) * deviation(column))
+    scale = code.keep(tirx.rsqrt(variance + norm.epsilon))
+    return lambda column: deviation(column) * scale
+
+
+def _softmax(code: Code, length: Extent, width: int, value: Element) -> Element:
+    weights = code.workspace(length)
+    scale = code.keep(1.0 / exponentiate(code, weights, 0, length, width, value))
+    return lambda column: load(weights, column) * scale

@@ -1,0 +1,154 @@
+"""The micro-kernel of every product: a few rows times one panel of columns, summed in registers.
+
+A panel is `[depth, width]`, so the loop over the depth reads it as one stream. Rows are read
+where they lie and broadcast. The whole depth is summed at once, with no blocking along it: a step
+of 12 multiply-adds needs 88 bytes, which the second-level cache delivers with time to spare, and
+each result is then finished, bias and activation included, while it is still in the first.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from tensorkiln_compiler import extents
+from tensorkiln_compiler.extents import Extent
+from tensorkiln_compiler.schedules.cpu.code import (
+    Buffer,
+    Code,
+    Value,
+    fma,
+    least,
+    load,
+    load_wide,
+    quotient,
+    remainder,
+)
+from tensorkiln_compiler.schedules.cpu.machine import Machine
+
+LINE_BYTES = 64
+# Two multiply-add units with a latency of four cycles are kept busy by this many sums.
+_SUMS_IN_FLIGHT = 8
+_UNROLL = 4
+
+
+@dataclass(frozen=True)
+class Rows:
+    """The left operand. A row is `runs` runs of `depth` adjacent values."""
+
+    buffer: Buffer
+    count: Extent
+    depth: Extent
+    start: Callable[[Value], Value]
+    runs: int = 1
+    run_start: Callable[[Value], Value] = lambda run: 0
+
+
+@dataclass(frozen=True)
+class Panel:
+    buffer: Buffer
+    start: Value
+    upcoming: Value = None
+    """Where to prefetch a cache line for every few steps, if anywhere."""
+
+
+@dataclass(frozen=True)
+class Tile:
+    height: int
+    width: int
+    lanes: int
+
+    def multiply(self, code: Code, rows: Rows, first: Value, panel: Panel) -> tuple[Buffer, Value]:
+        """The sums for the rows from `first` on, as `[height, width]`, and how many rows exist."""
+        sums = code.local(self.height * self.width, self.sum_type)
+        count = code.keep(least(rows.count - first, self.height))
+        heights = self._heights(rows.count)
+
+        def emit(choice: int) -> None:
+            if choice == len(heights) - 1:
+                return self._sum(code, heights[choice], rows, first, panel, sums)
+            with code.when(count > heights[choice + 1]):
+                self._sum(code, heights[choice], rows, first, panel, sums)
+            with code.otherwise():
+                emit(choice + 1)
+
+        emit(0)
+        return sums, heights[0] if len(heights) == 1 and extents.is_static(rows.count) else count
+
+    @property
+    def sum_type(self) -> str:
+        return "float32"
+
+    def prefetched(self, rows: Rows, weights: Buffer) -> Extent:
+        """How far one tile moves `Panel.upcoming` on."""
+        return rows.runs * quotient(rows.depth, _UNROLL) * _line(weights)
+
+    def _heights(self, count: Extent) -> list[int]:
+        if extents.is_static(count):
+            return [h for h in dict.fromkeys([min(count, self.height), count % self.height]) if h]
+        # A last tile repeats its last row, up to the next of these.
+        shorter = [_SUMS_IN_FLIGHT * self.lanes // self.width, 1]
+        return [self.height, *(height for height in shorter if height < self.height)]
+
+    def _sum(
+        self, code: Code, height: int, rows: Rows, first: Value, panel: Panel, result: Buffer
+    ) -> None:
+        vectors = height * self.width // self.lanes
+        sums, starts = code.local(height * self.width, self.sum_type), code.local(height, "int64")
+        with code.unrolled(height) as row:
+            exact = extents.is_static(rows.count)
+            own = first + row if exact else least(first + row, rows.count - 1)
+            code.store(starts, row, rows.start(own))
+        with code.unrolled(vectors) as vector, code.lanes(self.lanes) as lane:
+            code.store(sums, vector * self.lanes + lane, 0)
+        with code.loop(rows.runs) as run:
+            offset = code.keep(rows.run_start(run))
+
+            def step(k: Value) -> None:
+                source = panel.start + (run * rows.depth + k) * self.width
+                with code.unrolled(height) as row, code.unrolled(vectors // height) as vector:
+                    left = load(starts, row) + offset + k
+                    column = vector * self.lanes
+                    target = row * self.width + column
+                    self._add(code, sums, target, rows.buffer, left, panel.buffer, source + column)
+
+            whole, rest = quotient(rows.depth, _UNROLL), remainder(rows.depth, _UNROLL)
+            with code.loop(whole) as group:
+                if panel.upcoming is not None:
+                    lines = run * whole + group
+                    code.prefetch(panel.buffer, panel.upcoming + lines * _line(panel.buffer))
+                with code.unrolled(_UNROLL) as k:
+                    step(group * _UNROLL + k)
+            if not extents.equal(rest, 0):
+                with code.loop(rest) as k:
+                    step(whole * _UNROLL + k)
+        with code.unrolled(vectors) as vector, code.lanes(self.lanes) as lane:
+            code.store(result, vector * self.lanes + lane, load(sums, vector * self.lanes + lane))
+
+    def _add(
+        self, code: Code, sums: Buffer, at: Value, left: Buffer, i: Value, right: Buffer, j: Value
+    ) -> None:
+        """Adds `left[i]` times the vector at `right[j]` to the vector at `sums[at]`."""
+        with code.lanes(self.lanes) as lane:
+            total = fma(load_wide(left, i), load_wide(right, j + lane), load(sums, at + lane))
+            code.store(sums, at + lane, total)
+
+
+def tile_heights(machine: Machine, width: int, rows: int) -> list[int]:
+    """The heights worth trying for this many rows, the likeliest first."""
+    vectors, most = width // machine.lanes, machine.most_rows(width)
+
+    def cycles(height: int) -> float:
+        whole, rest = divmod(rows, height)
+        # The constant is for what each tile costs besides, such as reading the panel again.
+        each = [max(h * vectors, _SUMS_IN_FLIGHT) + 0.5 for h in (height, rest)]
+        return whole * each[0] + (each[1] if rest else 0)
+
+    heights = {min(height, max(rows, 1)) for height in range(max(1, most - 2), most + 1)}
+    return sorted(heights, key=lambda height: (cycles(height), -height))
+
+
+def _line(buffer: Buffer) -> int:
+    return int(LINE_BYTES // np.dtype(str(buffer.dtype)).itemsize)
