@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -29,6 +29,8 @@ class Traits:
     index_limits: dict[str, int] = field(default_factory=dict)
     # For a symbol that takes only every nth size, n and the remainder.
     strides: dict[str, tuple[int, int]] = field(default_factory=dict)
+    # For a symbol that follows from the others, its size given theirs.
+    derived: dict[str, Callable[[Mapping[str, int]], int]] = field(default_factory=dict)
     # Values that the file itself suggests for an input.
     examples: dict[str, np.ndarray] = field(default_factory=dict)
     float_types: set[str] = field(default_factory=set)
@@ -37,6 +39,10 @@ class Traits:
     quantized: bool = False
     random: bool = False
 
+    def complete(self, sizes: Mapping[str, int]) -> dict[str, int]:
+        """The sizes, with each derived symbol set to what the others make it."""
+        return {**sizes, **{name: derive(sizes) for name, derive in self.derived.items()}}
+
 
 @dataclass
 class Trace:
@@ -44,7 +50,7 @@ class Trace:
 
     module: tvm.IRModule
     nodes: list[str]
-    reference: Reference
+    references: list[Reference]
 
 
 @dataclass
@@ -66,7 +72,8 @@ class ImportedModel:
     second_opinions: list[Reference] = field(default_factory=list)
     # Set when `module` holds kernels that are already bound to GPU threads.
     convert_for_cpu: Callable[[], tvm.IRModule] | None = None
-    trace: Callable[[], Trace] | None = None
+    # Converts again for finding a fault; the argument says whether for a CPU.
+    trace: Callable[[bool], Trace] | None = None
 
     def module_for_cpu(self) -> tvm.IRModule:
         """The same graph, fit to be built for a CPU whatever the request's target is."""

@@ -3,30 +3,17 @@
 from __future__ import annotations
 
 import re
-import zipfile
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Literal
 
 import ml_dtypes  # noqa: F401  (teaches NumPy the name "bfloat16")
 import numpy as np
 
-from tensorkiln.problem import KilnError
 from tensorkiln.report import Signature, TensorInfo
-from tensorkiln_compiler.frontends.limits import Guard
 from tensorkiln_compiler.frontends.model import ImportedModel, Traits
+from tensorkiln_compiler.frontends.samples import Sample, given_sample
 from tensorkiln_compiler.request import Request
 
-_SAVE = "Save one array for each input with numpy.savez(path, name=array, ...)."
 _LENGTHS = re.compile(r"(^|[_.])(seq)?len(s|gths?)?($|[_.])")
-
-
-@dataclass
-class Sample:
-    arrays: list[np.ndarray]
-    dims: dict[str, int]
-    origin: Literal["given", "seeded"]
 
 
 def typical_inputs(
@@ -41,69 +28,6 @@ def typical_inputs(
 
 def typical_sizes(signature: Signature) -> dict[str, int]:
     return {name: sizes.typical or 1 for name, sizes in signature.dims.items()}
-
-
-def given_sample(signature: Signature, request: Request) -> Sample | None:
-    """Reads an .npz file, by name or else in order, and checks it against the signature."""
-    if request.inputs is None:
-        return None
-    stored = _read_arrays(request.inputs, Guard(request.limits))
-    names = [tensor.name for tensor in signature.inputs]
-    if not set(names) <= set(stored):
-        misplaced = any(key in names and key != at for key, at in zip(stored, names, strict=False))
-        if len(stored) != len(names) or misplaced:
-            raise KilnError(
-                "inputs_mismatch",
-                f"The sample inputs are {list(stored)}, but the model takes {names}.",
-                _SAVE,
-            )
-        stored = dict(zip(names, stored.values(), strict=True))
-    dims: dict[str, int] = {}
-    arrays = [_fit(stored[tensor.name], tensor, dims) for tensor in signature.inputs]
-    for name, size in dims.items():
-        allowed = signature.dims[name]
-        if size < (allowed.min or 0) or size > (allowed.max or size):
-            raise KilnError(
-                "inputs_mismatch",
-                f"The sample inputs have {name} = {size}, outside its range of "
-                f"{allowed.min or 0} to {allowed.max or 'any size'}.",
-                "Give inputs within the range, or widen it in the spec's `dims`.",
-            )
-    return Sample(arrays, dims, "given")
-
-
-def _read_arrays(path: Path, guard: Guard) -> dict[str, np.ndarray]:
-    try:
-        with zipfile.ZipFile(path) as archive:
-            guard.check_unpacked(sum(member.file_size for member in archive.infolist()))
-        with np.load(path, allow_pickle=False) as stored:
-            return {name: np.asarray(stored[name]) for name in stored.files}
-    except (OSError, ValueError, EOFError, MemoryError, zipfile.BadZipFile) as error:
-        detail = f"The sample inputs are not an .npz file of numeric arrays: {error}."
-        raise KilnError("inputs_unreadable", detail, _SAVE) from error
-
-
-def _fit(array: np.ndarray, tensor: TensorInfo, dims: dict[str, int]) -> np.ndarray:
-    shape = tensor.shape or []
-    fits = array.ndim == len(shape) and all(
-        size == (dims.setdefault(want, size) if isinstance(want, str) else want)
-        for size, want in zip(array.shape, shape, strict=True)
-    )
-    if tensor.dtype == "bfloat16" and array.dtype == np.dtype("V2"):
-        array = array.view(tensor.dtype)  # An .npz file cannot name this type.
-    if fits and array.dtype.kind in "biuf" and array.dtype != tensor.dtype:
-        converted = array.astype(tensor.dtype)
-        if "float" in tensor.dtype or np.array_equal(converted, array):
-            array = converted
-    if not fits or array.dtype != tensor.dtype:
-        bound = "".join(f", with {name} = {dims[name]}" for name in dims if name in shape)
-        raise KilnError(
-            "inputs_mismatch",
-            f"The sample for {tensor.name!r} is {array.dtype}{list(array.shape)}, but the model "
-            f"takes {tensor.dtype}{shape}{bound}.",
-            "Give an array of that type and shape.",
-        )
-    return np.asarray(array, order="C")
 
 
 def other_sizes(model: ImportedModel, first: Mapping[str, int]) -> Iterator[dict[str, int]]:
@@ -127,11 +51,13 @@ def other_sizes(model: ImportedModel, first: Mapping[str, int]) -> Iterator[dict
             name: _allowed(model, name, propose(first[name], place % 4), first[name])
             for place, name in enumerate(names)
         }
+        sizes = model.traits.complete(sizes)
         if sizes not in seen:
             seen.append(sizes)
             yield sizes
     for name in names[:8]:
-        sizes = {**first, name: _allowed(model, name, first[name] * 2, first[name])}
+        doubled = _allowed(model, name, first[name] * 2, first[name])
+        sizes = model.traits.complete({**first, name: doubled})
         if sizes not in seen:
             yield sizes
 

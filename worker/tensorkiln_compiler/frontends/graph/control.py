@@ -1,0 +1,242 @@
+"""Branches and loops that are decided at run time."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import reduce
+
+import numpy as np
+import tvm
+from tvm import relax
+
+from tensorkiln_compiler.frontends.graph import dims
+from tensorkiln_compiler.frontends.graph.builder import conform, current, shape_expr, tensor_type
+from tensorkiln_compiler.frontends.graph.dims import Dim, Symbol
+from tensorkiln_compiler.frontends.graph.movement import (
+    concat,
+    flatten,
+    narrow,
+    reshape,
+    squeeze,
+    stack,
+)
+from tensorkiln_compiler.frontends.graph.value import Unsupported, Value, constant
+
+# A loop of at most this many known steps is written out, so that its steps can be fused.
+UNROLL_LIMIT = 8
+
+Branch = Callable[[], Sequence[Value]]
+# From the step's number and the state: whether to go on, the next state, and the step's outputs.
+Body = Callable[[Dim, list[Value]], tuple[Value, list[Value], list[Value]]]
+
+
+@dataclass
+class _Pattern:
+    """The type of a tensor; None stands for a size that is found only at run time."""
+
+    shape: list[Dim | None]
+    dtype: str
+
+    @classmethod
+    def of(cls, value: Value) -> _Pattern:
+        return cls(list(value.shape), value.dtype)
+
+    def joined(self, value: Value, visible: set[Symbol]) -> _Pattern:
+        if (len(self.shape), self.dtype) != (value.rank, value.dtype):
+            raise Unsupported("gives a tensor whose rank or type depends on the path taken")
+        shape = [
+            size if size == other and dims.symbols_in(other) <= visible else None
+            for size, other in zip(self.shape, value.shape, strict=True)
+        ]
+        return _Pattern(shape, self.dtype)
+
+    def fresh_shape(self) -> list[Dim]:
+        return [current().symbol("n").size if size is None else size for size in self.shape]
+
+    def parameter(self) -> Value:
+        shape = self.fresh_shape()
+        return Value(tuple(shape), self.dtype, expr=relax.Var("x", tensor_type(shape, self.dtype)))
+
+    def loose_type(self) -> relax.TensorType:
+        return relax.TensorType(dtype=self.dtype, ndim=len(self.shape))
+
+
+def _unpack(result: relax.Expr, patterns: Sequence[_Pattern]) -> list[Value]:
+    graph = current()
+    results = graph.bind(result)
+    values = []
+    for index, pattern in enumerate(patterns):
+        shape = pattern.fresh_shape()
+        field = graph.bind(relax.TupleGetItem(results, index))
+        values.append(
+            graph.wrap(graph.blocks.match_cast(field, tensor_type(shape, pattern.dtype)), shape)
+        )
+    return values
+
+
+def _pack(values: Sequence[Value]) -> relax.Expr:
+    graph = current()
+    return graph.bind(relax.Tuple([graph.expr(value) for value in values]))
+
+
+def _choose(
+    condition: Value, yes: Callable[[], relax.Expr], no: Callable[[], relax.Expr]
+) -> relax.Expr:
+    graph = current()
+    flag = reshape(condition.to("bool"), [])
+    if flag.scalar is not None:
+        return yes() if flag.scalar else no()
+    # A condition on sizes is decided on the host, with no wait for the device.
+    test = graph.expr(flag) if flag.data is None else dims.to_tvm(flag.data.item()) > 0
+    return graph.bind(relax.If(test, graph.scope([], yes), graph.scope([], no)))
+
+
+def branch(condition: Value, yes: Branch, no: Branch) -> list[Value]:
+    if condition.scalar is not None:
+        return list(yes() if condition.scalar else no())
+    visible = set(current().visible)
+    seen: list[Sequence[Value]] = []
+
+    def take(path: Branch) -> relax.Expr:
+        seen.append(path())
+        if not all(isinstance(value, Value) for value in seen[-1]):
+            raise Unsupported("gives a sequence from a branch that is chosen at run time")
+        return _pack(seen[-1])
+
+    result = _choose(condition, lambda: take(yes), lambda: take(no))
+    return _unpack(result, [_Pattern.of(a).joined(b, visible) for a, b in zip(*seen, strict=True)])
+
+
+def loop(
+    steps: Dim | None, go: Value, state: list[Value], body: Body
+) -> tuple[list[Value], list[Value]]:
+    """Runs `body` at most `steps` times while it says to go on.
+
+    Gives the last state, and each of the steps' outputs stacked along a new first axis.
+    """
+    has_sequence = not all(isinstance(value, Value) for value in state)
+    if isinstance(steps, int) and 0 < steps <= (1024 if has_sequence else UNROLL_LIMIT):
+        going, carried, outputs = go, state, []
+        while going.scalar and len(outputs) < steps:
+            going, carried, produced = body(len(outputs), carried)
+            outputs.append(produced)
+        if outputs and (len(outputs) == steps or going.scalar is not None):
+            return carried, [stack(column, 0) for column in zip(*outputs, strict=True)]
+    if has_sequence:
+        raise Unsupported("carries a sequence through a loop whose length is not a constant")
+    return _Loop(go, state, body).run(dims.LARGEST if steps is None else steps)
+
+
+def scan(
+    state: list[Value], lines: Sequence[Value], body: Callable[..., list[Value]]
+) -> tuple[list[Value], list[Value]]:
+    """Calls `body` with the state and one slice of each line; it gives the state, then outputs."""
+    steps = reduce(current().unify, [line.shape[0] for line in lines])
+    lines = [conform(line, [steps, *line.shape[1:]]) for line in lines]
+
+    def step(number: Dim, carried: list[Value]) -> tuple[Value, list[Value], list[Value]]:
+        results = body(*carried, *[squeeze(narrow(line, 0, number, 1), 0) for line in lines])
+        return constant(True), results[: len(state)], results[len(state) :]
+
+    return loop(steps, constant(True), state, step)
+
+
+class _Loop:
+    """Relax has no loop, so a function calls itself.
+
+    It runs the first half of its steps and then the second. The stack stays shallow, and joining
+    the outputs copies each a logarithmic number of times, not once for every later step.
+    """
+
+    def __init__(self, go: Value, state: list[Value], body: Body) -> None:
+        self.graph = current()
+        self.symbols = sorted(self.graph.visible, key=lambda symbol: symbol.order)
+        self.initial = [reshape(go.to("bool"), []), *state]
+        self.carried = [_Pattern.of(value) for value in self.initial]
+        while not self._write_step(body):
+            pass
+        self.results = [*self.carried, *[_Pattern([None], out.dtype) for out in self.outputs]]
+
+    def _sizes(self, *first: Dim) -> relax.ShapeExpr:
+        return shape_expr([*first, *[symbol.size for symbol in self.symbols]])
+
+    def _write_step(self, body: Body) -> bool:
+        """False if a size of the state turned out to change, so that it must be tried again."""
+        graph, outer = self.graph, set(self.symbols)
+        number = graph.symbol("step").size
+        state = [pattern.parameter() for pattern in self.carried]
+        params = [relax.Var("sizes", relax.ShapeType(self._sizes(number).values))]
+        params += [value.expr for value in state]
+        before = self.carried
+
+        def write() -> relax.Expr:
+            go, after, self.outputs = body(number, state[1:])
+            self.always_goes = bool(go.scalar and self.initial[0].scalar)
+            after = [reshape(go.to("bool"), []), *after]
+            self.carried = [p.joined(value, outer) for p, value in zip(before, after, strict=True)]
+            if any(dims.symbols_in(size) - outer for out in self.outputs for size in out.shape):
+                raise Unsupported("stacks outputs whose sizes depend on the step")
+            return _pack([*after, *map(flatten, self.outputs)])
+
+        block = graph.scope(params, write)
+        graph.visible = outer
+        if self.carried != before:
+            return False
+        step = graph.function(params, block)
+        self.captured = list(relax.analysis.free_vars(step))
+        step = relax.Function([*params, *self.captured], step.body, step.ret_ty)
+        self.step = graph.blocks.add_func(relax.utils.copy_with_new_vars(step), "loop_step")
+        return True
+
+    def _call(
+        self, function: tvm.ir.GlobalVar, sizes: list[Dim], state: Sequence[Value]
+    ) -> relax.Expr:
+        arguments = [self._sizes(*sizes), *map(self.graph.expr, state), *self.captured]
+        return self.graph.bind(relax.Call(function, arguments))
+
+    def _write_driver(self) -> tvm.ir.GlobalVar:
+        graph = self.graph
+        start, count = graph.symbol("start").size, graph.symbol("count").size
+        state = [pattern.parameter() for pattern in self.carried]
+        params = [relax.Var("sizes", relax.ShapeType(self._sizes(start, count).values))]
+        params += [*[value.expr for value in state], *self.captured]
+        returns = relax.TupleType([pattern.loose_type() for pattern in self.results])
+        name = graph.blocks.get_unique_name("loop")
+        driver = graph.blocks.add_func(
+            relax.Function.create_empty(params, returns).with_attr("name", name), name
+        )
+
+        def stop() -> relax.Expr:
+            return _pack([*state, *[constant(np.empty(0, out.dtype)) for out in self.outputs]])
+
+        def halve() -> relax.Expr:
+            half, kept = count // 2, len(state)
+            first = _unpack(self._call(driver, [start, half], state), self.results)
+            rest = self._call(driver, [start + half, count - half], first[:kept])
+            second = _unpack(rest, self.results)
+            joined = [concat(pair, 0) for pair in zip(first[kept:], second[kept:], strict=True)]
+            return _pack([*second[:kept], *joined])
+
+        def go() -> relax.Expr:
+            return _choose(
+                constant(count) > 1, halve, lambda: self._call(self.step, [start], state)
+            )
+
+        def check() -> relax.Expr:
+            return go() if self.always_goes else _choose(state[0], go, stop)
+
+        block = graph.scope(params, lambda: _choose(constant(count) > 0, check, stop))
+        graph.visible = set(self.symbols)
+        function = relax.Function(params, graph.function(params, block).body, returns)
+        graph.blocks.update_func(driver, relax.utils.copy_with_new_vars(function))
+        return driver
+
+    def run(self, steps: Dim) -> tuple[list[Value], list[Value]]:
+        results = _unpack(self._call(self._write_driver(), [0, steps], self.initial), self.results)
+        kept = len(self.initial)
+        stacked = []
+        for flat, output in zip(results[kept:], self.outputs, strict=True):
+            taken = steps if self.always_goes else flat.size // dims.maximum(output.size, 1)
+            stacked.append(reshape(conform(flat, [taken * output.size]), [taken, *output.shape]))
+        return results[1:kept], stacked

@@ -1,0 +1,239 @@
+"""Reading and writing at indices that are themselves tensors.
+
+A negative index counts from the end. One that is out of range at run time is clamped when
+reading and skipped when writing: a kernel cannot raise, and must not touch foreign memory.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from tvm import relax, tirx
+
+from tensorkiln_compiler.frontends.graph import dims, program
+from tensorkiln_compiler.frontends.graph.builder import compute, current, emit, may_fold
+from tensorkiln_compiler.frontends.graph.dims import Dim
+from tensorkiln_compiler.frontends.graph.elementwise import broadcast_shape, clip, unary, where
+from tensorkiln_compiler.frontends.graph.movement import (
+    expand,
+    flatten,
+    fold,
+    full,
+    iota,
+    move_axis,
+    narrow,
+    permute,
+    positions,
+    replaced,
+    reshape,
+    select,
+    unsqueeze,
+)
+from tensorkiln_compiler.frontends.graph.program import Array, Program
+from tensorkiln_compiler.frontends.graph.value import Invalid, Value, constant
+
+_COMBINE: dict[str, Callable[[Any, Any], Any]] = {
+    "set": lambda old, new: new,
+    "add": lambda old, new: old + new,
+    "mul": lambda old, new: old * new,
+    "max": tirx.max,
+    "min": tirx.min,
+}
+
+
+def from_start(indices: Value, size: Dim, strict: bool = True) -> Value:
+    current().note_index(indices, size)
+    if strict and indices.is_constant and isinstance(size, int):
+        numbers = indices.array()
+        if numbers.size and not -size <= numbers.min() <= numbers.max() < size:
+            raise Invalid(f"an index is out of range for a size of {size}")
+    indices = indices.to("int64")
+    return where(indices < 0, indices + size, indices)
+
+
+def _readable(indices: Value, size: Dim) -> Value:
+    return clip(from_start(indices, size), 0, dims.maximum(size - 1, 0))
+
+
+def take(x: Value, indices: Value, axis: int) -> Value:
+    axis = x.axis(axis)
+    shape = replaced(x.shape, axis, *indices.shape)
+    if indices.size == 1 and indices.data is not None:
+        index = indices.data.item()
+        return reshape(select(x, axis, index), shape)
+    indices = from_start(indices, x.shape[axis])
+    if indices.is_constant and may_fold(shape, x):
+        return fold(x, lambda data: np.take(data, indices.array(), axis, mode="clip"))
+    result = emit(relax.op.take, x, indices, axis, mode="clip")
+    result.sources = x.sources
+    return result
+
+
+def gather(x: Value, indices: Value, axis: int) -> Value:
+    """One element for each index; along the other axes, the index's own position."""
+    axis = x.axis(axis)
+    if x.rank != indices.rank:
+        raise Invalid(f"{x} and its indices {indices} differ in rank")
+    if x.rank <= 1:
+        return take(flatten(x), indices, 0)
+    result = compute(
+        "gather",
+        indices.shape,
+        lambda i, data, at: data(*replaced(i, axis, at(*i))),
+        x,
+        _readable(indices, x.shape[axis]),
+    )
+    result.sources = x.sources
+    return result
+
+
+def _flat_indices(x: Value, indices: Sequence[Value], reading: bool) -> Value:
+    """Indices into the first axes as indices into their product; -1 marks one to skip."""
+    flat, valid = constant(0, "int64"), constant(True)
+    for index, size in zip(indices, x.shape, strict=False):
+        index = _readable(index, size) if reading else from_start(index, size)
+        flat = flat * size + index
+        if not reading:
+            valid = valid & (index >= 0) & (index < size)
+    flat = where(valid, flat, -1)
+    return Value(flat.shape, flat.dtype, flat.data, flat.expr)
+
+
+def take_points(x: Value, indices: Sequence[Value]) -> Value:
+    """`x[i, j, ...]` for indices that broadcast together."""
+    if len(indices) == 1:
+        return take(x, indices[0], 0)
+    return take(flatten(x, 0, len(indices)), _flat_indices(x, indices, True), 0)
+
+
+def _write_rows(p: Program, combine: str, x: Array, at: Array, new: Array, out: Array) -> None:
+    """Lines that cannot collide run in parallel; a line's updates run in order."""
+    outer, size, inner = x.shape
+    with p.each(outer * size * inner) as n:
+        place = (n // inner // size, n // inner % size, n % inner)
+        out[place] = x[place]
+    with p.each(outer * inner) as n, p.serial(new.shape[1]) as k:
+        a, b = n // inner, n % inner
+        target = at[a, k, b % at.shape[2]]
+        with p.when(tirx.all(target >= 0, target < size)):
+            out[a, target, b] = _COMBINE[combine](out[a, target, b], new[a, k, b])
+
+
+def _scatter(x: Value, at: Value, new: Value, combine: str) -> Value:
+    """Along the middle of three axes. `at` may have a last size of one."""
+    if 0 in new.shape:
+        return x
+    if combine == "mean":
+        counts = _scatter(full(x.shape, 1, x.dtype), at, full(new.shape, 1, x.dtype), "add")
+        return _scatter(x, at, new, "add") / counts
+    if x.dtype in ("bool", "bfloat16"):
+        wide = "int32" if x.dtype == "bool" else "float32"
+        return _scatter(x.to(wide), at, new.to(wide), combine).to(x.dtype)
+    if combine == "set" and at.is_constant and may_fold([at.shape[0], x.shape[1], at.shape[2]]):
+        # Known places turn the write into a read, which fuses with its neighbours.
+        source = np.full((at.shape[0], x.shape[1], at.shape[2]), -1)  # type: ignore[arg-type]
+        np.put_along_axis(source, at.array(), np.arange(at.shape[1])[:, None], 1)  # type: ignore[arg-type]
+        chosen = constant(np.maximum(source, 0))
+        moved = take(new, flatten(chosen), 1) if at.shape[::2] == (1, 1) else gather(new, chosen, 1)
+        return where(constant(source >= 0), moved, x)
+    return program.run(
+        f"scatter_{combine}",
+        lambda p, *arrays: _write_rows(p, combine, *arrays),
+        [x, at, new],
+        [(x.shape, x.dtype)],
+    )[0]
+
+
+def scatter(x: Value, indices: Value, updates: Value, axis: int, combine: str = "set") -> Value:
+    """The inverse of `gather`. `combine` is set, add, mul, max, min or mean."""
+    axis = x.axis(axis)
+    for other, size in enumerate(indices.shape):
+        updates = narrow(updates, other, 0, size)
+    if replaced(x.shape, axis) != replaced(indices.shape, axis):
+        places = [indices if a == axis else positions(indices, a) for a in range(x.rank)]
+        return put_points(x, places, updates, combine)
+
+    def three_axes(value: Value) -> Value:
+        before, after = value.shape[:axis], value.shape[axis + 1 :]
+        return reshape(
+            value,
+            [dims.product(before), dims.product(value.shape[axis : axis + 1]), dims.product(after)],
+        )
+
+    at = from_start(indices, x.shape[axis] if x.rank else 1)
+    return reshape(_scatter(three_axes(x), three_axes(at), three_axes(updates), combine), x.shape)
+
+
+def put_points(x: Value, indices: Sequence[Value], updates: Value, combine: str = "set") -> Value:
+    """`x[i, j, ...] = updates`."""
+    points, rest = broadcast_shape([index.shape for index in indices]), x.shape[len(indices) :]
+    count, inner = dims.product(points), dims.product(rest)
+    while updates.rank > len(points) + len(rest):
+        updates = select(updates, 0, 0)
+    result = _scatter(
+        reshape(x, [1, dims.product(x.shape[: len(indices)]), inner]),
+        reshape(expand(_flat_indices(x, indices, False), points), [1, count, 1]),
+        reshape(expand(updates, [*points, *rest]), [1, count, inner]),
+        combine,
+    )
+    return reshape(result, x.shape)
+
+
+def put_slice(x: Value, part: Value, axis: int, start: Dim, step: int = 1) -> Value:
+    """`x` with `part` in the place of a slice."""
+    axis = x.axis(axis)
+    if part.shape == x.shape or part.shape[axis] == 0:
+        return part if part.shape == x.shape else x
+
+    def element(i: list[Any], old: Any, new: Any, first: Any) -> tirx.Expr:
+        offset = i[axis] - first
+        inside = tirx.all(offset >= 0, offset % step == 0, offset // step < new.shape[axis])
+        return tirx.if_then_else(inside, new(*replaced(i, axis, offset // step)), old(*i))
+
+    return compute("put_slice", x.shape, element, x, part, start)
+
+
+def subscript(x: Value, indices: Sequence[Value | None]) -> Value:
+    """NumPy's advanced indexing; None keeps an axis."""
+    axes = [axis for axis, index in enumerate(indices) if index is not None]
+    given = [index for index in indices if index is not None]
+    if len(axes) == 1:
+        return take(x, given[0], axes[0])
+    result = take_points(permute(x, _first(axes, x.rank)), given)
+    return permute(result, _placement(axes, max(index.rank for index in given), result.rank))
+
+
+def assign(x: Value, indices: Sequence[Value | None], updates: Value, combine: str) -> Value:
+    """`x[indices] = updates`, with indices as for `subscript`."""
+    axes = [axis for axis, index in enumerate(indices) if index is not None]
+    given = [index for index in indices if index is not None]
+    points = max(index.rank for index in given)
+    rank = x.rank - len(axes) + points
+    updates = reshape(updates, ([1] * rank + list(updates.shape))[-rank:] if rank else [])
+    updates = permute(updates, np.argsort(_placement(axes, points, rank)).tolist())
+    order = _first(axes, x.rank)
+    return permute(
+        put_points(permute(x, order), given, updates, combine), np.argsort(order).tolist()
+    )
+
+
+def _first(axes: list[int], rank: int) -> list[int]:
+    return axes + [axis for axis in range(rank) if axis not in axes]
+
+
+def _placement(axes: list[int], points: int, rank: int) -> list[int]:
+    """The axes of the points stay in front, unless the indexed axes were neighbours."""
+    before = axes[0] if axes[-1] - axes[0] == len(axes) - 1 else 0
+    return [*range(points, points + before), *range(points), *range(points + before, rank)]
+
+
+def one_hot(indices: Value, depth: Dim, axis: int) -> Value:
+    current().note_index(indices, depth)
+    hot = unsqueeze(indices.to("int64"), -1).equals(iota(depth))
+    return move_axis(hot, -1, axis)
+
+
+def floor_index(x: Value) -> Value:
+    return unary("floor", x).to("int64")

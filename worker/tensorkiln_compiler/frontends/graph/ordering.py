@@ -1,0 +1,276 @@
+"""Running totals, sorting, and selections whose size depends on the data."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from tvm import tirx
+
+from tensorkiln_compiler.frontends.graph import dims, program
+from tensorkiln_compiler.frontends.graph.builder import read_sizes
+from tensorkiln_compiler.frontends.graph.dims import Dim
+from tensorkiln_compiler.frontends.graph.elementwise import unary, where
+from tensorkiln_compiler.frontends.graph.indexing import gather, put_points, take
+from tensorkiln_compiler.frontends.graph.movement import (
+    flatten,
+    flip,
+    full,
+    iota,
+    move_axis,
+    narrow,
+    pad,
+    reshape,
+    stack,
+)
+from tensorkiln_compiler.frontends.graph.program import Array, Program
+from tensorkiln_compiler.frontends.graph.reductions import reduce
+from tensorkiln_compiler.frontends.graph.value import Value, constant
+
+_STEPS: dict[str, Callable[[Any, Any], Any]] = {
+    "sum": lambda a, b: a + b,
+    "prod": lambda a, b: a * b,
+    "max": tirx.max,
+    "min": tirx.min,
+}
+# A longer line is scanned in pieces of this length, so that a GPU has many threads at work.
+_PIECE = 256
+
+
+def _rows(x: Value, axis: int, work: Callable[[Value], Value]) -> Value:
+    """Applies `work` to a matrix whose rows are the lines of `x` along an axis."""
+    moved = move_axis(x, axis, -1)
+    result = work(reshape(moved, [dims.product(moved.shape[:-1]), moved.shape[-1]]))
+    return move_axis(reshape(result, [*moved.shape[:-1], result.shape[-1]]), -1, axis)
+
+
+def cumulate(
+    name: str, x: Value, axis: int, exclusive: bool = False, reverse: bool = False
+) -> Value:
+    """The running sum, prod, max or min."""
+    if x.rank == 0 or x.size == 0:
+        return x
+    if reverse:
+        return flip(cumulate(name, flip(x, axis), axis, exclusive), axis)
+
+    def write(p: Program, rows: Array, out: Array) -> None:
+        with p.each(rows.shape[0]) as row, p.when(rows.shape[1] > 0):
+            total = p.variable(rows[row, 0], rows.dtype)
+            out[row, 0] = total[0]
+            with p.serial(rows.shape[1] - 1) as i:
+                total[0] = _STEPS[name](total[0], rows[row, i + 1])
+                out[row, i + 1] = total[0]
+
+    def scan(rows: Value) -> Value:
+        count, length = rows.shape
+        if name == "sum" and isinstance(length, int) and length > 8 * _PIECE:
+            pieces = reshape(pad(rows, [(0, -length % _PIECE)]), [count, -1, _PIECE])
+            earlier = cumulate(name, reduce(name, pieces, [2], True), 1, exclusive=True)
+            return narrow(flatten(cumulate(name, pieces, 2) + earlier, 1), 1, 0, length)
+        if rows.is_constant and name in ("sum", "prod"):
+            return constant(getattr(np, f"cum{name}")(rows.data, 1), rows.dtype)
+        return program.run(f"cum{name}", write, [rows], [(rows.shape, rows.dtype)])[0]
+
+    def shifted(rows: Value) -> Value:
+        return pad(scan(rows), [(1, -1)], fill=int(name == "prod"))
+
+    return _rows(x.widened(), axis, shifted if exclusive else scan).to(x.dtype)
+
+
+def _merge_sort(
+    p: Program, precedes: Callable[..., Any], count: Any, out: Array, work: Array
+) -> None:
+    """Stable. In each round, every element finds its rank in the neighbouring run by bisection."""
+    length = out.shape[1]
+    with p.teams(count) as row:
+        with p.shared(length) as i:
+            work[row, 0, i] = i
+        width, side = p.variable(1), p.variable(0)
+        with p.repeat_while(width[0] < length):
+            with p.shared(length) as i:
+                run, item = i // width[0], work[row, side[0], i]
+                is_left = run % 2 == 0
+                start = tirx.min(tirx.Select(is_left, run + 1, run - 1) * width[0], length)
+                low, high = p.variable(start), p.variable(tirx.min(start + width[0], length))
+                with p.repeat_while(low[0] < high[0]):
+                    middle = p.variable((low[0] + high[0]) // 2)
+                    other = work[row, side[0], middle[0]]
+                    ahead = p.variable(
+                        tirx.Select(is_left, precedes(row, other, item), tirx.Not(precedes(row, item, other))),
+                        "int32",
+                    )  # fmt: skip
+                    low[0] = tirx.Select(ahead[0] != 0, middle[0] + 1, low[0])
+                    high[0] = tirx.Select(ahead[0] != 0, high[0], middle[0])
+                place = run // 2 * 2 * width[0] + i % width[0] + low[0] - start
+                work[row, 1 - side[0], place] = item
+            width[0], side[0] = width[0] * 2, 1 - side[0]
+        with p.shared(length) as i:
+            out[row, i] = work[row, side[0], i]
+
+
+def argsort(x: Value, axis: int, descending: bool = False) -> Value:
+    """Stable. A NaN counts as the largest number."""
+    if x.rank == 0 or x.size == 0:
+        return full(x.shape, 0, "int64")
+    keys = where(unary("isnan", x), np.inf, x).widened() if x.is_float else x
+    keys = keys.to("int32") if x.dtype == "bool" else keys
+
+    def write(p: Program, rows: Array, out: Array, work: Array) -> None:
+        def precedes(row: Any, a: Any, b: Any) -> Any:
+            return rows[row, a] > rows[row, b] if descending else rows[row, a] < rows[row, b]
+
+        _merge_sort(p, precedes, rows.shape[0], out, work)
+
+    def sort(rows: Value) -> Value:
+        work = [rows.shape[0], 2, rows.shape[1]]
+        return program.run("argsort", write, [rows], [(rows.shape, "int64"), (work, "int64")])[0]
+
+    return _rows(keys, axis, sort)
+
+
+def top_k(x: Value, k: Dim, axis: int, largest: bool) -> list[Value]:
+    indices = argsort(x, axis, largest)
+    if x.rank:
+        indices = narrow(indices, axis, 0, dims.minimum(k, x.shape[axis]))
+    return [gather(x, indices, axis), indices]
+
+
+def true_positions(mask: Value) -> Value:
+    """The flat indices of the true elements."""
+    mask = flatten(mask.to("bool"))
+    if mask.is_constant:
+        return constant(np.flatnonzero(mask.array()), "int64")
+    ones = mask.to("int64")
+    (count,) = read_sizes(
+        reduce("sum", ones, None), min(int(dims.bounds(mask.size)[1]), dims.LARGEST)
+    )
+
+    def write(p: Program, flags: Array, ranks: Array, out: Array) -> None:
+        with p.each(flags.shape[0]) as i, p.when(flags[i] != 0):
+            out[ranks[i] - 1] = i
+
+    return program.run("nonzero", write, [ones, cumulate("sum", ones, 0)], [([count], "int64")])[0]
+
+
+def nonzero(x: Value) -> list[Value]:
+    """For each axis, the indices of the elements that are not zero."""
+    flat = true_positions(x)
+    return [flat // dims.product(x.shape[axis + 1 :]) % x.shape[axis] for axis in range(x.rank)]
+
+
+def unique(x: Value, axis: int | None, in_order: bool = True) -> list[Value]:
+    """The distinct slices, where each first occurs, which each slice is, and how often."""
+    x, axis = (flatten(x), 0) if axis is None else (x, x.axis(axis))
+    rows = flatten(move_axis(x, axis, 0), 1).widened()
+    rows = rows.to("int32") if x.dtype == "bool" else rows
+    length = rows.shape[0]
+
+    def write(p: Program, table: Array, out: Array, work: Array) -> None:
+        def precedes(_: Any, a: Any, b: Any) -> Any:
+            column = p.variable(0)
+            tied = table[a, column[0]] == table[b, column[0]]
+            with p.repeat_while(tirx.all(column[0] < table.shape[1] - 1, tied)):
+                column[0] = column[0] + 1
+            return table[a, column[0]] < table[b, column[0]]
+
+        _merge_sort(p, precedes, 1, out, work)
+
+    outputs = [([1, length], "int64"), ([1, 2, length], "int64")]
+    order = flatten(program.run("sort_rows", write, [rows], outputs)[0])
+    changed = take(rows, order, 0).differs(take(rows, take(order, iota(length) - 1, 0), 0))
+    is_first = reduce("max", changed, [1]) | iota(length).equals(0)
+    starts = true_positions(is_first)
+    firsts = take(order, starts, 0)
+    counts = pad(starts, [(0, 1)], fill=length)
+    counts = narrow(counts, 0, 1, starts.size) - starts
+    inverse = put_points(order, [order], cumulate("sum", is_first.to("int64"), 0) - 1)
+    if not in_order:
+        arrival = argsort(firsts, 0)
+        firsts, counts = take(firsts, arrival, 0), take(counts, arrival, 0)
+        inverse = take(argsort(arrival, 0), inverse, 0)
+    return [take(x, firsts, axis), firsts, inverse, counts]
+
+
+def search_sorted(table: Value, x: Value, right: bool) -> Value:
+    """How many entries along the table's last axis come before each element."""
+    entries = table if table.rank == 1 else reshape(table, [*table.shape[:-1], 1, table.shape[-1]])
+    items = reshape(x, [*x.shape, 1])
+    return reduce("sum", (entries <= items if right else entries < items).to("int64"), [-1])
+
+
+def suppress_overlaps(
+    corners: Value, scores: Value, limit: Value, overlap: Value, threshold: Value | None
+) -> Value:
+    """Greedy non-maximum suppression. Gives rows of image, class and box.
+
+    `corners` is [images, boxes, 4], the low corner first; `scores` is [images, classes, boxes].
+    """
+    images, classes, boxes = scores.shape
+    order = argsort(scores, 2, descending=True)
+    alive = full(scores.shape, 1, "int32")
+    if threshold is not None:
+        alive = (gather(scores, order, 2) > threshold).to("int32")
+
+    def write(
+        p: Program, box: Array, rank: Array, start: Array, most: Array, iou: Array, keep: Array
+    ) -> None:
+        with p.teams(images * classes) as team:
+            n, c = team // p.size(classes), team % p.size(classes)
+            with p.shared(boxes) as j:
+                keep[n, c, j] = start[n, c, j]
+            kept = p.variable(0)
+            with p.serial(boxes) as i, p.when(tirx.all(keep[n, c, i] != 0, kept[0] < most[0])):
+                kept[0] = kept[0] + 1
+                with p.shared(p.size(boxes) - i - 1) as later:
+                    j = i + 1 + later
+                    a, b = ([box[n, rank[n, c, k], side] for side in range(4)] for k in (i, j))
+                    zero = tirx.const(0, box.dtype)
+                    height, width = (
+                        tirx.max(tirx.min(a[s + 2], b[s + 2]) - tirx.max(a[s], b[s]), zero)
+                        for s in range(2)
+                    )
+                    union = sum((r[2] - r[0]) * (r[3] - r[1]) for r in (a, b)) - height * width
+                    with p.when(height * width / union > iou[0]):
+                        keep[n, c, j] = 0
+
+    settings = [reshape(limit.to("int64"), [1]), reshape(overlap.to("float32"), [1])]
+    inputs = [corners.to("float32"), order, alive, *settings]
+    (keep,) = program.run("suppress", write, inputs, [(scores.shape, "int32")])
+    chosen = true_positions(keep.differs(0) & (cumulate("sum", keep, 2).to("int64") <= settings[0]))
+    line = chosen // boxes
+    return stack([line // classes, line % classes, take(flatten(order), chosen, 0)], 1)
+
+
+def determinant(x: Value) -> Value:
+    """By Gaussian elimination with row pivoting."""
+    size = x.shape[-1]
+    matrices = reshape(x.widened(), [dims.product(x.shape[:-2]), size, size])
+
+    def write(p: Program, given: Array, out: Array, m: Array) -> None:
+        n = p.size(size)
+        with p.each(given.shape[0]) as b:
+            with p.serial(n) as i, p.serial(n) as j:
+                m[b, i, j] = given[b, i, j]
+            out[b] = 1
+            with p.serial(n) as k:
+                pivot = p.variable(k)
+                with (
+                    p.serial(n - k) as i,
+                    p.when(tirx.abs(m[b, k + i, k]) > tirx.abs(m[b, pivot[0], k])),
+                ):
+                    pivot[0] = k + i
+                with p.serial(n) as j:
+                    held = p.variable(m[b, k, j], m.dtype)
+                    m[b, k, j] = m[b, pivot[0], j]
+                    m[b, pivot[0], j] = held[0]
+                out[b] = out[b] * tirx.Select(pivot[0] == k, m[b, k, k], -m[b, k, k])
+                with p.when(m[b, k, k] != 0), p.serial(n - k - 1) as i:
+                    factor = p.variable(m[b, k + 1 + i, k] / m[b, k, k], m.dtype)
+                    with p.serial(n) as j:
+                        m[b, k + 1 + i, j] = m[b, k + 1 + i, j] - factor[0] * m[b, k, j]
+
+    outputs = [(matrices.shape[:1], matrices.dtype), (matrices.shape, matrices.dtype)]
+    return reshape(program.run("determinant", write, [matrices], outputs)[0], x.shape[:-2]).to(
+        x.dtype
+    )

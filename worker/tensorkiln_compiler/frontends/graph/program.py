@@ -1,0 +1,162 @@
+"""Kernels with a serial part, written once for CPUs and GPUs.
+
+A sort, a scatter or a recurrence cannot be a formula for each output element. A `Program` is a
+series of stages, each made of independent teams. On a GPU a team is a thread block whose threads
+share out its inner loops; on a CPU it is one iteration of a parallel loop.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from tvm import s_tir, te, tirx
+
+from tensorkiln_compiler.frontends.graph.builder import Kernel, current
+from tensorkiln_compiler.frontends.graph.dims import Dim, Size
+from tensorkiln_compiler.frontends.graph.value import Value
+
+# The largest block that every GPU API allows.
+_THREADS = 256
+
+
+def index(number: Any) -> tirx.Expr:
+    return tirx.IntImm("int64", number) if isinstance(number, int) else number.astype("int64")
+
+
+class Array:
+    """A buffer that is read and written by subscript."""
+
+    def __init__(self, program: Program, buffer: tirx.Buffer, dtype: str) -> None:
+        self._program, self.buffer, self.dtype = program, buffer, dtype
+        self.shape = list(buffer.shape)
+
+    def __getitem__(self, at: Any) -> tirx.Expr:
+        return tirx.BufferLoad(self.buffer, self._indices(at))
+
+    def __setitem__(self, at: Any, value: Any) -> None:
+        if isinstance(value, int | float):
+            value = tirx.const(value, self.dtype)
+        self._program.add(
+            tirx.BufferStore(self.buffer, value.astype(self.dtype), self._indices(at))
+        )
+
+    @staticmethod
+    def _indices(at: Any) -> list[tirx.Expr]:
+        return [index(entry) for entry in (at if isinstance(at, tuple) else (at,))]
+
+
+class Program:
+    def __init__(self, kernel: Kernel, on_gpu: bool) -> None:
+        self._kernel, self.on_gpu = kernel, on_gpu
+        self._statements: list[tirx.Stmt] = []
+        self._thread: tirx.Expr | None = None
+
+    def add(self, statement: tirx.Stmt) -> None:
+        self._statements.append(statement)
+
+    def size(self, size: Any) -> tirx.Expr:
+        return self._kernel.size(size) if isinstance(size, int | Size) else size
+
+    def body(self) -> tirx.Stmt:
+        return tirx.stmt_seq(*self._statements)
+
+    @contextmanager
+    def _nested(self, wrap: Callable[[tirx.Stmt], tirx.Stmt]) -> Iterator[None]:
+        outer, self._statements = self._statements, []
+        yield
+        inner, self._statements = self.body(), outer
+        self.add(wrap(inner))
+
+    @contextmanager
+    def _loop(self, extent: Any, kind: tirx.ForKind, thread: str = "") -> Iterator[tirx.Var]:
+        var = tirx.Var("i", "int64")
+        binding = te.thread_axis(thread) if thread else None
+        with self._nested(
+            lambda body: tirx.For(var, index(0), self.size(extent), kind, body, binding)
+        ):
+            yield var
+
+    def serial(self, extent: Any) -> Any:
+        return self._loop(extent, tirx.ForKind.SERIAL)
+
+    def when(self, condition: tirx.Expr) -> Any:
+        return self._nested(lambda body: tirx.IfThenElse(condition, body, None))
+
+    def repeat_while(self, condition: tirx.Expr) -> Any:
+        return self._nested(lambda body: tirx.While(condition, body))
+
+    def variable(self, initial: Any, dtype: str = "int64") -> Array:
+        """One element, private to the thread, at subscript 0."""
+        buffer = tirx.decl_buffer([1], dtype, "variable", scope="local", layout=None)
+        self.add(tirx.AllocBuffer(buffer))
+        array = Array(self, buffer, dtype)
+        array[0] = initial
+        return array
+
+    @contextmanager
+    def teams(self, count: Any) -> Iterator[tirx.Expr]:
+        """A stage. Within it, write to arrays only inside `shared`."""
+        count = self.size(count)
+        if not self.on_gpu:
+            with self._loop(count, tirx.ForKind.PARALLEL) as team:
+                yield team
+            return
+        bound = tirx.ForKind.THREAD_BINDING
+        with (
+            self._loop(tirx.max(count, index(1)), bound, "blockIdx.x") as team,
+            self._loop(_THREADS, bound, "threadIdx.x") as self._thread,
+            self.when(team < count),
+        ):
+            yield team
+
+    @contextmanager
+    def shared(self, extent: Any) -> Iterator[tirx.Expr]:
+        """Independent iterations, all of which have ended before the team goes on."""
+        extent = self.size(extent)
+        if not self.on_gpu:
+            with self.serial(extent) as item:
+                yield item
+            return
+        with self.serial((extent + (_THREADS - 1)) // _THREADS) as turn:
+            item = turn * _THREADS + self._thread
+            with self.when(item < extent):
+                yield item
+        self.add(tirx.Evaluate(tirx.call_intrin("int32", "tirx.tvm_storage_sync", "shared")))
+
+    @contextmanager
+    def each(self, extent: Any) -> Iterator[tirx.Expr]:
+        """A stage of independent iterations."""
+        extent, width = self.size(extent), _THREADS if self.on_gpu else 1
+        with self.teams((extent + (width - 1)) // width) as team:
+            item = team * width + (self._thread if self.on_gpu else 0)
+            with self.when(item < extent):
+                yield item
+
+
+def run(
+    name: str,
+    write: Callable[..., None],
+    inputs: Sequence[Value],
+    outputs: Sequence[tuple[Sequence[Dim], str]],
+) -> list[Value]:
+    """Calls `write(program, *input_arrays, *output_arrays)` to get the kernel, and emits it.
+
+    Scratch space is an output that the caller ignores, so that it is planned with the rest.
+    """
+    graph, kernel = current(), Kernel(name)
+    results = [Value(tuple(shape), dtype) for shape, dtype in outputs]
+    tensors = [*inputs, *results]
+    folds = kernel.folds(inputs, results)
+    program = Program(kernel, graph.on_gpu and not folds)
+    graph.bound_to_threads |= graph.on_gpu and not folds
+    buffers = [tirx.decl_buffer(kernel.shape(t.shape), t.dtype, "x", layout=None) for t in tensors]
+    write(program, *[Array(program, b, t.dtype) for b, t in zip(buffers, tensors, strict=True)])
+    params = [*buffers[: len(inputs)], *kernel.scalars(tensors), *buffers[len(inputs) :]]
+    # The pattern keeps it out of fusion, which could not see through its loops.
+    attributes = {"tirx.is_scheduled": True, "tirx.noalias": True, "op_pattern": 8, "s_tir": True}
+    # Passes on PrimFuncs expect a root block.
+    root = s_tir.SBlockRealize([], True, s_tir.SBlock([], [], [], "root", program.body()))
+    func = tirx.PrimFunc(params, root).with_attrs(attributes)
+    return kernel.call(func, inputs, results)

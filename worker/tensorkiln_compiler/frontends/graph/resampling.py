@@ -1,0 +1,187 @@
+"""Reading a tensor between its elements: resizing, grid sampling and regions of interest."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from collections.abc import Sequence
+from functools import reduce as fold_left
+
+from tensorkiln_compiler.frontends.graph import dims
+from tensorkiln_compiler.frontends.graph.builder import read_sizes
+from tensorkiln_compiler.frontends.graph.dims import Dim
+from tensorkiln_compiler.frontends.graph.elementwise import clip, maximum, minimum, unary, where
+from tensorkiln_compiler.frontends.graph.indexing import floor_index, subscript, take
+from tensorkiln_compiler.frontends.graph.movement import (
+    along,
+    iota,
+    move_axis,
+    permute,
+    positions,
+    reshape,
+    select,
+    unsqueeze,
+)
+from tensorkiln_compiler.frontends.graph.reductions import reduce
+from tensorkiln_compiler.frontends.graph.value import Value, constant
+
+_RADIUS = {"linear": 1, "cubic": 2}
+
+
+def _weight(mode: str, distance: Value, a: float) -> Value:
+    d = unary("abs", distance)
+    if mode == "linear":
+        return maximum(1 - d, 0)
+    far = where(d < 2, (((d - 5) * d + 8) * d - 4) * a, 0)
+    return where(d <= 1, (d * (a + 2) - (a + 3)) * d * d + 1, far)
+
+
+def interpolate(
+    x: Value,
+    axis: int,
+    sources: Value,
+    mode: str,
+    *,
+    cubic: float = -0.75,
+    shrink: Value | None = None,
+    inside_only: bool = False,
+) -> Value:
+    """Reads `x` along one axis at real positions, with a linear or cubic filter.
+
+    With `shrink`, the scale of a resize, the filter widens to leave no aliasing. Taps beyond the
+    edge repeat it, or with `inside_only` count for nothing.
+    """
+    size, radius = x.shape[axis], constant(_RADIUS[mode], sources.dtype)
+    squeeze = constant(1, sources.dtype) if shrink is None else minimum(shrink.to(sources.dtype), 1)
+    (reach,) = read_sizes(unary("ceil", radius / squeeze).to("int64"))
+    taps = unsqueeze(floor_index(sources), 1) + (iota(2 * reach) - (reach - 1))
+    weights = _weight(mode, (taps.to(sources.dtype) - unsqueeze(sources, 1)) * squeeze, cubic)
+    if inside_only:
+        weights = where((taps >= 0) & (taps < size), weights, 0)
+    if inside_only or shrink is not None:
+        weights = weights / reduce("sum", weights, [1], True)
+    taps, weights = clip(taps, 0, size - 1), weights.to(x.dtype)
+    if reach in (1, 2):  # Written out, the taps of all axes fuse into one kernel.
+        terms = [
+            take(x, select(taps, 1, tap), axis) * along(select(weights, 1, tap), axis, x.rank)
+            for tap in range(2 * reach)  # type: ignore[arg-type]
+        ]
+        return fold_left(operator.add, terms)
+    weights = reshape(weights, [*weights.shape, *[1] * (x.rank - axis - 1)])
+    return reduce("sum", take(x, taps, axis) * weights, [axis + 1])
+
+
+def _read(x: Value, images: Value, places: Sequence[Value], zero_outside: bool) -> Value:
+    """Pixels of a channels-last tensor, with the channels as a last axis of the result."""
+    sizes = x.shape[1:-1]
+    pixels = subscript(
+        x, [images, *[clip(p, 0, s - 1) for p, s in zip(places, sizes, strict=True)]]
+    )
+    if not zero_outside:
+        return pixels
+    inside = [(p >= 0) & (p < size) for p, size in zip(places, sizes, strict=True)]
+    return where(unsqueeze(fold_left(operator.and_, inside), -1), pixels, 0)
+
+
+def _mirror(place: Value, low: Value, high: Value) -> Value:
+    span = maximum(high - low, 1e-9)
+    return high - unary("abs", unary("abs", place - low) % (span * 2) - span)
+
+
+def _weighted_pixels(
+    x: Value, images: Value, places: Sequence[Value], mode: str, padding: str, corners: bool = True
+) -> list[Value]:
+    """Each pixel that the filter covers around real positions, times its weight."""
+    options = []
+    for place, size in zip(places, x.shape[1:-1], strict=True):
+        taps = []
+        for offset in [0] if mode == "nearest" else range(1 - _RADIUS[mode], 1 + _RADIUS[mode]):
+            tap = unary("round", place) if mode == "nearest" else unary("floor", place) + offset
+            weight = (
+                constant(1, x.dtype) if mode == "nearest" else _weight(mode, tap - place, -0.75)
+            )
+            if padding == "reflection" and mode == "cubic":
+                tap = unary("round", _mirror(tap, *_borders(size, corners, tap.dtype)))
+            taps.append((tap.to("int64"), weight))
+        options.append(taps)
+    return [
+        _read(x, images, [tap for tap, _ in chosen], padding == "zeros")
+        * unsqueeze(fold_left(operator.mul, [weight for _, weight in chosen]).to(x.dtype), -1)
+        for chosen in itertools.product(*options)
+    ]
+
+
+def _borders(size: Dim, corners: bool, dtype: str) -> tuple[Value, Value]:
+    margin = 0 if corners else 0.5
+    return constant(-margin, dtype), constant(size - 1, dtype) + margin
+
+
+def sample_points(x: Value, images: Value, places: Sequence[Value]) -> Value:
+    """Linear, with zeros outside. The channels become the last axis."""
+    terms = _weighted_pixels(move_axis(x, 1, -1), images, places, "linear", "zeros")
+    return fold_left(operator.add, terms)
+
+
+def grid_sample(x: Value, grid: Value, mode: str, padding: str, corners: bool) -> Value:
+    """`mode` is nearest, linear or cubic; `padding` is zeros, border or reflection."""
+    source = x.widened() if x.is_float else x.to("float32")
+    places = []
+    for axis, size in enumerate(x.shape[2:]):
+        low, high = _borders(size, corners, source.dtype)
+        place = (select(grid.to(source.dtype), -1, -1 - axis) + 1) * (high - low) / 2 + low
+        if mode != "cubic" and padding != "zeros":
+            place = clip(
+                _mirror(place, low, high) if padding == "reflection" else place, 0, size - 1
+            )
+        places.append(place)
+    images = positions(places[0], 0)
+    terms = _weighted_pixels(move_axis(source, 1, -1), images, places, mode, padding, corners)
+    return move_axis(fold_left(operator.add, terms), -1, 1).to(x.dtype)
+
+
+def roi_align(
+    x: Value,
+    boxes: Value,
+    images: Value,
+    sizes: Sequence[Dim],
+    *,
+    scale: float,
+    samples: int,
+    aligned: bool,
+    largest: bool = False,
+) -> Value:
+    """Pools each box (x1, y1, x2, y2) to `sizes`. With no `samples`, a bin takes one a pixel."""
+    wide, count = x.widened(), boxes.shape[0]
+    boxes = boxes.to(wide.dtype) * scale - (0.5 if aligned else 0)
+    places, valid, totals = [], [], []
+    # The axes are: box, row, column, sample in the row, sample in the column.
+    for axis, bins in enumerate(sizes):
+        start, end = (reshape(select(boxes, 1, c - axis), [count, 1, 1, 1, 1]) for c in (1, 3))
+        step = (end - start if aligned else maximum(end - start, 1)) / bins
+        each = constant(samples, wide.dtype) if samples > 0 else clip(unary("ceil", step), 0, 4096)
+        (most,) = read_sizes(clip(reduce("max", each, None), 1, None).to("int64"))
+        sample = along(iota(most), 3 + axis, 5).to(wide.dtype)
+        place = start + along(iota(bins), 1 + axis, 5).to(wide.dtype) * step
+        place = place + (sample + 0.5) * step / maximum(each, 1)
+        length = x.shape[2 + axis]
+        valid.append((sample < each) & (place >= -1) & (place <= length))
+        places.append(clip(place, 0, length - 1))
+        totals.append(maximum(each, 1))
+    images = reshape(images, [count, 1, 1, 1, 1])
+    terms = _weighted_pixels(move_axis(wide, 1, -1), images, places, "linear", "border")
+    values = fold_left(maximum if largest else operator.add, terms)
+    values = where(unsqueeze(valid[0] & valid[1], -1), values, 0)
+    if not largest:
+        values = values / unsqueeze(totals[0] * totals[1], -1)
+    return permute(reduce("max" if largest else "sum", values, [3, 4]), [0, 3, 1, 2]).to(x.dtype)
+
+
+def scaled_size(size: Dim, scale: Value) -> Dim:
+    """floor(size * scale), multiplied in the scale's precision."""
+    return read_sizes(maximum(unary("floor", constant(size, scale.dtype) * scale), 0).to("int64"))[
+        0
+    ]
+
+
+def ratio(a: Dim, b: Dim, dtype: str) -> Value:
+    return constant(a, dtype) / constant(dims.maximum(b, 1), dtype)

@@ -1,0 +1,133 @@
+"""From an upload to an `ImportedModel`."""
+
+from __future__ import annotations
+
+import importlib.util
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Protocol
+
+from pydantic import BaseModel
+
+from tensorkiln.limits import Limits
+from tensorkiln.problem import Diagnostic, KilnError
+from tensorkiln.report import ModelInfo, TensorInfo
+from tensorkiln_compiler.frontends.conversion import Inputs, Obstacle, convert, refusal
+from tensorkiln_compiler.frontends.files import find_model
+from tensorkiln_compiler.frontends.graph.value import Value
+from tensorkiln_compiler.frontends.limits import Guard
+from tensorkiln_compiler.frontends.model import ImportedModel, Reference, Trace, Traits
+from tensorkiln_compiler.frontends.onnx.source import OnnxSource
+from tensorkiln_compiler.request import Request
+
+_UNPACKED = "unpacked"
+
+
+class Source(Protocol):
+    """A model file of one format."""
+
+    # Whether the spec may change a size that the file fixes.
+    resizable: bool
+
+    def survey(self, info: ModelInfo) -> list[Obstacle]:
+        """Fills in `info`, and finds the operators that are not supported."""
+
+    def inputs(self) -> Inputs: ...
+
+    def outputs(self) -> list[TensorInfo]:
+        """As the file declares them."""
+
+    def convert(self, inputs: list[Value]) -> list[tuple[str, Value]]: ...
+
+    def trace(self, inputs: list[Value]) -> list[tuple[str, Value]]:
+        """Converts, and gives every node's name and value instead of the outputs."""
+
+    def references(
+        self, outputs: Sequence[TensorInfo], traits: Traits, traced: bool
+    ) -> list[Reference]:
+        """The original's runtimes, the most trusted first. With `traced`, they give the values
+        that the last `trace` did."""
+
+
+class Inspection(BaseModel):
+    """What a model file says of itself, and what in it cannot be compiled."""
+
+    model: ModelInfo
+    inputs: list[TensorInfo]
+    outputs: list[TensorInfo]
+    unsupported: list[Diagnostic]
+
+
+def _open(path: Path, info: ModelInfo, folder: Path, limits: Limits) -> Source:
+    guard = Guard(limits)
+    found = find_model(path, info.name, folder / _UNPACKED, guard)
+    info.format = found.format
+    if found.format == "onnx":
+        return OnnxSource(found, info.name, guard)
+    if importlib.util.find_spec("torch") is None:
+        raise KilnError(
+            "torch_not_installed",
+            f"{info.name!r} is a torch.export archive, and this worker has no PyTorch to read it.",
+            'Install the `torch` extra on the worker (pip install ".[torch]"), or upload the model as ONNX.',
+        )
+    from tensorkiln_compiler.frontends.pytorch.source import TorchSource
+
+    return TorchSource(found.path, info.name, guard)
+
+
+def inspect_model(
+    path: Path, info: ModelInfo, folder: Path, limits: Limits | None = None
+) -> Inspection:
+    """Reads the file without converting it. `folder` is scratch space for an archive."""
+    source = _open(path, info, folder, limits or Limits())
+    obstacles = source.survey(info)
+    return Inspection(
+        model=info,
+        inputs=source.inputs().tensors,
+        outputs=source.outputs(),
+        unsupported=refusal(obstacles).diagnostics,
+    )
+
+
+def import_model(request: Request, info: ModelInfo) -> ImportedModel:
+    """Fills in `info`, as far as the file could be read. Raises KilnError."""
+    source = _open(request.model, info, request.folder, request.limits)
+    if obstacles := source.survey(info):
+        raise refusal(obstacles)
+    inputs = source.inputs()
+    inputs.apply(request, source.resizable)
+    on_gpu = request.target.kind not in ("llvm", "c")
+    converted = convert(inputs, source.convert, request, on_gpu)
+    first, *others = source.references(converted.signature.outputs, converted.traits, False)
+
+    def trace(for_cpu: bool) -> Trace:
+        traced = convert(inputs, source.trace, request, on_gpu and not for_cpu)
+        outputs = traced.signature.outputs
+        return Trace(
+            traced.module,
+            [o.name for o in outputs],
+            source.references(outputs, traced.traits, True),
+        )
+
+    model = ImportedModel(
+        converted.module,
+        converted.signature,
+        first,
+        inputs.diagnostics,
+        converted.traits,
+        others,
+        trace=trace,
+    )
+    if converted.bound_to_threads:
+        model.convert_for_cpu = lambda: convert(inputs, source.convert, request, False).module
+    if converted.traits.random:
+        model.diagnostics.append(
+            Diagnostic(
+                code="random_numbers_fixed",
+                severity="warning",
+                stage="import",
+                message="The model draws random numbers. A library keeps no state, so it draws the same ones in every call.",
+                fix="For fresh numbers in each call, make the noise an input of the model.",
+            )
+        )
+    return model

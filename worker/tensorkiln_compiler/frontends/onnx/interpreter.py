@@ -1,0 +1,354 @@
+"""Walks an ONNX graph, with its subgraphs and functions, and converts each node."""
+
+from __future__ import annotations
+
+import itertools
+from collections import ChainMap
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache
+from typing import Any
+
+import numpy as np
+import onnx
+
+from tensorkiln.problem import KilnError
+from tensorkiln_compiler.frontends.conversion import Obstacle, converting, refusal
+from tensorkiln_compiler.frontends.graph import dims, idioms
+from tensorkiln_compiler.frontends.graph.builder import conform, current
+from tensorkiln_compiler.frontends.graph.value import Invalid, Unsupported, Value, constant
+from tensorkiln_compiler.frontends.onnx import (  # noqa: F401  (each fills the table)
+    arithmetic,
+    control,
+    layers,
+    microsoft,
+    quantized,
+    signals,
+    tensors,
+)
+from tensorkiln_compiler.frontends.onnx.file import OnnxFile, describe, opsets_of, subgraphs
+from tensorkiln_compiler.frontends.onnx.table import CONVERTERS, Node
+
+_WAYS_OUT = {
+    "ai.onnx.ml": "Convert classical models to tensor operators first, with Hummingbird for one.",
+    "com.microsoft": "Upload the model as it was before ONNX Runtime optimized it.",
+    "com.microsoft.nchwc": "Upload the model as it was before ONNX Runtime optimized it.",
+}
+_CUT_OUT = (
+    "Cut the node out with onnx.utils.extract_model and do its work outside the library, or "
+    "define it as a local function of standard operators."
+)
+
+
+def operator_name(node: onnx.NodeProto) -> str:
+    return node.op_type if node.domain in ("", "ai.onnx") else f"{node.domain}::{node.op_type}"
+
+
+def node_name(node: onnx.NodeProto) -> str:
+    return node.name or next(filter(None, node.output), node.op_type)
+
+
+@cache
+def _schema(operator: str, domain: str, opset: int) -> onnx.defs.OpSchema | None:
+    try:
+        return onnx.defs.get_schema(operator, opset, domain)
+    except onnx.defs.SchemaError:
+        return None
+
+
+def has_body(schema: onnx.defs.OpSchema | None) -> bool:
+    return schema is not None and (schema.has_function or schema.has_context_dependent_function)
+
+
+class _Abandoned(Exception):
+    """A value was needed that an unsupported node would have given."""
+
+
+@dataclass
+class _Scope:
+    opsets: Mapping[str, int]
+    values: MutableMapping[str, Any]
+    # Inside a function: the caller's attributes, and its name if the function is a standard one.
+    attributes: Mapping[str, onnx.AttributeProto] = field(default_factory=dict)
+    owner: tuple[str, str] | None = None
+
+    def schema(self, node: onnx.NodeProto) -> onnx.defs.OpSchema | None:
+        return _schema(node.op_type, _domain(node), self.opsets.get(_domain(node), 1))
+
+
+def _domain(node: onnx.NodeProto) -> str:
+    return "" if node.domain == "ai.onnx" else node.domain
+
+
+class Interpreter:
+    def __init__(self, file: OnnxFile) -> None:
+        self.file, self.model = file, file.model
+        self.functions = {(f.domain, f.name, f.overload): f for f in self.model.functions}
+        self.obstacles: list[Obstacle] = []
+        self.values: dict[str, Any] = {}
+
+    def _local(self, node: onnx.NodeProto) -> onnx.FunctionProto | None:
+        return self.functions.get((node.domain, node.op_type, node.overload))
+
+    def survey(self) -> Iterator[tuple[onnx.NodeProto, Obstacle | None]]:
+        """Every node that would run, and what speaks against it that shows without converting."""
+        count = itertools.count(1)
+
+        def visit(nodes: Iterable[onnx.NodeProto], scope: _Scope, depth: int) -> Iterator[Any]:
+            self.file.guard.check_nesting(depth)
+            for node in _needed(nodes, self.model.graph.output) if depth == 0 else nodes:
+                self.file.guard.check_nodes(next(count))
+                if function := self._local(node):
+                    inner = replace(scope, opsets={**scope.opsets, **opsets_of(function)})
+                    yield from visit(function.node, inner, depth + 1)
+                else:
+                    yield node, _obstacle(node, scope.schema(node))
+                for graph in subgraphs(node):
+                    yield from visit(graph.node, scope, depth + 1)
+
+        return visit(self.model.graph.node, _Scope(opsets_of(self.model), {}), 0)
+
+    def run(self, inputs: list[Value]) -> list[tuple[str, Value]]:
+        graph = self.model.graph
+        self.obstacles = []
+        self.values = dict(zip([tensor.name for tensor in self.file.inputs()], inputs, strict=True))
+        try:
+            results = self._graph(graph, _Scope(opsets_of(self.model), self.values))
+        except _Abandoned:
+            results = []
+        if self.obstacles:
+            raise refusal(dict.fromkeys(self.obstacles))
+        for output, result in zip(graph.output, results, strict=True):
+            if not isinstance(result, Value):
+                raise KilnError(
+                    "unsupported_type",
+                    f"Output {output.name!r} is a sequence or an optional, not a tensor.",
+                    "Return each tensor as an output of its own, or stack them.",
+                )
+        return [(output.name, result) for output, result in zip(graph.output, results, strict=True)]
+
+    def _graph(self, graph: onnx.GraphProto, scope: _Scope) -> list[Any]:
+        scope.values.update({tensor.name: tensor for tensor in graph.initializer})
+        scope.values.update({tensor.values.name: tensor for tensor in graph.sparse_initializer})
+        return self._nodes(_needed(graph.node, graph.output), [o.name for o in graph.output], scope)
+
+    def _nodes(
+        self, nodes: Iterable[onnx.NodeProto], outputs: Iterable[str], scope: _Scope
+    ) -> list[Any]:
+        for node in nodes:
+            results: Sequence[Any] = [_Abandoned] * len(node.output)
+            try:
+                operands = [self._read(name, scope) for name in node.input]
+                operator, name = scope.owner or (operator_name(node), node_name(node))
+                with converting(operator, name, operands, self.obstacles, _Abandoned):
+                    results = self._node(node, operands, scope)
+            except _Abandoned:
+                pass
+            scope.values.update(zip(node.output, results, strict=False))
+        return [self._read(name, scope) for name in outputs]
+
+    def _read(self, name: str, scope: _Scope) -> Any:
+        if not name:
+            return None
+        if name not in scope.values:
+            raise KilnError(
+                "invalid_model",
+                f"The value {name!r} is used, but no input, weight or earlier node gives it.",
+                "Check the file with onnx.checker.check_model, and export it again.",
+            )
+        value = scope.values[name]
+        if value is _Abandoned:
+            raise _Abandoned
+        if isinstance(value, onnx.TensorProto | onnx.SparseTensorProto):
+            value = scope.values[name] = self._tensor(value)
+        return value
+
+    def _tensor(self, tensor: onnx.TensorProto | onnx.SparseTensorProto) -> Value:
+        array = self.file.array(tensor)
+        return Value(array.shape, "string") if array.dtype == object else constant(array)
+
+    def _node(self, node: onnx.NodeProto, operands: list[Any], scope: _Scope) -> Sequence[Any]:
+        attributes = {}
+        for attribute in node.attribute:
+            given = (
+                scope.attributes.get(attribute.ref_attr_name)
+                if attribute.ref_attr_name
+                else attribute
+            )
+            if given is not None:
+                attributes[attribute.name] = given
+        if any(
+            isinstance(x, Value) and x.dtype in ("string", "complex64", "complex128")
+            for x in operands
+        ):
+            raise Unsupported("works on strings or complex numbers")
+        if function := self._local(node):
+            return self._call(function, operands, attributes, scope)
+        schema, converter = scope.schema(node), CONVERTERS.get(operator_name(node))
+        opset = scope.opsets.get(_domain(node), 1)
+        if obstacle := _obstacle(node, schema):
+            raise Unsupported(
+                obstacle.reason
+                if scope.owner is None
+                else f"is defined by {node.op_type}, which {obstacle.reason}"
+            )
+        if converter is None:
+            assert schema is not None
+            defaults = {
+                n: a.default_value for n, a in schema.attributes.items() if a.default_value.type
+            }
+            attributes = {**defaults, **attributes}
+            body = _standard_body(node, schema, opset, operands, attributes)
+            owned = replace(scope, owner=scope.owner or (operator_name(node), node_name(node)))
+            return self._call(body, operands, attributes, owned)
+        keywords = {
+            n: self._attribute(a, scope) for n, a in attributes.items() if n in converter.keywords
+        }
+        if "node" in converter.keywords:
+            keywords["node"] = Node(node_name(node), opset, list(node.output))
+        while operands and operands[-1] is None:
+            operands = operands[:-1]
+        result = converter.function(*operands, **keywords)
+        results = result if isinstance(result, tuple) else (result,)
+        if any(node.output[len(results) :]):
+            raise Unsupported(
+                f"has {len(node.output)} outputs, of which {len(results)} are supported"
+            )
+        return [idioms.recognise(value) if isinstance(value, Value) else value for value in results]
+
+    def _call(
+        self,
+        function: onnx.FunctionProto,
+        operands: list[Any],
+        attributes: dict[str, Any],
+        scope: _Scope,
+    ) -> list[Any]:
+        # A subgraph among the attributes sees the caller's values, so they stay in reach.
+        values = ChainMap(
+            dict(itertools.zip_longest(function.input, operands[: len(function.input)])),
+            scope.values,
+        )
+        attributes = {**{a.name: a for a in function.attribute_proto}, **attributes}
+        inner = _Scope({**scope.opsets, **opsets_of(function)}, values, attributes, scope.owner)
+        made = {name for node in function.node for name in node.output} | set(function.input)
+        return self._nodes(
+            function.node, [name if name in made else "" for name in function.output], inner
+        )
+
+    def _attribute(self, attribute: onnx.AttributeProto, scope: _Scope) -> Any:
+        value = onnx.helper.get_attribute_value(attribute)
+        if isinstance(value, onnx.GraphProto):
+            return lambda *operands: self._subgraph(value, operands, scope)
+        if isinstance(value, onnx.TensorProto | onnx.SparseTensorProto):
+            return self._tensor(value)
+        if isinstance(value, list):
+            return [item.decode() if isinstance(item, bytes) else item for item in value]
+        return value.decode() if isinstance(value, bytes) else value
+
+    def _subgraph(
+        self, graph: onnx.GraphProto, operands: Sequence[Any], scope: _Scope
+    ) -> list[Any]:
+        if len(graph.input) != len(operands):
+            raise Invalid(f"a subgraph takes {len(graph.input)} inputs, not {len(operands)}")
+        own = {value.name: operand for value, operand in zip(graph.input, operands, strict=True)}
+        results = self._graph(graph, replace(scope, values=ChainMap(own, scope.values)))
+        return [
+            _as_declared(result, output)
+            for result, output in zip(results, graph.output, strict=True)
+        ]
+
+
+def _as_declared(value: Any, declared: onnx.ValueInfoProto) -> Any:
+    """Takes the file's word for a size that depends on the step or the data."""
+    shape = describe(declared).shape
+    if not isinstance(value, Value) or shape is None or len(shape) != value.rank:
+        return value
+    return conform(value, [
+        said if isinstance(said, int) and dims.symbols_in(own) - current().open_symbols else own
+        for own, said in zip(value.shape, shape, strict=True)
+    ])  # fmt: skip
+
+
+def _needed(
+    nodes: Iterable[onnx.NodeProto], outputs: Iterable[onnx.ValueInfoProto]
+) -> list[onnx.NodeProto]:
+    """The nodes that the outputs depend on, each after those that it reads."""
+    listed = list(nodes)
+    makers = {name: place for place, node in enumerate(listed) for name in node.output if name}
+
+    def reads(node: onnx.NodeProto) -> Iterator[str]:
+        yield from node.input
+        for graph in subgraphs(node):
+            yield from (output.name for output in graph.output)
+            yield from itertools.chain.from_iterable(map(reads, graph.node))
+
+    order, seen = [], set()
+    pending = [(makers[o.name], False) for o in outputs if o.name in makers][::-1]
+    while pending:
+        place, ready = pending.pop()
+        if ready:
+            order.append(place)
+        elif place not in seen:
+            seen.add(place)
+            pending += [
+                (place, True),
+                *[(makers[n], False) for n in reads(listed[place]) if n in makers][::-1],
+            ]
+    # The file's own order is kept where it is valid: exporters choose it to free memory early.
+    in_order = all(makers.get(name, -1) < place for place in order for name in reads(listed[place]))
+    return [listed[place] for place in (sorted(order) if in_order else order)]
+
+
+def _obstacle(node: onnx.NodeProto, schema: onnx.defs.OpSchema | None) -> Obstacle | None:
+    operator, fix = operator_name(node), _WAYS_OUT.get(node.domain, _CUT_OUT)
+    converter = CONVERTERS.get(operator)
+    if converter is None:
+        return (
+            None
+            if has_body(schema)
+            else Obstacle(operator, node_name(node), "is not supported", fix)
+        )
+    for attribute in node.attribute:
+        known = schema.attributes.get(attribute.name) if schema else None
+        is_default = known is not None and known.default_value == attribute
+        if attribute.name not in converter.keywords and not is_default:
+            reason = f"has the attribute {attribute.name!r}, which is not supported"
+            return Obstacle(operator, node_name(node), reason, fix)
+    return None
+
+
+def _standard_body(
+    node: onnx.NodeProto, schema: Any, opset: int, operands: list[Any], attributes: dict[str, Any]
+) -> onnx.FunctionProto:
+    """The definition that the standard gives for an operator, in simpler ones."""
+
+    def version(known: list[int]) -> int:
+        return max((v for v in known if v <= opset), default=min(known))
+
+    if not schema.has_context_dependent_function:
+        return onnx.FunctionProto.FromString(
+            schema.get_function_with_opset_version(version(schema.function_opset_versions))
+        )
+    call = onnx.NodeProto(op_type=node.op_type, domain=node.domain, output=node.output)
+    call.input.extend(
+        name if x is not None else "" for name, x in zip(node.input, operands, strict=True)
+    )
+    for name, attribute in attributes.items():
+        call.attribute.add().CopyFrom(attribute)
+        call.attribute[-1].name = name
+    types = [_type_of(operand).SerializeToString() for operand in operands]
+    body = schema.get_context_dependent_function_with_opset_version(
+        version(schema.context_dependent_function_opset_versions), call.SerializeToString(), types
+    )
+    if not body:
+        raise Unsupported("has no standard definition for these inputs and attributes")
+    return onnx.FunctionProto.FromString(body)
+
+
+def _type_of(value: Any) -> onnx.TypeProto:
+    if not isinstance(value, Value):
+        return onnx.TypeProto()
+    element = onnx.helper.np_dtype_to_tensor_dtype(np.dtype(value.dtype))
+    return onnx.helper.make_tensor_type_proto(
+        element, [s if isinstance(s, int) else str(s) for s in value.shape]
+    )

@@ -1,0 +1,291 @@
+"""Quantized operators. Products are exact in 32-bit integers, as the standard defines them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from tensorkiln_compiler.frontends.graph.builder import current
+from tensorkiln_compiler.frontends.graph.elementwise import (
+    clip,
+    leaky_relu,
+    maximum,
+    minimum,
+    unary,
+    where,
+)
+from tensorkiln_compiler.frontends.graph.indexing import take
+from tensorkiln_compiler.frontends.graph.movement import (
+    along,
+    concat,
+    flatten,
+    iota,
+    move_axis,
+    narrow,
+    reshape,
+    swap_axes,
+)
+from tensorkiln_compiler.frontends.graph.reductions import linear, matmul, reduce, softmax
+from tensorkiln_compiler.frontends.graph.value import DTYPES, Unsupported, Value, constant
+from tensorkiln_compiler.frontends.onnx.layers import SLIDING, average_pool, conv
+from tensorkiln_compiler.frontends.onnx.table import convert_all, converts, dtype_of, one_of
+
+Maybe = Value | None
+
+
+def _spread(parameter: Value, x: Value, axis: int, block: int = 0) -> Value:
+    """A scale or zero point for the whole tensor, for each slice, or for each block."""
+    if block and parameter.size != 1:
+        return take(parameter, iota(x.shape[axis]) // block, axis)
+    return along(parameter, x.axis(axis) if parameter.size != 1 else 0, x.rank)
+
+
+def _centred(x: Value, zero: Maybe, axis: int, block: int = 0, wide: str = "int32") -> Value:
+    wide = wide if "int" in x.dtype else "float32"
+    if zero is None:
+        return x.to(wide)
+    return x.to(wide) - (
+        zero.to(wide) if zero.rank > 1 and not block else _spread(zero.to(wide), x, axis, block)
+    )
+
+
+@converts("DequantizeLinear", "com.microsoft::DequantizeLinear")
+def dequantize(
+    x: Value,
+    scale: Value,
+    zero: Maybe = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+) -> Value:
+    factor = _spread(scale.to("float32"), x, axis, block_size)
+    result = _centred(x, zero, axis, block_size).to("float32") * factor
+    return result.to(dtype_of(output_dtype) if output_dtype else scale.dtype)
+
+
+@converts("QuantizeLinear", "com.microsoft::QuantizeLinear")
+def quantize(
+    x: Value,
+    scale: Value,
+    zero: Maybe = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+    precision: int = 0,
+    saturate: int = 1,
+) -> Value:
+    dtype = zero.dtype if zero else dtype_of(output_dtype) if output_dtype else "uint8"
+    if "int" not in dtype or (dtype not in DTYPES and not x.is_constant):
+        raise Unsupported(f"quantizes to {dtype}, which is supported only for stored weights")
+    current().traits.quantized |= not x.is_constant
+    divides_in = dtype_of(precision) if precision else scale.dtype
+    steps = unary(
+        "round", x.to(divides_in) / _spread(scale.to(divides_in), x, axis, block_size)
+    ).to("float32")
+    if zero:
+        steps = steps + _spread(zero.to("float32"), x, axis, block_size)
+    limits = ml_dtypes.iinfo(dtype)
+    return clip(steps, int(limits.min), int(limits.max)).to("int32").to(dtype)
+
+
+@converts("DynamicQuantizeLinear")
+def _dynamic_quantize(x: Value) -> tuple[Value, Value, Value]:
+    low, high = minimum(reduce("min", x, None), 0), maximum(reduce("max", x, None), 0)
+    scale = where(high.equals(low), 1, (high - low) / 255)
+    zero = unary("round", clip(-low / scale, 0, 255)).to("int32").to("uint8")
+    return quantize(x, scale, zero), scale, zero
+
+
+@converts("MatMulInteger")
+def _matmul_integer(a: Value, b: Value, a_zero: Maybe = None, b_zero: Maybe = None) -> Value:
+    return matmul(
+        _centred(a, a_zero, -2, wide="int16"), _centred(b, b_zero, -1, wide="int16"), "int32"
+    )
+
+
+@converts("ConvInteger", passes_on=(*SLIDING, "group"))
+def _conv_integer(
+    x: Value, w: Value, x_zero: Maybe = None, w_zero: Maybe = None, **rest: Any
+) -> Value:
+    return conv(_centred(x, x_zero, 1), _centred(w, w_zero, 0), **rest)
+
+
+def _requantize(total: Value, factor: Value, scale: Value, zero: Maybe) -> Value:
+    steps = total.to("float32") * (factor / scale.to("float32"))
+    return quantize(steps, constant(1, "float32"), zero)
+
+
+@converts("QLinearMatMul")
+def _qlinear_matmul(
+    a: Value,
+    a_scale: Value,
+    a_zero: Value,
+    b: Value,
+    b_scale: Value,
+    b_zero: Value,
+    scale: Value,
+    zero: Value,
+) -> Value:
+    rows = a_scale if a_scale.rank > 1 else _spread(a_scale, a, -2)
+    factor = rows.to("float32") * b_scale.to("float32")
+    return _requantize(_matmul_integer(a, b, a_zero, b_zero), factor, scale, zero)
+
+
+def _channels_first(function: Callable[[Value], Value], x: Value, channels_last: int) -> Value:
+    return move_axis(function(move_axis(x, -1, 1)), 1, -1) if channels_last else function(x)
+
+
+@converts("QLinearConv", "com.microsoft::QLinearConv", passes_on=(*SLIDING, "group"))
+def _qlinear_conv(
+    x: Value,
+    x_scale: Value,
+    x_zero: Value,
+    w: Value,
+    w_scale: Value,
+    w_zero: Value,
+    scale: Value,
+    zero: Value,
+    bias: Maybe = None,
+    *,
+    channels_last: int = 0,
+    **rest: Any,
+) -> Value:
+    def convolve(image: Value) -> Value:
+        total = conv(_centred(image, x_zero, 1), _centred(w, w_zero, 0), bias, **rest)
+        return _requantize(total, x_scale * along(w_scale, 1, x.rank), scale, zero)
+
+    return _channels_first(convolve, x, channels_last)
+
+
+@converts("com.microsoft::MatMulIntegerToFloat")
+def _matmul_integer_to_float(
+    a: Value,
+    b: Value,
+    a_scale: Value,
+    b_scale: Value,
+    a_zero: Maybe = None,
+    b_zero: Maybe = None,
+    bias: Maybe = None,
+) -> Value:
+    total = _matmul_integer(a, b, a_zero, b_zero).to("float32")
+    result = (total * (a_scale.widened() * b_scale.widened())).to(a_scale.dtype)
+    return result + bias if bias else result
+
+
+@converts("com.microsoft::DynamicQuantizeMatMul")
+def _dynamic_quantize_matmul(
+    a: Value, b: Value, b_scale: Value, b_zero: Maybe = None, bias: Maybe = None
+) -> Value:
+    steps, scale, zero = _dynamic_quantize(a)
+    return _matmul_integer_to_float(steps, b, scale, b_scale, zero, b_zero, bias)
+
+
+@converts("com.microsoft::QGemm")
+def _qgemm(
+    a: Value,
+    a_scale: Value,
+    a_zero: Value,
+    b: Value,
+    b_scale: Value,
+    b_zero: Value,
+    c: Maybe = None,
+    scale: Maybe = None,
+    zero: Maybe = None,
+    *,
+    alpha: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+) -> Value:
+    total = _matmul_integer(
+        swap_axes(a) if transA else a, swap_axes(b) if transB else b, a_zero, b_zero
+    )
+    total, factor = total + c if c else total, a_scale * b_scale * alpha
+    return _requantize(total, factor, scale, zero) if scale else total.to("float32") * factor
+
+
+def _unpack_bits(packed: Value, bits: int) -> np.ndarray:
+    fields = packed.array("its weights")[..., None] >> np.arange(0, 8, bits, dtype=np.uint8)
+    return (fields & (2**bits - 1)).reshape(packed.shape[0], -1)
+
+
+@converts("com.microsoft::MatMulNBits")
+def _matmul_n_bits(
+    a: Value,
+    packed: Value,
+    scales: Value,
+    zeros: Maybe = None,
+    groups: Maybe = None,
+    bias: Maybe = None,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    bits: int = 4,
+    accuracy_level: int = 0,
+) -> Value:
+    # accuracy_level permits a runtime less precision than this, and demands nothing.
+    bits = one_of("bits", bits, 2, 4, 8)
+    blocks = groups or iota(K) // block_size
+    centres = constant(2 ** (bits - 1), "float32")
+    if zeros:
+        rows = reshape(zeros, [N, -1])
+        centres = take(rows if rows.is_float else constant(_unpack_bits(rows, bits)), blocks, 1).to(
+            "float32"
+        )
+    steps = narrow(constant(_unpack_bits(reshape(packed, [N, -1]), bits), "float32"), 1, 0, K)
+    weight = (steps - centres) * take(reshape(scales, [N, -1]).to("float32"), blocks, 1)
+    return linear(a, weight.to(a.dtype), bias)
+
+
+def _around(function: Callable[..., Value], x: Value, *rest: Any) -> Value:
+    """Runs a real function on triples of tensor, scale and zero point; a scale and zero point end the list."""
+    operands = [x, *rest, *[None] * ((1 - len(rest)) % 3)]
+    triples = [dequantize(*operands[i : i + 3]) for i in range(0, len(operands) - 2, 3)]  # type: ignore[arg-type]
+    return quantize(function(*triples), operands[-2], operands[-1] or constant(0, x.dtype))  # type: ignore[arg-type]
+
+
+@converts(
+    "com.microsoft::QLinearAveragePool", passes_on=(*SLIDING, "ceil_mode", "count_include_pad")
+)
+def _qlinear_average_pool(*operands: Any, channels_last: int = 0, **rest: Any) -> Value:
+    return _around(
+        lambda x: _channels_first(lambda y: average_pool(y, **rest), x, channels_last), *operands
+    )
+
+
+@converts("com.microsoft::QLinearSoftmax")
+def _qlinear_softmax(*operands: Any, opset: int, axis: int = -1) -> Value:
+    def apply(x: Value) -> Value:
+        return (
+            softmax(x, axis)
+            if opset >= 13
+            else reshape(softmax(flatten(x, x.axis(axis)), -1), x.shape)
+        )
+
+    return _around(apply, *operands)
+
+
+convert_all(
+    {
+        "QLinearAdd": lambda *operands: _around(Value.__add__, *operands),
+        "QLinearMul": lambda *operands: _around(Value.__mul__, *operands),
+        "QLinearSigmoid": lambda *operands: _around(lambda x: unary("sigmoid", x), *operands),
+        "QLinearLeakyRelu": lambda *operands, alpha=0.01: _around(
+            lambda x: leaky_relu(x, alpha), *operands
+        ),
+        "QLinearWhere": lambda test, *operands: _around(lambda a, b: where(test, a, b), *operands),
+        "QLinearConcat": lambda scale, zero, *parts, axis: _around(
+            lambda *xs: concat(xs, axis), *parts, scale, zero
+        ),
+        "QLinearGlobalAveragePool": lambda *operands, channels_last=0: _around(
+            lambda x: reduce("mean", x, range(2 - channels_last, x.rank - channels_last), True),
+            *operands,
+        ),
+    },
+    "com.microsoft",
+)

@@ -1,0 +1,161 @@
+"""Runs the original ONNX model."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import onnx
+import onnxruntime
+from onnx import TensorProto
+
+from tensorkiln_compiler.frontends.onnx.file import OnnxFile, every_graph, every_node, every_tensor
+
+_HALVES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
+_TYPE_ATTRIBUTES = (
+    "to",
+    "dtype",
+    "output_dtype",
+    "output_datatype",
+    "softmax_precision",
+    "precision",
+)
+# Above this size the reference evaluator, which is plain Python, would take minutes.
+_SMALL_MODEL = 8 << 20
+Edit = Callable[[onnx.ModelProto], None]
+
+
+def uses_half_precision(model: onnx.ModelProto) -> bool:
+    types = {tensor.data_type for tensor in every_tensor(model)}
+    types |= {
+        value.type.tensor_type.elem_type for value in (*model.graph.input, *model.graph.output)
+    }
+    return bool(types.intersection(_HALVES)) and all(
+        n.op_type != "BitCast" for n in every_node(model)
+    )
+
+
+def widen(model: onnx.ModelProto) -> None:
+    """Makes single precision of all half precision, which on a CPU is slow and rounds worse
+    than the library does."""
+    for graph in every_graph(model):
+        weights = {tensor.name for tensor in graph.initializer}
+        for value in (*graph.input, *graph.output, *graph.value_info):
+            if value.type.tensor_type.elem_type in _HALVES:
+                value.type.tensor_type.elem_type = TensorProto.FLOAT
+        for place in reversed([i for i, value in enumerate(graph.input) if value.name in weights]):
+            del graph.input[place]
+        for tensor in graph.initializer:
+            if tensor.data_type in _HALVES:
+                # A cast, since the data may be in another file, or double past protobuf's limit.
+                name, tensor.name = tensor.name, f"{tensor.name}:stored"
+                graph.node.insert(
+                    0, onnx.helper.make_node("Cast", [tensor.name], [name], to=TensorProto.FLOAT)
+                )
+    model.ir_version = max(model.ir_version, 4)
+    for node in every_node(model):
+        for attribute in node.attribute:
+            if attribute.name in _TYPE_ATTRIBUTES and attribute.i in _HALVES:
+                attribute.i = TensorProto.FLOAT
+            elif attribute.t.data_type in _HALVES:
+                wide = onnx.numpy_helper.to_array(attribute.t).astype(np.float32)
+                attribute.t.CopyFrom(onnx.numpy_helper.from_array(wide))
+
+
+def forget_shapes(model: onnx.ModelProto) -> None:
+    """The spec may have changed the inputs' sizes, and exporters leave stale ones behind."""
+    del model.graph.value_info[:]
+    for value in (*model.graph.input, *model.graph.output):
+        for dim in value.type.tensor_type.shape.dim:
+            dim.Clear()
+    for value in model.graph.output:
+        value.type.tensor_type.ClearField("shape")
+
+
+class _Original:
+    def __init__(
+        self, name: str, file: OnnxFile, edits: Sequence[Edit], dtypes: Sequence[str]
+    ) -> None:
+        self.name, self.file, self.edits, self.dtypes = name, file, edits, dtypes
+        self.inputs = [tensor.name for tensor in file.inputs()]
+
+    def _edited(self) -> onnx.ModelProto:
+        model = onnx.ModelProto()
+        model.CopyFrom(self.file.model)
+        for edit in self.edits:
+            edit(model)
+        return model
+
+    def _load(self) -> Any:
+        raise NotImplementedError
+
+    @cached_property
+    def _session(self) -> Any:
+        """The runtime's session, or the error that it gave, which is not worth getting twice."""
+        try:
+            return self._load()
+        except Exception as error:
+            return error
+
+    def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        if isinstance(self._session, Exception):
+            raise self._session
+        if widen in self.edits:
+            inputs = [x.astype(np.float32) if "float16" in x.dtype.name else x for x in inputs]
+        with np.errstate(all="ignore"):
+            outputs = map(
+                np.asarray, self._session.run(None, dict(zip(self.inputs, inputs, strict=True)))
+            )
+            return [
+                output.astype(dtype)
+                if "float16" in dtype and output.dtype == np.float32
+                else output
+                for output, dtype in zip(outputs, self.dtypes, strict=True)
+            ]
+
+
+class _Runtime(_Original):
+    def _load(self) -> onnxruntime.InferenceSession:
+        options = onnxruntime.SessionOptions()
+        options.log_severity_level = 4
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        options.add_session_config_entry(
+            "session.model_external_initializers_file_folder_path", str(self.file.folder)
+        )
+        model = self._edited()
+        if any("Quant" in node.op_type for node in every_node(model)):
+            # Its fused integer kernels round, and on some CPUs saturate, unlike the standard.
+            options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        # The onnx package stamps its own newest IR version on files that use nothing of it.
+        model.ir_version = min(model.ir_version, 11)
+        return onnxruntime.InferenceSession(
+            model.SerializeToString(), options, ["CPUExecutionProvider"]
+        )
+
+
+class _Evaluator(_Original):
+    def _load(self) -> Any:
+        from onnx.reference import ReferenceEvaluator
+
+        model = self._edited()
+        for tensor in every_tensor(model):
+            if tensor.data_location == TensorProto.EXTERNAL:
+                tensor.CopyFrom(onnx.numpy_helper.from_array(self.file.array(tensor), tensor.name))
+        return ReferenceEvaluator(model)
+
+
+def references(file: OnnxFile, edits: list[Edit], dtypes: Sequence[str]) -> list[_Original]:
+    """The runtimes to compare with, the most trusted first. `dtypes` are the outputs'."""
+    runtimes = [(_Runtime, f"ONNX Runtime {onnxruntime.__version__}")]
+    if file.weight_bytes <= _SMALL_MODEL:
+        runtimes.append((_Evaluator, f"ONNX {onnx.__version__} reference evaluator"))  # type: ignore[arg-type]
+    variants = [("", edits)]
+    if uses_half_precision(file.model):
+        variants.insert(0, (" in float32", [*edits, widen]))
+    return [
+        kind(name + note, file, steps, dtypes)
+        for kind, name in runtimes
+        for note, steps in variants
+    ]

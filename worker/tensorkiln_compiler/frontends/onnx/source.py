@@ -1,0 +1,74 @@
+"""An ONNX file, as the importer sees a model of either format."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from functools import partial
+
+import onnx
+
+from tensorkiln.report import ModelInfo, TensorInfo
+from tensorkiln.spec import DimRange
+from tensorkiln_compiler.frontends.conversion import Inputs, Obstacle
+from tensorkiln_compiler.frontends.files import ModelFile
+from tensorkiln_compiler.frontends.graph.value import DTYPES, Value
+from tensorkiln_compiler.frontends.limits import Guard
+from tensorkiln_compiler.frontends.model import Reference, Traits
+from tensorkiln_compiler.frontends.onnx import reference
+from tensorkiln_compiler.frontends.onnx.file import OnnxFile, describe
+from tensorkiln_compiler.frontends.onnx.interpreter import Interpreter, node_name, operator_name
+
+
+class OnnxSource:
+    resizable = True
+
+    def __init__(self, source: ModelFile, name: str, guard: Guard) -> None:
+        self.file = OnnxFile(source, name, guard)
+        self.interpreter = Interpreter(self.file)
+        self.traced: list[str] = []
+
+    def survey(self, info: ModelInfo) -> list[Obstacle]:
+        model, found = self.file.model, list(self.interpreter.survey())
+        info.producer = f"{model.producer_name} {model.producer_version}".strip() or None
+        info.nodes, info.weight_bytes = len(found), self.file.weight_bytes
+        info.operators = dict(Counter(operator_name(node) for node, _ in found).most_common())
+        return [obstacle for _, obstacle in found if obstacle]
+
+    def inputs(self) -> Inputs:
+        inputs = Inputs(self.file.inputs())
+        # A decoder's first step has an empty cache.
+        inputs.ranges = {name: DimRange(min=0) for name in inputs.symbols() if "past" in name}
+        return inputs
+
+    def outputs(self) -> list[TensorInfo]:
+        return [describe(value) for value in self.file.model.graph.output]
+
+    def convert(self, inputs: list[Value]) -> list[tuple[str, Value]]:
+        return self.interpreter.run(inputs)
+
+    def trace(self, inputs: list[Value]) -> list[tuple[str, Value]]:
+        self.interpreter.run(inputs)
+        found = [
+            (node_name(node), name, value)
+            for node in self.file.model.graph.node
+            for name in node.output
+            if isinstance(value := self.interpreter.values.get(name), Value)
+            and value.data is None
+            and value.dtype in DTYPES
+        ]
+        self.traced = [name for _, name, _ in found]
+        return [(node, value) for node, _, value in found]
+
+    def references(
+        self, outputs: Sequence[TensorInfo], traits: Traits, traced: bool
+    ) -> list[Reference]:
+        edits: list[reference.Edit] = [reference.forget_shapes]
+        if traced:
+            edits.insert(0, partial(_return_values, self.traced))
+        return list(reference.references(self.file, edits, [output.dtype for output in outputs]))
+
+
+def _return_values(names: list[str], model: onnx.ModelProto) -> None:
+    del model.graph.output[:]
+    model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)

@@ -1,0 +1,1 @@
+"""The front end for archives written by torch.export.save."""

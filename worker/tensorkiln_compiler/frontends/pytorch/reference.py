@@ -1,0 +1,154 @@
+"""Runs the original PyTorch graph, operator by operator."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import fx
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind
+
+from tensorkiln_compiler.frontends.pytorch.interpreter import to_numpy
+
+_HALVES = (torch.float16, torch.bfloat16)
+
+
+def stored_tensors(program: ExportedProgram) -> dict[str, torch.Tensor]:
+    return {**program.state_dict, **program.constants}
+
+
+def input_keys(program: ExportedProgram) -> list[str]:
+    """For each placeholder, the name of the weight or of the input."""
+    specs = program.graph_signature.input_specs
+    return [spec.arg.name if spec.kind == InputKind.USER_INPUT else spec.target for spec in specs]
+
+
+def split_outputs(
+    program: ExportedProgram, results: Sequence[Any]
+) -> tuple[list[Any], dict[str, Any]]:
+    """What the model returns, and the new values of the tensors that it changes."""
+    pairs = list(zip(program.graph_signature.output_specs, results, strict=True))
+    returned = [result for spec, result in pairs if spec.kind == OutputKind.USER_OUTPUT]
+    return returned, {
+        spec.target: result for spec, result in pairs if spec.kind != OutputKind.USER_OUTPUT
+    }
+
+
+class _Walker(fx.Interpreter):
+    def __init__(self, module: fx.GraphModule, widen: bool, watched: Sequence[str] = ()) -> None:
+        super().__init__(module)
+        self.extra_traceback = False
+        self.widen, self.seen = widen, dict.fromkeys(watched)
+
+    def run_node(self, node: fx.Node) -> Any:
+        result = super().run_node(node)
+        if node.name in self.seen:
+            self.seen[node.name] = result.clone()
+        return result
+
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        if "_assert_tensor_metadata" in str(target):
+            return None
+        if isinstance(target, torch._ops.HigherOrderOperator):
+            # Called eagerly, PyTorch's control flow would compile its bodies first.
+            bodies = [
+                _Walker(a, self.widen).run if isinstance(a, fx.GraphModule) else a for a in args
+            ]
+            return _CONTROL_FLOW[target.__name__](*bodies)
+        if self.widen and target is not torch.ops.aten.view.dtype:
+            args, kwargs = fx.node.map_aggregate(
+                (args, kwargs),
+                lambda a: torch.float32 if isinstance(a, torch.dtype) and a in _HALVES else a,
+            )
+        return target(*args, **kwargs)
+
+
+def _while_loop(test: Any, body: Any, state: Sequence[Any], others: Sequence[Any]) -> Sequence[Any]:
+    while all(torch.utils._pytree.tree_leaves(test(*state, *others))):
+        state = body(*state, *others)
+    return state
+
+
+def _scan(
+    body: Any, state: Sequence[Any], lines: Sequence[Any], others: Sequence[Any]
+) -> list[Any]:
+    outputs = []
+    for items in zip(*lines, strict=True):
+        results = body(*state, *items, *others)
+        state = results[: len(state)]
+        outputs.append(results[len(state) :])
+    return [*state, *map(torch.stack, zip(*outputs, strict=True))]
+
+
+def _autocast(_: str, dtype: Any, enabled: bool, cached: Any, body: Any, *operands: Any) -> Any:
+    with torch.autocast("cpu", dtype, enabled):
+        return body(*operands)
+
+
+_CONTROL_FLOW: dict[str, Any] = {
+    "cond": lambda test, yes, no, operands: (yes if test else no)(*operands),
+    "while_loop": _while_loop,
+    "scan": _scan,
+    "map_impl": lambda body, lines, others: _scan(body, [], lines, others),
+    "wrap_with_set_grad_enabled": lambda _, body, *operands: body(*operands),
+    "wrap_with_autocast": _autocast,
+}
+
+
+@dataclass
+class TorchReference:
+    program: ExportedProgram
+    # The library's inputs, by their keys; which of them are complex; and which it gives back changed.
+    inputs: Sequence[str]
+    complex_inputs: set[str]
+    changed: Sequence[str]
+    dtypes: Sequence[str]
+    # In place of half precision, which on a CPU is slow and rounds worse than the library does.
+    widen: bool
+    # The nodes whose values to give in place of the outputs.
+    watched: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        self.name = f"PyTorch {torch.__version__}{' in float32' * self.widen}"
+
+    def _widened(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.float() if self.widen and tensor.dtype in _HALVES else tensor
+
+    @cached_property
+    def _weights(self) -> dict[str, torch.Tensor]:
+        return {
+            name: self._widened(tensor) for name, tensor in stored_tensors(self.program).items()
+        }
+
+    def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        given = dict(self._weights)
+        for key, array in zip(self.inputs, inputs, strict=True):
+            is_bfloat = array.dtype.name == "bfloat16"
+            tensor = (
+                torch.tensor(array.view(np.int16)).view(torch.bfloat16)
+                if is_bfloat
+                else torch.tensor(array)
+            )
+            tensor = self._widened(tensor)
+            given[key] = torch.view_as_complex(tensor) if key in self.complex_inputs else tensor
+        walker = _Walker(self.program.graph_module, self.widen, self.watched)
+        with torch.no_grad():
+            results = walker.run(
+                *[given[key] for key in input_keys(self.program)], enable_io_processing=False
+            )
+        returned, written = split_outputs(self.program, results)
+        outputs = list(walker.seen.values()) or [
+            *returned,
+            *[written.get(key, given[key]) for key in self.changed],
+        ]
+        arrays = [to_numpy(torch.as_tensor(output)) for output in outputs]
+        with np.errstate(over="ignore"):
+            return [
+                array.astype(dtype) if self.widen and "float16" in dtype else array
+                for array, dtype in zip(arrays, self.dtypes, strict=True)
+            ]

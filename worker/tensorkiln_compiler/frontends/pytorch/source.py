@@ -1,0 +1,185 @@
+"""A .pt2 file, as the importer sees a model of either format."""
+
+from __future__ import annotations
+
+import warnings
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from tensorkiln.report import ModelInfo, TensorInfo
+from tensorkiln.spec import DimRange
+from tensorkiln_compiler.frontends.conversion import Inputs, Obstacle, refusal
+from tensorkiln_compiler.frontends.graph import dims
+from tensorkiln_compiler.frontends.graph.signal import Complex
+from tensorkiln_compiler.frontends.graph.value import DTYPES, HALVES, Value, as_value
+from tensorkiln_compiler.frontends.limits import Guard
+from tensorkiln_compiler.frontends.model import Reference, Traits
+from tensorkiln_compiler.frontends.pytorch import lowering
+from tensorkiln_compiler.frontends.pytorch.archive import Archive
+from tensorkiln_compiler.frontends.pytorch.interpreter import (
+    Abandoned,
+    Interpreter,
+    dtype_name,
+    to_numpy,
+    to_value,
+)
+from tensorkiln_compiler.frontends.pytorch.reference import (
+    TorchReference,
+    input_keys,
+    split_outputs,
+    stored_tensors,
+)
+
+
+class TorchSource:
+    resizable = False
+
+    def __init__(self, path: Path, name: str, guard: Guard) -> None:
+        self.archive = Archive(path, name, guard)
+        self.document = self.archive.document
+        self.examples: dict[str, Any] = {}
+        self.changed: list[str] = []
+        self.results: list[Any] = []
+        self.traced: list[str] = []
+
+    def survey(self, info: ModelInfo) -> list[Obstacle]:
+        nodes = self.document.nodes
+        info.producer = f"pytorch {self.document.content.get('torch_version', '')}".strip()[:80]
+        info.nodes = len(nodes)
+        info.operators = dict(Counter(t.removeprefix("torch.ops.") for t, _ in nodes).most_common())
+        info.weight_bytes = sum(
+            getattr(tensor, "nbytes", 0) for tensor in self.archive.tensors.values()
+        )
+        if obstacles := lowering.foreign_operators(nodes):
+            return obstacles + lowering.hopeless_operators(nodes)
+        with warnings.catch_warnings(action="ignore"):
+            self.original = self.archive.program()
+            self.program, obstacles = lowering.lower(self.original)
+        graph = self.original.graph
+        fakes = dict(
+            zip(
+                input_keys(self.original),
+                graph.find_nodes(op="placeholder", sort=True),
+                strict=True,
+            )
+        )
+        self.results = [
+            node.meta.get("val")
+            for node in split_outputs(self.original, graph.output_node().args[0])[0]
+        ]
+        # A tensor that the model changes in place is taken as an input, and given back as an output.
+        self.changed = list(
+            split_outputs(self.program, self.program.graph.output_node().args[0])[1]
+        )
+        self.examples = {
+            key: fakes[key].meta["val"] for key in (*self.document.example_places, *self.changed)
+        }
+        return obstacles
+
+    def _name(self, key: str) -> str:
+        return self.document.stored_names.get(key, key)
+
+    def inputs(self) -> Inputs:
+        inputs, names = Inputs([]), {}
+        for key, example in self.examples.items():
+            shape: list[int | str] = []
+            for axis, size in enumerate(example.shape):
+                if isinstance(size, int) or size.node.expr.is_number:
+                    shape.append(int(size))
+                    continue
+                # The names of the Dims are not saved, so each is called after where it first occurs.
+                if size.node.expr not in names:
+                    names[size.node.expr] = f"{self._name(key)}_{axis}"
+                    self._describe_size(inputs, names[size.node.expr], size.node)
+                shape.append(names[size.node.expr])
+            shape += [2] * example.is_complex()
+            inputs.tensors.append(
+                TensorInfo(name=self._name(key), dtype=dtype_name(example.dtype), shape=shape)
+            )
+        return inputs
+
+    def _describe_size(self, inputs: Inputs, name: str, size: Any) -> None:
+        known = size.shape_env.bound_sympy(size.expr)
+        # Export reasons as if every size were at least two, but its graph also holds for one.
+        low = int(known.lower) if known.lower > 2 else None
+        high = int(known.upper) if known.upper < dims.LARGEST else None
+        inputs.ranges[name] = DimRange(
+            min=low, max=high, typical=int(size.hint) if size.hint else None
+        )
+        offset, rest = size.expr.as_coeff_Add()
+        if (step := int(rest.as_coeff_Mul()[0])) > 1:
+            inputs.strides[name] = (step, int(offset) % step)
+
+    def outputs(self) -> list[TensorInfo]:
+        return [
+            TensorInfo(
+                name=name,
+                dtype=dtype_name(result.dtype),
+                shape=[s if isinstance(s, int) else "?" for s in result.shape],
+            )
+            for name, result in zip(self.document.output_names, self.results, strict=False)
+            if isinstance(result, torch.Tensor)
+        ]
+
+    def _run(self, inputs: list[Value]) -> tuple[Interpreter, list[Any]]:
+        given: dict[str, Any] = {
+            key: Complex.from_pairs(value) if example.is_complex() else value
+            for (key, example), value in zip(self.examples.items(), inputs, strict=True)
+        }
+        stored, interpreter, results = stored_tensors(self.program), Interpreter(), []
+        operands = [
+            given[key] if key in given else to_value(stored[key])
+            for key in input_keys(self.program)
+        ]
+        with suppress(Abandoned):
+            results = interpreter.run(self.program.graph_module, operands)
+        if interpreter.obstacles:
+            raise refusal(dict.fromkeys(interpreter.obstacles))
+        return interpreter, results
+
+    def convert(self, inputs: list[Value]) -> list[tuple[str, Value]]:
+        returned, written = split_outputs(self.program, self._run(inputs)[1])
+        names = [*self.document.output_names, *[f"{self._name(key)}.next" for key in self.changed]]
+        results = [*returned, *[written[key] for key in self.changed]]
+        return [
+            (name, result.pairs() if isinstance(result, Complex) else as_value(result, "int64"))
+            for name, result in zip(names, results, strict=True)
+        ]
+
+    def trace(self, inputs: list[Value]) -> list[tuple[str, Value]]:
+        found = [
+            (node.name, value)
+            for node, value in self._run(inputs)[0].values.items()
+            if node.graph is self.program.graph and node.op == "call_function"
+            and isinstance(node.meta.get("val"), torch.Tensor)
+            and isinstance(value, Value) and value.data is None and value.dtype in DTYPES
+        ]  # fmt: skip
+        self.traced = [name for name, _ in found]
+        return found
+
+    def references(
+        self, outputs: Sequence[TensorInfo], traits: Traits, traced: bool
+    ) -> list[Reference]:
+        stored = stored_tensors(self.original)
+        for key in self.examples:
+            place = self.document.example_places.get(key, len(self.archive.examples))
+            example = stored.get(key, next(iter(self.archive.examples[place:]), None))
+            if isinstance(example, torch.Tensor):
+                traits.examples[self._name(key)] = to_numpy(example)
+        return [
+            TorchReference(
+                self.program if traced else self.original,
+                list(self.examples),
+                {key for key, example in self.examples.items() if example.is_complex()},
+                self.changed,
+                [output.dtype for output in outputs],
+                widen,
+                self.traced if traced else (),
+            )
+            for widen in ((True, False) if traits.float_types.intersection(HALVES) else (False,))
+        ]
