@@ -17,11 +17,15 @@ PATH = Path(__file__).parents[1] / "client/tensorkiln/targets/tvm_facts.json"
 KINDS = ("llvm", "cuda", "opencl", "rocm", "metal", "vulkan", "webgpu")
 
 
-def collect() -> dict[str, dict[str, Any]]:
-    facts: dict[str, dict[str, Any]] = {
+def options_and_tags() -> dict[str, dict[str, Any]]:
+    return {
         "options": {kind: sorted(TargetKind.options_from_name(kind)) for kind in KINDS},
         "tags": {name: _essentials(json.loads(str(tag))) for name, tag in list_tags().items()},
     }
+
+
+def cpus() -> dict[str, dict[str, Any]]:
+    facts: dict[str, dict[str, Any]] = {}
     for arch, checked in FEATURES.items():
         family = {"kind": "llvm", "mtriple": f"{arch}-linux-gnu"}
         facts[arch] = {}
@@ -57,6 +61,6 @@ if __name__ == "__main__":
         f' "{table}": {{\n'
         + ",\n".join(f"  {json.dumps(name)}: {json.dumps(rows[name])}" for name in sorted(rows))
         + "\n }"
-        for table, rows in collect().items()
+        for table, rows in (options_and_tags() | cpus()).items()
     ]
     PATH.write_text("{\n" + ",\n".join(tables) + "\n}\n")

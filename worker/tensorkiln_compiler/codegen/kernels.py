@@ -20,6 +20,8 @@ from tensorkiln.probe.cpu import usable_cores
 from tensorkiln.problem import KilnError
 from tensorkiln_compiler.codegen import rocm, serialization, source_kernel, webgpu
 from tensorkiln_compiler.codegen.cuda import CudaCompiler
+from tensorkiln_compiler.codegen.math_functions import lower_math
+from tensorkiln_compiler.codegen.plain_loops import has_plain_loops, plain_pipeline
 from tensorkiln_compiler.codegen.serialization import DeviceModule
 from tensorkiln_compiler.targets import to_tvm
 
@@ -97,7 +99,11 @@ def _lower(
     unit: tvm.IRModule, target: tvm.target.Target
 ) -> tuple[tvm.IRModule, list[tuple[tvm.IRModule, tvm.target.Target]]]:
     pipeline, finish_host, finish_device = tirx.get_tir_pipeline("default")
+    if has_plain_loops(unit):
+        pipeline = plain_pipeline()
     host, devices = split_host_device_mods(pipeline(tirx.transform.BindTarget(target)(unit)))
+    if target.kind.name not in ("cuda", "llvm"):
+        devices = {on: lower_math(code, target.kind.name) for on, code in devices.items()}
     return finish_host()(host), [(finish_device()(code), on) for on, code in devices.items()]
 
 

@@ -26,10 +26,10 @@ template <class A, class B> constexpr bool is_same_v = is_same<A, B>::value;
 #define THROUGH_FLOAT(name) \
   template <class T, class... U> T h##name(T x, U... y) { return T(name##f(float(x), float(y)...)); }
 THROUGH_FLOAT(exp) THROUGH_FLOAT(exp2) THROUGH_FLOAT(exp10) THROUGH_FLOAT(log) THROUGH_FLOAT(log2)
-THROUGH_FLOAT(log10) THROUGH_FLOAT(log1p) THROUGH_FLOAT(sqrt) THROUGH_FLOAT(rsqrt) THROUGH_FLOAT(fmod)
-THROUGH_FLOAT(sin) THROUGH_FLOAT(cos) THROUGH_FLOAT(asin) THROUGH_FLOAT(acos) THROUGH_FLOAT(atan2)
-THROUGH_FLOAT(sinh) THROUGH_FLOAT(cosh) THROUGH_FLOAT(tanh) THROUGH_FLOAT(asinh) THROUGH_FLOAT(acosh)
-THROUGH_FLOAT(atanh) THROUGH_FLOAT(floor) THROUGH_FLOAT(ceil) THROUGH_FLOAT(trunc) THROUGH_FLOAT(rint)
+THROUGH_FLOAT(log10) THROUGH_FLOAT(sqrt) THROUGH_FLOAT(rsqrt) THROUGH_FLOAT(fmod)
+THROUGH_FLOAT(sin) THROUGH_FLOAT(cos)
+THROUGH_FLOAT(sinh) THROUGH_FLOAT(cosh) THROUGH_FLOAT(tanh)
+THROUGH_FLOAT(floor) THROUGH_FLOAT(ceil) THROUGH_FLOAT(trunc) THROUGH_FLOAT(rint)
 THROUGH_FLOAT(nearbyint)
 #undef THROUGH_FLOAT
 

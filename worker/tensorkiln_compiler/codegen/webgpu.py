@@ -16,8 +16,8 @@ from tvm.tirx.build import codegen_build
 
 from tensorkiln_compiler.codegen import serialization
 from tensorkiln_compiler.codegen.serialization import DeviceModule
+from tensorkiln_compiler.passes.limit_buffers import MAX_BUFFERS
 
-MAX_BUFFERS = 8
 _MAX_THREADS_Z = 64
 _SNIPPETS = dict(
     re.findall(
@@ -57,8 +57,8 @@ def _narrow(module: tvm.IRModule) -> tvm.IRModule:
 
 
 def _mend(source: str, types: list[str]) -> str:
-    if len(types) > MAX_BUFFERS:
-        raise ValueError(f"it has {len(types)} buffers, and WebGPU allows {MAX_BUFFERS}")
+    if len(types) > (most := MAX_BUFFERS["webgpu"]):
+        raise ValueError(f"it has {len(types)} buffers, and WebGPU allows {most}")
     if int(re.findall(r"@workgroup_size\(\d+, \d+, (\d+)\)", source)[0]) > _MAX_THREADS_Z:
         raise ValueError(f"WebGPU allows {_MAX_THREADS_Z} threads along z")
     # A grid too long for x is padded along z, and TVM lets the first padding block run.

@@ -10,6 +10,7 @@ import tvm
 from tvm import relax
 
 from tensorkiln_compiler.passes.graph import op_name, operands
+from tensorkiln_compiler.passes.limit_buffers import fuse_within_limit, split_wide_concats
 
 Origins = dict[str, list[str]]
 """The model's nodes, by kernel name."""
@@ -27,8 +28,8 @@ def fuse_kernels(
                 relax.transform.AnnotateTIROpPattern(),
                 relax.transform.DeadCodeElimination(),
             ]
-        )(module)
-        grouped = relax.transform.FuseOps()(legal)
+        )(split_wide_concats(module, target.kind.name))
+        grouped = fuse_within_limit(legal, target.kind.name)
         nodes = _trace_origins(legal, grouped, origins)
         fused = relax.transform.FuseTIR()(grouped)
         fused = relax.transform.RewriteDataflowReshape()(fused)

@@ -1,0 +1,39 @@
+import pytest
+
+from tensorkiln.cpu_features import FEATURES
+from tensorkiln.probe import probe
+from tensorkiln.probe.cpu import read_cpuinfo
+from tensorkiln.targets import can_build, can_run, resolve
+from tensorkiln.targets.draft import tvm_facts
+
+
+def flags(arch, mcpu):
+    return " ".join(FEATURES[arch][name] for name in tvm_facts()[arch][mcpu].split())
+
+
+@pytest.mark.parametrize(
+    ("vendor", "shown", "mcpu"),
+    [
+        ("GenuineIntel", flags("x86_64", "sapphirerapids"), "sapphirerapids"),
+        ("GenuineIntel", flags("x86_64", "cascadelake").replace("avx512f", ""), "skylake"),
+        ("AuthenticAMD", flags("x86_64", "znver2") + " clwb", "znver2"),
+        ("AuthenticAMD", flags("x86_64", "znver3") + " clwb vaes", "znver3"),
+        ("HygonGenuine", flags("x86_64", "x86-64-v3"), "x86-64-v3"),
+        ("GenuineIntel", "sse2", "x86-64"),
+    ],
+)
+def test_the_cpu_is_the_newest_whose_features_are_all_there(vendor, shown, mcpu):
+    text = f"vendor_id\t: {vendor}\nmodel name\t: Some CPU\nflags\t\t: fpu {shown}\n"
+    assert read_cpuinfo(text, "x86_64", 4).mcpu == mcpu
+
+
+def test_arm_cpus_are_known_by_their_part():
+    text = f"Features\t: fp {flags('aarch64', 'neoverse-n1')}\nCPU part\t: 0xd0c\n"
+    assert read_cpuinfo(text, "aarch64", 4).name == "neoverse-n1"
+    assert read_cpuinfo(text.replace("asimddp", ""), "aarch64", 4).mcpu == "generic"
+
+
+def test_this_machine_builds_and_runs_its_own_target():
+    hardware = probe()
+    target = resolve("native", [hardware])
+    assert can_build(target, hardware) and can_run(target, hardware)

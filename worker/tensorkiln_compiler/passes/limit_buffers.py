@@ -1,0 +1,59 @@
+"""Keeps each kernel within the number of buffers that the device can bind."""
+
+from __future__ import annotations
+
+import tvm
+from tvm import relax
+
+# Metal binds 31, one of which holds the scalars.
+MAX_BUFFERS = {"webgpu": 8, "metal": 30}
+_DEPTHS = (256, 32, 16, 8, 6, 4, 3, 2, 1)
+
+
+def split_wide_concats(module: tvm.IRModule, kind: str) -> tvm.IRModule:
+    if kind not in MAX_BUFFERS:
+        return module
+    splitter = _ConcatSplitter(module, MAX_BUFFERS[kind] - 1)
+    for name, function in module.functions_items():
+        if isinstance(function, relax.Function):
+            splitter.builder_.update_func(name, splitter.visit_expr(function))
+    return splitter.builder_.get()
+
+
+def fuse_within_limit(module: tvm.IRModule, kind: str) -> tvm.IRModule:
+    """FuseOps cannot count a group's buffers, so groups are made smaller until all fit."""
+    if kind not in MAX_BUFFERS:
+        return relax.transform.FuseOps()(module)
+    for depth in _DEPTHS:
+        with tvm.transform.PassContext(config={"relax.FuseOps.max_depth": depth}):
+            grouped = relax.transform.FuseOps()(module)
+        if max(map(_buffers, grouped.functions.values())) <= MAX_BUFFERS[kind]:
+            break
+    return grouped
+
+
+def _buffers(function: tvm.ir.BaseFunc) -> int:
+    if not isinstance(function, relax.Function) or "Primitive" not in function.attrs:
+        return 0
+    types = [*(each.ty for each in function.params), function.body.ty]
+    return sum(len(each.fields) if isinstance(each, tvm.ir.TupleType) else 1 for each in types)
+
+
+@relax.expr_functor.mutator
+class _ConcatSplitter(relax.PyExprMutator):
+    def __init__(self, module: tvm.IRModule, most: int) -> None:
+        super().__init__(module)
+        self._most = most
+
+    def visit_call_(self, call: relax.Call) -> relax.Expr:
+        call = self.visit_expr_post_order(call)
+        if getattr(call.op, "name", "") != "relax.concat":
+            return call
+        joined = call.args[0]
+        parts = list(joined.fields) if isinstance(joined, relax.Tuple) else []
+        if len(parts) <= self._most:
+            return call
+        while len(parts) > self._most:
+            head = relax.op.concat(parts[: self._most], call.attrs.axis)
+            parts = [self.builder_.emit(head), *parts[self._most :]]
+        return relax.op.concat(parts, call.attrs.axis)
