@@ -11,9 +11,11 @@ import tempfile
 import time
 import uuid
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import httpx
+import obstore
 import psutil
 import psycopg
 import pytest
@@ -130,11 +132,13 @@ class Server:
 
 
 class Redis(Server):
+    program = partial(program, "redis-server", "Debian's redis-server")
+
     def __init__(self):
         port = free_port()
         self.url = f"redis://127.0.0.1:{port}/0"
         options = ["--bind", "127.0.0.1", "--port", port, "--save", "", "--dbfilename", "none.rdb"]
-        super().__init__([program("redis-server", "Debian's redis-server"), *options])
+        super().__init__([Redis.program(), *options])
 
     def answers(self):
         with redis.Redis.from_url(self.url, retry=None) as client:
@@ -142,9 +146,11 @@ class Redis(Server):
 
 
 class Postgres(Server):
+    program = partial(program, "initdb", "Debian's postgresql", "/usr/lib/postgresql/*/bin/initdb")
+
     def __init__(self):
-        initdb = program("initdb", "Debian's postgresql", "/usr/lib/postgresql/*/bin/initdb")
-        self.port, self.folder = free_port(), tempfile.mkdtemp(prefix="tensorkiln-postgres-")
+        initdb = Postgres.program()
+        self.port, self.folder = free_port(), tempfile.mkdtemp(prefix="postgres-", dir="/dev/shm")
         if os.geteuid() == 0:  # It will not run as root.
             self.user = "nobody"
             shutil.chown(self.folder, self.user)
@@ -153,18 +159,19 @@ class Postgres(Server):
         options = ["-D", self.folder, "-h", "127.0.0.1", "-p", self.port, "-k", ""]
         super().__init__([Path(initdb).with_name("postgres"), *options, "-c", "fsync=off"])
 
-    def url(self, database="postgres"):
-        return f"postgresql://tensorkiln@127.0.0.1:{self.port}/{database}"
+    def url(self):
+        return f"postgresql://tensorkiln@127.0.0.1:{self.port}/postgres"
 
     def answers(self):
         with psycopg.connect(self.url()):
             return True
 
     def new_database(self):
+        """The URL of an empty schema, which is far quicker to make than a database."""
         name = f"test_{uuid.uuid4().hex}"
         with psycopg.connect(self.url(), autocommit=True) as connection:
-            connection.execute(f"CREATE DATABASE {name}")
-        return self.url(name)
+            connection.execute(f"CREATE SCHEMA {name}")
+        return f"{self.url()}?options=-csearch_path%3D{name}"
 
     def kill(self):
         family = self.family() if self.process.poll() is None else []
@@ -191,19 +198,24 @@ class S3(Server):
         options += [f"-{name}.port.grpc={free_port()}" for name in ports]
         options += ["-s3", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", f"-dir={folder}"]
         options += ["-master.volumeSizeLimitMB=64", "-volume.max=50", "-master.telemetry=false"]
-        self.endpoint = f"http://127.0.0.1:{ports['s3']}"
-        self.variables = {
-            "AWS_ENDPOINT": self.endpoint,
-            "AWS_ALLOW_HTTP": "true",
-            "AWS_REGION": "us-east-1",
-            "AWS_SKIP_SIGNATURE": "true",
-        }
-        super().__init__([program("weed", "conda-forge's seaweedfs"), "server", *options])
+        options += ["-s3.port.iceberg=0"]
+        options += [f"-{name}.localSocket={folder}/{name}" for name in ("filer", "s3")]
+        self.ports = [int(option.partition("=")[2]) for option in options if ".grpc=" in option]
+        # SeaweedFS makes these keys its administrator's, and a bucket when that one first writes.
+        keys = {"AWS_ACCESS_KEY_ID": "test", "AWS_SECRET_ACCESS_KEY": uuid.uuid4().hex}
+        self.variables = keys | {"AWS_ENDPOINT": f"http://127.0.0.1:{ports['s3']}"}
+        super().__init__([program("weed", "conda-forge's seaweedfs"), "server", *options], keys)
 
     def answers(self):
-        with httpx.Client(base_url=self.endpoint, trust_env=False, timeout=30) as http:
-            http.put("/kiln")
-            return http.put("/kiln/first", content=b"1").is_success
+        once = {"client_options": {"allow_http": True}, "retry_config": {"max_retries": 0}}
+        with suppress(obstore.exceptions.BaseError):
+            return obstore.store.S3Store("kiln", config=self.variables, **once).put("first", b"1")
+
+    def stop(self):
+        super().stop()
+        for port in self.ports:
+            for leftover in Path("/tmp").glob(f"seaweedfs-*-grpc-{port}.sock"):
+                leftover.unlink()
 
 
 def variables(settings):

@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Any, Self
 
 import httpx
-from pydantic import TypeAdapter, ValidationError
+from pydantic import TypeAdapter
 
 from tensorkiln.job import Job, JobEvent, JobRequest, StoredFile, WorkerStatus
-from tensorkiln.problem import KilnError, invalid
+from tensorkiln.problem import KilnError, validated
 from tensorkiln.report import Report
 from tensorkiln.spec import Spec
 from tensorkiln.transport import Transport, digest_of_file
@@ -65,10 +65,7 @@ class Client:
         inputs: Source | None = None,
         name: str | None = None,
     ) -> Job:
-        try:
-            spec = Spec.model_validate(spec)
-        except ValidationError as error:
-            raise invalid(error.errors(), ("spec",)) from None
+        spec = validated(Spec, spec, "spec")
         request = JobRequest(
             model=self.upload(model),
             spec=spec,

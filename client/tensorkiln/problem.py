@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+Model = TypeVar("Model", bound=BaseModel)
 
 
 class Problem(BaseModel):
@@ -61,3 +63,10 @@ def invalid(faults: Sequence[Mapping[str, Any]], within: tuple[str, ...] = ()) -
         lines.append(f"{'.'.join(place) or 'body'}: {message}"[:500])
     code = "invalid_spec" if in_spec else "invalid_request"
     return KilnError(code, "; ".join(lines) + ".", "Correct it; /docs describes every field.")
+
+
+def validated(model: type[Model], given: object, *within: str) -> Model:
+    try:
+        return model.model_validate(given)
+    except ValidationError as error:
+        raise invalid(error.errors(), within) from None

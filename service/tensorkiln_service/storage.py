@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import shutil
 import uuid
@@ -15,6 +16,7 @@ from tensorkiln.problem import KilnError
 from tensorkiln_service.settings import Settings
 
 CHUNK_BYTES = 1 << 20
+log = logging.getLogger(__name__)
 
 
 class Storage(Protocol):
@@ -86,8 +88,8 @@ class S3Storage:
         self._store = S3Store.from_url(
             url,
             retry_config={"max_retries": 2, "retry_timeout": timedelta(seconds=10)},
-            # The default of 30 s is for a whole download, however large.
-            client_options={"timeout": timedelta(hours=1)},
+            # The default timeout of 30 s is for a whole download, however large.
+            client_options={"timeout": timedelta(hours=1), "allow_http": True},
         )
 
     def local_path(self, key: str) -> None:
@@ -123,6 +125,7 @@ def _reaching_bucket() -> Iterator[None]:
     try:
         yield
     except BaseError as error:
+        log.warning("The blob store failed: %s", error)
         detail = "The blob store cannot be reached."
         raise KilnError("unavailable", detail, "Try again shortly.", status=503) from error
 

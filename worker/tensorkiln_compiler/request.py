@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import fcntl
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,6 +19,7 @@ from tensorkiln.spec import Spec
 LIBRARY_NAME = "model.so"
 # The files in this folder of `Request.folder` reach the user beside the library.
 FILES_FOLDER = "files"
+_DEVICE_PATIENCE_SECONDS = 20
 
 
 class Request(BaseModel):
@@ -43,7 +45,10 @@ class Request(BaseModel):
             yield
             return
         with self.device_lock.open("rb") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
+            # A job that hangs with the lock must not take this one with it.
+            waiting = threading.Thread(target=fcntl.flock, args=(lock, fcntl.LOCK_EX), daemon=True)
+            waiting.start()
+            waiting.join(_DEVICE_PATIENCE_SECONDS)
             try:
                 yield
             finally:

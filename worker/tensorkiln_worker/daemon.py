@@ -119,6 +119,8 @@ class Daemon:
         self._register_at = time.monotonic() + (self._welcome.interval if self._welcome else 1)
         try:
             self._welcome, self._in_touch = self._uplink.register(self._worker), True
+            if self._worker.state == "ready":
+                self._scratch.mark_healthy()
         except KilnError as error:
             if self._welcome is None and not is_passing(error):
                 raise

@@ -8,6 +8,7 @@ import re
 import shutil
 import subprocess
 import tempfile
+import time
 from contextlib import suppress
 from pathlib import Path
 from typing import Literal
@@ -16,6 +17,14 @@ from tensorkiln.problem import KilnError
 from tensorkiln_worker.orders import Order
 from tensorkiln_worker.sandbox import Confinement, Level
 from tensorkiln_worker.settings import Settings
+
+_HEALTH_MARK = "healthy"
+
+
+def has_healthy_worker(settings: Settings) -> bool:
+    """Whether a worker that uses this scratch folder is ready, and lately reached its service."""
+    marks = settings.scratch_dir.glob(f"worker-*/{_HEALTH_MARK}")
+    return any(mark.stat().st_mtime > time.time() - 60 for mark in marks)
 
 
 def remove_tree(folder: Path) -> None:
@@ -41,6 +50,10 @@ class Scratch:
         self.folder = Path(tempfile.mkdtemp(prefix="worker-", dir=base))
         self._held = _lock(self.folder, wait=True)
         os.close(turn)
+
+    def mark_healthy(self) -> None:
+        with suppress(OSError):
+            (self.folder / _HEALTH_MARK).touch()
 
     def device_lock(self, kind: str) -> Path:
         """One file for each device, shared by the workers of this machine."""

@@ -7,17 +7,17 @@ import json
 import time
 from collections.abc import AsyncIterator
 from contextlib import ExitStack, suppress
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 from anyio import to_thread
 from fastapi import APIRouter, Header, Query, Request, Response
 from fastapi.sse import EventSourceResponse
-from pydantic import BaseModel, ValidationError
+from pydantic import TypeAdapter, ValidationError
 from sqlalchemy import select
 from sqlalchemy.exc import SQLAlchemyError
 
 from tensorkiln.job import ACTIVE, Job, JobRequest, Status
-from tensorkiln.problem import KilnError, invalid
+from tensorkiln.problem import KilnError, invalid, validated
 from tensorkiln.spec import Spec
 from tensorkiln_service import uploads
 from tensorkiln_service.guard import is_multipart
@@ -28,7 +28,7 @@ from tensorkiln_service.state import Service
 from tensorkiln_service.tables import EventRow, JobRow
 
 router = APIRouter(prefix="/v1/jobs", tags=["jobs"])
-Model = TypeVar("Model", bound=BaseModel)
+_OBJECT = TypeAdapter(dict[str, Any])
 _MAX_WAIT_SECONDS = 600
 _KEEP_ALIVE_SECONDS = 15
 _FILE = {"type": "string", "format": "binary"}
@@ -53,9 +53,9 @@ def _show(service: Service, job: JobRow) -> Job:
     return lifecycle.describe(job, service.fleet.obstacle(job) if job.status == "queued" else None)
 
 
-def _parse(model: type[Model], text: bytes | bytearray, *within: str) -> Model:
+def _json_object(text: bytes | bytearray, *within: str) -> dict[str, Any]:
     try:
-        return model.model_validate_json(text)
+        return _OBJECT.validate_json(text)
     except ValidationError as error:
         raise invalid(error.errors(), within) from None
 
@@ -64,13 +64,12 @@ def _spec_of(form: uploads.Form) -> Spec:
     spec, target = (form.texts.get(name, b"").strip() for name in ("spec", "target"))
     if not spec and not target:
         raise uploads.malformed("The form has neither `spec` nor `target`.")
-    if target:
-        if not target.startswith(b"{"):
-            target = json.dumps(target.decode(errors="replace")).encode()
-        # As the object's first member, it gives way to a target that the spec names itself.
-        rest = spec.removeprefix(b"{").lstrip() or b"}"
-        spec = b'{"target":' + target + (b"" if rest.startswith(b"}") else b",") + rest
-    return _parse(Spec, spec, "spec")
+    fields = _json_object(spec, "spec") if spec else {}
+    if target.startswith(b"{"):
+        fields.setdefault("target", _json_object(target, "spec", "target"))
+    elif target:
+        fields.setdefault("target", target.decode(errors="replace"))
+    return validated(Spec, fields, "spec")
 
 
 def _store_form(service: Service, project: str, form: uploads.Form) -> JobRequest:
@@ -114,7 +113,7 @@ async def submit_job(
             form = await uploads.receive_form(service, request, cleanup)
             asked = await to_thread.run_sync(_store_form, service, project, form)
     elif (body := await request.body()).lstrip().startswith(b"{"):
-        asked = _parse(JobRequest, body)
+        asked = validated(JobRequest, _json_object(body))
     else:
         raise uploads.malformed("The body is neither a multipart form nor a JSON object.")
     job = await to_thread.run_sync(

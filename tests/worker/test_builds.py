@@ -1,0 +1,36 @@
+import hashlib
+
+import numpy as np
+import pytest
+
+import tensorkiln
+from tests.tiny_models import linear
+
+
+def test_a_model_becomes_a_verified_library_and_is_built_once(service, tmp_path):
+    layer = linear(seed=101)
+    twins = [service.submit(layer.model, {"target": "native"}) for _ in "12"]
+    events = list(service.events(twins[0]))
+    job, twin = map(service.wait, twins)
+    assert (job.status, job.verification, job.cached, twin.cached) == (
+        *("succeeded", "passed"),
+        *(False, True),
+    )
+    report, library = service.report(job), service.download(twin, tmp_path / "model.so")
+    assert report.artifact.sha256 == hashlib.sha256(library.read_bytes()).hexdigest()
+    x = np.random.default_rng(0).standard_normal((1, 8), dtype=np.float32)
+    np.testing.assert_allclose(
+        tensorkiln.load(library)(x), x @ layer.weight + layer.bias, rtol=1e-4, atol=1e-5
+    )
+    stages = [stage.name for stage in report.stages]
+    assert list(dict.fromkeys(event.stage for event in events if event.stage)) == stages
+    assert [event.progress for event in events] == sorted(event.progress for event in events)
+    assert all(stage in service.log(job) for stage in stages)
+
+
+def test_a_file_that_is_no_model_fails_with_its_stage_and_a_report(service):
+    job = service.wait(service.submit(b"", {"target": "native"}))
+    assert (job.status, job.error.stage, job.attempts) == ("failed", "import", 1)
+    assert service.report(job).error == job.error
+    with pytest.raises(tensorkiln.KilnError, match="no library"):
+        service.download(job, "never.so")
