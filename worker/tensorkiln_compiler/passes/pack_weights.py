@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 
 import numpy as np
 
@@ -27,8 +28,9 @@ class PackWeights:
         if isinstance(operator, Conv):
             packed = PanelConv(**fields, filters=columns)
             panels = np.stack([self._panels(g) for g in np.split(weights, operator.groups, -1)])
-        elif weights.ndim == 2:
-            packed, panels = PanelMatmul(**fields, columns=columns), self._panels(weights)
+        elif math.prod(weights.shape[:-2]) == 1:
+            packed = PanelMatmul(**fields, columns=columns)
+            panels = self._panels(weights.reshape(weights.shape[-2:]))
         else:
             return None
         return graph.apply(packed, [source, graph.constant(panels)], node.shape, node.dtype)

@@ -3,7 +3,14 @@ import pytest
 from scipy import special
 from tvm.relax import op
 
-from tests.compiler.schedules.cpu.building import BASELINE, NATIVE, build
+from tests.compiler.schedules.cpu.building import (
+    BASELINE,
+    NATIVE,
+    assert_close,
+    build,
+    constant,
+    sample,
+)
 
 FUNCTIONS = {
     "exp": (np.exp, 2),
@@ -35,3 +42,22 @@ def test_accuracy_over_all_floats(name, target):
 def test_gelu_fades_to_exactly_zero():
     x = -np.geomspace(6, 1e30, 1001, dtype="float32")
     assert not build(op.nn.gelu, x.shape)(x).any()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+@pytest.mark.parametrize("after_product", [False, True])
+def test_one_inside_another(dtype, after_product):
+    def make(x):
+        x = op.matmul(x, constant(np.eye(24, dtype=dtype))) if after_product else x
+        return op.tanh(op.exp(op.nn.gelu(x)))
+
+    x = sample(5, 24, dtype=dtype)
+    exact = x.astype("float64")
+    want = np.tanh(np.exp(exact * special.ndtr(exact)))
+    assert_close(build(make, x.shape, dtype=dtype)(x), want)
+
+
+def test_behind_a_guard():
+    x = sample(3, 16)
+    model = build(lambda x: op.concat([op.exp(op.nn.pad(op.tanh(x), [0, 0, 8, 0])), x], 1), x.shape)
+    assert_close(model(x), np.hstack([np.exp(np.pad(np.tanh(x), [(0, 0), (8, 0)])), x]))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import tvm
@@ -12,6 +13,8 @@ Expr = Any
 
 
 class Bindings:
+    """One flat chain: TVM's analyzer fails on a `Let` inside the value of another."""
+
     def __init__(self) -> None:
         self._bound: list[tuple[tirx.Var, Expr]] = []
 
@@ -45,15 +48,22 @@ def legalize_bindings(body: tirx.Stmt) -> tirx.Stmt:
     def round_once(store: tirx.BufferStore) -> tirx.BufferStore:
         if not _is_bfloat16(store.value):
             return store
-        exact = tirx.Var("exact", "float32")
-        bits = tirx.reinterpret("uint32", exact)
-        nearest_even = (bits + ((bits >> 16) & 1) + 0x7FFF) >> 16
-        half = tirx.Select(tirx.isnan(exact), tirx.const(0x7FC0, "uint32"), nearest_even)
-        bound = legalize(tirx.Let(exact, store.value.astype("float32"), half.astype("uint16")))
-        return tirx.BufferStore(store.buffer, tirx.reinterpret("bfloat16", bound), store.indices)
+        rounded = _rounded(store.value, legalize)
+        return tirx.BufferStore(store.buffer, tirx.reinterpret("bfloat16", rounded), store.indices)
 
     callbacks = [(tirx.Let, legalize), (tirx.BufferStore, round_once)]
     return tvm_ffi.structural_map(body, callbacks) if narrow else body
+
+
+def _rounded(value: Expr, legalize: Callable[[tirx.Let], tirx.Let]) -> Expr:
+    """The bits of the nearest bfloat16."""
+    if isinstance(value, tirx.Let):
+        return tirx.Let(value.var, value.value, _rounded(value.body, legalize))
+    exact = tirx.Var("exact", "float32")
+    bits = tirx.reinterpret("uint32", exact)
+    nearest_even = (bits + ((bits >> 16) & 1) + 0x7FFF) >> 16
+    half = tirx.Select(tirx.isnan(exact), tirx.const(0x7FC0, "uint32"), nearest_even)
+    return legalize(tirx.Let(exact, value.astype("float32"), half.astype("uint16")))
 
 
 def _is_bfloat16(value: Expr) -> bool:

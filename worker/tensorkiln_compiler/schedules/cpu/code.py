@@ -9,6 +9,7 @@ from typing import Any
 from tvm import tirx
 
 from tensorkiln_compiler import extents
+from tensorkiln_compiler.codegen.plain_loops import PLAIN_LOOPS
 from tensorkiln_compiler.extents import Extent
 from tensorkiln_compiler.schedules.cpu.bindings import legalize_bindings
 
@@ -24,7 +25,8 @@ class Code:
 
     def finish(self, original: tirx.PrimFunc) -> tirx.PrimFunc:
         (statements,) = self._scopes
-        return original.with_body(legalize_bindings(_sequence(statements)))
+        body = legalize_bindings(_sequence(statements))
+        return original.with_body(body).with_attr(PLAIN_LOOPS, True)
 
     def loop(self, extent: Extent, *, parallel: bool = False) -> AbstractContextManager[Value]:
         return self._loop(extent, tirx.ForKind.PARALLEL if parallel else tirx.ForKind.SERIAL)

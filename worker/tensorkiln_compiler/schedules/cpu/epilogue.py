@@ -22,7 +22,7 @@ from tensorkiln_compiler.schedules.cpu.code import (
     shape_of,
     unravel,
 )
-from tensorkiln_compiler.schedules.cpu.functions import expand_call
+from tensorkiln_compiler.schedules.cpu.functions import expand
 from tensorkiln_compiler.schedules.gpu import Unsuitable
 from tensorkiln_compiler.schedules.kernel import Kernel
 
@@ -49,7 +49,7 @@ class Elementwise:
                 return known[buffer]
             if buffer in self._writers and not buffer.same_as(self._source):
                 result = inline(self._writers[buffer], at)
-                return known.setdefault(buffer, let(result)) if is_here else result
+                return known.setdefault(buffer, let(expand(let, result))) if is_here else result
             if buffer not in self._parameters or buffer.same_as(self._source):
                 raise Unsuitable("an epilogue reads other elements than its own")
             return load(buffer, position) if is_here else tirx.BufferLoad(buffer, list(at))
@@ -59,7 +59,6 @@ class Elementwise:
             callbacks = [
                 (tirx.Var, lambda var: axes.get(var, var)),
                 (tvm.ir.TensorLoad, lambda item: read(item.source, item.indices)),
-                (tvm.ir.Call, expand_call),
             ]
             return tvm_ffi.structural_map(block.body.value, callbacks)
 

@@ -40,13 +40,12 @@ _ROUNDER, _ROUNDER_BITS = 1.5 * 2**23, 0x4B400000
 _MANTISSA_BITS, _EXPONENT_BIAS = 23, 127
 
 
-def exp(x: Expr) -> Expr:
-    let = Bindings()
+def exp(let: Bindings, x: Expr) -> Expr:
     mantissa, rounded = _reduce_exp(let, let(_clamp(x, -104.0, 89.0)))
     # Two factors, as the whole power of two may be no normal number while the result is one.
     exponent = let(tirx.reinterpret("int32", rounded) - _ROUNDER_BITS)
     half = let(exponent >> 1)
-    return let.around(mantissa * _power_of_two(half) * _power_of_two(exponent - half))
+    return mantissa * _power_of_two(half) * _power_of_two(exponent - half)
 
 
 def exp_of_negative(x: Expr) -> Expr:
@@ -57,36 +56,70 @@ def exp_of_negative(x: Expr) -> Expr:
     return let.around(mantissa * _power_of_two(exponent))
 
 
-def erf(x: Expr) -> Expr:
-    return _saturating(x, *_ERF)
+def erf(let: Bindings, x: Expr) -> Expr:
+    return _saturating(let, x, *_ERF)
 
 
-def tanh(x: Expr) -> Expr:
-    return _saturating(x, *_TANH)
+def tanh(let: Bindings, x: Expr) -> Expr:
+    return _saturating(let, x, *_TANH)
 
 
-def sigmoid(x: Expr) -> Expr:
-    return _number(1) / (_number(1) + exp(x * _number(-1)))
+def sigmoid(let: Bindings, x: Expr) -> Expr:
+    return _number(1) / (_number(1) + exp(let, x * _number(-1)))
 
 
-_FUNCTIONS: dict[str, Callable[[Expr], Expr]] = {
+_FUNCTIONS: dict[str, Callable[[Bindings, Expr], Expr]] = {
     f"tirx.{function.__name__}": function for function in (exp, erf, tanh, sigmoid)
 }
+_BRANCH = "if_then_else"
 
 
-def expand_call(call: tvm.ir.Call) -> Expr:
-    function = _FUNCTIONS.get(getattr(call.op, "name", ""))
-    if function is None or str(call.ty.dtype) not in ("float32", "float16", "bfloat16"):
-        return call
-    return function(call.args[0].astype("float32")).astype(str(call.ty.dtype))
+def expand(let: Bindings, value: Expr) -> Expr:
+    """Spells out the calls of these functions, but not in a branch: it may guard a load."""
+    calls, guarded = _calls(value), set()
+    if not any(_name(call) in _FUNCTIONS for call in calls):
+        return value
+    for call in calls:
+        guarded.update(_calls(call) if _name(call).endswith(_BRANCH) else ())
+
+    def replace(call: tvm.ir.Call) -> Expr:
+        function = None if call in guarded else _FUNCTIONS.get(_name(call))
+        if function is None or str(call.ty.dtype) not in ("float32", "float16", "bfloat16"):
+            return call
+        return function(let, call.args[0].astype("float32")).astype(str(call.ty.dtype))
+
+    return tvm_ffi.structural_map(value, (tvm.ir.Call, replace))
 
 
 def expand_calls(func: tirx.PrimFunc) -> tirx.PrimFunc:
+    """`expand` for every value that a scheduled function stores."""
+
+    def whole(value: Expr) -> Expr:
+        if isinstance(value, tvm.ir.Call) and _name(value).endswith(_BRANCH):
+            return tirx.if_then_else(value.args[0], *map(whole, value.args[1:]))
+        let = Bindings()
+        return let.around(expand(let, value))
+
+    def rewrite(store: tirx.BufferStore) -> tirx.BufferStore:
+        return tirx.BufferStore(store.buffer, whole(store.value), store.indices)
+
+    if not any(_name(call) in _FUNCTIONS for call in _calls(func.body)):
+        return func
     # TVM widens a function's own bfloat16 buffers, and would miss their uses in bound values.
     if any(str(buffer.dtype) == "bfloat16" for buffer in func.body.block.alloc_buffers):
         return func
-    expanded = tvm_ffi.structural_map(func.body, (tvm.ir.Call, expand_call))
+    expanded = tvm_ffi.structural_map(func.body, (tirx.BufferStore, rewrite))
     return func.with_body(legalize_bindings(expanded))
+
+
+def _calls(node: Any) -> list[tvm.ir.Call]:
+    found: list[tvm.ir.Call] = []
+    tvm_ffi.structural_walk(node, (tvm.ir.Call, found.append))
+    return found
+
+
+def _name(call: tvm.ir.Call) -> str:
+    return str(getattr(call.op, "name", ""))
 
 
 def _reduce_exp(let: Bindings, x: Expr) -> tuple[Expr, Expr]:
@@ -101,13 +134,14 @@ def _power_of_two(exponent: Expr) -> Expr:
     return tirx.reinterpret("float32", (exponent + _EXPONENT_BIAS) << _MANTISSA_BITS)
 
 
-def _saturating(x: Expr, limit: float, above: Sequence[float], below: Sequence[float]) -> Expr:
-    let = Bindings()
+def _saturating(
+    let: Bindings, x: Expr, limit: float, above: Sequence[float], below: Sequence[float]
+) -> Expr:
     x = let(x)
     square = let(tirx.Min(_number(limit * limit), x * x))
     # Past the limit the ratio stays as it is, so the product passes 1 and is cut to exactly that.
     ratio = _polynomial(square, above) / _polynomial(square, below)
-    return let.around(_clamp(x * ratio, -1.0, 1.0))
+    return _clamp(x * ratio, -1.0, 1.0)
 
 
 def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
