@@ -29,32 +29,38 @@ def doctor(parser: argparse.ArgumentParser) -> None:
 
 
 def _targets(options: argparse.Namespace) -> None:
+    from tensorkiln.probe import probe
     from tensorkiln.targets import catalogue, resolve
 
+    server = options.server or os.environ.get("TENSORKILN_SERVER")
     if options.detect:
-        from tensorkiln.probe import probe
-
         hardware = probe()
         target = resolve("cuda" if hardware.gpus else "native", [hardware.without_tools()])
         print(json.dumps(target.resolved))
     elif options.name is not None:
-        print(resolve(options.name, _fleet(options.server)).model_dump_json(indent=2))
-    elif options.json:
-        entries = catalogue(_fleet(options.server))
-        print(json.dumps([entry.model_dump() for entry in entries], indent=2))
+        fleet = _served_fleet(server) if server else [probe()]
+        print(resolve(options.name, fleet).model_dump_json(indent=2))
     else:
-        _print_catalogue(catalogue(_fleet(options.server)))
+        entries = _served_catalogue(server) if server else catalogue([probe()])
+        if options.json:
+            print(json.dumps([entry.model_dump() for entry in entries], indent=2))
+        else:
+            _print_catalogue(entries)
 
 
-def _fleet(server: str | None) -> list[Hardware]:
-    if server or os.environ.get("TENSORKILN_SERVER"):
-        from tensorkiln.client import Client
+def _served_fleet(server: str) -> list[Hardware]:
+    from tensorkiln.client import Client
 
-        with Client(server) as client:
-            return [worker.hardware for worker in client.workers()]
-    from tensorkiln.probe import probe
+    with Client(server) as client:
+        return [worker.hardware for worker in client.workers()]
 
-    return [probe()]
+
+def _served_catalogue(server: str) -> list[TargetEntry]:
+    from tensorkiln.targets import TargetEntry
+    from tensorkiln.transport import Transport
+
+    answer = Transport.from_environment(server).request("GET", "/v1/targets")
+    return [TargetEntry.model_validate(entry) for entry in answer.json()]
 
 
 def _print_catalogue(entries: list[TargetEntry]) -> None:

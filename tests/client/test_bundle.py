@@ -37,7 +37,7 @@ def bundle(service, tmp_path_factory):
 
 def check_example(printed):
     (expected,) = Case(case("cnn").model, [np.zeros((1, 3, 16, 16), "float32")]).expected()
-    assert printed.startswith("scores [1, 10]") or printed.startswith("scores Shape(1, 10)")
+    assert printed.startswith("scores [1, 10]")
     np.testing.assert_allclose(np.float32(printed.split()[-4:]), expected[0, :4], rtol=1e-4)
 
 

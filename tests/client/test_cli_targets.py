@@ -1,4 +1,5 @@
 import json
+import time
 
 from tensorkiln.cli import main
 from tensorkiln.probe import probe
@@ -12,6 +13,8 @@ def test_detect_prints_a_target_that_needs_no_fleet_and_no_repair(capsys):
 
 
 def test_targets_lists_and_resolves(service, capsys):
+    while not service.workers():
+        time.sleep(0.1)
     assert main(["targets", "--server", str(service.http.base_url)]) == 0
     rows = {line.split()[0]: line for line in capsys.readouterr().out.splitlines() if line}
     assert "build, run, tune" in rows["native"] and "227 KB shared" in rows["b200"]

@@ -36,7 +36,7 @@ class Checker:
         self._check_shape(info, tuple(value.shape))
         if isinstance(value, np.ndarray):
             return import_tvm().runtime.tensor(value, self._device)
-        if value.device != self._device or value.data_ptr() % _ALIGNMENT or value.byte_offset:
+        if value.device != self._device or value.data_ptr() % _ALIGNMENT:
             return (
                 import_tvm().runtime.empty(value.shape, value.dtype, self._device).copyfrom(value)
             )

@@ -25,7 +25,7 @@ def logging_driver(tmp_path_factory):
 
 @pytest.fixture
 def with_driver(logging_driver, tmp_path):
-    """Runs a script on a machine that seems to have an H200. Returns its output and driver calls."""
+    """Runs a script on a machine that seems to have an H200. Returns its output and calls."""
 
     def run(script, *arguments, **settings):
         log = tmp_path / "driver.log"

@@ -25,9 +25,14 @@ print([x.data_ptr(), out.data_ptr()])
     x, out = json.loads(printed)
     by_kind = {call.pop("call"): call for call in calls}
     float32, max_dynamic_shared, cluster, dependent = 7, 8, "4", "6"
-    assert by_kind["tensor_map"] == dict(
-        type=float32, shape=[16, 20], stride=64, box=[16, 8], swizzle=0, misaligned=0
-    )
+    assert by_kind["tensor_map"] == {
+        "type": float32,
+        "shape": [16, 20],
+        "stride": 64,
+        "box": [16, 8],
+        "swizzle": 0,
+        "misaligned": 0,
+    }
     assert by_kind["attribute"] == {"which": max_dynamic_shared, "value": 98816}
     launch = by_kind["launch"]
     assert (launch["grid"], launch["block"], launch["shared"]) == ([4, 1, 1], [128, 1, 1], 98816)
@@ -40,6 +45,14 @@ print([x.data_ptr(), out.data_ptr()])
 def test_kernels_of_one_name_do_not_collide():
     variants = [{}, {"shared_bytes": 99000}, {"source": SOURCE + "// Another."}]
     assert len({attached(scale_function(**each))[0].name for each in variants}) == 3
+
+
+def test_only_the_kernel_itself_is_renamed(tmp_path):
+    source = "struct Sizes { int scale(int by) { return by; } };" + SOURCE.replace(
+        "rows * 16", "Sizes().scale(rows) * 16"
+    )
+    build_kernel(scale_function(source=source), H100, tmp_path / "scale.so")
+    assert attached(scale_function(source=source))[0].source.count("scale(") == 2
 
 
 @pytest.mark.parametrize(

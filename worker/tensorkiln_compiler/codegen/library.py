@@ -17,6 +17,7 @@ from tensorkiln.report import Signature
 from tensorkiln_compiler import versions
 from tensorkiln_compiler.codegen import linker, needs, serialization
 from tensorkiln_compiler.codegen.kernels import compile_kernels
+from tensorkiln_compiler.codegen.mapped_weights import MappedWeights
 from tensorkiln_compiler.request import FILES_FOLDER
 from tensorkiln_compiler.targets import to_tvm
 
@@ -38,8 +39,8 @@ def build_library(
     `tensorkiln.load` checks and names its inputs by `signature`, and starts an input that is state
     from its value in `examples`.
     """
-    builder = relax.ExecBuilder()
-    module = vm_build._vmcodegen(builder, module)
+    builder, weights = relax.ExecBuilder(), MappedWeights(target)
+    module = vm_build._vmcodegen(builder, weights.take_from(module))
     with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
         folder = Path(scratch)
         code = compile_kernels(module, target, folder, cache)
@@ -59,8 +60,9 @@ def build_library(
                 if signature and name in signature.state
             },
         )
-        payload = [*serialization.pack_tree(program, code.modules), manifest.framed()]
-        linker.link(target, code.objects, payload, folder, path)
+        payload = serialization.pack_tree(program, code.modules)
+        objects = [*code.objects, *weights.append_to(payload, folder)]
+        linker.link(target, objects, [*payload, manifest.framed()], folder, path)
     if target.kind in _SOURCE_FILES:
         listing = path.parent / FILES_FOLDER / _SOURCE_FILES[target.kind]
         listing.parent.mkdir(exist_ok=True)

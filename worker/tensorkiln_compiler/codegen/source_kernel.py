@@ -141,7 +141,8 @@ def _name_uniquely(launch: Launch, types: list[str], tags: list[str]) -> SourceK
     """TVM finds a kernel by name in the whole library, and sets its shared memory only once."""
     identity = repr((launch.source, types, tags, launch.shared_bytes))
     name = f"{launch.name}_{hashlib.sha256(identity.encode()).hexdigest()[:10]}"
-    source = re.sub(rf"(?<![\w.]){launch.name}(?=\s*\()", name, launch.source)
+    declaration = rf"(\b__global__\b[^{{;]*?)\b{launch.name}(?=\s*\()"
+    source = re.sub(declaration, rf"\g<1>{name}", launch.source)
     return SourceKernel(name, source, types, tags)
 
 
