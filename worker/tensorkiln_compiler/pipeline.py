@@ -10,9 +10,11 @@ import_tvm_without_cuda()
 import hashlib
 import logging
 import resource
-import shutil
+import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
 
 import tvm
@@ -22,22 +24,25 @@ from tensorkiln.records import TuningRecord
 from tensorkiln.report import Artifact, ModelInfo, Report, StageTime, Verification
 from tensorkiln.spec import Tuning
 from tensorkiln.targets import can_run, device_name, resolve
-from tensorkiln_compiler import frontends, profiling
+from tensorkiln_compiler import cpu_lock, frontends, profiling
 from tensorkiln_compiler.assemble import Assembly
 from tensorkiln_compiler.frontends.model import ImportedModel
 from tensorkiln_compiler.passes import sequence
 from tensorkiln_compiler.passes.fuse_kernels import fuse_kernels
 from tensorkiln_compiler.passes.lower_to_vm import allows_cuda_graph
 from tensorkiln_compiler.passes.program import Program
+from tensorkiln_compiler.passes.separate_weights import separate_weights
 from tensorkiln_compiler.passes.stage_inputs import stage_inputs
-from tensorkiln_compiler.request import LIBRARY_NAME, Listener, Request
+from tensorkiln_compiler.request import FILES_FOLDER, LIBRARY_NAME, Listener, Request
 from tensorkiln_compiler.schedules.choice import Choice, Option, summary
 from tensorkiln_compiler.schedules.describe import describe_kernels
 from tensorkiln_compiler.schedules.kernel import Kernel, find_kernels
 from tensorkiln_compiler.targets import to_tvm
 from tensorkiln_compiler.tuning.plan import choose_schedules, note_records_used
 from tensorkiln_compiler.verify import typical_inputs, verify_library
+from tensorkiln_compiler.verify.departure import first_departure
 from tensorkiln_compiler.verify.inputs import given_sample
+from tensorkiln_compiler.verify.library import Runner, load_runner, read_weights
 from tensorkiln_compiler.versions import toolchain
 
 _log = logging.getLogger(__name__)
@@ -103,7 +108,12 @@ def legalize(build: Build) -> None:
     target, dims = build.request.target, build.model.signature.dims
     module, nodes = fuse_kernels(build.program.to_module(), to_tvm(target), build.program.origins)
     del build.program
-    build.cuda_graph = target.kind == "cuda" and allows_cuda_graph(module, dims)
+    separate = build.request.spec.weights == "separate"
+    if separate:
+        files = build.request.folder / FILES_FOLDER
+        module, build.model.signature.weights = separate_weights(module, files)
+    # A graph would replay the addresses of the first call's weights, whatever later calls pass.
+    build.cuda_graph = target.kind == "cuda" and not separate and allows_cuda_graph(module, dims)
     build.module = stage_inputs(module) if build.cuda_graph else module
     sizes = {name: size.typical for name, size in dims.items() if size.typical}
     build.kernels = find_kernels(build.module, sizes, nodes)
@@ -168,11 +178,15 @@ def verify(build: Build) -> None:
     else:
         report.verification = _verify_graph(build, absent)
     if report.verification.status == "failed":
+        build.listener.snapshot(report)
+        found = [fault] if (fault := _locate_fault(build)) else []
+        findings = " ".join([str(report.verification.reason), *[each.message for each in found]])
         raise KilnError(
             "verification_failed",
-            f"The library does not match the original model. {report.verification.reason}",
+            f"The library does not match the original model. {findings}",
             'If "precision" is lowered, build without it. Otherwise this is a fault in '
             "TensorKiln: report it with this job's report.",
+            diagnostics=found,
         )
 
 
@@ -183,7 +197,9 @@ def profile(build: Build) -> None:
     inputs, dims = typical_inputs(build.model, build.request)
     try:
         with build.request.measuring():
-            times = profiling.profile_library(build.library, device, inputs, report.kernels)
+            times = profiling.profile_library(
+                build.library, device, chain(inputs, read_weights(build.library)), report.kernels
+            )
             report.latency = profiling.latency(times, build.device_name, dims)
             report.latency.reference_ms = profiling.time_reference(
                 build.model.reference, inputs, report.kernels
@@ -245,7 +261,9 @@ def _run_stage(
     build.advance(0, "")
     began, report = time.perf_counter(), build.report
     try:
-        run(build)
+        # The tuner takes the lock itself, for each build and each measurement.
+        with cpu_lock.compiling(None if name == "tune" else build.request.cpu_lock):
+            run(build)
     except KilnError as error:
         report.error = error.problem
         report.diagnostics += error.diagnostics
@@ -277,21 +295,35 @@ def _run_stage(
     build.listener.snapshot(report)
 
 
-def _verify_graph(build: Build, absent: str) -> Verification:
-    """Builds the same model for this machine's CPU, and verifies that."""
+@contextmanager
+def _rebuilt(build: Build, module: tvm.IRModule, for_cpu: bool) -> Iterator[Build]:
+    """An untuned build of another form of the model, in a scratch folder."""
     request = build.request
-    spec = request.spec.model_copy(update={"tuning": Tuning(mode="off")})
-    folder = request.folder / "graph-check"
-    folder.mkdir()
-    changes = {"target": resolve("native", [request.hardware]), "spec": spec, "folder": folder}
-    twin = Build(request.model_copy(update=changes), Listener())
-    twin.model, twin.module = build.model, build.model.module_for_cpu()
-    try:
+    spec = request.spec.model_copy(update={"tuning": Tuning(mode="off"), "weights": "embedded"})
+    target = resolve("native", [request.hardware]) if for_cpu else request.target
+    with tempfile.TemporaryDirectory(dir=request.folder) as folder:
+        changes = {"target": target, "spec": spec, "folder": Path(folder)}
+        twin = Build(request.model_copy(update=changes), Listener())
+        twin.model, twin.module = build.model, module
         for stage in (normalize, optimize, legalize, schedule, generate_code):
             stage(twin)
+        yield twin
+
+
+def _locate_fault(build: Build) -> Diagnostic | None:
+    for_cpu = build.device is None
+
+    def runner(module: tvm.IRModule) -> Runner:
+        with _rebuilt(build, module, for_cpu) as twin:
+            return load_runner(twin.library, twin.device)
+
+    return first_departure(build.model, build.request, build.report.verification, runner, for_cpu)
+
+
+def _verify_graph(build: Build, absent: str) -> Verification:
+    """Builds the same model for this machine's CPU, and verifies that."""
+    with _rebuilt(build, build.model.module_for_cpu(), for_cpu=True) as twin:
         result = verify_library(twin.library, tvm.cpu(), twin.model, twin.request)
-    finally:
-        shutil.rmtree(folder)
     result.device = twin.device_name
     if result.status == "passed":
         note = f"{absent}, so the library was not run. The same graph matched on the CPU."

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import statistics
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +31,7 @@ _GENERIC_SOURCES = ("generic", "single_thread", "serial")
 
 
 def profile_library(
-    path: Path, device: tvm.runtime.Device, inputs: Sequence[np.ndarray], kernels: list[Kernel]
+    path: Path, device: tvm.runtime.Device, inputs: Iterable[np.ndarray], kernels: list[Kernel]
 ) -> list[float]:
     """Fills in each kernel's time, and returns the seconds of some whole calls."""
     library = tvm.runtime.load_module(str(path))
@@ -134,6 +134,6 @@ def _advice(report: Report, spec: Spec, fp32_share: float) -> Iterator[Diagnosti
                 "slow_generic_kernel",
                 f"Kernel {kernel.name} has only a generic schedule and takes {kernel.share:.0%} "
                 "of the time.",
-                "Give it static shapes and a tuning budget, or express its nodes in other operators.",
+                "Give it static shapes and a tuning budget, or use other operators for its nodes.",
                 kernel.nodes,
             )

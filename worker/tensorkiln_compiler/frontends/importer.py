@@ -32,6 +32,9 @@ class Source(Protocol):
     def survey(self, info: ModelInfo) -> list[Obstacle]:
         """Fills in `info`, and finds the operators that are not supported."""
 
+    def state(self) -> dict[str, str]:
+        """For each input that the model changes in place, the output with its new value."""
+
     def inputs(self) -> Inputs: ...
 
     def outputs(self) -> list[TensorInfo]:
@@ -98,6 +101,7 @@ def import_model(request: Request, info: ModelInfo) -> ImportedModel:
     inputs.apply(request, source.resizable)
     on_gpu = request.target.kind not in ("llvm", "c")
     converted = convert(inputs, source.convert, request, on_gpu)
+    converted.signature.state = source.state()
     first, *others = source.references(converted.signature.outputs, converted.traits, False)
 
     def trace(for_cpu: bool) -> Trace:

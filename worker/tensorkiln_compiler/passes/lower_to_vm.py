@@ -10,6 +10,7 @@ from tvm import relax
 
 from tensorkiln.spec import DimRange
 from tensorkiln_compiler import extents
+from tensorkiln_compiler.passes.check_sizes import check_sizes
 from tensorkiln_compiler.passes.fuse_kernels import bindings
 from tensorkiln_compiler.passes.graph import op_name
 from tensorkiln_compiler.passes.stage_inputs import MIN_LAUNCHES
@@ -62,6 +63,7 @@ def lower_to_vm(module: tvm.IRModule, dims: Mapping[str, DimRange], cuda_graph: 
             transform.LowerAllocTensor(),
             transform.KillAfterLastUse(),
             transform.LowerRuntimeBuiltin(),
+            tvm.transform.module_pass(lambda module, _: check_sizes(module, dims), opt_level=0),
             transform.ComputePrimValue(),
             transform.VMShapeLower(),
             transform.AttachGlobalSymbol(),

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import tvm
+from safetensors import safe_open
 from tvm import relax
 
+from tensorkiln.manifest import WEIGHTS_FILE
 from tensorkiln.report import OutputCheck, Verification, VerificationRun
 from tensorkiln_compiler.frontends.model import ImportedModel, Reference
-from tensorkiln_compiler.request import Request
+from tensorkiln_compiler.request import FILES_FOLDER, Request
 from tensorkiln_compiler.verify.compare import Tolerance, compare, tolerance_for
 from tensorkiln_compiler.verify.inputs import (
     Sample,
@@ -33,11 +35,24 @@ class Expectation:
     reference: Reference
 
 
+def read_weights(library: Path) -> Iterator[np.ndarray]:
+    """The separate weights of a build, if it has any, one at a time in the order of `main`."""
+    path = library.parent / FILES_FOLDER / WEIGHTS_FILE
+    if path.exists():
+        with safe_open(path, framework="np") as file:
+            count = len(file.keys())
+        for number in range(count):
+            # Opened anew for each, or every page that was read would stay in memory.
+            with safe_open(path, framework="np") as file:
+                yield file.get_tensor(f"weight_{number}")
+
+
 def load_runner(library: Path, device: tvm.runtime.Device) -> Runner:
     main = relax.VirtualMachine(tvm.runtime.load_module(str(library)), device)["main"]
+    weights = [tvm.runtime.tensor(array, device) for array in read_weights(library)]
 
     def run(arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
-        result = main(*[tvm.runtime.tensor(array, device) for array in arrays])
+        result = main(*[tvm.runtime.tensor(array, device) for array in arrays], *weights)
         return [tensor.numpy() for tensor in ([result] if hasattr(result, "numpy") else result)]
 
     return run

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 import tvm
-from tvm import relax, te, tirx
+from tvm import relax, s_tir, te, tirx
 
 from tensorkiln_compiler.frontends.graph import dims
 from tensorkiln_compiler.frontends.graph.dims import Dim, Operation, Size, Symbol
@@ -96,7 +96,9 @@ class Graph:
 
     def function(self, params: Sequence[relax.Var], body: relax.SeqExpr) -> relax.Function:
         self.blocks.begin_scope(list(params))
-        function = relax.Function(list(params), self.blocks.normalize(body))
+        body = self.blocks.normalize(body)
+        is_pure = not relax.analysis.contains_impure_call(body)
+        function = relax.Function(list(params), body, is_pure=is_pure)
         self.blocks.end_scope()
         return function
 
@@ -112,6 +114,8 @@ class Graph:
         assert value.data is not None
         if value.dtype not in DTYPES:
             raise Unsupported(f"computes in {value.dtype}, which is supported only for weights")
+        if value.size == 0:
+            return self._empty(value)
         if not value.is_constant:
             if value not in self.memo:
                 self.memo[value] = self.expr(_materialize(value))
@@ -121,6 +125,12 @@ class Graph:
             tensor = tvm.runtime.tensor(np.asarray(value.data, order="C"))
             self._constants[value] = relax.const(tensor, value.dtype)
         return self._constants[value]
+
+    def _empty(self, value: Value) -> relax.Var:
+        """TVM cannot load a library with an empty constant, so a kernel that does nothing gives it."""
+        buffer = tirx.decl_buffer(shape_expr(value.shape).values, value.dtype, "x", layout=None)
+        func = self.blocks.add_func(finished_kernel([buffer], tirx.Evaluate(0)), "empty")
+        return self.bind(relax.call_tir(func, [], tensor_type(value.shape, value.dtype)))
 
     def bind(self, expr: relax.Expr) -> relax.Var:
         if isinstance(expr, tvm.ir.Call):
@@ -168,6 +178,13 @@ class Graph:
                 limit = other.left if other.right == first else other.right
                 if first in (other.left, other.right) and isinstance(limit, int):
                     raise Learned(symbol.name, high=limit)
+
+    def require_below(self, size: Dim, limit: Dim) -> None:
+        """Bounds a symbol of the inputs, if `size` is that symbol plus a number."""
+        for symbol in dims.symbols_in(size) & self.open_symbols if self._depth == 1 else ():
+            high = limit - 1 - (size - symbol.size)
+            if isinstance(high, int) and symbol.low <= high < symbol.high:
+                raise Learned(symbol.name, high=high)
 
     def note_index(self, indices: Value, limit: Dim) -> None:
         smallest = max(int(dims.bounds(limit)[0]), 1)
@@ -236,6 +253,14 @@ def emit(operator: Callable[..., relax.Expr], *arguments: Any, **attributes: Any
 
         call = operator(*map(respell, arguments), **attributes)
     return _inherit(graph.wrap(graph.bind(call)), operands)
+
+
+def finished_kernel(params: Sequence[Any], body: tirx.Stmt) -> tirx.PrimFunc:
+    """A function that is to be neither scheduled nor fused."""
+    # Passes on PrimFuncs expect a root block.
+    root = s_tir.SBlockRealize([], True, s_tir.SBlock([], [], [], "root", body))
+    attributes = {"tirx.is_scheduled": True, "tirx.noalias": True, "op_pattern": 8, "s_tir": True}
+    return tirx.PrimFunc(params, root).with_attrs(attributes)
 
 
 class Kernel:
@@ -363,9 +388,10 @@ def read_sizes(value: Value, high: int = dims.LARGEST) -> list[Dim]:
     if ("sizes", value) not in graph.memo:
         flat = emit(relax.op.reshape, value.to("int64"), shape_expr([value.size]))
         symbols = [graph.symbol("n", 0, high).size for _ in range(value.size)]
-        read = relax.call_pure_packed(
-            "vm.builtin.tensor_to_shape", graph.expr(flat), ty_args=relax.ShapeType(ndim=value.size)
-        )
+        # Called as impure, so that it ends the dataflow block: within one, FuseOps moves a kernel
+        # that needs a symbol ahead of the binding that defines it.
+        builtin = relax.ExternFunc("vm.builtin.tensor_to_shape")
+        read = relax.Call(builtin, [graph.expr(flat)], ty_args=[relax.ShapeType(ndim=value.size)])
         graph.blocks.match_cast(graph.bind(read), relax.ShapeType(shape_expr(symbols).values))
         known = value.entries or [None] * value.size
         graph.memo["sizes", value] = [

@@ -147,6 +147,7 @@ class _Loop:
 
     It runs the first half of its steps and then the second. The stack stays shallow, and joining
     the outputs copies each a logarithmic number of times, not once for every later step.
+    The functions are impure for the reason given in `read_sizes`.
     """
 
     def __init__(self, go: Value, state: list[Value], body: Body) -> None:
@@ -185,7 +186,7 @@ class _Loop:
             return False
         step = graph.function(params, block)
         self.captured = list(relax.analysis.free_vars(step))
-        step = relax.Function([*params, *self.captured], step.body, step.ret_ty)
+        step = relax.Function([*params, *self.captured], step.body, step.ret_ty, is_pure=False)
         self.step = graph.blocks.add_func(relax.utils.copy_with_new_vars(step), "loop_step")
         return True
 
@@ -204,7 +205,8 @@ class _Loop:
         returns = relax.TupleType([pattern.loose_type() for pattern in self.results])
         name = graph.blocks.get_unique_name("loop")
         driver = graph.blocks.add_func(
-            relax.Function.create_empty(params, returns).with_attr("name", name), name
+            relax.Function.create_empty(params, returns, is_pure=False).with_attr("name", name),
+            name,
         )
 
         def stop() -> relax.Expr:
@@ -228,7 +230,9 @@ class _Loop:
 
         block = graph.scope(params, lambda: _choose(constant(count) > 0, check, stop))
         graph.visible = set(self.symbols)
-        function = relax.Function(params, graph.function(params, block).body, returns)
+        function = relax.Function(
+            params, graph.function(params, block).body, returns, is_pure=False
+        )
         graph.blocks.update_func(driver, relax.utils.copy_with_new_vars(function))
         return driver
 

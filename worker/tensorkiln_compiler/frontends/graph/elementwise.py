@@ -341,7 +341,7 @@ def bit_cast(x: Value, dtype: str) -> Value:
 
 def _holds(wide: str, narrow: str) -> bool:
     return (
-        wide == "float32"
+        wide in ("float32", "float64")
         if narrow in HALVES
         else bool(np.can_cast(narrow, wide)) and "int64" not in narrow
     )

@@ -52,13 +52,14 @@ def _over_root(value: Value) -> tuple[Any, ...]:
 
 def _normalization(value: Value) -> Value | None:
     x, below = _over_root(value) or (None, None)
-    for spread, epsilon in _either_way(below, "add") if below else ():
+    # In half precision a tiny epsilon is zero, and so is not added at all.
+    for spread, epsilon in [*_either_way(below, "add"), (below, constant(0))] if below else ():
         squares, axis = _mean_over_last_axes(spread) or (None, None)
         if epsilon.scalar is None or not squares or _made_by(squares, "multiply") != (x, x):
             continue
-        original, centre = _made_by(x, "subtract") or (None, None)
+        original, centre = _made_by((_made_by(x, "cast") or (x,))[0], "subtract") or (None, None)
         if centre and _mean_over_last_axes(centre) == (original, axis):
-            return layer_norm(original, axis, None, None, float(epsilon.scalar))
+            return layer_norm(original, axis, None, None, float(epsilon.scalar)).to(x.dtype)
         return rms_norm(x, axis, None, float(epsilon.scalar))
     return None
 

@@ -43,6 +43,24 @@ _COMBINE: dict[str, Callable[[Any, Any], Any]] = {
 }
 
 
+def _extremes(indices: Value, depth: int = 12) -> tuple[Dim, Dim] | None:
+    """Bounds on the entries, for indices that come from sizes and constants alone."""
+    if indices.data is not None and not indices.is_float and indices.size != 0:
+        if indices.is_constant:
+            return int(indices.data.min()), int(indices.data.max())
+        return (indices.data.item(),) * 2 if indices.size == 1 else None
+    name, *operands = indices.origin or ("",)
+    if name == "iota":
+        return 0, operands[0] - 1
+    moves = name in ("reshape", "permute", "expand", "slice", "cast")
+    if not depth or indices.dtype not in ("int32", "int64") or not (moves or name == "add"):
+        return None
+    found = [_extremes(operand, depth - 1) for operand in operands[: 1 if moves else 2]]
+    if not all(found) or (name == "slice" and not operands[0].is_constant):
+        return None
+    return sum(ends[0] for ends in found if ends), sum(ends[1] for ends in found if ends)
+
+
 def from_start(indices: Value, size: Dim, strict: bool = True) -> Value:
     current().note_index(indices, size)
     if strict and indices.is_constant and isinstance(size, int):
@@ -50,11 +68,21 @@ def from_start(indices: Value, size: Dim, strict: bool = True) -> Value:
         if numbers.size and not -size <= numbers.min() <= numbers.max() < size:
             raise Invalid(f"an index is out of range for a size of {size}")
     indices = indices.to("int64")
+    if (ends := _extremes(indices)) and dims.at_most(0, ends[0]):
+        if strict:  # As with a table of positions, which sets the longest sequence.
+            current().require_below(ends[1], size)
+        return indices
     return where(indices < 0, indices + size, indices)
 
 
 def _readable(indices: Value, size: Dim) -> Value:
-    return clip(from_start(indices, size), 0, dims.maximum(size - 1, 0))
+    indices = from_start(indices, size)
+    return indices if _in_range(indices, size) else clip(indices, 0, dims.maximum(size - 1, 0))
+
+
+def _in_range(indices: Value, size: Dim) -> bool:
+    ends = _extremes(indices)
+    return bool(ends and dims.at_most(0, ends[0]) and dims.at_most(ends[1] + 1, size))
 
 
 def take(x: Value, indices: Value, axis: int) -> Value:

@@ -151,6 +151,7 @@ def iota(length: Dim) -> Value:
     memo = current().memo
     if ("iota", length) not in memo:
         memo["iota", length] = compute("arange", [length], lambda index: index[0])
+        memo["iota", length].origin = ("iota", length)
     return memo["iota", length]
 
 
@@ -201,6 +202,8 @@ def narrow(x: Value, axis: int, start: Dim, length: Dim, step: int = 1) -> Value
     axis = x.axis(axis)
     if (start, length, step) == (0, x.shape[axis], 1):
         return x
+    if isinstance(length, int) and length < 0:
+        raise Invalid(f"a slice of {x} has a length of {length}")
     if isinstance(start, int) and isinstance(length, int):
         stop = start + length * step
         if x.data is not None:
@@ -209,13 +212,15 @@ def narrow(x: Value, axis: int, start: Dim, length: Dim, step: int = 1) -> Value
         if step > 0 and length and isinstance(x.shape[axis], int):
             stop -= step - 1
             return emit(relax.op.strided_slice, x, [axis], [start], [stop], [step], True)
-    return compute(
+    result = compute(
         "slice",
         replaced(x.shape, axis, length),
         lambda i, data, first: data(*replaced(i, axis, first + i[axis] * step)),
         x,
         start,
     )
+    result.origin = ("slice", x)
+    return result
 
 
 def select(x: Value, axis: int, index: Dim) -> Value:
@@ -302,6 +307,8 @@ def pad(
     widths = [*[(0, 0)] * (x.rank - len(widths)), *widths]
     for axis, pair in enumerate(widths):
         before, after = (-width if dims.at_most(width, 0) else 0 for width in pair)
+        before = dims.minimum(before, x.shape[axis])
+        after = dims.minimum(after, x.shape[axis] - before)
         x = narrow(x, axis, before, x.shape[axis] - before - after)
         widths[axis] = (pair[0] + before, pair[1] + after)
     if all(pair == (0, 0) for pair in widths):

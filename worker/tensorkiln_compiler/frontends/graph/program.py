@@ -11,9 +11,9 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from tvm import s_tir, te, tirx
+from tvm import te, tirx
 
-from tensorkiln_compiler.frontends.graph.builder import Kernel, current
+from tensorkiln_compiler.frontends.graph.builder import Kernel, current, finished_kernel
 from tensorkiln_compiler.frontends.graph.dims import Dim, Size
 from tensorkiln_compiler.frontends.graph.value import Value
 
@@ -154,9 +154,4 @@ def run(
     buffers = [tirx.decl_buffer(kernel.shape(t.shape), t.dtype, "x", layout=None) for t in tensors]
     write(program, *[Array(program, b, t.dtype) for b, t in zip(buffers, tensors, strict=True)])
     params = [*buffers[: len(inputs)], *kernel.scalars(tensors), *buffers[len(inputs) :]]
-    # The pattern keeps it out of fusion, which could not see through its loops.
-    attributes = {"tirx.is_scheduled": True, "tirx.noalias": True, "op_pattern": 8, "s_tir": True}
-    # Passes on PrimFuncs expect a root block.
-    root = s_tir.SBlockRealize([], True, s_tir.SBlock([], [], [], "root", program.body()))
-    func = tirx.PrimFunc(params, root).with_attrs(attributes)
-    return kernel.call(func, inputs, results)
+    return kernel.call(finished_kernel(params, program.body()), inputs, results)

@@ -225,6 +225,11 @@ def average_pool(x: Value, windows: Sequence[Window], ceil: bool, count_padding:
         sizes = [window.size for window in windows]
         pooled = emit(operator, x.widened(), sizes, count_include_pad=True, **_attributes(covering))
         return pooled.to(x.dtype)
+    if count_padding and covering != list(windows) and any(w.dilation > 1 for w in windows):
+        raise Unsupported(
+            "counts padding in dilated windows that overhang it, where ONNX's own tests and ONNX "
+            "Runtime disagree on the divisor; pad the input explicitly"
+        )
     total = sum_pool(x, windows, ceil)
     divisor = constant(1, "int64")
     for axis, window in enumerate(windows, 2):

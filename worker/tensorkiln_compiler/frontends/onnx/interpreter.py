@@ -23,6 +23,7 @@ from tensorkiln_compiler.frontends.onnx import (  # noqa: F401  (each fills the 
     layers,
     microsoft,
     quantized,
+    randomness,
     signals,
     tensors,
 )

@@ -18,6 +18,7 @@ from tensorkiln_compiler.frontends.model import Reference, Traits
 from tensorkiln_compiler.frontends.onnx import reference
 from tensorkiln_compiler.frontends.onnx.file import OnnxFile, describe
 from tensorkiln_compiler.frontends.onnx.interpreter import Interpreter, node_name, operator_name
+from tensorkiln_compiler.frontends.onnx.randomness import use_library_noise
 
 
 class OnnxSource:
@@ -34,6 +35,9 @@ class OnnxSource:
         info.nodes, info.weight_bytes = len(found), self.file.weight_bytes
         info.operators = dict(Counter(operator_name(node) for node, _ in found).most_common())
         return [obstacle for _, obstacle in found if obstacle]
+
+    def state(self) -> dict[str, str]:
+        return {}
 
     def inputs(self) -> Inputs:
         inputs = Inputs(self.file.inputs())
@@ -64,6 +68,8 @@ class OnnxSource:
         self, outputs: Sequence[TensorInfo], traits: Traits, traced: bool
     ) -> list[Reference]:
         edits: list[reference.Edit] = [reference.forget_shapes]
+        if traits.random:
+            edits.insert(0, use_library_noise)
         if traced:
             edits.insert(0, partial(_return_values, self.traced))
         return list(reference.references(self.file, edits, [output.dtype for output in outputs]))

@@ -14,6 +14,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
 from tensorkiln_compiler.frontends.pytorch.interpreter import to_numpy
+from tensorkiln_compiler.frontends.pytorch.randomness import with_library_noise
 
 _HALVES = (torch.float16, torch.bfloat16)
 
@@ -46,7 +47,7 @@ class _Walker(fx.Interpreter):
         self.widen, self.seen = widen, dict.fromkeys(watched)
 
     def run_node(self, node: fx.Node) -> Any:
-        result = super().run_node(node)
+        result = with_library_noise(node, node.args, super().run_node(node))
         if node.name in self.seen:
             self.seen[node.name] = result.clone()
         return result

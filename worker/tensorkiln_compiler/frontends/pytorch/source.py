@@ -84,6 +84,9 @@ class TorchSource:
     def _name(self, key: str) -> str:
         return self.document.stored_names.get(key, key)
 
+    def state(self) -> dict[str, str]:
+        return {self._name(key): f"{self._name(key)}.next" for key in self.changed}
+
     def inputs(self) -> Inputs:
         inputs, names = Inputs([]), {}
         for key, example in self.examples.items():
@@ -144,7 +147,7 @@ class TorchSource:
 
     def convert(self, inputs: list[Value]) -> list[tuple[str, Value]]:
         returned, written = split_outputs(self.program, self._run(inputs)[1])
-        names = [*self.document.output_names, *[f"{self._name(key)}.next" for key in self.changed]]
+        names = [*self.document.output_names, *self.state().values()]
         results = [*returned, *[written[key] for key in self.changed]]
         return [
             (name, result.pairs() if isinstance(result, Complex) else as_value(result, "int64"))
@@ -173,7 +176,8 @@ class TorchSource:
                 traits.examples[self._name(key)] = to_numpy(example)
         return [
             TorchReference(
-                self.program if traced else self.original,
+                # The noise is seeded by the names of the converted nodes.
+                self.program if traced or traits.random else self.original,
                 list(self.examples),
                 {key for key, example in self.examples.items() if example.is_complex()},
                 self.changed,

@@ -1,0 +1,69 @@
+"""Finds where in the model a failed verification starts."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable
+
+import numpy as np
+import tvm
+
+from tensorkiln.problem import Diagnostic
+from tensorkiln.report import Verification
+from tensorkiln_compiler.frontends.model import ImportedModel, Trace
+from tensorkiln_compiler.frontends.samples import Sample
+from tensorkiln_compiler.request import Request
+from tensorkiln_compiler.verify.compare import compare, tolerance_for
+from tensorkiln_compiler.verify.library import Runner, expect
+
+_log = logging.getLogger(__name__)
+
+
+def first_departure(
+    model: ImportedModel,
+    request: Request,
+    failure: Verification,
+    build: Callable[[tvm.IRModule], Runner],
+    for_cpu: bool,
+) -> Diagnostic | None:
+    """Builds the model again with every node's value as an output, and compares them in order.
+
+    None if that cannot be done: the failure itself has been reported by then.
+    """
+    assert model.trace is not None
+    try:
+        trace = model.trace(for_cpu)
+        sample = expect(model, request, [])[len(failure.runs) - 1].sample
+        outputs, wanted = build(trace.module)(sample.arrays), _original_values(trace, sample)
+    except Exception:
+        _log.exception("The model's nodes could not be compared one by one")
+        return None
+    tolerance = tolerance_for(model.traits, request.spec.precision)
+    for node, got, want in zip(trace.nodes, outputs, wanted, strict=True):
+        check = compare(node, got, want, tolerance)
+        if not check.passed:
+            return Diagnostic(
+                code="first_wrong_node",
+                severity="info",
+                stage="verify",
+                message=f"The first value to depart from the original is that of node {node!r}: it {check.detail}.",
+                fix="Look at that node and its inputs; rewriting it may avoid the fault.",
+                nodes=[node],
+            )
+    return Diagnostic(
+        code="first_wrong_node",
+        severity="info",
+        stage="verify",
+        message="Built again with every node's value kept and no tuning records, the model matches: the fault lies in a fused or tuned kernel.",
+        fix='Try "tuning": {"mode": "off"}.',
+    )
+
+
+def _original_values(trace: Trace, sample: Sample) -> list[np.ndarray]:
+    *preferred, last = trace.references
+    for reference in preferred:
+        try:
+            return reference.run(sample.arrays)
+        except Exception as error:
+            _log.info("%s cannot give the nodes' values: %s", reference.name, error)
+    return last.run(sample.arrays)
