@@ -36,7 +36,9 @@ class Request(BaseModel):
     part: tuple[int, int] = Field(
         (0, 1), description="(i, n): tune only every nth kernel from the ith; others do the rest"
     )
+    inspect: bool = Field(False, description="Only read the model, and build no library")
     device_lock: Path | None = Field(None, description="Shared by the jobs on one device")
+    cpu_lock: Path | None = Field(None, description="Shared by the jobs on one machine")
 
     @contextmanager
     def measuring(self) -> Iterator[None]:

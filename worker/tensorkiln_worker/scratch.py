@@ -63,6 +63,12 @@ class Scratch:
         path.touch()
         return path
 
+    def cpu_lock(self) -> Path:
+        """Shared by the workers of this machine, whose jobs must not compile during CPU tuning."""
+        path = self._settings.scratch_dir / "compiling.lock"
+        path.touch()
+        return path
+
     def cache(self, project: str) -> Path:
         """Each project has its own, because a child can write to it and later builds trust it."""
         folder = self._settings.cache_dir / "projects" / Path(project).name

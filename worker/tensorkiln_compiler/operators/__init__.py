@@ -9,13 +9,15 @@ from tensorkiln_compiler.operators.attention import Attention, ScoreStep
 from tensorkiln_compiler.operators.base import Operator
 from tensorkiln_compiler.operators.contraction import Conv, Depthwise, Matmul
 from tensorkiln_compiler.operators.layout import PadChannels, SpaceToDepth
-from tensorkiln_compiler.operators.panels import PanelConv, PanelMatmul
+from tensorkiln_compiler.operators.panels import IntegerMatmul, PanelConv, PanelMatmul
 from tensorkiln_compiler.operators.reduction import Normalize, Pool, Softmax, SpatialMean
+from tensorkiln_compiler.operators.winograd import WinogradConv
 
 __all__ = [
     "Attention",
     "Conv",
     "Depthwise",
+    "IntegerMatmul",
     "Matmul",
     "Normalize",
     "Operator",
@@ -27,4 +29,5 @@ __all__ = [
     "Softmax",
     "SpaceToDepth",
     "SpatialMean",
+    "WinogradConv",
 ]

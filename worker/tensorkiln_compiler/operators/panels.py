@@ -30,6 +30,27 @@ class PanelMatmul(Matmul):
 
 
 @dataclass(frozen=True, kw_only=True)
+class IntegerMatmul(PanelMatmul):
+    """int16 rows times int8 or int16 weights, summed exactly in int32.
+
+    Weights are `[panels, K / run, width, run]`: one instruction multiplies and adds a run of them.
+    """
+
+    name: ClassVar[str] = "integer_dense"
+
+    def compute(self, *inputs: te.Tensor) -> te.Tensor:
+        left, panels = inputs
+        k, (width, run) = reduce_axis(left.shape[-1], "k"), panels.shape[-2:]
+
+        def element(*index: Any) -> tirx.Expr:
+            *row, n = index
+            weight = panels[n // width, k // run, n % width, k % run]
+            return te.sum(left(*row, k).astype("int32") * weight.astype("int32"), axis=k)
+
+        return tensor([*left.shape[:-1], self.columns], element, self.name, self.annotation())
+
+
+@dataclass(frozen=True, kw_only=True)
 class PanelConv(Conv):
     """Weights are `[groups, panels, H, W, I, width]`, with zeros after each group's filters."""
 

@@ -17,7 +17,10 @@ from tvm import relax
 from tensorkiln_compiler import extents
 from tensorkiln_compiler.extents import Extent
 
-_LAYOUT_OPS = frozenset({"permute_dims", "reshape", "astype"})
+_VIEWS = ("permute_dims", "reshape")
+_LAYOUT_OPS = (*_VIEWS, "astype")
+# The graph is valid after each step, so rules that undo each other cost speed and not the job.
+_STEPS_FOR_A_NODE = 50
 
 
 @dataclass(eq=False)
@@ -31,6 +34,8 @@ class Node:
     array: np.ndarray | None = None
     origins: tuple[str, ...] = ()
     users: list[Node] = field(default_factory=list, repr=False)
+    depth: int = 0
+    """Computing steps between the inputs and this node when it was made."""
 
     @property
     def attrs(self) -> Any:
@@ -211,7 +216,8 @@ class Graph:
         """Try the rules on each node, inputs first, and again on the nodes that they make."""
         self.prune()
         pending = list(self.nodes())[::-1]
-        while pending:
+        steps = _STEPS_FOR_A_NODE * len(pending)
+        while pending and steps:
             node = pending.pop()
             if not node.users or not node.inputs:
                 continue
@@ -222,6 +228,7 @@ class Graph:
                 if result is not None and result is not node:
                     self._replace(node, result)
                     pending.extend(reversed(self.prune()))
+                    steps -= 1
                     break
                 self.prune()
 
@@ -259,7 +266,7 @@ class Graph:
         if value in self._by_var:
             return self._by_var[value]
         if is_tensor_constant(value):
-            return self.constant(_as_array(value.value))
+            return self.constant(as_array(value.value))
         return self._add(Node("input", value))
 
     def _from_expression(self, expression: Any) -> Node:
@@ -271,6 +278,7 @@ class Graph:
     def _add(self, node: Node, index: bool = True) -> Node:
         for source in node.inputs:
             source.users.append(node)
+            node.depth = max(node.depth, source.depth + (node.op not in _VIEWS))
         if index:
             self._by_var[node.var] = node
         self._created.append(node)
@@ -294,7 +302,7 @@ def reduced_axes(node: Node) -> list[int]:
     return sorted(range(rank) if node.attrs.axis is None else (a % rank for a in node.attrs.axis))
 
 
-def _as_array(tensor: tvm.runtime.Tensor) -> np.ndarray:
+def as_array(tensor: tvm.runtime.Tensor) -> np.ndarray:
     try:
         return np.from_dlpack(tensor)
     except (BufferError, RuntimeError):  # NumPy shares no bfloat16 or float8 memory
@@ -302,7 +310,15 @@ def _as_array(tensor: tvm.runtime.Tensor) -> np.ndarray:
 
 
 ELEMENTWISE = frozenset(
-    ["abs", "acos", "acosh", "add", "asin", "asinh", "astype", "atan", "atanh", "ceil", "clip", "cos", "cosh", "divide", "equal", "erf", "exp", "floor", "greater", "greater_equal", "isfinite", "isinf", "isnan", "less", "less_equal", "log", "logical_and", "logical_not", "logical_or", "maximum", "minimum", "multiply", "negative", "nn.gelu", "nn.gelu_tanh", "nn.leakyrelu", "nn.relu", "nn.selu", "nn.silu", "nn.softplus", "not_equal", "power", "round", "rsqrt", "sigmoid", "sign", "sin", "sinh", "sqrt", "square", "subtract", "tan", "tanh", "where"]
-)
+    {
+        "abs", "acos", "acosh", "add", "asin", "asinh", "astype", "atan", "atanh", "ceil", "clip",
+        "cos", "cosh", "divide", "equal", "erf", "exp", "floor", "greater", "greater_equal",
+        "isfinite", "isinf", "isnan", "less", "less_equal", "log", "logical_and", "logical_not",
+        "logical_or", "maximum", "minimum", "multiply", "negative", "nn.gelu", "nn.gelu_tanh",
+        "nn.leakyrelu", "nn.relu", "nn.selu", "nn.silu", "nn.softplus", "not_equal", "power",
+        "round", "rsqrt", "sigmoid", "sign", "sin", "sinh", "sqrt", "square", "subtract", "tan",
+        "tanh", "where",
+    }
+)  # fmt: skip
 HALF_TYPES = ("float16", "bfloat16")
 FLOAT_TYPES = (*HALF_TYPES, "float32")

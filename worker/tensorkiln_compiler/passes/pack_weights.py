@@ -7,9 +7,26 @@ import math
 
 import numpy as np
 
-from tensorkiln_compiler.operators import Conv, Matmul, Operator, PanelConv, PanelMatmul
+from tensorkiln_compiler import extents
+from tensorkiln_compiler.operators import (
+    Conv,
+    IntegerMatmul,
+    Matmul,
+    PadChannels,
+    PanelConv,
+    PanelMatmul,
+    WinogradConv,
+)
 from tensorkiln_compiler.passes.graph import Graph, Node
 from tensorkiln_compiler.schedules.cpu.machine import Machine
+
+# In the time of one multiply-add of a lane: reading a weight from memory, and by the side of
+# Winograd's squares, transforming one channel of one.
+_WEIGHT_COST = 20
+_TRANSFORM_COSTS = {2: 120, 4: 320}
+# Winograd's weights are larger, so it must save at least this much.
+_WINOGRAD_MARGIN = 0.8
+_USUAL_SIDE = 32
 
 
 @dataclasses.dataclass(frozen=True)
@@ -17,28 +34,77 @@ class PackWeights:
     machine: Machine
 
     def __call__(self, graph: Graph, node: Node) -> Node | None:
-        operator = node.operator
-        if type(operator) not in (Matmul, Conv) or node.inputs[1].array is None:
+        weights = node.inputs[-1].array
+        if weights is None or not weights.size:
             return None
-        source, weights = node.inputs[0], node.inputs[1].array
+        if type(node.operator) not in (Conv, Matmul) and node.op != "matmul":
+            return None
         if not self.machine.widens_cheaply(str(weights.dtype)):
             weights = weights.astype("float32")
-        fields, columns = dataclasses.asdict(operator), weights.shape[-1]
-        packed: Operator
-        if isinstance(operator, Conv):
-            packed = PanelConv(**fields, filters=columns)
-            panels = np.stack([self._panels(g) for g in np.split(weights, operator.groups, -1)])
-        elif math.prod(weights.shape[:-2]) == 1:
-            packed = PanelMatmul(**fields, columns=columns)
-            panels = self._panels(weights.reshape(weights.shape[-2:]))
-        else:
+        if type(node.operator) is Conv:
+            return self._winograd(graph, node, weights) or self._conv(graph, node, weights)
+        if weights.ndim < 2 or math.prod(weights.shape[:-2]) > 1:
             return None
-        return graph.apply(packed, [source, graph.constant(panels)], node.shape, node.dtype)
+        matrix = weights.reshape(weights.shape[-2:])
+        if type(node.operator) is Matmul:
+            matmul = PanelMatmul(**dataclasses.asdict(node.operator), columns=matrix.shape[1])
+            return _with_weights(graph, node, matmul, _panels(self.machine, matrix))
+        types = [value.dtype for value in (*node.inputs, node)]
+        if node.op == "matmul" and types == ["int16", "int16", "int32"]:
+            return self._integers(graph, node, matrix) if node.inputs[0].rank == node.rank else None
+        return None
 
-    def _panels(self, weights: np.ndarray) -> np.ndarray:
-        """`[..., columns]` as `[panels, ..., width]`."""
-        *outer, columns = weights.shape
-        width = self.machine.panel_width(columns)
-        if spare := -columns % width:
-            weights = np.concatenate([weights, np.zeros([*outer, spare], weights.dtype)], -1)
-        return np.moveaxis(weights.reshape(*outer, -1, width), -2, 0)
+    def _conv(self, graph: Graph, node: Node, weights: np.ndarray) -> Node:
+        conv = PanelConv(**dataclasses.asdict(node.operator), filters=weights.shape[-1])
+        groups = [_panels(self.machine, group) for group in np.split(weights, conv.groups, -1)]
+        return _with_weights(graph, node, conv, np.stack(groups))
+
+    def _winograd(self, graph: Graph, node: Node, weights: np.ndarray) -> Node | None:
+        conv, (channels, filters) = node.operator, weights.shape[2:]
+        if [*conv.window, *conv.strides, *conv.dilation, conv.groups] != [3, 3, 1, 1, 1, 1, 1]:
+            return None
+        batch, height, width = (
+            size if extents.is_static(size) else usual
+            for size, usual in zip(node.shape, (1, _USUAL_SIDE, _USUAL_SIDE), strict=False)
+        )
+
+        def cost(side: int) -> float:
+            squares = batch * -(-height // side) * -(-width // side)
+            products = (side + 2) ** 2 * channels * filters * max(squares, _WEIGHT_COST)
+            # A vector with fewer channels than lanes takes as long as a full one.
+            transformed = sum(max(count, self.machine.lanes) for count in (channels, filters))
+            return float(products + squares * transformed * _TRANSFORM_COSTS[side])
+
+        side = min(_TRANSFORM_COSTS, key=cost)
+        direct = weights.size * max(batch * height * width, _WEIGHT_COST)
+        if cost(side) > _WINOGRAD_MARGIN * direct or not np.isfinite(weights).all():
+            return None
+        winograd = WinogradConv(side, conv.padding, filters)
+        panels = _panels(self.machine, winograd.transform_weights(weights))
+        return _with_weights(graph, node, winograd, panels.swapaxes(0, 1))
+
+    def _integers(self, graph: Graph, node: Node, matrix: np.ndarray) -> Node:
+        left, run = node.inputs[0], 2 if self.machine.is_x86 else 1
+        if spare := -len(matrix) % run:
+            matrix = np.pad(matrix, [(0, spare), (0, 0)])
+            shape = [*left.shape[:-1], len(matrix)]
+            left = graph.apply(PadChannels(len(matrix)), [left], shape, left.dtype)
+        if np.array_equal(narrow := matrix.astype("int8"), matrix):
+            matrix = narrow
+        runs = matrix.reshape(-1, run, matrix.shape[1])
+        panels = graph.constant(_panels(self.machine.for_integers(), runs).swapaxes(2, 3))
+        matmul = IntegerMatmul(transposed=False, constant_right=True, columns=matrix.shape[1])
+        return graph.apply(matmul, [left, panels], node.shape, node.dtype)
+
+
+def _with_weights(graph: Graph, node: Node, operator: object, weights: np.ndarray) -> Node:
+    return graph.apply(operator, [node.inputs[0], graph.constant(weights)], node.shape, node.dtype)
+
+
+def _panels(machine: Machine, weights: np.ndarray) -> np.ndarray:
+    """`[..., columns]` as `[panels, ..., width]`."""
+    *outer, columns = weights.shape
+    width = machine.panel_width(columns)
+    if spare := -columns % width:
+        weights = np.concatenate([weights, np.zeros([*outer, spare], weights.dtype)], -1)
+    return np.moveaxis(weights.reshape(*outer, -1, width), -2, 0)

@@ -12,7 +12,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed, wait
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,7 @@ from typing import Any
 from tensorkiln.records import TuningRecord
 from tensorkiln.report import KernelTuning, TuningSummary
 from tensorkiln.targets import device_name
+from tensorkiln_compiler import cpu_lock
 from tensorkiln_compiler.request import Request
 from tensorkiln_compiler.schedules.choice import Option
 from tensorkiln_compiler.tuning import evolution, trial
@@ -34,6 +35,8 @@ _BUILD_SECONDS, _RUN_SECONDS, _PROPOSE_SECONDS = 60, 20, 120
 _MARGIN = 0.98
 # Even the shortest budget leaves time to start the processes and run one trial.
 _FIRST_TRIAL_SECONDS = 60
+# Waiting for other jobs to finish compiling is not charged to the budget, up to this much in all.
+_WAITING_SECONDS = 300.0
 
 
 @dataclass(eq=False)
@@ -60,6 +63,7 @@ class Tuner:
         self._budget = request.spec.tuning
         self._device = "cpu" if request.target.kind == "llvm" else request.target.kind
         self._started = time.monotonic()
+        self._waited = 0.0
         self._numbers = itertools.count()
         cores = len(os.sched_getaffinity(0))
         # A GPU is timed while others build, and its runner needs a core.
@@ -127,9 +131,10 @@ class Tuner:
         seed = search.stored.trials if search.stored else 0
         arguments = (search.kernel, self._request.target, seed, search.batch_times)
         try:
-            options = self._proposer.call(
-                min(_PROPOSE_SECONDS, self._remaining()), evolution.propose, *arguments
-            )
+            with cpu_lock.compiling(self._request.cpu_lock):
+                options = self._proposer.call(
+                    min(_PROPOSE_SECONDS, self._remaining()), evolution.propose, *arguments
+                )
         except RemoteError as error:
             _log.info("MetaSchedule has nothing for %s: %s", search.kernel.name, error)
             options = []
@@ -195,7 +200,8 @@ class Tuner:
         arguments = (attempt.search.kernel, request.target, attempt.option, attempt.library)
         try:
             timeout = min(_BUILD_SECONDS, self._remaining())
-            builder.call(timeout, trial.build, *arguments, request.cache)
+            with cpu_lock.compiling(request.cpu_lock):
+                builder.call(timeout, trial.build, *arguments, request.cache)
         except RemoteError as error:
             return error
         finally:
@@ -206,13 +212,23 @@ class Tuner:
         search = attempt.search
         timeout = _RUN_SECONDS + 20 * search.default_seconds if search.is_measured else 120
         try:
-            with self._request.measuring():
+            with self._quiet(), self._request.measuring():
                 return self._runner.call(
                     timeout, function, search.kernel, self._device, attempt.library, *more
                 )
         except RemoteError:
             self._runner.close()  # A GPU fault spoils every later call of its process.
             raise
+
+    @contextmanager
+    def _quiet(self) -> Iterator[None]:
+        """Waits until no job on this machine compiles, if the CPU is what is timed."""
+        lock, began = self._request.cpu_lock if self._device == "cpu" else None, time.monotonic()
+        with cpu_lock.alone(lock, _WAITING_SECONDS - self._waited) as is_quiet:
+            self._waited += time.monotonic() - began
+            if not is_quiet:
+                raise RemoteError("found the worker busy with other jobs")
+            yield
 
     def _trial(self, search: Search, option: Option, slot: int | None = None) -> _Trial:
         return _Trial(search, option, self._folder / f"{next(self._numbers)}.so", slot)
@@ -223,7 +239,9 @@ class Tuner:
         if failure:
             summary.failed += 1
             summary.failures[failure] = summary.failures.get(failure, 0) + 1
-        self._progress(min(self._spent(), 1), f"{summary.trials} trials")
+        # The job page draws its curve from this message.
+        best = f", {summary.curve[-1][1]} us in the tuned kernels" if summary.curve else ""
+        self._progress(min(self._spent(), 1), f"{summary.trials} trials{best}")
 
     def _mark_curve(self) -> None:
         total = sum(s.seconds * s.kernel.calls for s in self._searches if s.is_measured)
@@ -269,10 +287,12 @@ class Tuner:
         ]
 
     def _elapsed(self) -> float:
-        return time.monotonic() - self._started
+        return time.monotonic() - self._started - self._waited
 
     def _remaining(self) -> float:
         """Seconds left."""
+        if self._waited >= _WAITING_SECONDS:
+            return 0
         seconds = self._budget.seconds or 1e6
         if not self._summary.trials:
             seconds = max(seconds, _FIRST_TRIAL_SECONDS)

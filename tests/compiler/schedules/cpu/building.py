@@ -76,15 +76,21 @@ class Built:
         return self.main(*map(tvm.runtime.tensor, arrays)).numpy()
 
 
-def build(make, *shapes, dtype="float32", target=NATIVE):
-    module, choices = choose(make, shapes, dtype, target)
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "model.so")
-        Assembly(module, Signature(inputs=[], outputs=[]), target, path, None).build(choices)
-        machine = relax.VirtualMachine(tvm.runtime.load_module(str(path)), tvm.cpu())
+def write_library(path, module, choices, target):
+    Assembly(module, Signature(inputs=[], outputs=[]), target, path, None).build(choices)
     rejected = [item for choice in choices for item in choice.rejected]
     assert not rejected, rejected
+
+
+def load(module, choices, target=NATIVE):
+    with tempfile.TemporaryDirectory() as folder:
+        write_library(path := Path(folder, "model.so"), module, choices, target)
+        machine = relax.VirtualMachine(tvm.runtime.load_module(str(path)), tvm.cpu())
     return Built(machine["main"], choices)
+
+
+def build(make, *shapes, dtype="float32", target=NATIVE):
+    return load(*choose(make, shapes, dtype, target), target)
 
 
 def assert_close(got, want):

@@ -112,3 +112,22 @@ def test_convolution_of_any_size(target):
     for n, h, w in [(1, 1, 1), (2, 7, 5), (0, 3, 3), (1, 31, 37)]:
         x = sample(n, 5, h, w)
         assert_close(model(x), formulas.conv(x, weights, **options))
+
+
+@on_each_vector_width
+@pytest.mark.parametrize(
+    ("depth", "columns", "bound"), [(1, 1, 127), (1031, 43, 127), (6, 17, 255)]
+)
+def test_integers_are_exact(target, depth, columns, bound):
+    rng = np.random.default_rng(0)
+    weights = rng.choice(np.array([-bound, -3, 0, bound], "int16"), (depth, columns))
+    model = build(
+        lambda x: op.matmul(x, constant(weights), "int32"),
+        ("rows", depth),
+        dtype="int16",
+        target=target,
+    )
+    assert "cpu.product" in model.sources
+    for rows in (0, 1, 4, 29):
+        x = rng.choice(np.array([-255, 7, 255], "int16"), (rows, depth))
+        np.testing.assert_array_equal(model(x), x.astype("int32") @ weights)

@@ -55,14 +55,14 @@ class FusedAttention:
         assert anchor is not None
         writer = _Writer(kernel, anchor, Machine.of(target), settings["vectors"])
         writer.write(settings["shares"])
-        return writer.code.finish(kernel.func)
+        return writer.epilogue.finish()
 
 
 class _Writer:
     def __init__(self, kernel: Kernel, anchor: Anchor, machine: Machine, vectors: int) -> None:
         assert isinstance(anchor.operator, Attention)
         self.code, self.operator = Code(), anchor.operator
-        self.epilogue = Epilogue(kernel, anchor)
+        self.epilogue = Epilogue(self.code, kernel, anchor)
         self.sources = [*anchor.operands("dots"), anchor.operands("mixed")[1]]
         self.scores = anchor.roles["scores"].body.buffer
         self.steps = Elementwise(kernel, anchor.roles["dots"].body.buffer)
@@ -163,4 +163,4 @@ class _Writer:
                 for lane in code.strip(number, tile.width, self.depth):
                     value = load(sums, row * tile.width + lane) * load(scales, row)
                     column = head * self.depth + number * tile.width + lane
-                    self.epilogue.store(code, b * self.queries + first + row, column, value)
+                    self.epilogue.store(b * self.queries + first + row, column, value)

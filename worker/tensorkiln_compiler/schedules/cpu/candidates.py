@@ -5,10 +5,12 @@ from tensorkiln_compiler.schedules.cpu.generic import ParallelVector, Serial
 from tensorkiln_compiler.schedules.cpu.product import Product
 from tensorkiln_compiler.schedules.cpu.rows import RowWise
 from tensorkiln_compiler.schedules.cpu.window import Window
+from tensorkiln_compiler.schedules.cpu.winograd import Winograd
 from tensorkiln_compiler.schedules.kernel import Candidate
 
 CANDIDATES: list[Candidate] = [
     Product(),
+    Winograd(),
     Window(),
     RowWise(),
     FusedAttention(),

@@ -50,7 +50,7 @@ class Code:
                 yield whole * width + lane, lane
 
     def strip(self, number: Value, width: int, extent: Extent) -> Iterator[Value]:
-        """Yields the lanes of one of the strips that cover an axis, of which the last may be short."""
+        """Yields the lanes of one of the strips that cover an axis. The last may be short."""
         whole, rest = quotient(extent, width), remainder(extent, width)
         if not _is_zero(whole):
             with self.when(_is_zero(rest) or number < whole), self.lanes(width) as lane:
@@ -111,7 +111,7 @@ class Code:
             self.store(buffer, lane, value)
 
     def fold_lanes(self, buffer: Buffer, count: int, combine: Any) -> Value:
-        """Combines the first `count` values of a local buffer, which is a power of two, by halves."""
+        """Combines the values of a local buffer by halves. `count` is a power of two."""
         while count > 1:
             count //= 2
             with self.lanes(count) as lane:
@@ -178,6 +178,13 @@ def parts(value: Value, size: int) -> Value:
 
 def least(left: Value, right: Value) -> Value:
     return extents.plain(tirx.min(index(left), index(right)))
+
+
+def ravel(element: Sequence[Value], shape: Sequence[Extent]) -> Value:
+    position: Value = 0
+    for part, size in zip(element, shape, strict=True):
+        position = position * size + part
+    return position
 
 
 def unravel(position: Value, shape: Sequence[Extent]) -> list[Value]:

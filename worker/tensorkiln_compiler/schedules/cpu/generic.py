@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 
 from tvm import s_tir, tirx
 
 from tensorkiln.hardware import Target
 from tensorkiln_compiler import extents
+from tensorkiln_compiler.schedules.anchor import loads
 from tensorkiln_compiler.schedules.blocks import (
     Block,
     inline_producers,
@@ -22,6 +24,7 @@ from tensorkiln_compiler.schedules.kernel import Kernel, Settings
 
 # With fewer steps than this, waking the thread pool costs more than it saves.
 _PARALLEL_STEPS = 8192
+_LEAST_STRIPS = 4
 
 
 class ParallelVector:
@@ -40,6 +43,8 @@ class ParallelVector:
         )
         lanes = int(target.limits.get("vector_bits", 128)) // 32
         for block in top_blocks(schedule):
+            _reduce_in_lanes(schedule, block, lanes)
+        for block in top_blocks(schedule):
             _schedule_block(schedule, block, kernel, lanes)
         return expand_calls(schedule.mod["main"])
 
@@ -54,6 +59,26 @@ class Serial:
 
     def apply(self, kernel: Kernel, target: Target, settings: Settings) -> tirx.PrimFunc:
         return kernel.func
+
+
+def _reduce_in_lanes(schedule: s_tir.Schedule, block: Block, lanes: int) -> None:
+    """Splits a reduction along memory into a partial result for each lane, and their reduction."""
+    node, (_, inner) = schedule.get(block), split_loops(schedule, block)
+    if node.init is None or not inner or not isinstance(node.body, tirx.BufferStore):
+        return
+    length, axis = extents.plain(schedule.get(inner[-1]).extent), node.iter_vars[-1].var
+    reads = [load for load in loads(node.body.value) if axis in extents.symbols(load)]
+    if not reads or not all(load.indices[-1].same_as(axis) for load in reads):
+        return
+    for width in (4 * lanes, lanes):
+        if extents.is_static(length) and length % width == 0 and length >= _LEAST_STRIPS * width:
+            with suppress(s_tir.ScheduleError):
+                _, lane = schedule.split(inner[-1], [None, width])
+                partial = schedule.rfactor(lane, -1)
+                loops = list(schedule.get_loops(partial))
+                kept = len(loops) - len(inner) - 1
+                schedule.reorder(loops[-1], *loops[kept:-1])
+            return
 
 
 def _schedule_block(schedule: s_tir.Schedule, block: Block, kernel: Kernel, lanes: int) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tensorkiln.hardware import Target
 from tensorkiln.targets import cpus
@@ -43,6 +43,13 @@ class Machine:
         # Without a fused multiply-add, the product needs a register too.
         spare = 2 if not self.is_x86 or "fma" in self.features else 3
         return min(8, (self.registers - vectors - spare) // vectors)
+
+    def for_integers(self) -> Machine:
+        """The first CPUs with each vector width had it for floating point only."""
+        if not self.is_x86:
+            return self
+        lanes = 16 if "avx512bw" in self.features else 8 if "avx2" in self.features else 4
+        return replace(self, lanes=min(lanes, self.lanes))
 
     def widens_cheaply(self, dtype: str) -> bool:
         """Whether a vector of this type becomes fp32 without a call for each element."""

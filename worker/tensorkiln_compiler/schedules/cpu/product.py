@@ -15,7 +15,8 @@ from tvm import tirx
 from tensorkiln.hardware import Target
 from tensorkiln_compiler import extents
 from tensorkiln_compiler.extents import Extent
-from tensorkiln_compiler.operators import Conv, Matmul, PanelConv, PanelMatmul
+from tensorkiln_compiler.operators import Conv, IntegerMatmul, Matmul, PanelConv, PanelMatmul
+from tensorkiln_compiler.passes.graph import HALF_TYPES
 from tensorkiln_compiler.schedules.anchor import Anchor, find_anchor
 from tensorkiln_compiler.schedules.cpu.code import (
     Buffer,
@@ -32,7 +33,7 @@ from tensorkiln_compiler.schedules.cpu.code import (
 )
 from tensorkiln_compiler.schedules.cpu.epilogue import Epilogue
 from tensorkiln_compiler.schedules.cpu.machine import Machine
-from tensorkiln_compiler.schedules.cpu.tile import Panel, Rows, Tile, tile_heights
+from tensorkiln_compiler.schedules.cpu.tile import IntegerTile, Panel, Rows, Tile, tile_heights
 from tensorkiln_compiler.schedules.kernel import Kernel, Settings
 
 # What stays in a core's own cache, the second level, beside the operand that streams through it.
@@ -67,13 +68,14 @@ class Product:
         anchor, machine = find_anchor(kernel), Machine.of(target)
         if anchor is None or not isinstance(anchor.operator, Matmul | Conv):
             return []
+        machine = machine.for_integers() if isinstance(anchor.operator, IntegerMatmul) else machine
         sizes = _sizes(anchor, kernel, machine)
         return tilings(machine, sizes.typical(kernel), extents.is_static(sizes.rows))
 
     def apply(self, kernel: Kernel, target: Target, settings: Settings) -> tirx.PrimFunc:
         anchor, machine, code = find_anchor(kernel), Machine.of(target), Code()
         assert anchor is not None
-        operator, epilogue = anchor.operator, Epilogue(kernel, anchor)
+        operator, epilogue = anchor.operator, Epilogue(code, kernel, anchor)
         sizes, (left, right) = _sizes(anchor, kernel, machine), anchor.operands()
         parallel = machine.is_worth_threads(kernel.flops / 2)
         if not isinstance(operator, PanelMatmul | PanelConv):
@@ -85,13 +87,16 @@ class Product:
 
         def finish(batch: Value, row: Value, column: Value, value: Value) -> None:
             if isinstance(operator, Conv):
-                epilogue.store(code, row, batch * sizes.columns + column, value)
+                epilogue.store(row, batch * sizes.columns + column, value)
             else:
-                epilogue.store(code, batch * sizes.rows + row, column, value)
+                epilogue.store(batch * sizes.rows + row, column, value)
 
         tile = Tile(settings["height"], sizes.width, machine.lanes)
+        if isinstance(operator, IntegerMatmul):
+            run = shape_of(right)[-1]
+            tile = IntegerTile(tile.height, tile.width, machine.for_integers().lanes, run)
         multiply(code, tile, sizes, settings, parallel, rows, right, finish)
-        return code.finish(kernel.func)
+        return epilogue.finish()
 
 
 def tilings(machine: Machine, sizes: Sizes, fixed_rows: bool = True) -> list[Settings]:
@@ -122,7 +127,7 @@ def multiply(
 ) -> None:
     """`panels` is `[batches, panels, depth, width]`. `finish` gets batch, row, column and sum."""
     tiles = parts(sizes.rows, tile.height)
-    blocks = parts(tiles, settings["block"])
+    blocks = parts(tiles, settings["block"]) if settings["block"] else 1
     length = sizes.depth * sizes.width
     with code.loop(sizes.batches * blocks * sizes.panels, parallel=parallel) as task:
         batch, block, number = code.unravel(task, [sizes.batches, blocks, sizes.panels])
@@ -151,6 +156,8 @@ def multiply(
 def _sizes(anchor: Anchor, kernel: Kernel, machine: Machine) -> Sizes:
     operator, (*outer, columns) = anchor.operator, shape_of(anchor.result)
     left, right = map(shape_of, anchor.operands())
+    if isinstance(operator, IntegerMatmul):
+        return Sizes(1, extents.product(outer), right[1], columns, right[2])
     packed = isinstance(operator, PanelMatmul | PanelConv)
     if isinstance(operator, Conv):
         batches, columns = operator.groups, quotient(columns, operator.groups)
@@ -181,7 +188,7 @@ def _pack(code: Code, right: Buffer, sizes: Sizes, grouped: bool, parallel: bool
 
 
 def _matrix_rows(code: Code, left: Buffer, sizes: Sizes, parallel: bool) -> Callable[[Value], Rows]:
-    if str(left.dtype) != "float32":
+    if str(left.dtype) in HALF_TYPES:
         narrow, left = left, code.workspace(sizes.batches * sizes.rows * sizes.depth)
         with code.loop(sizes.batches * sizes.rows, parallel=parallel) as row:
             for k, _ in code.strips(sizes.depth, sizes.width):

@@ -37,7 +37,7 @@ class RowWise:
     def apply(self, kernel: Kernel, target: Target, settings: Settings) -> tirx.PrimFunc:
         anchor, machine, code = find_anchor(kernel), Machine.of(target), Code()
         assert anchor is not None
-        epilogue, (source,) = Epilogue(kernel, anchor), anchor.operands("first")[:1]
+        epilogue, (source,) = Epilogue(code, kernel, anchor), anchor.operands("first")[:1]
         *outer, length = epilogue.shape
         width = settings["vectors"] * machine.lanes
         parallel = machine.is_worth_threads(kernel.flops)
@@ -51,8 +51,8 @@ class RowWise:
             else:
                 result = _softmax(code, length, width, element)
             for column, _ in code.strips(length, width):
-                epilogue.store(code, row, column, result(column))
-        return code.finish(kernel.func)
+                epilogue.store(row, column, result(column))
+        return epilogue.finish()
 
 
 def reduce_row(

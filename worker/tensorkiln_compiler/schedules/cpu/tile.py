@@ -10,8 +10,10 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
+from tvm import tirx
 
 from tensorkiln_compiler import extents
 from tensorkiln_compiler.extents import Extent
@@ -20,6 +22,7 @@ from tensorkiln_compiler.schedules.cpu.code import (
     Code,
     Value,
     fma,
+    index,
     least,
     load,
     load_wide,
@@ -32,6 +35,11 @@ LINE_BYTES = 64
 # Two multiply-add units with a latency of four cycles are kept busy by this many sums.
 _SUMS_IN_FLIGHT = 8
 _UNROLL = 4
+_PAIR_PRODUCTS = {
+    4: "llvm.x86.sse2.pmadd.wd",
+    8: "llvm.x86.avx2.pmadd.wd",
+    16: "llvm.x86.avx512.pmaddw.d.512",
+}
 
 
 @dataclass(frozen=True)
@@ -59,6 +67,9 @@ class Tile:
     height: int
     width: int
     lanes: int
+    run: int = 1
+    """The adjacent values of an operand that one step takes. Positions count such runs."""
+    sum_type: ClassVar[str] = "float32"
 
     def multiply(self, code: Code, rows: Rows, first: Value, panel: Panel) -> tuple[Buffer, Value]:
         """The sums for the rows from `first` on, as `[height, width]`, and how many rows exist."""
@@ -77,13 +88,12 @@ class Tile:
         emit(0)
         return sums, heights[0] if len(heights) == 1 and extents.is_static(rows.count) else count
 
-    @property
-    def sum_type(self) -> str:
-        return "float32"
-
     def prefetched(self, rows: Rows, weights: Buffer) -> Extent:
         """How far one tile moves `Panel.upcoming` on."""
-        return rows.runs * quotient(rows.depth, _UNROLL) * _line(weights)
+        return rows.runs * quotient(rows.depth, _UNROLL) * self._line(weights)
+
+    def _line(self, buffer: Buffer) -> int:
+        return int(LINE_BYTES // np.dtype(str(buffer.dtype)).itemsize // self.run)
 
     def _heights(self, count: Extent) -> list[int]:
         if extents.is_static(count):
@@ -118,7 +128,8 @@ class Tile:
             with code.loop(whole) as group:
                 if panel.upcoming is not None:
                     lines = run * whole + group
-                    code.prefetch(panel.buffer, panel.upcoming + lines * _line(panel.buffer))
+                    ahead = panel.upcoming + lines * self._line(panel.buffer)
+                    code.prefetch(panel.buffer, ahead * self.run)
                 with code.unrolled(_UNROLL) as k:
                     step(group * _UNROLL + k)
             if not extents.equal(rest, 0):
@@ -136,6 +147,31 @@ class Tile:
             code.store(sums, at + lane, total)
 
 
+@dataclass(frozen=True)
+class IntegerTile(Tile):
+    """Sums products of 16-bit integers exactly. x86 multiplies and adds pairs of them at once."""
+
+    sum_type: ClassVar[str] = "int32"
+
+    def _add(
+        self, code: Code, sums: Buffer, at: Value, left: Buffer, i: Value, right: Buffer, j: Value
+    ) -> None:
+        def vector(buffer: Buffer, start: Value, count: int) -> Value:
+            return load(buffer, tirx.Ramp(index(start), index(1), count))
+
+        shorts, words = f"int16x{self.lanes * self.run}", f"int32x{self.lanes}"
+        weights = vector(right, j * self.run, self.lanes * self.run).astype(shorts)
+        if self.run == 1:
+            row = tirx.Broadcast(load(left, i), self.lanes)
+            products = row.astype(words) * weights.astype(words)
+        else:
+            pair = tirx.reinterpret("int32", vector(left, i * 2, 2))
+            row = tirx.reinterpret(shorts, tirx.Broadcast(pair, self.lanes))
+            products = tirx.call_llvm_pure_intrin(words, _PAIR_PRODUCTS[self.lanes], row, weights)
+        total = vector(sums, at, self.lanes) + products
+        code.store(sums, tirx.Ramp(index(at), index(1), self.lanes), total)
+
+
 def tile_heights(machine: Machine, width: int, rows: int) -> list[int]:
     """The heights worth trying for this many rows, the likeliest first."""
     vectors, most = width // machine.lanes, machine.most_rows(width)
@@ -148,7 +184,3 @@ def tile_heights(machine: Machine, width: int, rows: int) -> list[int]:
 
     heights = {min(height, max(rows, 1)) for height in range(max(1, most - 2), most + 1)}
     return sorted(heights, key=lambda height: (cycles(height), -height))
-
-
-def _line(buffer: Buffer) -> int:
-    return int(LINE_BYTES // np.dtype(str(buffer.dtype)).itemsize)

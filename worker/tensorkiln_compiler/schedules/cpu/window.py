@@ -51,7 +51,7 @@ class Window:
     def apply(self, kernel: Kernel, target: Target, settings: Settings) -> tirx.PrimFunc:
         anchor, machine, code = find_anchor(kernel), Machine.of(target), Code()
         assert anchor is not None and isinstance(anchor.operator, Depthwise | Pool)
-        epilogue, pixels, lanes = Epilogue(kernel, anchor), settings["pixels"], machine.lanes
+        epilogue, pixels, lanes = Epilogue(code, kernel, anchor), settings["pixels"], machine.lanes
         image, *weights = anchor.operands()
         taps = _Taps(code, anchor.operator, image, weights[0] if weights else None, pixels, lanes)
         batch, height, width, channels = epilogue.shape
@@ -73,8 +73,8 @@ class Window:
                             line * width + part * pixels + x,
                             load(results, x * lanes + lane),
                         )
-                        epilogue.store(code, row, strip * lanes + lane, value)
-        return code.finish(kernel.func)
+                        epilogue.store(row, strip * lanes + lane, value)
+        return epilogue.finish()
 
 
 @dataclass(frozen=True)
