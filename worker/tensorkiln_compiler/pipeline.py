@@ -21,10 +21,10 @@ import tvm
 
 from tensorkiln.problem import Diagnostic, KilnError
 from tensorkiln.records import TuningRecord
-from tensorkiln.report import Artifact, ModelInfo, Report, StageTime, Verification
+from tensorkiln.report import Artifact, ModelInfo, Report, Signature, StageTime, Verification
 from tensorkiln.spec import Tuning
 from tensorkiln.targets import can_run, device_name, resolve
-from tensorkiln_compiler import cpu_lock, frontends, profiling
+from tensorkiln_compiler import cpu_lock, frontends, listings, profiling
 from tensorkiln_compiler.assemble import Assembly
 from tensorkiln_compiler.frontends.model import ImportedModel
 from tensorkiln_compiler.passes import sequence
@@ -93,6 +93,13 @@ def import_model(build: Build) -> None:
     build.report.memory.weight_bytes = build.report.model.weight_bytes
     given_sample(build.model.signature, build.request)  # Refuses unfit inputs before the long work.
     build.module = build.model.module
+
+
+def inspect(build: Build) -> None:
+    request, report = build.request, build.report
+    found = frontends.inspect_model(request.model, report.model, request.folder, request.limits)
+    report.signature = Signature(inputs=found.inputs, outputs=found.outputs)
+    report.diagnostics += found.unsupported
 
 
 def normalize(build: Build) -> None:
@@ -236,6 +243,7 @@ def compile_model(request: Request, listener: Listener | None = None) -> Report:
     build = Build(request, listener or Listener())
     tunes = request.spec.tuning.mode == "tune"
     stages = [_TUNE if tunes and stage[0] == "schedule" else stage for stage in STAGES]
+    stages = [("import", inspect, 1.0)] if request.inspect else stages
     total, done = sum(weight for _, _, weight in stages), 0.0
     for name, run, weight in stages:
         _run_stage(build, name, run, done / total, weight / total)
@@ -244,6 +252,10 @@ def compile_model(request: Request, listener: Listener | None = None) -> Report:
             build.report.artifact = None
             break
         done += weight
+        if request.spec.dump_ir:
+            _dump_ir(build, name)
+    if hasattr(build, "choices"):
+        listings.write_sources(request, build.choices, build.report.kernels)
     build.report.memory.build_peak_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
     return build.report
 
@@ -318,6 +330,13 @@ def _locate_fault(build: Build) -> Diagnostic | None:
             return load_runner(twin.library, twin.device)
 
     return first_departure(build.model, build.request, build.report.verification, runner, for_cpu)
+
+
+def _dump_ir(build: Build, stage: str) -> None:
+    if hasattr(build, "module"):  # It goes once the library is built.
+        module = build.program.to_module() if hasattr(build, "program") else build.module
+        number, choices = len(build.report.stages), getattr(build, "choices", ())
+        listings.write_ir(build.request, number, stage, module, choices)
 
 
 def _verify_graph(build: Build, absent: str) -> Verification:

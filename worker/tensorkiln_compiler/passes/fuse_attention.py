@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from itertools import pairwise
 
 import numpy as np
 from tvm import relax
@@ -12,9 +13,11 @@ from tensorkiln_compiler.operators import Attention, ScoreStep
 from tensorkiln_compiler.operators.attention import SCORE_OPS
 from tensorkiln_compiler.passes.fold_scales import find_layer, with_bias
 from tensorkiln_compiler.passes.graph import FLOAT_TYPES, Graph, Node, Rule
+from tensorkiln_compiler.passes.views import trace_view
 
 _SWAP_HEADS = [0, 2, 1, 3]
 _MAX_STEPS = 8
+_VIEWS = ("reshape", "permute_dims", "multiply")
 
 Accepts = Callable[[str, int], bool]
 """Whether the target has a fused kernel for this type and head depth."""
@@ -44,18 +47,22 @@ def fuse_attention(accepts: Accepts) -> Rule:
 
 def _find_softmax(node: Node) -> tuple[Node | None, bool]:
     """The softmax behind the weights, and whether rows with nothing to attend to become zero."""
-    safe = False
-    while node.op in ("astype", "where") and node.only_user and node.dtype in FLOAT_TYPES:
-        if node.op == "astype":
-            node = node.inputs[0]
-            continue
+    node = _before_casts(node)
+    safe = node.op == "where"
+    if safe:
         condition, zero, node = node.inputs
-        is_guard = condition.op == "isnan" and condition.inputs[0] is node
-        if not is_guard or zero.array is None or zero.array.any() or len(node.users) != 2:
+        node = _before_casts(node)
+        is_guard = condition.op == "isnan" and _before_casts(condition.inputs[0]) is node
+        if not is_guard or zero.array is None or zero.array.any():
             return None, False
-        safe = True
     is_softmax = node.op == "nn.softmax" and node.attrs.axis in (-1, node.rank - 1)
-    return (node if is_softmax and (safe or node.only_user) else None), safe
+    return (node if is_softmax else None), safe
+
+
+def _before_casts(node: Node) -> Node:
+    while node.op == "astype" and node.inputs[0].dtype in FLOAT_TYPES:
+        node = node.inputs[0]
+    return node
 
 
 def _score_chain(node: Node, steps: int) -> list[Node] | None:
@@ -75,12 +82,15 @@ def _score_chain(node: Node, steps: int) -> list[Node] | None:
 
 def _build(graph: Graph, node: Node, chain: list[Node], heads: int, safe: bool) -> Node:
     rank, depth = node.rank, node.shape[-1]
-    (query, query_scale), (key, key_scale) = map(_unscaled, chain[0].inputs)
-    last_two = [*range(rank - 2), rank - 1, rank - 2]
-    key, inner_scale = _unscaled(graph.permute(key, last_two))
-    scale = query_scale * key_scale * inner_scale
+    query, key = chain[0].inputs
+    key = graph.permute(key, [*range(rank - 2), rank - 1, rank - 2])
     flat = [_by_position(graph, item, heads) for item in (query, key, node.inputs[1])]
-    places = _merge_projections(graph, flat) or [_columns(item) for item in flat]
+    # Exporters scale Q and K by the root of the scale, anywhere among their transposes.
+    located = [_locate(graph, item, scalable=index < 2) for index, item in enumerate(flat)]
+    scale = located[0][2] * located[1][2]
+    places = [(source, first) for source, first, _ in located]
+    if all(source.shape[2] == heads * depth for source, _ in places):
+        places = _merge_projections(graph, [source for source, _ in places]) or places
     inputs = list(dict.fromkeys(source for source, _ in places))
     steps = [ScoreStep("multiply", [None, scale])] if scale != 1 else []
 
@@ -96,7 +106,7 @@ def _build(graph: Graph, node: Node, chain: list[Node], heads: int, safe: bool) 
         inputs.append(item)
         return len(inputs) - 1
 
-    for score, step in zip(chain, chain[1:], strict=False):
+    for score, step in pairwise(chain):
         if step.op != "astype":
             steps.append(ScoreStep(step.op, [operand(item, score) for item in step.inputs]))
     sources = [(inputs.index(source), first) for source, first in places]
@@ -109,13 +119,6 @@ def _build(graph: Graph, node: Node, chain: list[Node], heads: int, safe: bool) 
     return graph.permute(graph.reshape(result, [batch, queries, heads, depth]), _SWAP_HEADS)
 
 
-def _unscaled(node: Node) -> tuple[Node, float]:
-    """Exporters scale Q and K by the root of the scale, before or after their transposes."""
-    if node.op == "multiply" and node.inputs[1].scalar is not None:
-        return node.inputs[0], node.inputs[1].scalar
-    return node, 1.0
-
-
 def _by_position(graph: Graph, node: Node, heads: int) -> Node:
     """`[batch, heads, length, depth]` as `[batch, length, heads * depth]`."""
     if node.rank == 3:
@@ -124,57 +127,45 @@ def _by_position(graph: Graph, node: Node, heads: int) -> Node:
     return graph.reshape(graph.permute(node, _SWAP_HEADS), [batch, length, heads * depth])
 
 
-def _columns(node: Node) -> tuple[Node, int]:
-    """The tensor that the node is a range of columns of, and the first of them."""
-    sliced = node.inputs[0] if node.op == "reshape" else node
-    if sliced.op == "item" and sliced.inputs[0].op == "split":
-        split = sliced.inputs[0]
-        source, axis = split.inputs[0], split.attrs.axis % sliced.rank
-        pieces = split.var.ty.fields[: sliced.expression.index]
-        start = extents.simplify(sum(extents.plain(ty.shape.values[axis]) for ty in pieces))
-    elif sliced.op == "strided_slice" and len(sliced.expression.args[1].fields) == 1:
-        _, axes, begins, _, *strides = sliced.expression.args
-        if strides and not extents.is_one(strides[0].fields[0]):
-            return node, 0
-        source, axis = sliced.inputs[0], axes.fields[0].value % sliced.rank
-        start = extents.plain(begins.fields[0])
-    else:
-        return node, 0
-    if not source.has_shape or not extents.is_static(start, *source.shape[axis:]) or start < 0:
-        return node, 0
-    if not extents.same_shape(source.shape[:axis], node.shape[:2]):
-        return node, 0
-    if source.op == "reshape" and source.rank > 3 and source.inputs[0].has_shape:
-        whole = source.inputs[0]
-        flat = [*node.shape[:2], extents.product(source.shape[2:])]
-        if extents.same_shape(whole.shape, flat):
-            return whole, start * extents.product(source.shape[3:])
-    return (source, start) if source.rank == 3 else (node, 0)
+def _locate(graph: Graph, node: Node, scalable: bool) -> tuple[Node, int, float]:
+    """The tensor that the node is a range of columns of, the first of them, and a factor."""
+    view, (batch, length, width) = trace_view(node), node.shape
+    base = view.base
+    stride = extents.simplify(extents.product(base.shape) // extents.product([batch, length]))
+    stride = stride if extents.is_static(stride) else base.shape[-1]
+    whole = [batch, length, stride]
+    if not extents.is_static(stride, view.offset) or view.offset + width > stride:
+        return node, 0, 1.0
+    in_rows = all(view.stride(axis, extents.product(whole[axis + 1 :])) for axis in range(3))
+    fills = extents.equal(extents.product(whole), extents.product(base.shape))
+    if not (in_rows and fills and (scalable or view.scale == 1)) or stride % 8 or view.offset % 8:
+        return node, 0, 1.0
+    known = (user for user in base.users if user.op == "reshape")
+    source = next((user for user in known if extents.same_shape(user.shape, whole)), None)
+    return source or graph.reshape(base, whole), view.offset, view.scale
 
 
 def _merge_projections(graph: Graph, operands: list[Node]) -> list[tuple[Node, int]] | None:
-    layers = [find_layer(item) for item in operands]
-    found = [layer for layer in layers if layer and layer.product.op == "matmul"]
-    if len(found) < 3 or len(set(operands)) < 3:
-        return None
-    if len({layer.product.inputs[0] for layer in found}) > 1:
-        return None
-    if not all(map(_feeds_only_attention, operands)):
+    results = [item.inputs[0] if item.op == "reshape" else item for item in operands]
+    found = [layer for layer in map(find_layer, results) if layer and layer.product.op == "matmul"]
+    if len(found) < 3 or len(set(results)) < 3:
         return None
     width = operands[0].shape[-1]
-    weights = np.concatenate([layer.product.inputs[1].array for layer in found], axis=1)
+    if any(layer.product.shape[-1] != width for layer in found):
+        return None
+    if len({layer.product.inputs[0] for layer in found}) > 1 or any(map(_is_returned, results)):
+        return None
+    weights = np.concatenate([np.asarray(layer.product.inputs[1].array) for layer in found], axis=1)
     bias = np.concatenate([np.zeros(width) if b is None else b for _, b in found])
     source = found[0].product.inputs[0]
     product = graph.call(relax.op.matmul, source, graph.constant(weights), "float32")
     merged = with_bias(graph, product, bias, operands[0].dtype)
+    merged = graph.reshape(merged, [*operands[0].shape[:2], 3 * width])
     return [(merged, index * width) for index in range(3)]
 
 
-def _feeds_only_attention(node: Node) -> bool:
-    """False for a key or value that is also returned as a cache: it would be computed twice."""
-    while node.op != "matmul" or node.inputs[1].array is not None:
-        users = {user for user in node.users if user.users}
-        if len(users) != 1:
-            return False
-        node = users.pop()
-    return True
+def _is_returned(node: Node) -> bool:
+    """A key or value that also goes to a cache would be computed twice if merged."""
+    return any(
+        _is_returned(user) if user.op in _VIEWS else user.op != "matmul" for user in node.users
+    )

@@ -9,6 +9,7 @@ from typing import Any
 import tvm
 from tvm import relax
 
+from tensorkiln_compiler.passes.correct_fusion_patterns import correct_fusion_patterns
 from tensorkiln_compiler.passes.graph import op_name, operands
 from tensorkiln_compiler.passes.limit_buffers import fuse_within_limit, split_wide_concats
 
@@ -29,6 +30,8 @@ def fuse_kernels(
                 relax.transform.DeadCodeElimination(),
             ]
         )(split_wide_concats(module, target.kind.name))
+        for function in [f for f in legal.functions.values() if isinstance(f, relax.Function)]:
+            correct_fusion_patterns(legal, bindings(function.body))
         grouped = fuse_within_limit(legal, target.kind.name)
         nodes = _trace_origins(legal, grouped, origins)
         fused = relax.transform.FuseTIR()(grouped)

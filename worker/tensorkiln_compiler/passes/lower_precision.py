@@ -14,8 +14,12 @@ from tensorkiln_compiler.passes.fold_scales import widened
 from tensorkiln_compiler.passes.graph import Graph, Node, Rule
 
 _FOLLOWERS = frozenset(
-    ["add", "subtract", "multiply", "maximum", "minimum", "clip", "sigmoid", "tanh", "nn.relu", "nn.leakyrelu", "nn.gelu", "nn.gelu_tanh", "nn.silu", "nn.softmax", "mean", "reshape", "permute_dims", "strided_slice", "concat", "nn.pad", "broadcast_to"]
-)
+    {
+        "add", "subtract", "multiply", "maximum", "minimum", "clip", "sigmoid", "tanh", "nn.relu",
+        "nn.leakyrelu", "nn.gelu", "nn.gelu_tanh", "nn.silu", "nn.softmax", "mean", "reshape",
+        "permute_dims", "strided_slice", "concat", "nn.pad", "broadcast_to",
+    }
+)  # fmt: skip
 _NORMS = ("nn.layer_norm", "nn.rms_norm")
 
 

@@ -22,8 +22,13 @@ from tensorkiln_compiler.passes.graph import FLOAT_TYPES, HALF_TYPES, Graph, Nod
 
 _LOAD_BYTES = 16
 _ACCUMULATING = frozenset(
-    ["sum", "mean", "variance", "std", "prod", "cumsum", "nn.softmax", "nn.log_softmax", "nn.layer_norm", "nn.rms_norm", "nn.group_norm", "nn.instance_norm", "nn.avg_pool1d", "nn.avg_pool2d", "nn.avg_pool3d", "matmul", "nn.adaptive_avg_pool1d", "nn.adaptive_avg_pool2d", "nn.adaptive_avg_pool3d", "nn.gelu", "nn.gelu_tanh", "nn.silu"]
-)
+    {
+        "sum", "mean", "variance", "std", "prod", "cumsum", "nn.softmax", "nn.log_softmax",
+        "nn.layer_norm", "nn.rms_norm", "nn.group_norm", "nn.instance_norm", "nn.avg_pool1d",
+        "nn.avg_pool2d", "nn.avg_pool3d", "matmul", "nn.adaptive_avg_pool1d",
+        "nn.adaptive_avg_pool2d", "nn.adaptive_avg_pool3d", "nn.gelu", "nn.gelu_tanh", "nn.silu",
+    }
+)  # fmt: skip
 
 
 @dataclasses.dataclass(frozen=True)

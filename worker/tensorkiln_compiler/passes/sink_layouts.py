@@ -72,6 +72,10 @@ def sink_reshape(graph: Graph, node: Node) -> Node | None:
         source = item.inputs[0]
         if not (source.op in ELEMENTWISE or source.op == "matmul" or source.operator):
             continue
+        # Only the operand that is computed last can take this node as its epilogue.
+        rivals = [other for other in node.inputs if other.depth >= item.depth]
+        if any(other.op != "reshape" or other.depth > item.depth for other in rivals):
+            continue
         inputs = [_unreshaped(graph, other, node, source) for other in node.inputs]
         found = [other for other in inputs if other is not None]
         if len(found) == len(inputs):
@@ -110,9 +114,10 @@ def _multiply_first(graph: Graph, node: Node) -> Node | None:
     if left.op != "reshape" or left.rank < 2 or left.inputs[0].rank <= left.rank:
         return None
     rows = left.inputs[0]
-    if right.rank == 2 and extents.equal(rows.shape[-1], left.shape[-1]):
+    pooled = extents.is_one(rows.shape[-2])  # The reshape after a classifier would be a copy.
+    if right.rank == 2 and extents.equal(rows.shape[-1], left.shape[-1]) and not pooled:
         return graph.reshape(graph.like(node, [rows, right]), node.shape)
-    keeps_matrices = extents.same_shape(rows.shape[-2:], left.shape[-2:])
+    keeps_matrices = right.rank > 2 and extents.same_shape(rows.shape[-2:], left.shape[-2:])
     if keeps_matrices and extents.same_shape(left.shape[:-2], right.shape[:-2]):
         columns = graph.reshape(right, rows.shape[:-2] + right.shape[-2:])
         return graph.reshape(graph.like(node, [rows, columns]), node.shape)

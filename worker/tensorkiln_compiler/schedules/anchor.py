@@ -45,5 +45,6 @@ def find_anchor(kernel: Kernel) -> Anchor | None:
 
 def loads(expression: Any) -> list[tvm.ir.TensorLoad]:
     found: list[tvm.ir.TensorLoad] = []
-    tvm_ffi.structural_walk(expression, (tvm.ir.TensorLoad, found.append))
+    if not isinstance(expression, int):
+        tvm_ffi.structural_walk(expression, (tvm.ir.TensorLoad, found.append))
     return found

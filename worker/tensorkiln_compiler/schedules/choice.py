@@ -1,4 +1,4 @@
-"""The one way to choose a kernel: a stored record if there is one, else the first rule that works."""
+"""The one way to choose a kernel: a stored record, or else the first rule that works."""
 
 from __future__ import annotations
 
@@ -11,14 +11,16 @@ from tvm import tirx
 from tensorkiln.hardware import Target
 from tensorkiln.problem import KilnError
 from tensorkiln_compiler.schedules import gpu
-from tensorkiln_compiler.schedules.cpu.generic import ParallelVector, Serial
+from tensorkiln_compiler.schedules.cpu.candidates import CANDIDATES as CPU_CANDIDATES
+from tensorkiln_compiler.schedules.cuda import attention, streaming
+from tensorkiln_compiler.schedules.cuda.gemm import Gemm
 from tensorkiln_compiler.schedules.kernel import Candidate, Kernel, Settings
 from tensorkiln_compiler.schedules.traces import Trace
 
 _log = logging.getLogger(__name__)
 
 # Each list is in order of preference, and ends with a candidate that always works.
-_CPU: list[Candidate] = [Trace(), ParallelVector(), Serial()]
+_CPU: list[Candidate] = [Trace(), *CPU_CANDIDATES]
 _GPU: list[Candidate] = [
     Trace(),
     gpu.DLight("Matmul"),
@@ -28,7 +30,15 @@ _GPU: list[Candidate] = [
     gpu.GenericBinding(),
     gpu.SingleThread(),
 ]
-_CUDA: list[Candidate] = [*_GPU]
+_CUDA: list[Candidate] = [
+    Gemm(),
+    attention.FlashAttention(),
+    streaming.Rows(),
+    streaming.Window(),
+    streaming.Mean(),
+    streaming.Elementwise(),
+    *_GPU,
+]
 
 
 @dataclass(frozen=True)
@@ -77,11 +87,14 @@ class Choice:
     def __init__(self, kernel: Kernel, target: Target, preferred: Sequence[Option] = ()) -> None:
         self.kernel, self._target = kernel, target
         self.rejected: list[tuple[Option, str]] = []
+        self.demoted: list[tuple[Option, str]] = []
+        """The rejected options that gave a schedule, which then did not compile."""
         self._remaining = self._options(preferred)
         self.option, self.func = self._next()
 
     def demote(self, error: Exception) -> None:
         self._reject(self.option, error)
+        self.demoted.append(self.rejected[-1])
         self.option, self.func = self._next()
 
     def _options(self, preferred: Sequence[Option]) -> Iterator[Option]:
@@ -117,4 +130,6 @@ def summary(error: BaseException) -> str:
 
 def has_attention_kernel(target: Target, dtype: str, depth: int) -> bool:
     """Without one, attention is faster as separate products than as one generic kernel."""
-    return False
+    if target.kind == "llvm":
+        return depth > 0
+    return target.kind == "cuda" and attention.accepts(target, dtype, depth)

@@ -50,6 +50,15 @@ def _warnings(choice: Choice, stored: Option | None) -> list[Diagnostic]:
         for option, reason in choice.rejected
         if option == stored
     ]
+    found += [
+        (
+            "schedule_replaced",
+            f"The {option.source} schedule of {kernel.name} does not compile ({reason}), so "
+            f"{choice.option.source} is used.",
+            "The result is not affected. If the kernel is slow, report this message.",
+        )
+        for option, reason in choice.demoted
+    ]
     if choice.option.source == SingleThread.source and kernel.flops > _FEW_STEPS:
         message = f"Kernel {kernel.name} has no independent loop, so one GPU thread runs it."
         found.append(("serial_kernel", message, "If it is slow, use other operators for it."))

@@ -1,8 +1,10 @@
-"""MetaSchedule's evolutionary search, a batch at a time. It runs in one of the tuner's `Remote`s."""
+"""MetaSchedule's evolutionary search, a batch at a time. It runs in a `Remote`."""
 
 from __future__ import annotations
 
 import os
+import sys
+import types
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
@@ -16,6 +18,7 @@ from tensorkiln_compiler.schedules.traces import Trace, trace_settings
 from tensorkiln_compiler.targets import to_tvm
 
 BATCH = 16
+_INTRINSICS = "tvm.s_tir.tensor_intrin"
 
 
 @dataclass
@@ -41,7 +44,8 @@ def propose(kernel: Kernel, target: Target, seed: int, times: list[float | None]
 
 def _start(kernel: Kernel, target: Target, seed: int) -> _Search:
     # The rules that TVM picks from the target name tensor intrinsics, which take half a minute to
-    # import. Our own kernels are the ones that use those instructions.
+    # import, as TuneContext would. Our own kernels are the ones that use those instructions.
+    sys.modules.setdefault(_INTRINSICS, types.ModuleType(_INTRINSICS))
     rules = "llvm" if target.kind == "llvm" else "cuda"
     cores = len(os.sched_getaffinity(0))
     population = min(512, 32 * cores)

@@ -62,7 +62,9 @@ class Search:
 
     def priority(self, planned: int) -> float:
         """The kernel's part of the model's time, less as trials are spent on it."""
-        promise = 1.0 if self.listed else 0.25
+        # MetaSchedule often beats a generic schedule, and seldom one made for the operator.
+        is_specialized = self.best.source.startswith(("cuda.", "cpu."))
+        promise = 1.0 if self.listed else 0.02 if is_specialized else 0.5
         return self.seconds * self.kernel.calls * promise / (1 + (self.trials + planned) / 16)
 
     def note(self, option: Option, seconds: float | None, won: bool) -> None:

@@ -106,3 +106,4 @@ def test_model_verifies_on_a_gpu(family, tmp_path):
     report = compile_ok(model_of(family, tmp_path), "cuda", **family.spec)
     assert report.verification.status == "passed"
     assert family.source in {kernel.source for kernel in report.kernels}
+    assert not [item for item in report.diagnostics if item.severity != "info"]

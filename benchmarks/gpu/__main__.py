@@ -1,0 +1,230 @@
+"""Builds workloads through the service, and times the libraries beside their peers in one run."""
+
+from __future__ import annotations
+
+import argparse
+import importlib.util
+import json
+import os
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Iterable
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from multiprocessing import get_context
+from pathlib import Path
+from typing import Any
+
+from benchmarks.gpu import contenders, workloads
+from benchmarks.gpu.workloads import GOAL_ROWS, TABLE, WORKLOADS, Workload
+from tensorkiln import Client, embedded_service
+
+Results = dict[str, dict[str, dict[str, Any]]]
+"""By workload, then by contender."""
+
+SPAWN = get_context("spawn")
+PEERS = {
+    "stock": contenders.stock_tvm,
+    "torch": contenders.pytorch,
+    "tensorrt": contenders.tensorrt,
+}
+MODES = ("default", "tuned", "stored", "libraries")
+
+
+def main() -> None:
+    options = _parse()
+    rows = [WORKLOADS[name] for name in options.workloads]
+    results: Results = {row.name: {} for row in rows}
+    began = time.monotonic()
+
+    def say(step: str) -> None:
+        print(f"[{time.monotonic() - began:4.0f} s] {step}", flush=True)
+
+    with tempfile.TemporaryDirectory() as scratch:
+        root = options.folder or Path(scratch)
+        _export(rows, root, options.formats + ["onnx"] * bool(set(options.peers) - {"torch"}))
+        say("exported")
+        entrants = [
+            Entrant(row, peer, PEERS[peer], root)
+            for row in rows
+            for peer in options.peers
+            if not row.symbolic
+        ]
+        service = {"data_dir": Path(scratch, "service"), "workers": options.workers}
+        with embedded_service(**service) as client:
+            if options.load_records:
+                records = json.loads(options.load_records.read_text())
+                client.http.post("/v1/tuning", json=records).raise_for_status()
+            for mode in options.modes:
+                if mode in ("tuned", "libraries"):
+                    for entrant in entrants:  # Tuning measures, so it needs a quiet machine too.
+                        entrant.await_ready()
+                entrants += _build_all(client, rows, mode, options, root, results)
+                say(f"built: {mode}")
+            if options.save_records:
+                options.save_records.write_text(json.dumps(_records(client)))
+        for entrant in entrants:
+            entrant.await_ready()
+        say("timing")
+        for entrant in entrants:
+            results[entrant.row.name].setdefault(entrant.name, {}).update(entrant.result())
+    if options.json:
+        options.json.write_text(json.dumps(results))
+    _print_table(results)
+
+
+class Entrant:
+    """A contender's process."""
+
+    def __init__(
+        self, row: Workload, name: str, run: Callable[..., Any], root: Path, *arguments: Any
+    ) -> None:
+        self.row, self.name = row, name
+        self._connection, theirs = SPAWN.Pipe()
+        self._message: dict[str, Any] | None = None
+        job = (theirs, run, row, root / row.name, *arguments)
+        SPAWN.Process(target=_contend, args=job, daemon=True).start()
+        theirs.close()
+
+    def await_ready(self) -> None:
+        if self._message is None:
+            self._message = self._receive()
+
+    def result(self) -> dict[str, Any]:
+        assert self._message is not None
+        if "failure" in self._message:
+            return self._message
+        self._connection.send("go")
+        return self._receive()
+
+    def _receive(self) -> dict[str, Any]:
+        try:
+            return dict(self._connection.recv())
+        except EOFError:
+            return {"failure": "its process died"}
+
+
+def _contend(
+    connection: Any, run: Callable[..., Any], row: Workload, folder: Path, *more: Any
+) -> None:
+    def await_turn() -> None:
+        connection.send({})
+        connection.recv()
+
+    try:
+        connection.send(run(row, folder, await_turn, *more))
+    except Exception as error:
+        connection.send({"failure": str(error).strip()[-300:]})
+
+
+def _export(rows: list[Workload], root: Path, formats: list[str]) -> None:
+    missing = [
+        row
+        for row in rows
+        if not all((root / row.name / f"model.{suffix}").exists() for suffix in formats)
+    ]
+    threads = os.environ.get("OMP_NUM_THREADS")
+    os.environ["OMP_NUM_THREADS"] = str(max(2, (os.cpu_count() or 1) // max(len(missing), 1)))
+    with ProcessPoolExecutor(mp_context=SPAWN) as pool:
+        for job in [pool.submit(workloads.prepare, r, root / r.name, formats) for r in missing]:
+            job.result()
+    os.environ.pop("OMP_NUM_THREADS")
+    os.environ.update({"OMP_NUM_THREADS": threads} if threads else {})
+
+
+def _build_all(
+    client: Client, rows: list[Workload], mode: str, options: Any, root: Path, results: Results
+) -> list[Entrant]:
+    def build(row: Workload, suffix: str, tuning: dict[str, Any]) -> Entrant | None:
+        name, folder = f"{mode}/{suffix}", root / row.name
+        spec = {"target": "cuda", "tuning": tuning, "libraries": mode == "libraries"}
+        if row.symbolic:
+            symbols = {name: ["batch", "length"] for name in workloads.TEXT_INPUTS}
+            spec |= {"shapes": symbols, "dims": row.dims}
+        job = client.wait(client.submit(folder / f"model.{suffix}", spec))
+        if job.error:
+            results[row.name][name] = {"failure": job.error.detail, "log": client.log(job)[-3000:]}
+            return None
+        report = client.report(job)
+        results[row.name][name] = {
+            "build_s": sum(stage.seconds for stage in report.stages),
+            "report": report.model_dump(mode="json", exclude={"tuning": {"records"}}),
+        }
+        path = folder / f"{mode}-{suffix}.so"
+        client.download(job, path)
+        return Entrant(row, name, contenders.library, root, path)
+
+    jobs = [(row, suffix) for suffix in options.formats for row in rows]
+    built: list[Entrant | None] = []
+    if mode in ("tuned", "libraries"):
+        # One at a time, for each to have all the cores. The other format reuses the records.
+        built += [build(*job, {"seconds": options.tune}) for job in jobs[: len(rows)]]
+        jobs = jobs[len(rows) :]
+    tuning = {"mode": "off" if mode == "default" else "reuse"}
+    with ThreadPoolExecutor(options.workers) as threads:
+        built += threads.map(lambda job: build(*job, tuning), jobs)
+    return [entrant for entrant in built if entrant]
+
+
+def _records(client: Client) -> list[Any]:
+    return list(client.http.get("/v1/tuning", params={"limit": 10_000}).raise_for_status().json())
+
+
+def _print_table(results: Results) -> None:
+    ratios: dict[str, dict[str, float]] = {}
+    print(
+        f"{'':24}{'':16}{'ms':>8}{'/ peer':>8}{'error':>10}{'build s':>9}{'trials':>8}{'reused':>8}"
+    )
+    for row, entries in results.items():
+        peer = results.get(row.removesuffix("-symbolic"), {}).get("torch", {})
+        for name, entry in entries.items():
+            if "ms" not in entry:
+                print(f"{row:24}{name:16}failed: {entry.get('failure')}")
+                continue
+            ratio = entry["ms"] / peer["ms"] if "ms" in peer else float("nan")
+            ratios.setdefault(name, {})[row] = ratio
+            line = f"{row:24}{name:16}{entry['ms']:8.3f}{ratio:8.2f}{entry['error']:10.1e}"
+            if "report" in entry:
+                tuning = entry["report"]["tuning"]
+                line += f"{entry['build_s']:9.0f}{tuning['trials']:8}{tuning['reused']:8}"
+            print(line + (f"   eager {entry['eager_ms']:.3f} ms" if "eager_ms" in entry else ""))
+    for name, by_row in ratios.items():
+        goal = [by_row.get(row.name, float("nan")) for row in GOAL_ROWS]
+        if all(ratio > 0 for ratio in goal):
+            mean, worst = statistics.geometric_mean(goal), max(goal)
+            print(
+                f"{name}: {mean:.2f} of the peer's time on the six fp16 rows, {worst:.2f} at worst"
+            )
+
+
+def _parse() -> argparse.Namespace:
+    def some_of(known: Iterable[str]) -> Callable[[str], list[str]]:
+        def parse(text: str) -> list[str]:
+            names = [name for name in text.split(",") if name]
+            if unknown := set(names) - set(known):
+                raise argparse.ArgumentTypeError(f"{unknown} is not among {', '.join(known)}")
+            return names
+
+        return parse
+
+    peers = ["stock", "torch"]
+    if importlib.util.find_spec("tensorrt"):
+        peers.append("tensorrt")
+    parser = argparse.ArgumentParser(prog="make bench-gpu ARGS=...", description=__doc__)
+    add = parser.add_argument
+    add("--workloads", type=some_of(WORKLOADS), default=[row.name for row in TABLE])
+    add("--formats", type=some_of(["pt2", "onnx"]), default=["pt2", "onnx"])
+    add("--peers", type=some_of(PEERS), default=peers)
+    add("--modes", type=some_of(MODES), default=["default", "tuned"],
+        help="default: no records; tuned; stored: records only; libraries: tuned with them")  # fmt: skip
+    add("--tune", type=float, default=180, help="seconds for each model")
+    add("--workers", type=int, default=max(1, (os.cpu_count() or 1) // 2))
+    add("--folder", type=Path, help="keeps the exported models between runs")
+    add("--load-records", type=Path)
+    add("--save-records", type=Path)
+    add("--json", type=Path, help="receives every figure and report")
+    return parser.parse_args()
+
+
+if __name__ == "__main__":
+    main()

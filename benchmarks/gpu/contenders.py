@@ -1,0 +1,147 @@
+"""Each way to run a workload. A contender has a process of its own.
+
+It prepares while the others do, calls `await_turn`, and then has the GPU to itself, so that
+neither its own autotuning nor its timing is disturbed.
+"""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from benchmarks.gpu import workloads
+from benchmarks.gpu.workloads import Workload
+
+Result = dict[str, float]
+AwaitTurn = Callable[[], None]
+
+
+def library(workload: Workload, folder: Path, await_turn: AwaitTurn, path: Path) -> Result:
+    """An exported library, in plain TVM."""
+    from tensorkiln_compiler.targets import import_tvm_without_cuda
+
+    import_tvm_without_cuda()
+    import tvm
+    from tvm import relax
+
+    device = tvm.cuda()
+    main = relax.VirtualMachine(tvm.runtime.load_module(str(path)), device)["main"]
+    inputs = [tvm.runtime.tensor(a, device) for a in np.load(folder / "inputs.npz").values()]
+    main(*inputs)
+    await_turn()
+    milliseconds = _time(lambda: main(*inputs), device.sync)
+    output = main(*inputs)
+    output = output if hasattr(output, "numpy") else output[0]
+    return {"ms": milliseconds, "error": _error(output.numpy(), folder)}
+
+
+def stock_tvm(workload: Workload, folder: Path, await_turn: AwaitTurn) -> Result:
+    """TVM's own ONNX importer and default pipeline, with CUDA graphs on."""
+    from tensorkiln_compiler.targets import import_tvm_without_cuda
+
+    import_tvm_without_cuda()
+    import onnx
+    import tvm
+    from tvm import relax
+    from tvm.relax.frontend.onnx import from_onnx
+
+    module = from_onnx(onnx.load(folder / "model.onnx"))
+    module = relax.transform.DecomposeOpsForInference()(module)
+    with tvm.transform.PassContext(opt_level=3, config={"relax.backend.use_cuda_graph": True}):
+        executable = relax.build(module, tvm.target.Target.from_device(tvm.cuda()))
+    executable.export_library(str(folder / "stock.so"))
+    return library(workload, folder, await_turn, folder / "stock.so")
+
+
+def pytorch(workload: Workload, folder: Path, await_turn: AwaitTurn) -> Result:
+    """`torch.compile` with freezing, cuDNN autotuning and channels-last, as one CUDA graph.
+
+    `eager_ms` is the same model without the compiler or the graph.
+    """
+    import torch
+    from torch._inductor import compile_fx, config
+
+    config.freezing, config.compile_threads = True, 1
+    torch.backends.cudnn.benchmark = True
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
+    model, inputs = workloads.load(workload, folder)
+    last = torch.channels_last
+    model = model.cuda().to(memory_format=last)
+    inputs = tuple(t.cuda().to(memory_format=last) if t.ndim == 4 else t.cuda() for t in inputs)
+
+    def compile_then_wait(graph: Any, examples: Any) -> Any:
+        compiled = compile_fx.compile_fx(graph, examples)
+        await_turn()  # The first call autotunes.
+        return compiled
+
+    compiled = torch.compile(model, backend=compile_then_wait, fullgraph=True, dynamic=False)
+    with torch.no_grad():
+        with torch.cuda.stream(torch.cuda.Stream()):
+            for _ in range(3):
+                compiled(*inputs)
+        torch.cuda.synchronize()
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            output = compiled(*inputs)
+        return {
+            "ms": _time(graph.replay, torch.cuda.synchronize),
+            "error": _error(output.float().cpu().numpy(), folder),
+            "eager_ms": _time(lambda: model(*inputs), torch.cuda.synchronize),
+        }
+
+
+def tensorrt(workload: Workload, folder: Path, await_turn: AwaitTurn) -> Result:
+    """A strongly typed TensorRT engine, as one CUDA graph."""
+    import tensorrt as trt
+    import torch
+
+    logger = trt.Logger(trt.Logger.ERROR)
+    builder = trt.Builder(logger)
+    network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
+    parser = trt.OnnxParser(network, logger)
+    if not parser.parse_from_file(str(folder / "model.onnx")):
+        raise RuntimeError(str(parser.get_error(0)))
+    config = builder.create_builder_config()
+    config.clear_flag(trt.BuilderFlag.TF32)
+    await_turn()  # Its builder times kernels.
+    runtime = trt.Runtime(logger)
+    engine = runtime.deserialize_cuda_engine(builder.build_serialized_network(network, config))
+    context = engine.create_execution_context()
+    tensors = [torch.from_numpy(a).cuda() for a in np.load(folder / "inputs.npz").values()]
+    shape = np.load(folder / "expected.npy").shape
+    tensors.append(torch.empty(shape, dtype=getattr(torch, workload.dtype), device="cuda"))
+    for index, tensor in enumerate(tensors):
+        context.set_tensor_address(engine.get_tensor_name(index), tensor.data_ptr())
+    context.execute_async_v3(torch.cuda.current_stream().cuda_stream)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        context.execute_async_v3(torch.cuda.current_stream().cuda_stream)
+    milliseconds = _time(graph.replay, torch.cuda.synchronize)
+    return {"ms": milliseconds, "error": _error(tensors[-1].float().cpu().numpy(), folder)}
+
+
+def _time(call: Callable[[], object], synchronize: Callable[[], object]) -> float:
+    """Milliseconds a call: the median of 7 rounds of calls made back to back, 30 ms a round."""
+
+    def round_of(count: int) -> float:
+        synchronize()
+        start = time.perf_counter()
+        for _ in range(count):
+            call()
+        synchronize()
+        return (time.perf_counter() - start) / count
+
+    round_of(3)
+    count = max(3, int(0.03 / round_of(10)))
+    return statistics.median(round_of(count) for _ in range(7)) * 1e3
+
+
+def _error(output: np.ndarray, folder: Path) -> float:
+    """The relative L2 distance from the fp32 result."""
+    expected = np.load(folder / "expected.npy").astype("float64")
+    return float(np.linalg.norm(output.astype("float64") - expected) / np.linalg.norm(expected))

@@ -1,0 +1,51 @@
+"""Corrects the two kinds of case where TVM's guess at what may fuse makes slow kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm import relax, s_tir, tirx
+
+from tensorkiln_compiler import extents
+from tensorkiln_compiler.operators.base import INJECTIVE, TAKES_EPILOGUE
+from tensorkiln_compiler.passes.graph import op_name, operands
+from tensorkiln_compiler.schedules.blocks import is_spatial
+
+_ELEMENTWISE, _OPAQUE = 0, 8
+
+
+def correct_fusion_patterns(module: tvm.IRModule, bindings: Iterable[relax.Binding]) -> None:
+    """A gather counts as opaque to TVM, and so takes a launch of its own. And a slice, or a
+    product with a larger tensor, counts as elementwise, so that it joins the product before it and
+    leaves a kernel that no schedule of ours fits."""
+    epilogues: set[relax.Var] = set()
+    for binding in bindings:
+        call = binding.value
+        if op_name(call) != "call_tir" or not isinstance(call.ty, relax.TensorType):
+            continue
+        func = module[call.args[0]]
+        pattern = int(func.attrs.get("op_pattern", _OPAQUE))
+        fed = [value for value in operands(call) if value in epilogues]
+        follows = pattern == _ELEMENTWISE and fed and all(_same_shape(v, call) for v in fed)
+        if follows or pattern == TAKES_EPILOGUE:
+            epilogues.add(binding.var)
+        elif (pattern == _ELEMENTWISE and fed) or (pattern == _OPAQUE and _is_gather(func)):
+            module[call.args[0]] = func.with_attr("op_pattern", INJECTIVE)
+
+
+def _same_shape(left: Any, right: Any) -> bool:
+    return extents.same_shape(left.ty.shape.values, right.ty.shape.values)
+
+
+def _is_gather(func: tirx.PrimFunc) -> bool:
+    blocks: list[s_tir.SBlock] = []
+    tvm_ffi.structural_walk(func.body, (s_tir.SBlock, blocks.append))
+    if len(blocks) != 2 or func.attrs.get("tirx.is_scheduled") or not is_spatial(blocks[0]):
+        return False
+    stored, axes = blocks[0].body.indices, blocks[0].iter_vars
+    return len(stored) == len(axes) and all(
+        index.same_as(axis.var) for index, axis in zip(stored, axes, strict=True)
+    )

@@ -1,0 +1,61 @@
+// Layer norm, RMS norm or softmax of each row, which is read once and kept in registers.
+//
+// LANES threads share a row, each with every LANES-th vector of it. A block has THREADS / LANES rows.
+
+constexpr int ITEMS = ceil_div(N / VECTOR, LANES);
+
+// Combines a value from each thread of a row. Each call needs its own `scratch`.
+template <typename Combine>
+INLINE float across_row(float value, float* scratch, Combine combine) {
+  UNROLL for (int distance = smaller(LANES, 32) / 2; distance; distance /= 2)
+    value = combine(value, __shfl_xor_sync(~0u, value, distance));
+  if constexpr (LANES > 32) {
+    if (threadIdx.x % 32 == 0) scratch[threadIdx.x / 32] = value;
+    __syncthreads();
+    const float* own = scratch + threadIdx.x / LANES * (LANES / 32);
+    value = own[0];
+    UNROLL for (int warp = 1; warp < LANES / 32; ++warp) value = combine(value, own[warp]);
+  }
+  return value;
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS) row_norm(PARAMETERS) {
+  const Arguments args{ARGUMENTS};
+  float* scratch = reinterpret_cast<float*>(shared_memory(16));
+  const Index row = Index(blockIdx.x) * (THREADS / LANES) + int(threadIdx.x / LANES);
+  auto column = [](int item) { return int(item * LANES + threadIdx.x % LANES) * VECTOR; };
+  auto exists = [&](int item) { return row < args.rows() && (N % (LANES * VECTOR) == 0 || column(item) < N); };
+  auto add = [](float a, float b) { return a + b; };
+  wait_for_inputs();
+
+  float values[ITEMS][VECTOR];
+  Epilogue epilogue[ITEMS];
+  UNROLL for (int item = 0; item < ITEMS; ++item) {
+    if (!exists(item)) continue;
+    const auto pack = load_pack<VECTOR>(args.source() + row * N + column(item));
+    epilogue[item].load(args, row, column(item));
+    UNROLL for (int i = 0; i < VECTOR; ++i) values[item][i] = widen(pack.at[i]);
+  }
+  auto each = [&](auto visit) {
+    UNROLL for (int item = 0; item < ITEMS; ++item)
+      if (exists(item)) UNROLL for (float& value : values[item]) visit(value);
+  };
+
+  float centre = SOFTMAX ? -INFINITY : 0.0f, total = 0.0f, scale;
+  if (SOFTMAX) {
+    each([&](float value) { centre = fmaxf(centre, value); });
+    centre = across_row(centre, scratch, [](float a, float b) { return fmaxf(a, b); });
+    each([&](float& value) { total += value = math::exp(value - centre); });
+    scale = 1.0f / across_row(total, scratch + 32, add);
+  } else {
+    if (CENTRED) {
+      each([&](float value) { centre += value; });
+      centre = math::divide(across_row(centre, scratch, add), N);
+    }
+    each([&](float& value) { value -= centre, total += value * value; });
+    scale = rsqrtf(across_row(total, scratch + 32, add) * (1.0f / N) + EPSILON);
+  }
+  each([&](float& value) { value *= scale; });
+  UNROLL for (int item = 0; item < ITEMS; ++item)
+    if (exists(item)) epilogue[item].store(args, row, column(item), values[item]);
+}
