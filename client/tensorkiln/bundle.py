@@ -55,7 +55,7 @@ def _cpp_example(signature: Signature, kind: str) -> str:
     def describe(tensor: TensorInfo) -> str:
         return f"{{{', '.join(map(str, signature.typical_shape(tensor)))}}}, {_quote(tensor.dtype)}"
 
-    lines = [f"Zeros({describe(each)}),  // {_quote(each.name)}" for each in signature.inputs]
+    lines = [f"Upload({describe(each)}),  // {_quote(each.name)}" for each in signature.inputs]
     lines += [f"Weight({_quote(each.name)}, {describe(each)})," for each in signature.weights]
     return _fill(
         "example.cc",

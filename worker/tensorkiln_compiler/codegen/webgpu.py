@@ -63,6 +63,10 @@ def _mend(source: str, types: list[str]) -> str:
         raise ValueError(f"WebGPU allows {_MAX_THREADS_Z} threads along z")
     # A grid too long for x is padded along z, and TVM lets the first padding block run.
     source = source.replace("blockIdx.x > podArgs.", "blockIdx.x >= podArgs.")
+    # Floor division finds the sign by a shift, which was written for 64 bits.
+    source = source.replace(">>63u", ">>31u")
+    if re.search(r"(<<|>>)(3[2-9]|[4-6]\d)u", source):
+        raise ValueError("it shifts an integer by more than the 32 bits that WGSL has")
     source = re.sub(r"(-?\b\d{10,})i\b", _saturate, source)
     source = re.sub(r"(-?\b(?:inf|nan))([fh])\b", _spell_non_finite, source)
     source = re.sub(r"\b([iu](?:8|16))\(", r"wrap_\1(", source)
