@@ -71,14 +71,15 @@ class Server:
     def __enter__(self):
         try:
             self.start()
-        except BaseException:
-            self.__exit__()
+        except BaseException as error:
+            self.__exit__(error)
             raise
         return self
 
-    def __exit__(self, *_):
+    def __exit__(self, error=None, *_):
         self.stop()
-        print(self.output()[-6000:])  # pytest shows it if the test fails.
+        if error or "PYTEST_CURRENT_TEST" in os.environ:  # pytest shows it if the test fails.
+            print(self.output()[-6000:])
         self.log.close()
 
     def output(self):

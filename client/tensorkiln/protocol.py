@@ -13,11 +13,12 @@ from tensorkiln.hardware import Target
 from tensorkiln.job import Digest, Lane, WorkerId
 from tensorkiln.limits import Limits
 from tensorkiln.problem import KilnError, Problem
-from tensorkiln.records import TuningRecord
+from tensorkiln.records import RECORD_FORMAT, TuningRecord
 from tensorkiln.spec import Spec
 
 LIBRARY = "model.so"
 REPORT = "report.json"
+_MAX_RECORD_BYTES = 128 << 10
 FILE_NAME_PATTERN = r"^[A-Za-z0-9_][A-Za-z0-9_.-]{0,99}$"
 FileName = Annotated[str, Field(pattern=FILE_NAME_PATTERN)]
 
@@ -51,6 +52,7 @@ class Lease(BaseModel):
     limits: Limits
     seconds: float = Field(description="The job's deadline")
     interval: float = Field(description="Between heartbeats")
+    inspect: bool = Field(False, description="Only read the model, and build no library")
 
 
 class Step(BaseModel):
@@ -88,6 +90,19 @@ def deadline_exceeded(stage: str | None) -> KilnError:
     detail = f"The job ran past its deadline during {stage or 'its start'}."
     fix = "Raise TENSORKILN_MAX_JOB_SECONDS. If the job's log shows no progress, report a bug."
     return KilnError("deadline_exceeded", detail, fix, status=504)
+
+
+def is_storable(record: TuningRecord) -> bool:
+    """Whether every store can keep this record and give it back. One that cannot spoils a list."""
+    keys = (record.target, record.toolchain, record.device, record.kernel)
+    if not all(key.isprintable() and 0 < len(key.encode()) <= 200 for key in keys):
+        return False
+    try:
+        text = record.model_dump_json()
+        is_whole = TuningRecord.model_validate_json(text) == record
+    except ValueError:
+        return False
+    return is_whole and record.format == RECORD_FORMAT and len(text) <= _MAX_RECORD_BYTES
 
 
 def best_records(records: Iterable[TuningRecord]) -> list[TuningRecord]:

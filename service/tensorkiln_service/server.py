@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import gc
 import signal
 import socket
 from collections.abc import Iterator
@@ -63,6 +64,7 @@ def serve(settings: Settings, *, embedded: bool = False) -> None:
         app, log_config=None, access_log=False, timeout_graceful_shutdown=5, timeout_keep_alive=75
     )
     server = _Server(config)
+    gc.freeze()  # A full collection over the imports would stall every request for 100 ms.
 
     async def run() -> None:
         loop, stopping = asyncio.get_running_loop(), asyncio.Event()

@@ -1,3 +1,4 @@
+import json
 import os
 
 import redis
@@ -5,6 +6,8 @@ import redis
 from tensorkiln_service.jobs import retention
 from tests.servers import S3
 from tests.service.driver import digest, problem, record
+
+JSON = "application/json"
 
 
 def found(api):
@@ -18,8 +21,10 @@ def test_the_fastest_record_is_kept_and_records_can_be_pruned(database, api):
     assert api.ok("DELETE", "/v1/tuning?older_than_days=1") == {"records": 0}
     assert api.ok("DELETE", "/v1/tuning?target=cuda/sm_90") == {"records": 1}
     assert [kept["target"] for kept in api.ok("GET", "/v1/tuning")] == ["cuda/sm_80"]
-    newer = [record(format=99).model_dump()]
-    assert problem(api.call("POST", "/v1/tuning", json=newer), 422) == "invalid_request"
+    for fault in ({"format": 99}, {"seconds": float("inf")}, {"settings": {"a": "\ud800"}}):
+        body = json.dumps([record().model_dump() | fault])
+        answer = api.call("POST", "/v1/tuning", content=body, headers={"Content-Type": JSON})
+        assert problem(answer, 422) == "invalid_request"
 
 
 def test_records_in_redis_outlive_either_store(start, redis_server, tmp_path):

@@ -22,6 +22,7 @@ def broker():
 @pytest.fixture(scope="module")
 def api(tmp_path_factory, broker):
     settings = {"broker_url": broker, "tuning_url": broker, "max_attempts": 2}
+    settings["max_tensor_bytes"] = "1MB"
     with Api(tmp_path_factory.mktemp("api"), admin_token=SECRET, **settings) as server:
         yield server
 
@@ -77,6 +78,12 @@ def test_a_crash_fails_that_job_alone_with_its_stage_and_leaves_no_process(api, 
     assert "Segmentation fault" in api.client.log(job)
     assert not any(map(is_alive, descendants))
     assert build(api).status == "succeeded"
+
+
+def test_the_services_limits_reach_the_compiler(api, worker):
+    model = linear(inputs=1024, outputs=512).model
+    error = api.client.wait(api.client.submit(model, {"target": "native"}), 120).error
+    assert error.stage == "import" and "TENSORKILN_MAX_TENSOR_BYTES" in error.fix
 
 
 def test_a_job_that_is_killed_every_time_gives_up_with_the_reason(api, worker):

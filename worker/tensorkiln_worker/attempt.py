@@ -11,6 +11,7 @@ import time
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import BinaryIO
 
 from tensorkiln.job import Lane, Worker
@@ -87,20 +88,23 @@ class Attempt:
         with ExitStack() as cleanup:
             path = self._slot.scratch.folder / self._slot.lane
             folder = cleanup.enter_context(closing(JobFolder(path)))
-            outcome = self._supervise(self._prepare(folder))
+            home = cleanup.enter_context(self._slot.scratch.cache(self._lease.project))
+            outcome = self._supervise(self._prepare(folder, home))
             if outcome.status in ("succeeded", "failed") or self._pulse.void:
                 is_whole = outcome.status == "succeeded" and self._lease.part[1] == 1
-                files = open_outputs(folder.output, cleanup, library=is_whole)
+                files = open_outputs(
+                    folder.output, cleanup, library=is_whole and not self._lease.inspect
+                )
                 self._hand_in(outcome, files)
             return outcome
 
-    def _prepare(self, folder: JobFolder) -> Order:
+    def _prepare(self, folder: JobFolder, home: Path) -> Order:
         slot, lease = self._slot, self._lease
         for name, digest in (("model", lease.model), ("inputs", lease.inputs)):
             if digest:
                 fetch = partial(self._uplink.fetch, lease, name, digest, folder.given / name)
                 persist(fetch, self._keep_trying)
-        home, lock = slot.scratch.cache(lease.project), slot.scratch.device_lock(lease.target.kind)
+        lock = slot.scratch.device_lock(lease.target.kind)
         request = Request(
             model=folder.given / "model",
             model_name=lease.name,
@@ -113,12 +117,17 @@ class Attempt:
             cache=home,
             limits=lease.limits,
             part=lease.part,
+            inspect=lease.inspect,
             device_lock=lock,
+            cpu_lock=slot.scratch.cpu_lock(),
         )
         subject = folder.given / "request.json"
         subject.write_text(request.model_dump_json())
-        readable = [lock, *slot.settings.sandbox_readable]
-        return folder.order("compile", subject, slot.level, home=home, readable=readable)
+        readable = [lock, slot.scratch.cpu_lock(), *slot.settings.sandbox_readable]
+        order = folder.order("compile", subject, slot.level, home=home, readable=readable)
+        with request.model.open("rb") as model:
+            order.is_archive = model.read(2) == b"PK"
+        return order
 
     def _supervise(self, order: Order) -> Outcome:
         heard, most = self._transcript, self._slot.settings.max_job_memory

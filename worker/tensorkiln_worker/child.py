@@ -7,7 +7,6 @@ import re
 import select
 import socket
 import subprocess
-import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -15,7 +14,7 @@ from typing import Self
 
 import psutil
 
-from tensorkiln_worker.orders import Order
+from tensorkiln_worker.orders import Order, Preload, fork_server_command
 
 _PASSED_ON = re.compile(
     r"(PATH|LD_\w+|LANG|LC_\w+|TZ|HOME|CC|CXX|PYTHON\w+|VIRTUAL_ENV|CONDA_PREFIX"
@@ -39,14 +38,13 @@ class ForkServer:
 
     def __init__(self) -> None:
         self.orders, self._inlet = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        self.preload = True
+        self.preload: Preload = "all"
         self.start()
 
     def start(self) -> None:
         inlet = self._inlet.fileno()
-        command = [sys.executable, "-Pu", "-m", "tensorkiln_worker.fork_server"]
         self.process = subprocess.Popen(
-            [*command, str(inlet), str(os.getpid()), "preload" if self.preload else "cold"],
+            fork_server_command(inlet, os.getpid(), self.preload),
             env=_clean_environment(),
             stdin=subprocess.DEVNULL,
             pass_fds=[inlet],

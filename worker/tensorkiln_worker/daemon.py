@@ -50,6 +50,7 @@ class Daemon:
             tuning_toolchain=versions.tuning_toolchain(),
         )
         self._lanes: dict[Lane, BaseProcess] = {}
+        self._signals: list[int] = []
         self._welcome: Welcome | None = None
         self._register_at = 0.0
         self._in_touch = True
@@ -71,9 +72,7 @@ class Daemon:
 
     def _stop(self, stop_signal: int, _: object) -> None:
         self._worker.state, self._register_at = "draining", 0
-        for lane in self._lanes.values():
-            if lane.pid and lane.is_alive():
-                os.kill(lane.pid, stop_signal)
+        self._signals.append(stop_signal)
 
     def _broker(self, welcome: Welcome) -> str:
         folder = (welcome.local_broker or "").removeprefix(LOCAL_SCHEME)
@@ -88,16 +87,20 @@ class Daemon:
         self._tend_start()
         self._worker.state, self._worker.sandbox, self._register_at = "ready", level, 0
         log.info("Ready, with confinement %r", level, extra={"worker": self._worker.id})
+        start_at = 0.0
         while True:
-            # No signal may come between the look at the state and the start of a lane.
-            signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
             self._lanes = {name: lane for name, lane in self._lanes.items() if lane.is_alive()}
-            if self._worker.state == "ready":
-                for name in set(self._settings.lanes) - self._lanes.keys():
-                    self._start_lane(name, level, broker, welcome.queues[name])
-            elif not self._lanes:
+            missing = set(self._settings.lanes) - self._lanes.keys()
+            if self._worker.state == "draining" and not self._lanes:
                 return
-            signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOP_SIGNALS)
+            if self._worker.state == "ready" and missing and time.monotonic() > start_at:
+                start_at = time.monotonic() + 1
+                for name in missing:
+                    self._start_lane(name, level, broker, welcome.queues[name])
+            while self._signals:
+                stop_signal = self._signals.pop(0)
+                for pid in filter(None, (lane.pid for lane in self._lanes.values())):
+                    os.kill(pid, stop_signal)
             self._register()
             if self._forks.process.poll() is not None:
                 log.warning("The fork server ended, and is started again")
@@ -111,7 +114,10 @@ class Daemon:
         self._lanes[name] = multiprocessing.get_context("fork").Process(
             target=run_lane, args=arguments, daemon=True
         )
+        # Until the lane has handlers of its own, a signal would run this process's.
+        signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
         self._lanes[name].start()
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOP_SIGNALS)
 
     def _register(self) -> None:
         if time.monotonic() < self._register_at:
@@ -149,10 +155,10 @@ class Daemon:
                     log.warning("Jobs get confinement %r. Stronger ones failed: %s", level, faults)
                 return level
             faults[level] = fault
-        if self._worker.hardware.gpus and self._forks.preload:
+        if self._worker.hardware.gpus and self._forks.preload != "nothing":
             log.warning("The GPU failed in a forked child, so each job will import the compiler")
             self._forks.stop()
-            self._forks.preload = False
+            self._forks.preload = "nothing"
             self._forks.start()
             return self._choose_level()
         fix = "Set TENSORKILN_SANDBOX to auto or a lower level; docs/security.md has their needs."

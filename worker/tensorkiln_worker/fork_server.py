@@ -11,10 +11,12 @@ from __future__ import annotations
 
 import faulthandler
 import gc
+import glob
 import os
 import resource
 import select
 import signal
+import site
 import socket
 import sys
 import tempfile
@@ -26,7 +28,7 @@ from pathlib import Path
 import psutil
 
 from tensorkiln_worker import tasks
-from tensorkiln_worker.orders import MAX_ORDER_BYTES, Order
+from tensorkiln_worker.orders import MAX_ORDER_BYTES, Order, fork_server_command
 from tensorkiln_worker.sandbox import linux
 
 _MAX_FILE_BYTES = 64 << 30
@@ -48,8 +50,9 @@ def _fork(body: Callable[..., None], *arguments: object) -> int:
         os._exit(status)
 
 
-def _outer(orders: socket.socket, order: Order, control: int, notes: int, log: int) -> None:
-    orders.close()
+def _outer(order: Order, foreign: list[int], control: int, notes: int, log: int) -> None:
+    for descriptor in foreign:
+        os.close(descriptor)
     os.dup2(log, 1)
     os.dup2(log, 2)
     os.close(log)
@@ -101,7 +104,9 @@ def _child(order: Order, notes: int, foreign: tuple[int, ...], keeper: int) -> N
     linux.die_with_parent(keeper)
     os.chdir(order.temporary)
     tempfile.tempdir = os.environ["TMPDIR"] = str(order.temporary)
+    os.environ["PYTHONUSERBASE"] = site.getuserbase()  # It would move with HOME.
     os.environ.update(HOME=str(order.home), XDG_CACHE_HOME=str(order.home / ".cache"))
+    os.environ.pop("TORCHINDUCTOR_CACHE_DIR", None)  # Importing PyTorch set it, to outside.
     faulthandler.enable()
     with open(notes, "wb") as stream:
         tasks.perform(order, stream)
@@ -117,25 +122,58 @@ def _end_descendants() -> None:
                 os.waitpid(-1, 0)
 
 
-def serve(orders: socket.socket, worker: int, *, preload: bool) -> None:
-    linux.name_process("kiln-forks")
-    linux.die_with_parent(worker)
-    if preload:
-        from tensorkiln_compiler import pipeline
-
-        pipeline.preload()
-    # A collection in the child would otherwise touch, and so copy, every page of these imports.
+def _serve(orders: socket.socket, *, forward_archives: bool) -> None:
+    # A collection in the child would otherwise touch, and so copy, every page of the imports.
     gc.freeze()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    second: socket.socket | None = None
     while True:
         message, descriptors, _, _ = socket.recv_fds(orders, MAX_ORDER_BYTES, 3)
         if not message:
             return
-        _fork(_outer, orders, Order.model_validate_json(message), *descriptors)
+        order = Order.model_validate_json(message)
+        if forward_archives and order.is_archive:
+            if second is None or select.select([second], [], [], 0)[0]:  # Readable: it has died.
+                second, inlet = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+                foreign = [orders.fileno(), second.fileno(), *descriptors]
+                _fork(_serve_archives, inlet, foreign, os.getpid())
+                inlet.close()
+            with suppress(OSError):  # The lane sees its control socket close, and tries again.
+                socket.send_fds(second, [message], descriptors)
+        else:
+            foreign = [server.fileno() for server in (orders, second) if server]
+            _fork(_outer, order, foreign, *descriptors)
         for descriptor in descriptors:
             os.close(descriptor)
 
 
+def _serve_archives(orders: socket.socket, foreign: list[int], parent: int) -> None:
+    """A second server, with PyTorch. In the first it would slow the start and every ONNX job."""
+    from tensorkiln_compiler import frontends
+
+    for descriptor in foreign:
+        os.close(descriptor)
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    linux.name_process("kiln-pytorch")
+    linux.die_with_parent(parent)
+    with suppress(Exception):  # Each job will meet the same error, and report it.
+        frontends.preload_pytorch()
+    if any(os.path.realpath(fd).startswith("/dev/nvidia") for fd in glob.glob("/proc/self/fd/*")):
+        # This PyTorch started CUDA, which no forked child could then use.
+        os.set_inheritable(orders.fileno(), True)
+        os.execv(sys.executable, fork_server_command(orders.fileno(), parent, "onnx"))
+    _serve(orders, forward_archives=False)
+
+
+def main(orders: int, parent: int, preload: str) -> None:
+    linux.name_process("kiln-forks")
+    linux.die_with_parent(parent)
+    if preload != "nothing":
+        from tensorkiln_compiler import pipeline
+
+        pipeline.preload()
+    _serve(socket.socket(fileno=orders), forward_archives=preload == "all")
+
+
 if __name__ == "__main__":
-    descriptor, worker_pid, mode = sys.argv[1:]
-    serve(socket.socket(fileno=int(descriptor)), int(worker_pid), preload=mode == "preload")
+    main(int(sys.argv[1]), int(sys.argv[2]), sys.argv[3])

@@ -6,7 +6,6 @@ import logging
 import os
 import signal
 import time
-from contextlib import suppress
 
 from tensorkiln.broker import TASK, celery_app
 from tensorkiln.problem import KilnError
@@ -15,7 +14,6 @@ from tensorkiln_worker.sandbox import linux
 from tensorkiln_worker.uplink import Uplink
 
 log = logging.getLogger(__name__)
-_JOBS_BETWEEN_TRIMS = 100
 
 
 class _Lane:
@@ -23,7 +21,6 @@ class _Lane:
         self._slot = slot
         self._uplink = Uplink(slot.settings)
         self._busy = False
-        self._jobs = 0
 
     def stop(self, stop_signal: int, _: object) -> None:
         """SIGTERM lets the job in hand end, if it can in time. SIGINT gives it back at once."""
@@ -50,10 +47,6 @@ class _Lane:
             log.log(level, "Not claimed: %s", error.problem.detail, extra={"job": job})
             return
         Attempt(self._slot, self._uplink, lease).run()
-        self._jobs += 1
-        if self._jobs % _JOBS_BETWEEN_TRIMS == 0:
-            with suppress(OSError):
-                self._slot.scratch.trim_cache(lease.project)
 
 
 def run_lane(slot: Slot, broker: str, queue: str, worker_pid: int) -> None:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import sys
 from pathlib import Path
 from typing import Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from tensorkiln.protocol import Step
 from tensorkiln.records import TuningRecord
@@ -13,6 +14,12 @@ from tensorkiln.report import Report
 from tensorkiln_worker.sandbox import Confinement
 
 MAX_ORDER_BYTES = 1 << 16
+Preload = Literal["all", "onnx", "nothing"]
+
+
+def fork_server_command(orders: int, parent: int, preload: Preload) -> list[str]:
+    module = "tensorkiln_worker.fork_server"
+    return [sys.executable, "-Pu", "-m", module, str(orders), str(parent), preload]
 
 
 class Order(BaseModel):
@@ -23,6 +30,7 @@ class Order(BaseModel):
     temporary: Path
     home: Path
     confinement: Confinement
+    is_archive: bool = Field(False, description="The model is a zip file, so likely a .pt2")
 
 
 class Note(BaseModel):

@@ -9,7 +9,8 @@ import shutil
 import subprocess
 import tempfile
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Literal
 
@@ -19,6 +20,7 @@ from tensorkiln_worker.sandbox import Confinement, Level
 from tensorkiln_worker.settings import Settings
 
 _HEALTH_MARK = "healthy"
+_TRIM_SECONDS = 3600
 
 
 def has_healthy_worker(settings: Settings) -> bool:
@@ -50,6 +52,7 @@ class Scratch:
         self.folder = Path(tempfile.mkdtemp(prefix="worker-", dir=base))
         self._held = _lock(self.folder, wait=True)
         os.close(turn)
+        self._trim_at: dict[str, float] = {}
 
     def mark_healthy(self) -> None:
         with suppress(OSError):
@@ -69,20 +72,21 @@ class Scratch:
         path.touch()
         return path
 
-    def cache(self, project: str) -> Path:
+    @contextmanager
+    def cache(self, project: str) -> Iterator[Path]:
         """Each project has its own, because a child can write to it and later builds trust it."""
         folder = self._settings.cache_dir / "projects" / Path(project).name
-        folder.mkdir(parents=True, exist_ok=True, mode=0o700)
-        return folder
-
-    def trim_cache(self, project: str) -> None:
-        """Removes the project's cache if it has outgrown its limit. Builds fill it again."""
-        folder, size = self.cache(project), 0
-        for parent, _, names in os.walk(folder):
-            with suppress(OSError):
-                size += sum(os.lstat(os.path.join(parent, name)).st_size for name in names)
-        if size > self._settings.max_cache_bytes:
-            remove_tree(folder)
+        folder.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
+        with folder.with_suffix(".lock").open("w") as in_use:
+            if time.monotonic() > self._trim_at.get(project, 0):
+                with suppress(BlockingIOError):
+                    fcntl.flock(in_use, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    self._trim_at[project] = time.monotonic() + _TRIM_SECONDS
+                    if _size(folder) > self._settings.max_cache_bytes:
+                        remove_tree(folder)
+            fcntl.flock(in_use, fcntl.LOCK_SH)
+            folder.mkdir(exist_ok=True)
+            yield folder
 
 
 class JobFolder:
@@ -128,3 +132,12 @@ def _lock(folder: Path, *, wait: bool) -> int:
         os.close(descriptor)
         raise
     return descriptor
+
+
+def _size(folder: Path) -> int:
+    size = 0
+    with suppress(RecursionError):
+        for parent, _, names in os.walk(folder):
+            with suppress(OSError):
+                size += sum(os.lstat(os.path.join(parent, name)).st_size for name in names)
+    return size

@@ -7,7 +7,7 @@ import time
 
 from pydantic import ValidationError
 
-from tensorkiln.protocol import Lease, Step
+from tensorkiln.protocol import Lease, Step, is_storable
 from tensorkiln.records import TuningRecord
 from tensorkiln.report import Report
 from tensorkiln_worker.heartbeat import Pulse
@@ -16,7 +16,7 @@ from tensorkiln_worker.orders import Note
 _MAX_NOTE_BYTES = 32 << 20
 _MAX_LOG_CHARACTERS = 2 << 20
 _TAIL_CHARACTERS = 8 << 10
-_MAX_RECORDS, _MAX_RECORD_BYTES = 20_000, 128 << 10
+_MAX_RECORDS = 20_000
 
 
 class Transcript:
@@ -73,10 +73,8 @@ class Transcript:
     def _record(self, record: TuningRecord) -> None:
         if (record.target, record.toolchain, record.device) != self._scope:
             self.fault = "a tuning record for another target, toolchain or device"
-        elif not (record.kernel.isprintable() and 0 < len(record.kernel) <= 200):
-            self.fault = "a tuning record with a malformed key"
-        elif len(self.records) >= _MAX_RECORDS or len(record.model_dump_json()) > _MAX_RECORD_BYTES:
-            self.fault = "too many or too large tuning records"
+        elif len(self.records) >= _MAX_RECORDS or not is_storable(record):
+            self.fault = "a malformed tuning record, or too many"
         else:
             self.records.append(record)
             self._pulse.record(record)
