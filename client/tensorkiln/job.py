@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from datetime import datetime
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, model_validator
 
 from tensorkiln.hardware import Hardware
 from tensorkiln.problem import Problem
@@ -22,13 +22,45 @@ Label = Annotated[str, Field(pattern=LABEL_PATTERN)]
 Lane = Literal["build", "tune"]
 
 
-class JobRequest(Strict):
-    """A job whose files are already stored as blobs."""
+LABEL_KEY = r"[A-Za-z0-9][A-Za-z0-9_./-]{0,62}"
+Labels = Annotated[
+    dict[
+        Annotated[str, Field(pattern=f"^{LABEL_KEY}$")],
+        Annotated[str, Field(pattern=r"^[^\x00-\x1f]{0,200}$")],
+    ],
+    Field(max_length=32),
+]
+Url = Annotated[str, Field(pattern=r"^[a-z0-9]+://[^\x00-\x20]+$", max_length=4096)]
 
-    model: Digest
+
+class InspectionRequest(Strict):
+    """A model that is stored as a blob, or that the service can fetch."""
+
+    model: Digest | None = None
+    model_url: Url | None = Field(None, description="http, https or s3, under an allowed prefix")
+    name: str = Field("model", max_length=255, description="The model's file name, for reports")
+
+    @model_validator(mode="after")
+    def _check_one_model(self) -> Self:
+        if (self.model is None) == (self.model_url is None):
+            raise ValueError("give either `model`, a digest, or `model_url`")
+        return self
+
+
+class JobRequest(InspectionRequest):
+    """A job whose files are stored as blobs, or whose model the service can fetch."""
+
     spec: Spec
     inputs: Digest | None = None
-    name: str = Field("model", max_length=255, description="The model's file name, for reports")
+    labels: Labels = Field(default_factory=dict, description="To find the job by")
+    webhook: Url | None = Field(None, description="Is told when the job ends")
+
+
+class Webhook(BaseModel):
+    url: str
+    status: Literal["pending", "delivered", "abandoned"] = "pending"
+    attempts: int = 0
+    last_answer: str = ""
 
 
 class Job(BaseModel):
@@ -42,7 +74,10 @@ class Job(BaseModel):
     waiting: Problem | None = Field(None, description="Why no worker can take a queued job")
     name: str
     model: Digest
+    inputs: Digest | None = None
     spec: Spec
+    labels: dict[str, str] = Field(default_factory=dict)
+    webhook: Webhook | None = None
     target: str = Field(description="The resolved target's name")
     verification: str | None = Field(None, description="The report's `verification.status`")
     attempts: int = 0

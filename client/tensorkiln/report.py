@@ -168,3 +168,23 @@ class Report(BaseModel):
     toolchain: dict[str, str] = Field(default_factory=dict)
     artifact: Artifact | None = None
     error: Problem | None = None
+
+
+class Inspection(BaseModel):
+    """What a model file says of itself, and what in it cannot be compiled."""
+
+    model: ModelInfo
+    inputs: list[TensorInfo]
+    outputs: list[TensorInfo]
+    unsupported: list[Diagnostic]
+
+    @classmethod
+    def of(cls, report: Report) -> Inspection:
+        """From the report of a job that only inspected."""
+        signature = report.signature or Signature(inputs=[], outputs=[])
+        return cls(
+            model=report.model,
+            inputs=signature.inputs,
+            outputs=signature.outputs,
+            unsupported=[note for note in report.diagnostics if note.severity == "error"],
+        )

@@ -84,3 +84,4 @@ class Spec(Strict):
     libraries: bool = False
     weights: Literal["embedded", "separate"] = "embedded"
     verify: Literal["auto", "require", "off"] = "auto"
+    dump_ir: bool = Field(False, description="Keep the IR after each stage, for the report")

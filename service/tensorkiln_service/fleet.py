@@ -50,9 +50,12 @@ class Route:
     lane: Lane
     members: list[Member]
     on_target: bool
+    any_lane: bool = False
 
     @property
     def queues(self) -> set[str]:
+        if self.any_lane:
+            return {member.queue(lane) for member in self.members for lane in member.worker.lanes}
         return {member.queue(self.lane) for member in self.members}
 
 
@@ -115,6 +118,8 @@ class Fleet:
         spec, members = Spec.model_validate(job.spec), self.members()
         tunes = spec.tuning.mode == "tune" and not awaits_parts(job)
         lane: Lane = "tune" if tunes else "build"
+        if job.kind == "inspect":  # It is brief, and someone is waiting.
+            return Route(lane, members, on_target=False, any_lane=True)
         if job.provisional:
             return Route(lane, _in_lane(members, lane), on_target=False)
         target = Target.model_validate(job.target)

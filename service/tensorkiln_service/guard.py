@@ -8,6 +8,7 @@ from urllib.parse import urlsplit
 
 from anyio import to_thread
 from starlette.datastructures import Headers
+from starlette.requests import cookie_parser
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tensorkiln.problem import KilnError
@@ -22,6 +23,8 @@ MAX_JSON_BYTES = 256 << 10
 _MAX_RECORDS_BYTES = 32 << 20
 _WORKER_ROUTES = re.compile(r"/v1/(leases|workers)/")
 _PRIVATE_ROUTES = re.compile(r"/v1/|/metrics")
+SESSION_COOKIE = "tensorkiln"
+_FORM_ROUTES = ("/v1/jobs", "/v1/compile", "/v1/inspect")
 _METHODS = {"GET", "HEAD", "POST", "PUT", "DELETE"}
 
 
@@ -63,7 +66,7 @@ class Guard:
             _refuse_foreign(headers)
         if not private:
             return
-        scheme, _, secret = headers.get("authorization", "").partition(" ")
+        scheme, _, secret = _credentials(scope, headers).partition(" ")
         caller = tokens.caller(secret.strip()) if scheme.lower() == "bearer" else None
         if caller is None and tokens.required:
             detail = "The token is unknown or revoked." if secret else "This service needs a token."
@@ -115,11 +118,18 @@ class Guard:
             # A library holds the weights, which an archive may have held compressed.
             limits = self._service.settings.limits
             return 2 * max(most, limits.max_unpacked_bytes), 'Set "weights" to "separate".'
-        if is_blob or (path == "/v1/jobs" and is_multipart(headers)):
+        if is_blob or path == "/v1/blobs" or (path in _FORM_ROUTES and is_multipart(headers)):
             return most, "Send a smaller file, or raise TENSORKILN_MAX_UPLOAD_BYTES."
         if path == "/v1/tuning" or _WORKER_ROUTES.match(path):
             return _MAX_RECORDS_BYTES, "Send fewer records at a time."
         return MAX_JSON_BYTES, "Send files as multipart/form-data or as blobs, not in JSON."
+
+
+def _credentials(scope: Scope, headers: Headers) -> str:
+    """The cookie changes nothing without a header that no other origin's page may send."""
+    is_ours = scope["method"] in ("GET", "HEAD") or "x-requested-with" in headers
+    token = cookie_parser(headers.get("cookie", "")).get(SESSION_COOKIE) if is_ours else None
+    return headers.get("authorization", f"Bearer {token}" if token else "")
 
 
 def declared_size(headers: Headers) -> int:

@@ -43,7 +43,7 @@ class Metrics:
 
     def on_change(self, jobs: list[JobRow]) -> None:
         for job in jobs:
-            if job.finished is None:
+            if job.finished is None or job.kind != "build":
                 continue
             self._ended.labels(job.status, str(job.cached).lower()).inc()
             if job.started:

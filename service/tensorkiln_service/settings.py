@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import ipaddress
 from pathlib import Path
 
@@ -17,6 +18,11 @@ def is_loopback(host: str) -> bool:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
         return host == "localhost"
+
+
+def _webhook_keys(secret: SecretStr) -> list[bytes]:
+    words = secret.get_secret_value().split()
+    return [base64.b64decode(word.removeprefix("whsec_"), validate=True) for word in words]
 
 
 class Settings(ProcessSettings, Limits):
@@ -43,6 +49,24 @@ class Settings(ProcessSettings, Limits):
     retention_days: float = Field(30, gt=0)
     blob_grace_seconds: float = Field(600, ge=0, description="How long an unused blob is kept")
     lease_seconds: float = Field(30, ge=1)
+
+    # Each of these three is a list, with spaces between its entries.
+    model_url_prefixes: str = Field("", pattern=r"^(\s*(https?|s3)://[^\s,@?#]+)*\s*$")
+    webhook_hosts: str = Field("", pattern=r"^[^/,*]*$")
+    webhook_secret: SecretStr | None = None
+    webhook_attempts: int = Field(10, gt=0, le=100)
+    webhook_retry_seconds: float = Field(5, gt=0, description="Each later pause is 4 times longer")
+
+    @field_validator("webhook_secret")
+    @classmethod
+    def _check_webhook_secret(cls, secret: SecretStr | None) -> SecretStr | None:
+        if secret and min(map(len, _webhook_keys(secret)), default=0) < 24:
+            raise ValueError("it must be whsec_ and then 24 or more random bytes in base64")
+        return secret
+
+    @property
+    def webhook_keys(self) -> list[bytes]:
+        return _webhook_keys(self.webhook_secret) if self.webhook_secret else []
 
     @field_validator("data_dir")
     @classmethod

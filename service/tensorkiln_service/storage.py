@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from tensorkiln.problem import KilnError
 from tensorkiln_service.settings import Settings
@@ -87,7 +87,7 @@ class S3Storage:
 
         self._store = S3Store.from_url(
             url,
-            retry_config={"max_retries": 2, "retry_timeout": timedelta(seconds=10)},
+            retry_config={"max_retries": 3, "backoff": {"max_backoff": timedelta(seconds=0.5)}},
             # The default timeout of 30 s is for a whole download, however large.
             client_options={"timeout": timedelta(hours=1), "allow_http": True},
         )
@@ -104,9 +104,10 @@ class S3Storage:
             return bool(self._store.head(key))
         return False
 
-    def read(self, key: str) -> Iterator[bytes]:
+    def read(self, key: str, span: range | None = None) -> Iterator[bytes]:
+        options: Any = {"range": (span.start, span.stop)} if span else None
         with _reaching_bucket():
-            stream = self._store.get(key).stream(min_chunk_size=CHUNK_BYTES)
+            stream = self._store.get(key, options=options).stream(min_chunk_size=CHUNK_BYTES)
         return (bytes(chunk) for chunk in stream)
 
     def delete(self, key: str) -> None:

@@ -28,6 +28,7 @@ class JobRow(Table):
         Index(None, "project", "status", "parent", "id"),
         Index(None, "request_key", "status", "id"),
         Index(None, "status", "checked"),
+        Index(None, "project", "idempotency_key", unique=True),
     )
 
     # Ids sort by time, so they also page the list.
@@ -75,6 +76,15 @@ class JobRow(Table):
     on_target: Mapped[bool] = mapped_column(default=False)
     kernels: Mapped[list[str] | None] = mapped_column(deferred=True)
     records_state: Mapped[str | None]
+
+    # `inspect`: a hidden job that only reads the model, and is removed once it has answered.
+    kind: Mapped[str] = mapped_column(default="build", server_default="build")
+    labels: Mapped[Json] = mapped_column(default=dict, server_default="{}")
+    idempotency_key: Mapped[str | None]
+    fingerprint: Mapped[str | None]
+    webhook: Mapped[Json | None]
+    # While a delivery is owed: the time from which it may be tried, once the job has ended.
+    webhook_due: Mapped[float | None] = mapped_column(index=True)
 
 
 def _job_key() -> Mapped[str]:

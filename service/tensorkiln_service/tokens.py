@@ -29,6 +29,9 @@ class Caller:
     role: Role
     project: str = DEFAULT_PROJECT
 
+    def sees(self, project: str) -> bool:
+        return project == self.project or self.role == "admin"
+
 
 # Whoever reaches a service that has no tokens.
 OWNER = Caller("none", "admin")

@@ -18,7 +18,7 @@ from tensorkiln_service.jobs.retention import make_room
 from tensorkiln_service.state import Service
 from tensorkiln_service.storage import CHUNK_BYTES
 
-_FILES, _TEXTS = ("model", "inputs"), ("spec", "target")
+_FILES, _TEXTS = ("model", "inputs"), ("spec", "target", "model_url", "label", "webhook")
 _MAX_HEADER_BYTES = 8 << 10
 
 
@@ -67,6 +67,13 @@ async def receive_blob(
         return upload.size, True
 
 
+async def receive_unnamed_blob(service: Service, request: Request, project: str) -> Upload:
+    with closing(service.blobs.begin()) as upload:
+        await _pour(request, upload.write)
+        await to_thread.run_sync(store, service, project, upload)
+        return upload
+
+
 @dataclass
 class Form:
     files: dict[str, Upload] = field(default_factory=dict)
@@ -108,6 +115,9 @@ class _FormReader:
             if line.lower().startswith(wanted):
                 options = parse_options_header(line[len(wanted) :])[1]
         self._name = name = options.get(b"name", b"").decode(errors="replace")
+        if name == "label" and name in self.form.texts:  # The one field that may be repeated.
+            self.form.texts[name] += b"\n"
+            return
         if name in self.form.files or name in self.form.texts:
             raise malformed(f"The form has {name!r} twice.")
         if name in _FILES:

@@ -24,6 +24,8 @@ def test_requests_drawn_from_the_openapi_file(database, start):
     ended, running = api.build()["id"], api.claim(api.submit(b"other")).job
     real = {"id": ended, "job": running, "attempt": 1}
     operations = [result.ok() for result in SCHEMA.get_all_operations()]
+    # These would wait for a worker. They read their bodies as POST /v1/jobs does.
+    operations = [o for o in operations if o.path not in ("/v1/compile", "/v1/inspect")]
     statuses = set()
     # What is written comes first, so that it is also read, and all that is removed comes last.
     order = {"get": 1, "delete": 2}

@@ -11,7 +11,7 @@ from sqlalchemy.orm import Session, aliased
 from tensorkiln.hardware import Target
 from tensorkiln.job import ACTIVE
 from tensorkiln.problem import KilnError
-from tensorkiln.protocol import LIBRARY, REPORT, Claim, Heartbeat, Lease, Outcome
+from tensorkiln.protocol import LIBRARY, REPORT, Claim, Heartbeat, Lease, Outcome, is_storable
 from tensorkiln.spec import Spec, Tuning
 from tensorkiln.targets import can_run, resolve
 from tensorkiln_service.blobs import hold
@@ -89,6 +89,7 @@ def claim(service: Service, identifier: str, claim: Claim) -> Lease:
         limits=service.settings.limits,
         seconds=seconds,
         interval=service.settings.tick_seconds,
+        inspect=job.kind == "inspect",
     )
 
 
@@ -97,7 +98,7 @@ def _claimant(service: Service, job: JobRow, claim: Claim) -> Member:
         service.fleet.refresh()  # It may just have registered with another process.
     route = service.fleet.route(job)
     for member in route.members:
-        if member.worker.id == claim.worker and route.lane == claim.lane:
+        if member.worker.id == claim.worker and (route.any_lane or route.lane == claim.lane):
             return member
     raise _void("The job needs another worker.")
 
@@ -135,7 +136,7 @@ def heartbeat(service: Service, identifier: str, attempt: int, beat: Heartbeat) 
     except KilnError:
         return False
     scope = (job.target["key"], job.tuning_toolchain)
-    if records := [record for record in beat.records if (record.target, record.toolchain) == scope]:
+    if records := [r for r in beat.records if (r.target, r.toolchain) == scope and is_storable(r)]:
         service.records.put(job.project, records)
     renewal = service.settings.lease_seconds
     quiet = not (beat.steps or beat.log or beat.tuning_seconds)
@@ -169,7 +170,8 @@ def finish(service: Service, identifier: str, attempt: int, outcome: Outcome) ->
         if job.attempt != attempt or job.status not in ("running", "cancelled"):
             raise _void("The attempt is over.")
         succeeded = job.status == "running" and outcome.status == "succeeded"
-        if succeeded and not job.parent and not {LIBRARY, REPORT} <= outcome.files.keys():
+        builds = job.kind == "build" and not job.parent
+        if succeeded and builds and not {LIBRARY, REPORT} <= outcome.files.keys():
             fix = "Upload both before the result."
             raise KilnError("invalid_request", "A success needs a library and a report.", fix)
         for name, digest in outcome.files.items():

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from sqlalchemy import select
 
 from tensorkiln.protocol import deadline_exceeded
+from tensorkiln_service import webhooks
 from tensorkiln_service.jobs import leases, lifecycle, retention
 from tensorkiln_service.jobs.dispatch import Dispatcher
 from tensorkiln_service.state import Service
@@ -32,6 +33,8 @@ class Reconciler:
             "queues": (dispatcher.resend, settings.tick_seconds),
             "retention": (lambda: retention.sweep(service), sweep_seconds),
         }
+        if settings.webhook_hosts:
+            duties["webhooks"] = (lambda: webhooks.deliver_due(service), settings.tick_seconds)
         self._threads = [
             threading.Thread(target=self._repeat, args=duty, name=name, daemon=True)
             for name, duty in duties.items()

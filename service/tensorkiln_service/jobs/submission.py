@@ -12,13 +12,15 @@ from sqlalchemy.exc import IntegrityError
 from sqlalchemy.orm import Session
 
 from tensorkiln.hardware import Hardware, Target
-from tensorkiln.job import JobRequest
+from tensorkiln.job import JobRequest, Webhook
 from tensorkiln.probe import probe
 from tensorkiln.problem import KilnError
 from tensorkiln.spec import Spec
 from tensorkiln.targets import resolve
+from tensorkiln_service import model_urls, webhooks
 from tensorkiln_service.blobs import hold
-from tensorkiln_service.jobs import lifecycle
+from tensorkiln_service.fleet import digest_of
+from tensorkiln_service.jobs import idempotency, lifecycle
 from tensorkiln_service.jobs.cache import fresh_build, request_key
 from tensorkiln_service.jobs.repeats import hold_earlier_report
 from tensorkiln_service.state import Service
@@ -52,23 +54,55 @@ def check_spec(service: Service, spec: Spec) -> tuple[Target, bool]:
     return resolve(spec.target, [_stand_in()]), True
 
 
-def submit(service: Service, project: str, request: JobRequest) -> JobRow:
+def submit(
+    service: Service, project: str, request: JobRequest, idempotency_key: str | None = None
+) -> JobRow:
+    key = None
+    if idempotency_key:
+        key = idempotency.Key(idempotency_key, digest_of(request.model_dump(mode="json")))
+    if earlier := idempotency.earlier_job(service, project, key):
+        return earlier
     target, provisional = check_spec(service, request.spec)
+    if request.webhook:
+        webhooks.check_url(service.settings, request.webhook)
+    model, name = request.model, request.name
+    if request.model_url:
+        model, last = model_urls.fetch(service, project, request.model_url)
+        name = last if name == "model" else name
     while True:
         job = _new_row(
             project=project,
-            name=_plain_name(request.name),
-            model=request.model,
+            name=_plain_name(name),
+            model=model,
             inputs=request.inputs,
             spec=request.spec.model_dump(mode="json"),
             target=target.model_dump(mode="json"),
             provisional=provisional,
+            labels=request.labels,
         )
+        if key:
+            job.idempotency_key, job.fingerprint = key.name, key.fingerprint
+        if request.webhook:
+            job.webhook, job.webhook_due = Webhook(url=request.webhook).model_dump(), job.created
         job.request_key = request_key(job)
         # Of two identical requests at once, the unique `flight` lets one in; the other goes again.
         with suppress(IntegrityError):
             if _place(service, job):
                 return job
+        if earlier := idempotency.earlier_job(service, project, key):
+            return earlier
+
+
+def submit_inspection(service: Service, project: str, model: str, name: str) -> JobRow:
+    spec = Spec.model_validate({"target": "native", "verify": "off", "tuning": {"mode": "off"}})
+    job = _new_row(kind="inspect", project=project, name=_plain_name(name), model=model)
+    job.spec = spec.model_dump(mode="json")
+    job.target = resolve(spec.target, [_stand_in().without_tools()]).model_dump(mode="json")
+    job.flight = job.request_key = job.id
+    with service.database.write() as session:
+        _insert(session, job)
+        lifecycle.announce(session, job, "")
+    return job
 
 
 def _place(service: Service, job: JobRow) -> bool:

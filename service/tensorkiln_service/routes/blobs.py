@@ -7,7 +7,7 @@ from fastapi import APIRouter, Request, Response
 from tensorkiln.job import Blob
 from tensorkiln.problem import KilnError
 from tensorkiln_service.routes.context import BINARY_BODY, DigestPath, Project, Stores
-from tensorkiln_service.uploads import receive_blob
+from tensorkiln_service.uploads import receive_blob, receive_unnamed_blob
 
 router = APIRouter(prefix="/v1/blobs", tags=["blobs"])
 
@@ -24,6 +24,13 @@ async def put_blob(
     size, is_new = await receive_blob(service, request, project, digest)
     response.status_code = 201 if is_new else 200
     return Blob(digest=digest, size=size)
+
+
+@router.post("", status_code=201, openapi_extra=BINARY_BODY)
+async def post_blob(request: Request, service: Stores, project: Project) -> Blob:
+    """For a caller that cannot work out the digest first, such as a browser."""
+    upload = await receive_unnamed_blob(service, request, project)
+    return Blob(digest=upload.digest, size=upload.size)
 
 
 @router.head("/{digest}", response_class=Response)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from typing import Annotated
+from typing import Annotated, Any
 
 from fastapi import Depends, Path, Query, Request, Response
 from fastapi.responses import FileResponse, StreamingResponse
@@ -21,6 +21,7 @@ BINARY = "application/octet-stream"
 BINARY_BODY = {
     "requestBody": {"content": {BINARY: {"schema": {"type": "string", "format": "binary"}}}}
 }
+BINARY_ANSWER: dict[int | str, dict[str, Any]] = {200: BINARY_BODY["requestBody"]}
 DigestPath = Annotated[str, Path(pattern=DIGEST_PATTERN)]
 
 
@@ -39,14 +40,18 @@ def require_admin(request: Request) -> None:
         raise forbidden(caller_of(request), "admin")
 
 
+def plausible(identifier: str) -> str:
+    """Keeps from the database what no job's id could be. PostgreSQL raises on a NUL."""
+    if not re.fullmatch(JOB_ID_PATTERN, identifier):
+        raise lifecycle.not_found(identifier[:64])
+    return identifier
+
+
 def find_job(request: Request, id: str) -> JobRow:
-    """Another project's job does not exist, except to an admin."""
-    caller, job = caller_of(request), None
-    if re.fullmatch(JOB_ID_PATTERN, id):
-        with service_of(request).database.read() as session:
-            job = session.get(JobRow, id)
-    if job is None or (job.project != caller.project and caller.role != "admin"):
-        raise lifecycle.not_found(id[:64])
+    with service_of(request).database.read() as session:
+        job = session.get(JobRow, plausible(id))
+    if job is None or not caller_of(request).sees(job.project):
+        raise lifecycle.not_found(id)
     return job
 
 

@@ -12,18 +12,27 @@ from typing import Annotated, Any
 from anyio import to_thread
 from fastapi import APIRouter, Header, Query, Request, Response
 from fastapi.sse import EventSourceResponse
-from pydantic import TypeAdapter, ValidationError
+from pydantic import Field, TypeAdapter, ValidationError
 from sqlalchemy import select
 from sqlalchemy.exc import SQLAlchemyError
 
-from tensorkiln.job import ACTIVE, Job, JobRequest, Status
+from tensorkiln.job import ACTIVE, DIGEST_PATTERN, LABEL_KEY, LABEL_PATTERN, Job, JobRequest, Status
 from tensorkiln.problem import KilnError, invalid, validated
 from tensorkiln.spec import Spec
 from tensorkiln_service import uploads
 from tensorkiln_service.guard import is_multipart
 from tensorkiln_service.jobs import lifecycle, submission
+from tensorkiln_service.jobs.status import StatusReader, show
 from tensorkiln_service.jobs.watch import Watcher
-from tensorkiln_service.routes.context import FoundJob, Project, Stores, find_job, service_of
+from tensorkiln_service.routes.context import (
+    FoundJob,
+    Project,
+    Stores,
+    caller_of,
+    find_job,
+    plausible,
+    service_of,
+)
 from tensorkiln_service.state import Service
 from tensorkiln_service.tables import EventRow, JobRow
 
@@ -34,26 +43,34 @@ _KEEP_ALIVE_SECONDS = 15
 _FILE = {"type": "string", "format": "binary"}
 _FORM = {
     "type": "object",
-    "required": ["model"],
     "additionalProperties": False,
     "properties": {
         "model": _FILE | {"description": "ONNX or .pt2, recognised by content"},
         "spec": {"type": "string", "description": "A Spec, as JSON"},
         "target": {"type": "string", "description": "Short for a spec with only a target"},
         "inputs": _FILE | {"description": "An .npz file, for verification and timing"},
+        "model_url": {"type": "string", "description": "In place of `model`: where to fetch it"},
+        "label": {"type": "string", "description": "KEY=VALUE. It may be repeated"},
+        "webhook": {"type": "string", "description": "A URL that is told when the job ends"},
     },
 }
 _SUBMISSION = {
     "multipart/form-data": {"schema": _FORM},
     "application/json": {"schema": {"$ref": "#/components/schemas/JobRequest"}},
 }
+SUBMISSION_BODY = {"requestBody": {"required": True, "content": _SUBMISSION}}
+IdempotencyKey = Annotated[
+    str | None,
+    Header(
+        alias="Idempotency-Key",
+        pattern=r"^[ -~]{1,255}$",
+        description="The same request under the same key gets the same job",
+    ),
+]
+_LabelFilter = Annotated[str, Field(pattern=rf"^{LABEL_KEY}(=[^\x00-\x1f]*)?$")]
 
 
-def _show(service: Service, job: JobRow) -> Job:
-    return lifecycle.describe(job, service.fleet.obstacle(job) if job.status == "queued" else None)
-
-
-def _json_object(text: bytes | bytearray, *within: str) -> dict[str, Any]:
+def json_object(text: bytes | bytearray, *within: str) -> dict[str, Any]:
     try:
         return _OBJECT.validate_json(text)
     except ValidationError as error:
@@ -64,16 +81,16 @@ def _spec_of(form: uploads.Form) -> Spec:
     spec, target = (form.texts.get(name, b"").strip() for name in ("spec", "target"))
     if not spec and not target:
         raise uploads.malformed("The form has neither `spec` nor `target`.")
-    fields = _json_object(spec, "spec") if spec else {}
+    fields = json_object(spec, "spec") if spec else {}
     if target.startswith(b"{"):
-        fields.setdefault("target", _json_object(target, "spec", "target"))
+        fields.setdefault("target", json_object(target, "spec", "target"))
     elif target:
         fields.setdefault("target", target.decode(errors="replace"))
     return validated(Spec, fields, "spec")
 
 
 def _store_form(service: Service, project: str, form: uploads.Form) -> JobRequest:
-    if "model" not in form.files:
+    if "model" not in form.files and "model_url" not in form.texts:
         raise uploads.malformed("The form has no `model`.")
     spec = _spec_of(form)
     submission.check_spec(service, spec)
@@ -86,10 +103,14 @@ def _store_form(service: Service, project: str, form: uploads.Form) -> JobReques
     for upload in files.values():
         uploads.store(service, project, upload)
     digests = {name: upload.digest for name, upload in files.items()}
-    return JobRequest(**digests, spec=spec, name=form.file_names["model"][-255:])
+    texts = {name: text.decode(errors="replace") for name, text in form.texts.items()}
+    labels = dict(line.partition("=")[::2] for line in texts.get("label", "").split("\n") if line)
+    urls = {name: texts[name].strip() for name in ("model_url", "webhook") if texts.get(name)}
+    name = form.file_names.get("model", "model")[-255:]
+    return validated(JobRequest, digests | urls | {"spec": spec, "name": name, "labels": labels})
 
 
-async def _await_local_workers(service: Service) -> None:
+async def await_local_workers(service: Service) -> None:
     """Targets and cached builds depend on the workers, which register just after the start."""
     patience = time.monotonic() + 60
     while service.unheard and time.monotonic() < patience:
@@ -100,24 +121,28 @@ async def _await_local_workers(service: Service) -> None:
     "",
     status_code=202,
     responses={200: {"model": Job, "description": "Answered from the build cache"}},
-    openapi_extra={"requestBody": {"required": True, "content": _SUBMISSION}},
+    openapi_extra=SUBMISSION_BODY,
 )
 async def submit_job(
-    request: Request, response: Response, service: Stores, project: Project
+    request: Request,
+    response: Response,
+    service: Stores,
+    project: Project,
+    idempotency_key: IdempotencyKey = None,
 ) -> Job:
     """Upload a model as a form, or name stored blobs in JSON."""
     await to_thread.run_sync(submission.check_queue, service, project)
-    await _await_local_workers(service)
+    await await_local_workers(service)
     if is_multipart(request.headers):
         with ExitStack() as cleanup:
             form = await uploads.receive_form(service, request, cleanup)
             asked = await to_thread.run_sync(_store_form, service, project, form)
     elif (body := await request.body()).lstrip().startswith(b"{"):
-        asked = validated(JobRequest, _json_object(body))
+        asked = validated(JobRequest, json_object(body))
     else:
         raise uploads.malformed("The body is neither a multipart form nor a JSON object.")
     job = await to_thread.run_sync(
-        lambda: _show(service, submission.submit(service, project, asked))
+        lambda: show(service, submission.submit(service, project, asked, idempotency_key))
     )
     response.status_code = 200 if job.done else 202
     response.headers["Location"] = f"/v1/jobs/{job.id}"
@@ -126,6 +151,8 @@ async def submit_job(
 
 @router.get("")
 def list_jobs(
+    request: Request,
+    response: Response,
     service: Stores,
     project: Project,
     status: Status | None = None,
@@ -133,16 +160,35 @@ def list_jobs(
     before: Annotated[
         str | None, Query(pattern=submission.JOB_ID_PATTERN, description="The last id of a page")
     ] = None,
+    label: Annotated[
+        list[_LabelFilter] | None,
+        Query(max_length=32, description="KEY=VALUE, or KEY for any value. All must hold"),
+    ] = None,
+    name: Annotated[
+        str | None, Query(pattern=LABEL_PATTERN, description="A part of the model's name")
+    ] = None,
+    model: Annotated[str | None, Query(pattern=DIGEST_PATTERN)] = None,
 ) -> list[Job]:
-    """The project's jobs, newest first."""
+    """The project's jobs, newest first. After a full page, the `Link` header names the next."""
     query = select(JobRow).where(JobRow.project == project, JobRow.parent == "")
+    query = query.where(JobRow.kind == "build")
+    for key, equals, value in (each.partition("=") for each in label or ()):
+        stored = JobRow.labels[key].as_string()
+        query = query.where(stored == value if equals else stored.is_not(None))
+    if name:
+        query = query.where(JobRow.name.icontains(name, autoescape=True))
+    if model:
+        query = query.where(JobRow.model == model)
     if status:
         query = query.where(JobRow.status == status)
     if before:
         query = query.where(JobRow.id < before)
     with service.database.read() as session:
         jobs = session.scalars(query.order_by(JobRow.id.desc()).limit(limit)).all()
-    return [_show(service, job) for job in jobs]
+    if len(jobs) == limit:
+        following = request.url.include_query_params(before=jobs[-1].id).query
+        response.headers["Link"] = f'</v1/jobs?{following}>; rel="next"'
+    return [show(service, job) for job in jobs]
 
 
 @router.get("/{id}")
@@ -154,13 +200,15 @@ async def get_job(
     ] = 0,
 ) -> Job:
     watcher: Watcher = request.app.state.watcher
+    reader: StatusReader = request.app.state.reader
     until = time.monotonic() + min(wait, _MAX_WAIT_SECONDS)
-    with watcher.watching(id[:64] if id.isalnum() else "") as changed:
+    with watcher.watching(plausible(id)) as changed:
         while True:
             changed.clear()
-            job = await to_thread.run_sync(
-                lambda: _show(service_of(request), find_job(request, id))
-            )
+            found = await reader.read(id)
+            if found is None or not caller_of(request).sees(found[0]):
+                raise lifecycle.not_found(id)
+            job = found[1]
             left = until - time.monotonic()
             if job.done or left <= 0 or watcher.closing:
                 return job
@@ -217,7 +265,7 @@ def cancel_job(service: Stores, job: FoundJob) -> Job:
     with service.database.write() as session:
         job = lifecycle.lock(session, job.id)
         lifecycle.cancel(session, job)
-    return _show(service, job)
+    return show(service, job)
 
 
 @router.delete("/{id}", status_code=204)

@@ -1,33 +1,61 @@
-"""The web pages."""
+"""The web pages: shells that need no token, whose scripts ask the API for the rest."""
 
 from __future__ import annotations
 
-from fastapi import APIRouter
-from fastapi.responses import HTMLResponse
-from jinja2 import Environment, PackageLoader, StrictUndefined
+from typing import Any
 
-from tensorkiln.report import Report
+from fastapi import APIRouter, Request, Response
+from fastapi.responses import HTMLResponse
+from fastapi.staticfiles import StaticFiles
+
 from tensorkiln_service.jobs import results
 from tensorkiln_service.routes.context import FoundJob, Stores
+from tensorkiln_service.web.reference import render_reference
+from tensorkiln_service.web.report import render_report
+from tensorkiln_service.web.templating import render
 
 router = APIRouter(default_response_class=HTMLResponse)
-_templates = Environment(
-    loader=PackageLoader("tensorkiln_service"), autoescape=True, undefined=StrictUndefined
-)
-# A report holds names from the model, so nothing in it may run.
-_REPORT_POLICY = {"Content-Security-Policy": "default-src 'none'; style-src 'unsafe-inline'"}
+# Pages hold names from models, so nothing inline may run. The report needs no script at all.
+_INERT = "default-src 'none'; style-src 'self' 'unsafe-inline'; img-src 'self'; base-uri 'none'"
+_PAGE = f"{_INERT}; script-src 'self'; connect-src 'self'; frame-ancestors 'none'"
+_SHELLS = {
+    "/": "build",
+    "/jobs": "jobs",
+    "/jobs/{id}": "job",
+    "/compare": "compare",
+    "/workers": "workers",
+    "/tuning": "tuning",
+}
 
 
-def render_report(report: Report) -> str:
-    return _templates.get_template("report.html").render(report=report)
+class Assets(StaticFiles):
+    def file_response(self, *arguments: Any, **options: Any) -> Response:
+        answer = super().file_response(*arguments, **options)
+        # After an upgrade, a browser must not run an old script on a new page.
+        answer.headers["Cache-Control"] = "no-cache"
+        return answer
 
 
-@router.get("/", include_in_schema=False)
-def upload_page() -> str:
-    return _templates.get_template("upload.html").render()
+def _answer(html: str, policy: str) -> HTMLResponse:
+    return HTMLResponse(html, headers={"Content-Security-Policy": policy})
+
+
+def show_page(request: Request) -> HTMLResponse:
+    page = _SHELLS[request.scope["route"].path]
+    return _answer(render(f"{page}.html", page=page), _PAGE)
+
+
+for _path in _SHELLS:
+    router.add_api_route(_path, show_page, include_in_schema=False)
+
+
+@router.get("/docs", include_in_schema=False)
+def show_reference(request: Request) -> HTMLResponse:
+    return _answer(render_reference(request.app.openapi()), _INERT)
 
 
 @router.get("/v1/jobs/{id}/report.html", tags=["results"])
 def get_report_page(service: Stores, job: FoundJob) -> HTMLResponse:
     """The report as one self-contained page."""
-    return HTMLResponse(render_report(results.report_of(service, job)), headers=_REPORT_POLICY)
+    report = results.report_of(service, job)
+    return _answer(render_report(report, service.blobs, results.downloads(service, job)), _INERT)

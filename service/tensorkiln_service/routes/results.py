@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from fastapi import APIRouter, Response
+from collections.abc import Mapping
+
+from fastapi import APIRouter, Request, Response
 from fastapi.responses import PlainTextResponse, StreamingResponse
 
 from tensorkiln.bundle import companions
@@ -11,20 +13,28 @@ from tensorkiln.problem import KilnError
 from tensorkiln.protocol import LIBRARY, REPORT
 from tensorkiln.report import Report
 from tensorkiln_service.jobs import results
-from tensorkiln_service.routes.context import BINARY, FoundJob, Stores, send_file
-from tensorkiln_service.routes.pages import render_report
+from tensorkiln_service.routes.context import BINARY_ANSWER, FoundJob, Stores
+from tensorkiln_service.routes.downloads import send_download
+from tensorkiln_service.state import Service
+from tensorkiln_service.tables import JobRow
+from tensorkiln_service.web.report import render_report
 
 router = APIRouter(prefix="/v1/jobs/{id}", tags=["results"])
 
 
-@router.get("/artifact", response_class=Response, responses={200: {"content": {BINARY: {}}}})
-def get_artifact(service: Stores, job: FoundJob) -> Response:
-    """The library. Its ETag is its digest."""
+@router.get("/artifact", response_class=Response, responses=BINARY_ANSWER)
+@router.head("/artifact", include_in_schema=False)
+def get_artifact(request: Request, service: Stores, job: FoundJob) -> Response:
+    """The library. Its ETag is its digest; If-None-Match and Range are honoured."""
+    return send_library(service, job, request.headers)
+
+
+def send_library(service: Service, job: JobRow, asked: Mapping[str, str] | None = None) -> Response:
     library = results.downloads(service, job).get(LIBRARY)
     if library is None:
         detail = f"The job {'was ' * (job.status == 'cancelled')}{job.status}, so has no library."
         raise KilnError("no_artifact", detail, f"See /v1/jobs/{job.id}/report.", status=409)
-    return send_file(service, library)
+    return send_download(service, library, asked or {})
 
 
 @router.get("/report")
@@ -45,13 +55,13 @@ def list_files(service: Stores, job: FoundJob) -> list[StoredFile]:
     return [StoredFile(name=file.name, digest=file.digest, size=file.size) for file in files]
 
 
-@router.get("/files/{name}", response_class=Response, responses={200: {"content": {BINARY: {}}}})
-def get_file(service: Stores, job: FoundJob, name: str) -> Response:
+@router.get("/files/{name}", response_class=Response, responses=BINARY_ANSWER)
+def get_file(request: Request, service: Stores, job: FoundJob, name: str) -> Response:
     files = results.downloads(service, job)
     if name not in files:
         fix = f"Its files are: {', '.join(files) or 'none'}."
         raise KilnError("not_found", f"The job has no file {name[:100]!r}.", fix, status=404)
-    return send_file(service, files[name])
+    return send_download(service, files[name], request.headers)
 
 
 @router.get(
@@ -62,7 +72,7 @@ def get_bundle(service: Stores, job: FoundJob) -> Response:
     report = results.report_of(service, job)
     texts = {
         REPORT: report.model_dump_json(indent=2),
-        "report.html": render_report(report),
+        "report.html": render_report(report, service.blobs, results.downloads(service, job)),
         "log.txt": results.log_of(service, job),
     }
     files = results.downloads(service, job)

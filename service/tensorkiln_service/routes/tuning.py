@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import time
 from typing import Annotated
 
@@ -11,6 +10,7 @@ from pydantic import BaseModel
 
 from tensorkiln.job import LABEL_PATTERN
 from tensorkiln.problem import KilnError
+from tensorkiln.protocol import is_storable
 from tensorkiln.records import RECORD_FORMAT, TuningRecord
 from tensorkiln_service.records import SHARED, Selection
 from tensorkiln_service.routes.context import Project, Stores, require_admin
@@ -55,8 +55,7 @@ def list_records(
 def import_records(service: Stores, project: Project, records: list[TuningRecord]) -> Count:
     """Counts those kept: a record replaces a stored one only if it is faster."""
     for index, record in enumerate(records):
-        keys = (record.target, record.toolchain, record.device, record.kernel)
-        if record.format != RECORD_FORMAT or not all(re.fullmatch(LABEL_PATTERN, k) for k in keys):
+        if not is_storable(record):
             detail = f"Record {index} is not a tuning record of format {RECORD_FORMAT}."
             raise KilnError("invalid_request", detail, "Send what GET /v1/tuning answers.")
     return Count(records=service.records.put(project, records))

@@ -7,11 +7,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Protocol
 
-from pydantic import BaseModel
-
 from tensorkiln.limits import Limits
 from tensorkiln.problem import Diagnostic, KilnError
-from tensorkiln.report import ModelInfo, TensorInfo
+from tensorkiln.report import Inspection, ModelInfo, TensorInfo
 from tensorkiln_compiler.frontends.conversion import Inputs, Obstacle, convert, refusal
 from tensorkiln_compiler.frontends.files import find_model
 from tensorkiln_compiler.frontends.graph.value import Value
@@ -50,15 +48,6 @@ class Source(Protocol):
     ) -> list[Reference]:
         """The original's runtimes, the most trusted first. With `traced`, they give the values
         that the last `trace` did."""
-
-
-class Inspection(BaseModel):
-    """What a model file says of itself, and what in it cannot be compiled."""
-
-    model: ModelInfo
-    inputs: list[TensorInfo]
-    outputs: list[TensorInfo]
-    unsupported: list[Diagnostic]
 
 
 def _open(path: Path, info: ModelInfo, folder: Path, limits: Limits) -> Source:

@@ -1,0 +1,29 @@
+"""A request that is sent again under its Idempotency-Key gets the job that it made before."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from sqlalchemy import select
+
+from tensorkiln.problem import KilnError
+from tensorkiln_service.state import Service
+from tensorkiln_service.tables import JobRow
+
+
+@dataclass(frozen=True)
+class Key:
+    name: str
+    fingerprint: str
+
+
+def earlier_job(service: Service, project: str, key: Key | None) -> JobRow | None:
+    if key is None:
+        return None
+    same = select(JobRow).where(JobRow.project == project, JobRow.idempotency_key == key.name)
+    with service.database.read() as session:
+        job = session.scalar(same)
+    if job and job.fingerprint != key.fingerprint:
+        detail = f"This Idempotency-Key made job {job.id}, from another request."
+        raise KilnError("idempotency_key_reused", detail, "Give each request a key of its own.")
+    return job

@@ -1,0 +1,96 @@
+// One job: its stages, curve and log as it runs, and then its report.
+import { call, get, guarded, post } from "./api.js";
+import { $, badge, duration, fill, h, labelChips, moment, notice, secondsBetween } from "./elements.js";
+
+const path = `/v1${location.pathname}`;
+const isActive = ({ status }) => status === "queued" || status === "running";
+const link = (href, text, more = {}) => h("a", { class: "button", href, ...more }, text);
+let began = new Map(), curve = [];
+
+function showHeading(job) {
+  document.title = `${job.name} (${job.status}) · TensorKiln`;
+  $("name").textContent = job.name;
+  fill($("facts"), badge(job.status), ` for ${job.target} · ${moment(job.created)}`,
+    job.cached && " · from the build cache", " ", labelChips(job.labels));
+  fill($("waiting"), job.waiting && notice(job.waiting, "warning"));
+}
+
+function showStages(job, event) {
+  if (event.status === "queued") [began, curve] = [new Map(), []];
+  if (event.stage && !began.has(event.stage)) began.set(event.stage, event.time);
+  const tunes = job.spec.tuning.mode === "tune" && !began.has("schedule");
+  const stages = ["import", "normalize", "optimize", "legalize", tunes ? "tune" : "schedule", "build", "verify", "profile"];
+  const now = stages.indexOf(event.stage);
+  fill($("steps"), stages.map((stage, index) => {
+    const [start, end] = [began.get(stage), began.get(stages[index + 1])];
+    const took = start && end && secondsBetween(start, end);
+    const state = index === now ? { class: "running", "aria-current": "step" } : { class: index < now && "ok" };
+    // Stages reach the service in batches, so a short one's time is not known here.
+    return h("li", state, stage, h("span", {}, index >= now ? "\u00a0" : took >= 1 ? duration(took) : "done"));
+  }));
+  $("progress").value = event.progress;
+  $("message").textContent = event.message || (event.stage ? `Stage: ${event.stage}` : "Waiting for a worker.");
+}
+
+function showCurve(event) {
+  const best = event.stage === "tune" && event.message.match(/([\d.e+-]+) us/);
+  if (best) curve.push([secondsBetween(began.get("tune"), event.time), best[1] / 1e6]);
+  $("chart").hidden = !curve.length;
+  if (!best) return;
+  const [end, last] = curve.at(-1), top = Math.max(...curve.map(([, y]) => y));
+  const height = (y) => 100 - (95 * y) / top;
+  const steps = curve.map(([x, y]) => `H${(100 * x) / (end || 1)}V${height(y)}`);
+  $("chart-line").setAttribute("d", `M0 ${height(curve[0][1])}${steps.join("")}`);
+  $("chart-top").textContent = `${duration(top)} in the tuned kernels`;
+  $("chart-now").textContent = `now ${duration(last)}`;
+  $("chart-end").textContent = `${duration(end)} of tuning`;
+}
+
+async function showLog() {
+  const text = await (await call(`${path}/log`)).text(), log = $("log");
+  const atEnd = log.scrollTop + log.clientHeight >= log.scrollHeight - 4;
+  if (text !== log.textContent) log.textContent = text;
+  if (atEnd) log.scrollTop = log.scrollHeight;
+  $("log-card").hidden = !text;
+}
+
+async function follow(job) {
+  const cancel = guarded(() => post(`${path}/cancel`));
+  fill($("actions"), h("button", { click: cancel }, "Cancel"));
+  $("live").hidden = false;
+  $("log-card").open = true;
+  const events = new EventSource(`${path}/events`);
+  events.onmessage = ({ data }) => {
+    const event = JSON.parse(data);
+    showStages(job, event);
+    showCurve(event);
+  };
+  // Polling carries the log and the job's end, also across a restart of the service.
+  const poll = guarded(async () => {
+    showHeading((job = await get(`${path}?wait=1`)));
+    await showLog();
+  });
+  while (isActive(job)) await Promise.all([poll(), new Promise((resolve) => setTimeout(resolve, 300))]);
+  events.close();
+  $("live").hidden = true;
+  return job;
+}
+
+async function showResult(job) {
+  const [page, files] = await Promise.all([call(`${path}/report.html`), get(`${path}/files`), showLog()]);
+  const report = new DOMParser().parseFromString(await page.text(), "text/html");
+  const file = ({ name }) => link(`${path}/files/${name}`, `Download ${name}`, { class: "button primary" });
+  fill($("actions"),
+    files.filter(({ name }) => /\.(so|safetensors)$/.test(name)).map(file),
+    link(`${path}/bundle`, "Bundle"),
+    link(`${path}/report.html`, "Report", { download: "report.html" }),
+    link(`/?from=${job.id}`, "Build again with changes"));
+  fill($("result"), report.getElementById("report"));
+  $("log-card").open = job.status === "failed";
+}
+
+guarded(async () => {
+  const job = await get(path);
+  showHeading(job);
+  await showResult(isActive(job) ? await follow(job) : job);
+})();

@@ -1,0 +1,1 @@
+"""Renders the HTML report, the API reference and the shells of the web pages."""
