@@ -59,8 +59,6 @@ def _inspect(options: argparse.Namespace) -> None:
 
 
 def _run(options: argparse.Namespace) -> None:
-    import numpy as np
-
     from tensorkiln.loading import load
     from tensorkiln.loading.tensors import read_arrays
 
@@ -74,11 +72,7 @@ def _run(options: argparse.Namespace) -> None:
         first = " ".join(f"{value:g}" for value in array.ravel()[:6].astype(float))
         print(f"{name}: {array.dtype} {list(array.shape)}  {first}{' ...' * (array.size > 6)}")
     if options.output:
-        # np.savez would take an output called "file" for its own argument.
-        with zipfile.ZipFile(options.output, "w") as archive:
-            for name, array in outputs.items():
-                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                    np.save(member, array)
+        _save(outputs, options.output)
     times = []
     for _ in range(options.repeat):
         start = time.perf_counter()
@@ -86,6 +80,20 @@ def _run(options: argparse.Namespace) -> None:
         times.append(1000 * (time.perf_counter() - start))
     if times:
         print(f"{statistics.median(times):.3f} ms a call with copies (median of {len(times)})")
+
+
+def _save(outputs: dict[str, Any], path: Path) -> None:
+    """As np.savez does, which would take an output called "file" for its own argument."""
+    import numpy as np
+
+    try:
+        with zipfile.ZipFile(path, "w") as archive:
+            for name, array in outputs.items():
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    np.save(member, array)
+    except OSError as error:
+        detail = f"{path} cannot be written: {error.strerror}."
+        raise KilnError("invalid_request", detail, "Give another path to -o.") from error
 
 
 def _seeded_inputs(model: Model, dims: list[str]) -> dict[str, Any]:

@@ -25,6 +25,7 @@ _LENGTH = struct.Struct("<Q")
 class CudaCode(BaseModel):
     architectures: list[str] = Field(description="Those with machine code")
     ptx: str | None = Field(None, description="The driver compiles for this and any newer card")
+    shared_bytes: int = Field(0, description="The most dynamic shared memory that a block uses")
     driver_cuda: str = Field(description="The oldest CUDA version whose driver loads the code")
     compiler_cuda: str = Field(description="PTX needs a driver of at least this version")
 

@@ -152,7 +152,8 @@ def test_a_library_for_another_cpu_is_explained_not_run(tmp_path):
     ("arch", "driver", "ptx", "words"),
     [
         ("sm_80", "12.0", None, None),
-        ("sm_89", "12.0", None, None),
+        ("sm_87", "12.0", None, None),
+        ("sm_89", "12.0", None, "uses 120000 bytes of shared memory"),
         ("sm_90", "12.9", "sm_80", None),
         ("sm_90", "12.4", "sm_80", "needs a driver for CUDA 12.9"),
         ("sm_80", "11.8", None, "needs a driver for CUDA 12.0"),
@@ -163,6 +164,7 @@ def test_a_library_for_another_cpu_is_explained_not_run(tmp_path):
 )
 def test_which_gpus_run_a_library(arch, driver, ptx, words):
     code = CudaCode(architectures=["sm_80"], ptx=ptx, driver_cuda="12.0", compiler_cuda="12.9")
+    code.shared_bytes = 120000
     sizes = {"multiprocessors": 1, "memory_bytes": 1}
     gpus = [Gpu(name="Card", arch=arch, driver_cuda=driver, **sizes)] if arch else []
     if words:
@@ -178,6 +180,7 @@ def test_the_run_command(library, tmp_path, capsys):
     np.testing.assert_array_equal(np.load(tmp_path / "out.npz")["z"], 2 * X)
     assert main(["run", str(library), "--dim", "a=7", "--dim", "b=2", "--repeat", "2"]) == 0
     assert "z: float32 [1, 64, 7, 2]" in capsys.readouterr().out
+    assert main(["run", str(library), "-o", str(tmp_path / "absent/out.npz")]) == 2
     assert main(["run", str(library), "--dim", "c=7"]) == 2
     assert "symbols: a, b" in capsys.readouterr().err
 

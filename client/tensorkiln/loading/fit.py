@@ -64,6 +64,14 @@ def check_gpu(code: CudaCode, gpus: list[Gpu], index: int) -> None:
             f"Compile it again with the target {gpu.arch}, or {built_for.replace(' ', '')},"
             f"{gpu.arch} for one library that serves all.",
         )
+    known = nvidia.ARCHITECTURES.get(gpu.arch)
+    if known and code.shared_bytes > 1024 * known.shared_kib:
+        raise KilnError(
+            "gpu_mismatch",
+            f"The library, built for {built_for}, uses {code.shared_bytes} bytes of shared memory "
+            f"in a block, but this GPU ({gpu.name}) has {known.shared_kib} KB.",
+            f"Compile it again with the target {gpu.arch}.",
+        )
     if _numbers(gpu.driver_cuda) < _numbers(oldest_driver):
         raise KilnError(
             "gpu_mismatch",

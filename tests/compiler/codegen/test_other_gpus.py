@@ -29,6 +29,16 @@ types (float[5, 7] x, int64[5, 7] ids, uint8[5, 7] bytes, bool[5, 7] mask)
     masked = Where(mask, scaled, minus_infinity)
     weights = Softmax(masked)
 }"""
+C_FUNCTIONS = """
+functions (float[2, 6] x, float[2, 6] n) => (float[2, 6] a, float[2, 6] b, float[2, 6] c, bool[2, 6] d) {
+    angle = Asinh(x)
+    bent = Sigmoid(angle)
+    a = Tan(bent)
+    b = Pow(x, n)
+    c = Mod<fmod = 1>(n, x)
+    root = Sqrt(x)
+    d = IsNaN(root)
+}"""
 MANY_INPUTS = """
 many (float[2, 3] a, float[2, 3] b, float[2, 3] c, float[2, 3] d, float[2, 3] e, float[2, 3] f,
       float[2, 3] g, float[2, 3] h, float[2, 3] i) => (float[2, 3] total, float[2, 27] joined) {
@@ -49,6 +59,10 @@ def awkward_cases():
     ]
     return {
         "types": Case(parse(NARROW_TYPES, minus_infinity=np.float32("-inf")), inputs),
+        "functions": Case(
+            parse(C_FUNCTIONS),
+            [np.linspace(-0.93, 0.97, 12, dtype="f").reshape(2, 6), np.indices((2, 6), "f")[1]],
+        ),
         "many": Case(parse(MANY_INPUTS), list(random.standard_normal((9, 2, 3), "float32"))),
     }
 
@@ -88,6 +102,12 @@ def test_webgpu_refuses_a_constant_that_it_would_get_wrong(tmp_path):
     )
 
 
+@pytest.mark.parametrize("kind", ["webgpu", "metal"])
+def test_float64_is_refused_by_name_where_there_is_none(tmp_path, kind):
+    model = parse("wide (double[4] x) => (double[4] y) { y = Mul(x, x) }")
+    assert f"float64, which {kind} lacks" in compile_to(tmp_path / "out", model, kind).error.detail
+
+
 def test_load_names_the_runtime_that_is_missing(tmp_path):
     with pytest.raises(KilnError, match="USE_OPENCL=ON") as caught:
         tensorkiln.load(build(tmp_path / "out", case("sum").model, "opencl"))
@@ -96,12 +116,17 @@ def test_load_names_the_runtime_that_is_missing(tmp_path):
 
 @pytest.mark.parametrize(
     ("mcpu", "machine", "name"),
-    [*[("gfx90a", 0x3F, name) for name in WEIGHTS], ("gfx1030", 0x36, "cnn")],
+    [
+        *[("gfx90a", 0x3F, name) for name in WEIGHTS],
+        ("gfx1030", 0x36, "float"),
+        ("gfx1030", 0x36, "double"),
+    ],
 )
 def test_rocm_libraries_hold_code_objects(tmp_path, mcpu, machine, name):
     if f"rocm-{mcpu}" not in hardware().tools:
         program("ROCm's device libraries", "rocm-device-libs")
-    for image in images(build(tmp_path / "out", case(name).model, mcpu)):
+    model = case(name).model if name in WEIGHTS else parse(C_FUNCTIONS.replace("float", name))
+    for image in images(build(tmp_path / "out", model, mcpu)):
         code = elf(image)
         hsa, version_5 = 64, 3
         assert (code["e_machine"], code["e_type"]) == ("EM_AMDGPU", "ET_DYN")

@@ -48,6 +48,7 @@ class CudaCompiler:
             and _has_fatbin(self._major)
         )
         self._hopper_only = False
+        self._shared_bytes = [0]
 
     def compile_generated(self, module: DeviceModule) -> DeviceModule:
         parsed = CudaModule.parse(module)
@@ -59,7 +60,7 @@ class CudaCompiler:
 
     def compile_written(self, kernel: SourceKernel) -> DeviceModule:
         # wgmma and setmaxnreg exist only in Hopper's own, not forward-compatible, instruction set.
-        architectures = ["sm_90a" if arch == "sm_90" else arch for arch in self._architectures]
+        architectures = ["sm_90a"] if self._architectures == ["sm_90"] else self._architectures
         try:
             outputs = {arch: self._compile(kernel.source, arch) for arch in architectures}
             kernel.check_parameters(outputs[architectures[0]].ptx.decode())
@@ -71,6 +72,7 @@ class CudaCompiler:
             ) from error
         if architectures[-1].endswith("a"):
             self._hopper_only = True
+        self._shared_bytes.append(kernel.shared_bytes)
         table = serialization.function_table(kernel.name, kernel.argument_types, kernel.launch_tags)
         return self._pack(table, outputs)
 
@@ -79,6 +81,7 @@ class CudaCompiler:
         return CudaCode(
             architectures=self._architectures,
             ptx=self._architectures[-1] if self._with_ptx and not self._hopper_only else None,
+            shared_bytes=max(self._shared_bytes),
             driver_cuda=f"{self._major}.0",
             compiler_cuda=self._nvrtc.version,
         )

@@ -60,7 +60,7 @@ def compile_kernels(
     context = tvm.transform.PassContext.current()
 
     def compile_unit(unit: tvm.IRModule, path: Path) -> list[DeviceModule]:
-        with _blaming(unit), context, tvm_target:
+        with _blaming(unit, target.kind), context, tvm_target:
             host, devices = _lower(unit, tvm_target)
             codegen_build(host, tvm_target.host).write_to_file(str(path))
             modules = [generate(*device) for device in devices]
@@ -117,13 +117,19 @@ def _lower(
 
 
 @contextmanager
-def _blaming(unit: tvm.IRModule) -> Iterator[None]:
+def _blaming(unit: tvm.IRModule, kind: str) -> Iterator[None]:
     try:
         yield
     except (KilnError, OSError, MemoryError):
         raise
     except Exception as error:
         names = ", ".join(name.name_hint for name in unit.functions)
+        if kind in ("webgpu", "metal") and "float64" in unit.script():
+            raise KilnError(
+                "codegen_failed",
+                f"The kernel {names} computes in float64, which {kind} lacks.",
+                "Export the model in float32.",
+            ) from error
         raise KilnError(
             "codegen_failed",
             f"No code could be generated for the kernel {names}: {str(error).strip()[:1500]}",

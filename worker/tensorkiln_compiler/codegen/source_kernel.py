@@ -44,6 +44,7 @@ class SourceKernel:
     source: str
     argument_types: Sequence[str]
     launch_tags: Sequence[str]
+    shared_bytes: int = 0  # So that loading can refuse a card with less.
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "argument_types", tuple(self.argument_types))
@@ -143,7 +144,7 @@ def _name_uniquely(launch: Launch, types: list[str], tags: list[str]) -> SourceK
     name = f"{launch.name}_{hashlib.sha256(identity.encode()).hexdigest()[:10]}"
     declaration = rf"(\b__global__\b[^{{;]*?)\b{launch.name}(?=\s*\()"
     source = re.sub(declaration, rf"\g<1>{name}", launch.source)
-    return SourceKernel(name, source, types, tags)
+    return SourceKernel(name, source, types, tags, launch.shared_bytes)
 
 
 def _pass(argument: Any, statements: list[tirx.Stmt]) -> tuple[str, Any]:
