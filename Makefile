@@ -3,7 +3,7 @@ EXTRAS ?= torch,old-cuda,dev
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: demo serve test lint format openapi install-check chaos bench-service
+.PHONY: bench-cpu demo serve test lint format openapi install-check chaos bench-service
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/demo.py
@@ -36,6 +36,10 @@ chaos: $(INSTALLED)
 bench-service: $(INSTALLED)
 	$(BIN)/python -m benchmarks.service_latency
 	$(BIN)/python -m benchmarks.service_load
+
+bench-cpu: $(INSTALLED)
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[torch,bench-cpu]"
+	$(BIN)/python -m benchmarks.cpu $(ARGS)
 
 $(INSTALLED): pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv

@@ -9,6 +9,7 @@ from tensorkiln_compiler.passes.fuse_attention import fuse_attention
 from tensorkiln_compiler.passes.lower_precision import lower_precision
 from tensorkiln_compiler.passes.pack_weights import PackWeights
 from tensorkiln_compiler.passes.program import Program
+from tensorkiln_compiler.passes.restate_products import expand_batches, unfold_depth
 from tensorkiln_compiler.passes.select_operators import SelectOperators
 from tensorkiln_compiler.passes.simplify_views import (
     drop_neutral_operands,
@@ -36,7 +37,11 @@ def optimize(program: Program, target: Target, precision: Precision) -> None:
     if precision in _HALF:
         program.rewrite(lower_precision(_HALF[precision]), simplify_views)
     program.rewrite(fuse_attention(lambda *head: has_attention_kernel(target, *head)), *_TIDY)
+    if target.kind == "llvm":
+        program.rewrite(unfold_depth, use_channels_last, *_TIDY)
     program.rewrite(reshape_unit_permutes, simplify_views, sink_reshape)
+    if target.kind == "llvm":
+        program.rewrite(expand_batches, simplify_views)
     is_cuda = target.kind == "cuda"
     selection = SelectOperators(transposed=is_cuda, tf32=is_cuda and precision == "tf32")
     program.rewrite(selection, simplify_views)

@@ -21,3 +21,12 @@ def test_reductions(name, shape, axes):
     model = build(lambda x: getattr(op, name)(x * x, list(axes)), shape)
     assert model.sources == {"generic"}
     assert_close(model(x), np.asarray(getattr(np, name)(x.astype("float64") ** 2, axes)))
+
+
+@pytest.mark.parametrize(
+    ("shape", "axes"), [((131, 1032), (1, 0)), ((40, 131), (1, 0)), ((2, 5, 12, 19), (0, 3, 1, 2))]
+)
+def test_transposes(shape, axes):
+    x = sample(*shape)
+    model = build(lambda x: op.negative(op.permute_dims(x, list(axes))), shape)
+    np.testing.assert_array_equal(model(x), -x.transpose(axes))

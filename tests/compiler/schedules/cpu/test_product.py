@@ -131,3 +131,35 @@ def test_integers_are_exact(target, depth, columns, bound):
     for rows in (0, 1, 4, 29):
         x = rng.choice(np.array([-255, 7, 255], "int16"), (rows, depth))
         np.testing.assert_array_equal(model(x), x.astype("int32") @ weights)
+
+
+@pytest.mark.parametrize(
+    ("left", "right"), [((5, 7), (3, 7, 11)), ((2, 1, 5, 7), (3, 7, 2)), ((2, 3, 5, 7), (1, 7, 9))]
+)
+def test_broadcast_batches(left, right):
+    model, a, b = build(op.matmul, left, right), sample(*left), sample(*right)
+    assert "cpu.product" in model.sources
+    assert_close(model(a, b), a.astype("float64") @ b)
+
+
+def test_convolution_in_three_dimensions():
+    x, weights = sample(2, 4, 7, 5, 6), sample(6, 2, 3, 2, 3)
+    options = {"strides": (2, 1, 2), "padding": (2, 0, 1, 1, 1, 0), "dilation": (2, 1, 1)}
+    model = build(
+        lambda x: op.nn.conv3d(x, constant(weights), groups=2, **options), ("n", *x.shape[1:])
+    )
+    assert "cpu.product" in model.sources
+    padded = np.pad(x, [(0, 0), (0, 0), (2, 1), (0, 0), (0, 0)])
+
+    def tap(z, t):
+        image = padded[:, :, 2 * z + 2 * t]
+        return formulas.conv(image, weights[:, :, t], (1, 2), (0, 1, 1, 0), groups=2)
+
+    assert_close(model(x), np.stack([sum(tap(z, t) for t in range(3)) for z in range(3)], 2))
+
+
+@pytest.mark.parametrize(("left", "right"), [((1, 37), (37, 2063)), ((2, 3, 5), (2, 5, 131))])
+def test_few_rows_times_an_input(left, right):
+    model, a, b = build(op.matmul, left, right), sample(*left), sample(*right)
+    assert model.sources == {"cpu.few_rows"}
+    assert_close(model(a, b), a.astype("float64") @ b)

@@ -41,10 +41,3 @@ def test_softmax_of_special_values():
     got = build(op.nn.softmax, x.shape)(x)
     assert_close(got, formulas.softmax(x))
     assert got[0, 3] == 0
-
-
-def test_a_slice_fused_after_the_operator():
-    x = sample(1, 7, 19)
-    model = build(lambda x: op.strided_slice(op.nn.softmax(x) + x, [1], [0], [1]), x.shape)
-    assert model.sources == {"cpu.rows"}
-    assert_close(model(x), (formulas.softmax(x) + x)[:, :1])

@@ -19,12 +19,14 @@ from tensorkiln_compiler.schedules.cpu.code import (
     Buffer,
     Code,
     Value,
+    least,
     load,
     load_wide,
     parts,
     quotient,
     remainder,
     shape_of,
+    unravel,
 )
 from tensorkiln_compiler.schedules.cpu.epilogue import Elementwise, Epilogue
 from tensorkiln_compiler.schedules.cpu.machine import Machine
@@ -34,6 +36,8 @@ from tensorkiln_compiler.schedules.kernel import Kernel, Settings
 
 # A share of fewer queries would spend too much of its time copying keys and values.
 _LEAST_SHARE = 24
+# Keys are transposed in squares of this side, which every vector unit shuffles cheaply.
+_BLOCK = 4
 
 
 class FusedAttention:
@@ -73,7 +77,7 @@ class _Writer:
         self.key_panels = parts(self.keys, widths[0])
         self.stride = self.key_panels * widths[0]
         self.strip = vectors * machine.lanes
-        self.parallel = machine.is_worth_threads(kernel.flops / 2)
+        self.parallel = machine.is_worth_threads(kernel, kernel.flops / 2)
 
     @property
     def depth(self) -> int:
@@ -101,13 +105,27 @@ class _Writer:
     def _pack_keys(self, b: Value, head: Value) -> Buffer:
         code, width = self.code, self.key_tile.width
         panels = code.workspace(self.stride * self.depth)
-        with code.loop(self.key_panels) as panel, code.loop(width) as column:
+        with code.loop(self.stride // _BLOCK) as group:
+            panel, column = unravel(group * _BLOCK, [self.key_panels, width])
+            target = code.keep(panel * self.depth * width + column)
             # The padding repeats the last key, whose scores nothing reads.
-            key = tirx.min(panel * width + column, self.keys - 1)
-            source = code.keep(self._start(1, b, head, key))
-            with code.loop(self.depth) as d:
-                target = (panel * self.depth + d) * width + column
-                code.store(panels, target, load_wide(self.sources[1], source + d))
+            keys = (least(group * _BLOCK + i, self.keys - 1) for i in range(_BLOCK))
+            starts = [code.keep(self._start(1, b, head, key)) for key in keys]
+
+            def transpose(first: Value, count: int) -> None:
+                block = code.local(_BLOCK * count)
+                for i, start in enumerate(starts):
+                    with code.lanes(count) as d:
+                        value = load_wide(self.sources[1], start + first + d)
+                        code.store(block, i * count + d, value)
+                with code.unrolled(count) as d, code.lanes(_BLOCK) as i:
+                    code.store(panels, target + (first + d) * width + i, load(block, i * count + d))
+
+            whole, rest = divmod(self.depth, _BLOCK)
+            with code.loop(whole) as step:
+                transpose(step * _BLOCK, _BLOCK)
+            if rest:
+                transpose(whole * _BLOCK, rest)
         return panels
 
     def _pack_values(self, b: Value, head: Value) -> Buffer:

@@ -180,13 +180,6 @@ def least(left: Value, right: Value) -> Value:
     return extents.plain(tirx.min(index(left), index(right)))
 
 
-def ravel(element: Sequence[Value], shape: Sequence[Extent]) -> Value:
-    position: Value = 0
-    for part, size in zip(element, shape, strict=True):
-        position = position * size + part
-    return position
-
-
 def unravel(position: Value, shape: Sequence[Extent]) -> list[Value]:
     """The index in a row-major array of this shape that has this flat position."""
     found = []

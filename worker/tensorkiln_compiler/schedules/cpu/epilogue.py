@@ -19,54 +19,45 @@ from tensorkiln_compiler.schedules.cpu.code import (
     Value,
     index,
     load,
-    ravel,
     shape_of,
     unravel,
 )
 from tensorkiln_compiler.schedules.cpu.functions import expand
+from tensorkiln_compiler.schedules.gpu import Unsuitable
 from tensorkiln_compiler.schedules.kernel import Kernel
 
 
-class _NotElementwise(Exception):
-    """A block reads the operator's result elsewhere than at its own element."""
-
-
 class Elementwise:
-    """Evaluates a kernel's blocks at one element, with a stand-in for the buffer `source`."""
+    """Evaluates a kernel's blocks at one element of `source`, whose value is already known."""
 
     def __init__(self, kernel: Kernel, source: Buffer) -> None:
-        self._source, self.source_type = source, str(source.dtype)
+        self._source, self._shape = source, shape_of(source)
         self._writers = {b.body.buffer: b for b in kernel.blocks if is_spatial(b)}
         self._inputs = set(kernel.buffers) - kernel.written
 
     def evaluate(
-        self, wanted: Buffer, element: Sequence[Value], position: Value, stand_in: Value
+        self, wanted: Buffer, element: Sequence[Value], position: Value, value: Value
     ) -> Value:
-        """`position` is the flat position of the index `element` in `wanted`.
-
-        The stand-in is the source's value at that element, or a flat copy of the whole source.
-        """
-        let, shape, here = Bindings(), shape_of(wanted), [index(part) for part in element]
-        known: dict[Buffer, Value] = {}
+        """`position` is the flat position of the index `element`."""
+        if not extents.same_shape(wanted.shape, self._shape):
+            raise Unsuitable("an output has another shape than the operator's result")
+        let, here = Bindings(), [index(part) for part in element]
+        known = {self._source: let(value)}
 
         def read(buffer: Buffer, at: Sequence[Any]) -> Value:
-            is_here = extents.same_shape(buffer.shape, shape) and all(
+            is_here = extents.same_shape(buffer.shape, self._shape) and all(
                 extents.is_one(size) or ours.same_as(theirs)
-                for size, ours, theirs in zip(shape, here, at, strict=True)
+                for size, ours, theirs in zip(self._shape, here, at, strict=True)
             )
             if buffer in self._inputs:
                 return load(buffer, position) if is_here else tirx.BufferLoad(buffer, list(at))
-            if buffer.same_as(self._source) and tirx.is_buffer_var(stand_in):
-                return load(stand_in, ravel(at, shape_of(buffer)))
-            if not is_here:
-                if buffer.same_as(self._source):
-                    raise _NotElementwise
-                return inline(self._writers[buffer], at)
-            if buffer not in known:
-                is_source = buffer.same_as(self._source)
-                value = stand_in if is_source else expand(let, inline(self._writers[buffer], at))
-                known[buffer] = let(value)
-            return known[buffer]
+            if is_here:
+                if buffer not in known:
+                    known[buffer] = let(expand(let, inline(self._writers[buffer], at)))
+                return known[buffer]
+            if buffer.same_as(self._source):
+                raise Unsuitable("an epilogue reads other elements than its own")
+            return inline(self._writers[buffer], at)
 
         def inline(block: s_tir.SBlock, at: Sequence[Any]) -> Value:
             axes = {axis.var: place for axis, place in zip(block.iter_vars, at, strict=True)}
@@ -80,50 +71,21 @@ class Elementwise:
 
 
 class Epilogue:
-    """Stores a kernel's outputs, given its operator's result as rows along the last axis.
-
-    Where TVM has fused more than elementwise work, such as a slice, the result is stored whole
-    and the rest follows in loops of its own.
-    """
+    """Stores a kernel's outputs, given its operator's result as rows along the last axis."""
 
     def __init__(self, code: Code, kernel: Kernel, anchor: Anchor) -> None:
         self.shape = shape_of(anchor.result)
         self._code, self._kernel = code, kernel
         self._blocks = Elementwise(kernel, anchor.result)
         self._outputs = [buffer for buffer in kernel.buffers if buffer in kernel.written]
-        self._whole = None
-        if not all(map(self._is_elementwise, self._outputs)):
-            self._whole = code.workspace(extents.product(self.shape), str(anchor.result.dtype))
 
     def store(self, row: Value, column: Value, value: Value) -> None:
         element = [*unravel(row, self.shape[:-1]), column]
         position = row * self.shape[-1] + column
-        if self._whole is not None:
-            return self._code.store(self._whole, position, value)
         for output in self._outputs:
             result = self._blocks.evaluate(output, element, position, value)
             self._code.store(output, position, result)
 
     def finish(self) -> tirx.PrimFunc:
         """The whole kernel."""
-        code = self._code
-        for output in () if self._whole is None else self._outputs:
-            shape = shape_of(output)
-            length = shape[-1] if shape else 1
-            rows = extents.product(shape[:-1])
-            with code.loop(rows, parallel=True) as row, code.loop(length) as column:
-                element = [*unravel(row, shape[:-1]), column][: len(shape)]
-                position = row * length + column
-                result = self._blocks.evaluate(output, element, position, self._whole)
-                code.store(output, position, result)
-        return code.finish(self._kernel.func)
-
-    def _is_elementwise(self, output: Buffer) -> bool:
-        if not extents.same_shape(output.shape, self.shape):
-            return False
-        element = [tirx.Var("i", "int64") for _ in self.shape]
-        try:
-            self._blocks.evaluate(output, element, 0, tirx.const(0, self._blocks.source_type))
-        except _NotElementwise:
-            return False
-        return True
+        return self._code.finish(self._kernel.func)

@@ -20,10 +20,11 @@ from tensorkiln_compiler.schedules.blocks import (
     top_blocks,
 )
 from tensorkiln_compiler.schedules.cpu.functions import expand_calls
+from tensorkiln_compiler.schedules.cpu.machine import Machine
 from tensorkiln_compiler.schedules.kernel import Kernel, Settings
 
-# With fewer steps than this, waking the thread pool costs more than it saves.
-_PARALLEL_STEPS = 8192
+# A step of a generic loop nest takes about as long as this many operations of a product.
+_STEP_COST = 6
 _LEAST_STRIPS = 4
 
 
@@ -41,11 +42,11 @@ class ParallelVector:
             schedule,
             lambda block: all(is_spatial(schedule.get(b)) for b in schedule.get_consumers(block)),
         )
-        lanes = int(target.limits.get("vector_bits", 128)) // 32
+        machine = Machine.of(target)
         for block in top_blocks(schedule):
-            _reduce_in_lanes(schedule, block, lanes)
+            _reduce_in_lanes(schedule, block, machine.lanes)
         for block in top_blocks(schedule):
-            _schedule_block(schedule, block, kernel, lanes)
+            _schedule_block(schedule, block, kernel, machine)
         return expand_calls(schedule.mod["main"])
 
 
@@ -81,8 +82,10 @@ def _reduce_in_lanes(schedule: s_tir.Schedule, block: Block, lanes: int) -> None
             return
 
 
-def _schedule_block(schedule: s_tir.Schedule, block: Block, kernel: Kernel, lanes: int) -> None:
-    node = schedule.get(block)
+def _schedule_block(
+    schedule: s_tir.Schedule, block: Block, kernel: Kernel, machine: Machine
+) -> None:
+    node, lanes = schedule.get(block), machine.lanes
     spatial, inner = split_loops(schedule, block)
     if not spatial or not isinstance(node.body, tirx.BufferStore):
         return
@@ -95,12 +98,31 @@ def _schedule_block(schedule: s_tir.Schedule, block: Block, kernel: Kernel, lane
         spatial[-1], vector = schedule.split(spatial[-1], [None, width])
         schedule.reorder(*inner, vector)
         schedule.vectorize(vector)
-    outer = spatial if inner else spatial[:-1] or spatial
-    fused = schedule.fuse(*outer)
-    if steps >= _PARALLEL_STEPS:
+    across = None if inner or not width else _transposed_axis(node, machine.lanes)
+    if across is not None:
+        # Squares, so that both tensors are walked a cache line at a time.
+        spatial[across], rows = schedule.split(spatial[across], [None, 2 * lanes])
+        schedule.reorder(*spatial[across + 1 :], rows)
+    # The last axis stays a loop of its own, free of divisions, if the others give enough tasks.
+    tasks = math.prod(kernel.size(schedule.get(loop).extent) for loop in spatial[:-1])
+    fused = schedule.fuse(*(spatial if inner or tasks < machine.cores else spatial[:-1] or spatial))
+    is_divisible = not extents.is_one(schedule.get(fused).extent)
+    if is_divisible and machine.is_worth_threads(kernel, steps * _STEP_COST):
         schedule.parallel(fused)
     if inner and regular and node.init is not None:
         schedule.decompose_reduction(block, inner[0])
+
+
+def _transposed_axis(block: s_tir.SBlock, least: int) -> int | None:
+    """Another axis than the output's last, along which an input lies in memory."""
+    *others, last = block.iter_vars
+    for load in loads(block.body.value):
+        if last.var in extents.symbols(load) and last.var not in extents.symbols(load.indices[-1]):
+            for position, axis in enumerate(others):
+                size = extents.plain(axis.dom.extent)
+                if load.indices[-1].same_as(axis.var) and extents.is_static(size) and size >= least:
+                    return position
+    return None
 
 
 def _depends_on_loops(schedule: s_tir.Schedule, loop: Block, kernel: Kernel) -> bool:

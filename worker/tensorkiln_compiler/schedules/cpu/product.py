@@ -39,6 +39,8 @@ from tensorkiln_compiler.schedules.kernel import Kernel, Settings
 # What stays in a core's own cache, the second level, beside the operand that streams through it.
 _CACHED_BYTES = 160 << 10
 _STREAMED_ROWS = 256
+# Rows that are copied into panels side by side: few enough for the CPU to prefetch each.
+_PACKED_ROWS = 8
 
 
 @dataclass(frozen=True)
@@ -69,15 +71,15 @@ class Product:
         if anchor is None or not isinstance(anchor.operator, Matmul | Conv):
             return []
         machine = machine.for_integers() if isinstance(anchor.operator, IntegerMatmul) else machine
-        sizes = _sizes(anchor, kernel, machine)
+        sizes = product_sizes(anchor, kernel, machine)
         return tilings(machine, sizes.typical(kernel), extents.is_static(sizes.rows))
 
     def apply(self, kernel: Kernel, target: Target, settings: Settings) -> tirx.PrimFunc:
         anchor, machine, code = find_anchor(kernel), Machine.of(target), Code()
         assert anchor is not None
         operator, epilogue = anchor.operator, Epilogue(code, kernel, anchor)
-        sizes, (left, right) = _sizes(anchor, kernel, machine), anchor.operands()
-        parallel = machine.is_worth_threads(kernel.flops / 2)
+        sizes, (left, right) = product_sizes(anchor, kernel, machine), anchor.operands()
+        parallel = machine.is_worth_threads(kernel, kernel.flops / 2)
         if not isinstance(operator, PanelMatmul | PanelConv):
             right = _pack(code, right, sizes, isinstance(operator, Conv), parallel)
         if isinstance(operator, Conv):
@@ -153,7 +155,7 @@ def multiply(
                     finish(batch, first + row, number * tile.width + lane, value)
 
 
-def _sizes(anchor: Anchor, kernel: Kernel, machine: Machine) -> Sizes:
+def product_sizes(anchor: Anchor, kernel: Kernel, machine: Machine) -> Sizes:
     operator, (*outer, columns) = anchor.operator, shape_of(anchor.result)
     left, right = map(shape_of, anchor.operands())
     if isinstance(operator, IntegerMatmul):
@@ -174,11 +176,13 @@ def _pack(code: Code, right: Buffer, sizes: Sizes, grouped: bool, parallel: bool
     """Copies a right operand that is not a constant into panels."""
     panels = code.workspace(sizes.batches * sizes.panels * sizes.depth * sizes.width)
     stride = shape_of(right)[-1]
-    with code.loop(sizes.batches * sizes.panels, parallel=parallel) as task:
-        batch, number = code.unravel(task, [sizes.batches, sizes.panels])
+    bands = parts(sizes.depth, _PACKED_ROWS)
+    with code.loop(sizes.batches * bands * sizes.panels, parallel=parallel) as task:
+        batch, band, number = code.unravel(task, [sizes.batches, bands, sizes.panels])
         start = batch * (sizes.columns if grouped else sizes.depth * stride) + number * sizes.width
-        with code.loop(sizes.depth) as k:
-            target = (task * sizes.depth + k) * sizes.width
+        with code.loop(least(sizes.depth - band * _PACKED_ROWS, _PACKED_ROWS)) as step:
+            k = band * _PACKED_ROWS + step
+            target = ((batch * sizes.panels + number) * sizes.depth + k) * sizes.width
             if not extents.equal(remainder(sizes.columns, sizes.width), 0):
                 with code.lanes(sizes.width) as lane:
                     code.store(panels, target + lane, 0)

@@ -40,7 +40,7 @@ class RowWise:
         epilogue, (source,) = Epilogue(code, kernel, anchor), anchor.operands("first")[:1]
         *outer, length = epilogue.shape
         width = settings["vectors"] * machine.lanes
-        parallel = machine.is_worth_threads(kernel.flops)
+        parallel = machine.is_worth_threads(kernel, kernel.flops)
         with code.loop(extents.product(outer), parallel=parallel) as row:
 
             def element(column: Value) -> Value:

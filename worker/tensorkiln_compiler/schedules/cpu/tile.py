@@ -34,7 +34,7 @@ from tensorkiln_compiler.schedules.cpu.machine import Machine
 LINE_BYTES = 64
 # Two multiply-add units with a latency of four cycles are kept busy by this many sums.
 _SUMS_IN_FLIGHT = 8
-_UNROLL = 4
+_STEPS_PER_PREFETCHED_LINE = 4
 _PAIR_PRODUCTS = {
     4: "llvm.x86.sse2.pmadd.wd",
     8: "llvm.x86.avx2.pmadd.wd",
@@ -70,6 +70,7 @@ class Tile:
     run: int = 1
     """The adjacent values of an operand that one step takes. Positions count such runs."""
     sum_type: ClassVar[str] = "float32"
+    unroll: ClassVar[int] = 4
 
     def multiply(self, code: Code, rows: Rows, first: Value, panel: Panel) -> tuple[Buffer, Value]:
         """The sums for the rows from `first` on, as `[height, width]`, and how many rows exist."""
@@ -90,10 +91,11 @@ class Tile:
 
     def prefetched(self, rows: Rows, weights: Buffer) -> Extent:
         """How far one tile moves `Panel.upcoming` on."""
-        return rows.runs * quotient(rows.depth, _UNROLL) * self._line(weights)
+        return rows.runs * rows.depth * self._prefetch_step(weights)
 
-    def _line(self, buffer: Buffer) -> int:
-        return int(LINE_BYTES // np.dtype(str(buffer.dtype)).itemsize // self.run)
+    def _prefetch_step(self, buffer: Buffer) -> int:
+        line = LINE_BYTES // np.dtype(str(buffer.dtype)).itemsize // self.run
+        return int(line // _STEPS_PER_PREFETCHED_LINE)
 
     def _heights(self, count: Extent) -> list[int]:
         if extents.is_static(count):
@@ -124,17 +126,17 @@ class Tile:
                     target = row * self.width + column
                     self._add(code, sums, target, rows.buffer, left, panel.buffer, source + column)
 
-            whole, rest = quotient(rows.depth, _UNROLL), remainder(rows.depth, _UNROLL)
+            whole, rest = quotient(rows.depth, self.unroll), remainder(rows.depth, self.unroll)
             with code.loop(whole) as group:
                 if panel.upcoming is not None:
-                    lines = run * whole + group
-                    ahead = panel.upcoming + lines * self._line(panel.buffer)
+                    steps = run * rows.depth + group * self.unroll
+                    ahead = panel.upcoming + steps * self._prefetch_step(panel.buffer)
                     code.prefetch(panel.buffer, ahead * self.run)
-                with code.unrolled(_UNROLL) as k:
-                    step(group * _UNROLL + k)
+                with code.unrolled(self.unroll) as k:
+                    step(group * self.unroll + k)
             if not extents.equal(rest, 0):
                 with code.loop(rest) as k:
-                    step(whole * _UNROLL + k)
+                    step(whole * self.unroll + k)
         with code.unrolled(vectors) as vector, code.lanes(self.lanes) as lane:
             code.store(result, vector * self.lanes + lane, load(sums, vector * self.lanes + lane))
 
@@ -152,6 +154,8 @@ class IntegerTile(Tile):
     """Sums products of 16-bit integers exactly. x86 multiplies and adds pairs of them at once."""
 
     sum_type: ClassVar[str] = "int32"
+    # LLVM would regroup the additions of several steps, and run out of registers.
+    unroll: ClassVar[int] = 1
 
     def _add(
         self, code: Code, sums: Buffer, at: Value, left: Buffer, i: Value, right: Buffer, j: Value

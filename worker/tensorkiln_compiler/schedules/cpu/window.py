@@ -55,7 +55,7 @@ class Window:
         image, *weights = anchor.operands()
         taps = _Taps(code, anchor.operator, image, weights[0] if weights else None, pixels, lanes)
         batch, height, width, channels = epilogue.shape
-        parallel = machine.is_worth_threads(kernel.flops)
+        parallel = machine.is_worth_threads(kernel, kernel.flops)
         with code.loop(batch * height, parallel=parallel) as line:
             n, y = code.unravel(line, [batch, height])
             with (

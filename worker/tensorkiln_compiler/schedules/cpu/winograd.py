@@ -76,7 +76,7 @@ class _Writer:
         self.epilogue, self.grid = Epilogue(self.code, kernel, anchor), _grid(anchor)
         self.image, self.weights = anchor.operands("first")[0], anchor.operands("products")[1]
         self.points, _, self.channels, self.width = shape_of(self.weights)
-        self.parallel = machine.is_worth_threads(kernel.flops / 2)
+        self.parallel = machine.is_worth_threads(kernel, kernel.flops / 2)
 
     def write(self, settings: Settings) -> tirx.PrimFunc:
         code, squares = self.code, extents.product(self.grid)
