@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import argparse
 import asyncio
+import gc
 import hashlib
 import os
 import statistics
@@ -119,11 +120,30 @@ async def reads(api: Api) -> None:
         writer.close()
 
 
+def large_fleet(api: Api) -> None:
+    driver, process = Driver(api.client.http, None), psutil.Process(api.process.pid)
+
+    def whole_job(number: int) -> None:
+        lease = driver.claim(driver.submit(f"job {number}".encode()))
+        for beat in (1, 2, 3):
+            driver.beat(lease, beat, steps=[{"stage": "build", "progress": 0.5}], log="a line")
+        driver.succeed(lease, f"library {number}".encode())
+
+    steps = {"a registration": (lambda n: driver.join(f"w{n}"), 1000), "a job": (whole_job, 50)}
+    for label, (step, count) in steps.items():
+        before = sum(process.cpu_times()[:2])
+        for number in range(count):
+            step(number)
+        cpu = 1000 * (sum(process.cpu_times()[:2]) - before) / count
+        print(f"{label} among 1,000 workers: CPU {cpu:.1f} ms")
+
+
 def listing(api: Api, database: Database) -> None:
     with database.read() as session:
         sample = dict(session.execute(select(JobRow.__table__).limit(1)).mappings().one())
         count = session.scalar(select(func.count()).select_from(JobRow)) or 0
     sample |= {"status": "succeeded", "flight": None, "finished": time.time()}
+    gc.disable()  # This process's collections, over the rows below, would be timed too.
     for total in (1_000, 100_000):
         with database.write() as session:
             rows = [
@@ -154,6 +174,7 @@ def main() -> None:
         if not options.no_upload:
             upload(api)
         asyncio.run(reads(api))
+        large_fleet(api)
         listing(api, Database(Settings(data_dir=Path(folder), **settings)))
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -12,6 +12,7 @@ from typing import Any, BinaryIO
 import httpx
 from pydantic import BaseModel, ValidationError
 
+from tensorkiln.errors import UnavailableError, error_from
 from tensorkiln.problem import KilnError, Problem
 
 DEFAULT_URL = "http://127.0.0.1:8000"
@@ -19,10 +20,41 @@ _CHUNK_BYTES = 1 << 20
 _LOCAL_HOSTS = ("127.0.0.1", "localhost", "::1")
 
 
-def error_from(problem: Problem) -> KilnError:
-    error = KilnError(problem.code, problem.detail, problem.fix)
-    error.problem = problem
-    return error
+def or_environment(url: str | None, token: str | None) -> tuple[str, str | None]:
+    url = url or os.environ.get("TENSORKILN_SERVER") or DEFAULT_URL
+    return url, token or os.environ.get("TENSORKILN_TOKEN")
+
+
+def connection(url: str, token: str | None) -> dict[str, Any]:
+    """The options of an httpx client, blocking or not."""
+    try:
+        address = httpx.URL(url if "://" in url else f"http://{url}")
+    except httpx.InvalidURL as error:
+        detail = f"The service's URL {url!r} is malformed: {error}."
+        raise KilnError("invalid_setting", detail, f"Write it like {DEFAULT_URL}.") from None
+    return {
+        "base_url": address,
+        "headers": {"Authorization": f"Bearer {token.strip()}"} if token else {},
+        "timeout": httpx.Timeout(120, connect=10),
+        # A proxy cannot reach this machine's own addresses.
+        "trust_env": address.host not in _LOCAL_HOSTS,
+    }
+
+
+def unreachable(url: str, error: httpx.TransportError) -> KilnError:
+    detail = f"The service at {url} did not answer ({str(error) or type(error).__name__})."
+    fix = "Check the URL, and that `tensorkiln serve` is running there."
+    return UnavailableError("unreachable", detail, fix, status=503)
+
+
+def refusal(url: str, response: httpx.Response) -> KilnError:
+    try:
+        return error_from(Problem.model_validate_json(response.read()))
+    except ValidationError:
+        detail = f"{url} answered {response.status_code} {response.reason_phrase}."
+        fix = "Check that the URL is a TensorKiln service's."
+        error = KilnError("unexpected_answer", detail, fix, status=response.status_code)
+        return error_from(error.problem)
 
 
 def _chunks(file: BinaryIO) -> Iterator[bytes]:
@@ -40,20 +72,12 @@ def digest_of_file(file: BinaryIO) -> str:
 
 class Transport:
     def __init__(self, url: str, token: str | None) -> None:
-        address = httpx.URL(url if "://" in url else f"http://{url}")
-        self.url = str(address).rstrip("/")
-        self.http = httpx.Client(
-            base_url=address,
-            headers={"Authorization": f"Bearer {token}"} if token else {},
-            timeout=httpx.Timeout(120, connect=10),
-            # A proxy cannot reach this machine's own addresses.
-            trust_env=address.host not in _LOCAL_HOSTS,
-        )
+        self.http = httpx.Client(**connection(url, token))
+        self.url = str(self.http.base_url).rstrip("/")
 
     @classmethod
     def from_environment(cls, url: str | None = None, token: str | None = None) -> Transport:
-        url = url or os.environ.get("TENSORKILN_SERVER") or DEFAULT_URL
-        return cls(url, token or os.environ.get("TENSORKILN_TOKEN"))
+        return cls(*or_environment(url, token))
 
     def request(self, method: str, path: str, **options: Any) -> httpx.Response:
         with self.stream(method, path, **options) as response:
@@ -70,25 +94,31 @@ class Transport:
         try:
             with self.http.stream(method, path, **options) as response:
                 if not response.is_success:
-                    raise self._refusal(response)
+                    raise refusal(self.url, response)
                 yield response
         except httpx.TransportError as error:
-            detail = f"The service at {self.url} did not answer ({error or type(error).__name__})."
-            fix = "Check the URL, and that `tensorkiln serve` is running there."
-            raise KilnError("unreachable", detail, fix, status=503) from error
+            raise unreachable(self.url, error) from error
 
     def upload(self, folder: str, file: BinaryIO, digest: str) -> str:
         headers = {"Content-Length": str(file.seek(0, os.SEEK_END))}
         self.request("PUT", f"{folder}/{digest}", content=_chunks(file), headers=headers)
         return digest
 
-    def download(self, path: str, destination: Path, digest: str | None = None) -> None:
+    def download(
+        self,
+        path: str,
+        destination: Path,
+        digest: str | None = None,
+        wanted: Callable[[], bool] = lambda: True,
+    ) -> None:
         """All or nothing, and checked against `digest` or else the one that the service names."""
         draft = destination.with_name(f".{destination.name}.{os.getpid()}.part")
         try:
             with self.stream("GET", path) as response, draft.open("wb") as file:
                 received = hashlib.sha256()
                 for chunk in response.iter_bytes(_CHUNK_BYTES):
+                    if not wanted():
+                        return
                     file.write(chunk)
                     received.update(chunk)
             digest = digest or response.headers.get("etag", "").removeprefix("W/").strip('"')
@@ -99,11 +129,3 @@ class Transport:
             draft.replace(destination)
         finally:
             draft.unlink(missing_ok=True)
-
-    def _refusal(self, response: httpx.Response) -> KilnError:
-        try:
-            return error_from(Problem.model_validate_json(response.read()))
-        except ValidationError:
-            detail = f"{self.url} answered {response.status_code} {response.reason_phrase}."
-            fix = "Check that the URL is a TensorKiln service's."
-            return KilnError("unexpected_answer", detail, fix, status=response.status_code)

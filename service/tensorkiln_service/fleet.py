@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import hashlib
 import json
+import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from functools import cached_property
 from typing import Any
 
 from sqlalchemy import delete, func, select
@@ -27,19 +27,13 @@ def digest_of(document: Any) -> str:
     return hashlib.sha256(json.dumps(document, sort_keys=True).encode()).hexdigest()
 
 
-@dataclass(frozen=True)
 class Member:
-    worker: Worker
-    seen: float
-
-    @cached_property
-    def toolchain(self) -> str:
-        return digest_of(self.worker.toolchain)
-
-    @cached_property
-    def pool(self) -> str:
-        """Workers with the same hardware share their queues."""
-        return digest_of(self.worker.hardware.model_dump())[:16]
+    def __init__(self, document: dict[str, Any], seen: float) -> None:
+        self.document, self.seen = document, seen
+        self.worker = Worker.model_validate(document)
+        self.toolchain = digest_of(self.worker.toolchain)
+        # Workers with the same hardware share their queues.
+        self.pool = digest_of(self.worker.hardware.model_dump())[:16]
 
     def queue(self, lane: Lane) -> str:
         return f"{lane}-{self.pool}"
@@ -64,18 +58,28 @@ class Fleet:
         self._database = database
         self._silence_seconds = settings.lease_seconds
         self._refresh_seconds = settings.tick_seconds
-        self._members: list[Member] = []
+        self._members: dict[str, Member] = {}
+        self._turn = threading.RLock()
         self._read_at = -float("inf")
 
     def register(self, worker: Worker) -> Member:
-        member = Member(worker, time.time())
+        row: dict[str, Any] = {"worker": worker.model_dump(mode="json"), "seen": time.time()}
         with self._database.write() as session:
-            row = {"worker": worker.model_dump(mode="json"), "seen": member.seen}
             new = self._database.upsert(WorkerRow).values(id=worker.id, **row)
             session.execute(new.on_conflict_do_update(index_elements=["id"], set_=row))
-        if all(known.worker != worker for known in self._members):
-            self.refresh()
+        with self._turn:
+            member = self._member(worker.id, row["worker"], row["seen"])
+            # A new dict, because other threads may be going through the old one.
+            self._members = self._members | {worker.id: member}
         return member
+
+    def _member(self, identifier: str, document: dict[str, Any], seen: float) -> Member:
+        """A worker registers every few seconds, and mostly has nothing new to say."""
+        known = self._members.get(identifier)
+        if known is None or known.document != document:
+            return Member(document, seen)
+        known.seen = seen
+        return known
 
     def remove(self, identifier: str) -> None:
         with self._database.write() as session:
@@ -87,17 +91,22 @@ class Fleet:
             session.execute(delete(WorkerRow).where(WorkerRow.seen < time.time() - 3600))
 
     def refresh(self) -> None:
-        live = select(WorkerRow).where(WorkerRow.seen > time.time() - self._silence_seconds)
-        with self._database.read() as session:
-            rows = session.scalars(live.order_by(WorkerRow.id))
-            self._members = [Member(Worker.model_validate(row.worker), row.seen) for row in rows]
+        live = select(WorkerRow.id, WorkerRow.worker, WorkerRow.seen).order_by(WorkerRow.id)
+        live = live.where(WorkerRow.seen > time.time() - self._silence_seconds)
+        with self._turn, self._database.read() as session:
+            self._members = {row.id: self._member(*row) for row in session.execute(live)}
         self._read_at = time.monotonic()
 
     def members(self) -> list[Member]:
         """Those that take jobs."""
-        if time.monotonic() > self._read_at + self._refresh_seconds:
-            self.refresh()
-        return [member for member in self._members if member.worker.state != "draining"]
+        with self._turn:
+            if time.monotonic() > self._read_at + self._refresh_seconds:
+                self.refresh()
+        return [member for member in self._members.values() if member.worker.state != "draining"]
+
+    def hardware(self) -> list[Hardware]:
+        """One of each kind."""
+        return list({member.pool: member.worker.hardware for member in self.members()}.values())
 
     def statuses(self) -> list[WorkerStatus]:
         self.refresh()
@@ -110,7 +119,7 @@ class Fleet:
                 seen=datetime.fromtimestamp(member.seen, UTC),
                 running=running.get(member.worker.id, 0),
             )
-            for member in self._members
+            for member in self._members.values()
         ]
 
     def route(self, job: JobRow) -> Route:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from sqlalchemy.exc import OperationalError
 
-from tensorkiln.hardware import Hardware
 from tensorkiln.problem import KilnError
 from tensorkiln_service.blobs import Blobs
 from tensorkiln_service.database import Database
@@ -27,9 +26,6 @@ class Service:
         # The ids of the workers that this process starts, and of those not yet heard from.
         self.local_workers: set[str] = set()
         self.unheard: set[str] = set()
-
-    def hardware(self) -> list[Hardware]:
-        return [member.worker.hardware for member in self.fleet.members()]
 
 
 def open_service(settings: Settings) -> Service:

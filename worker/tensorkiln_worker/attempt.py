@@ -88,6 +88,9 @@ class Attempt:
         with ExitStack() as cleanup:
             path = self._slot.scratch.folder / self._slot.lane
             folder = cleanup.enter_context(closing(JobFolder(path)))
+            self._fetch(folder)
+            if not self._keep_trying():
+                return self._outcome("released")
             home = cleanup.enter_context(self._slot.scratch.cache(self._lease.project))
             outcome = self._supervise(self._prepare(folder, home))
             if outcome.status in ("succeeded", "failed") or self._pulse.void:
@@ -98,12 +101,15 @@ class Attempt:
                 self._hand_in(outcome, files)
             return outcome
 
-    def _prepare(self, folder: JobFolder, home: Path) -> Order:
-        slot, lease = self._slot, self._lease
+    def _fetch(self, folder: JobFolder) -> None:
+        lease, wanted = self._lease, self._keep_trying
         for name, digest in (("model", lease.model), ("inputs", lease.inputs)):
             if digest:
-                fetch = partial(self._uplink.fetch, lease, name, digest, folder.given / name)
-                persist(fetch, self._keep_trying)
+                fetch = partial(self._uplink.fetch, lease, digest, folder.given / name, wanted)
+                persist(fetch, wanted)
+
+    def _prepare(self, folder: JobFolder, home: Path) -> Order:
+        slot, lease = self._slot, self._lease
         lock = slot.scratch.device_lock(lease.target.kind)
         request = Request(
             model=folder.given / "model",

@@ -52,8 +52,8 @@ class Uplink:
         answer = self._post(f"/v1/leases/{job}", Claim(worker=self._id, lane=lane), 30)
         return Lease.model_validate_json(answer)
 
-    def fetch(self, lease: Lease, name: str, digest: str, path: Path) -> None:
-        self._transport.download(f"{_of(lease)}/files/{name}", path, digest)
+    def fetch(self, lease: Lease, digest: str, path: Path, wanted: Callable[[], bool]) -> None:
+        self._transport.download(f"{_of(lease)}/files/{path.name}", path, digest, wanted)
 
     def heartbeat(self, lease: Lease, beat: Heartbeat) -> bool:
         return Verdict.model_validate_json(self._post(f"{_of(lease)}/heartbeat", beat, 10)).proceed

@@ -46,7 +46,7 @@ def check_spec(service: Service, spec: Spec) -> tuple[Target, bool]:
         detail = f"A tuning budget of {spec.tuning.seconds:g} s is over the limit of {most:g} s."
         fix = "Ask for less (a later job goes on from there), or raise"
         raise KilnError("budget_too_large", detail, f"{fix} TENSORKILN_MAX_TUNING_SECONDS.")
-    fleet = service.hardware()
+    fleet = service.fleet.hardware()
     if fleet:
         return resolve(spec.target, fleet), False
     with suppress(KilnError):

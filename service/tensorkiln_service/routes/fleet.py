@@ -15,7 +15,7 @@ router = APIRouter(prefix="/v1")
 
 @router.get("/targets", tags=["fleet"])
 def list_targets(service: Stores) -> list[TargetEntry]:
-    return catalogue(service.hardware())
+    return catalogue(service.fleet.hardware())
 
 
 @router.get("/workers", tags=["fleet"])
