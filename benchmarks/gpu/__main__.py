@@ -11,18 +11,17 @@ import tempfile
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
-from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 
 from benchmarks.gpu import contenders, workloads
+from benchmarks.gpu.entrant import SPAWN, Entrant
 from benchmarks.gpu.workloads import GOAL_ROWS, TABLE, WORKLOADS, Workload
 from tensorkiln import Client, embedded_service
 
 Results = dict[str, dict[str, dict[str, Any]]]
 """By workload, then by contender."""
 
-SPAWN = get_context("spawn")
 PEERS = {
     "stock": contenders.stock_tvm,
     "torch": contenders.pytorch,
@@ -71,50 +70,6 @@ def main() -> None:
     if options.json:
         options.json.write_text(json.dumps(results))
     _print_table(results)
-
-
-class Entrant:
-    """A contender's process."""
-
-    def __init__(
-        self, row: Workload, name: str, run: Callable[..., Any], root: Path, *arguments: Any
-    ) -> None:
-        self.row, self.name = row, name
-        self._connection, theirs = SPAWN.Pipe()
-        self._message: dict[str, Any] | None = None
-        job = (theirs, run, row, root / row.name, *arguments)
-        SPAWN.Process(target=_contend, args=job, daemon=True).start()
-        theirs.close()
-
-    def await_ready(self) -> None:
-        if self._message is None:
-            self._message = self._receive()
-
-    def result(self) -> dict[str, Any]:
-        assert self._message is not None
-        if "failure" in self._message:
-            return self._message
-        self._connection.send("go")
-        return self._receive()
-
-    def _receive(self) -> dict[str, Any]:
-        try:
-            return dict(self._connection.recv())
-        except EOFError:
-            return {"failure": "its process died"}
-
-
-def _contend(
-    connection: Any, run: Callable[..., Any], row: Workload, folder: Path, *more: Any
-) -> None:
-    def await_turn() -> None:
-        connection.send({})
-        connection.recv()
-
-    try:
-        connection.send(run(row, folder, await_turn, *more))
-    except Exception as error:
-        connection.send({"failure": str(error).strip()[-300:]})
 
 
 def _export(rows: list[Workload], root: Path, formats: list[str]) -> None:
@@ -192,9 +147,7 @@ def _print_table(results: Results) -> None:
         goal = [by_row.get(row.name, float("nan")) for row in GOAL_ROWS]
         if all(ratio > 0 for ratio in goal):
             mean, worst = statistics.geometric_mean(goal), max(goal)
-            print(
-                f"{name}: {mean:.2f} of the peer's time on the six fp16 rows, {worst:.2f} at worst"
-            )
+            print(f"{name}: {mean:.2f} of the peer's time in fp16, {worst:.2f} at worst")
 
 
 def _parse() -> argparse.Namespace:

@@ -54,6 +54,7 @@ class Manifest(BaseModel):
     toolchain: dict[str, str] = Field(default_factory=dict)
     needs: list[str] = Field(default_factory=list, description="At run time, in words")
     cuda: CudaCode | None = None
+    libraries: list[str] = Field(default_factory=list, description="Vendor libraries, by file")
     initial_state: dict[str, StoredArray] = Field(default_factory=dict)
 
     def read_initial_state(self) -> dict[str, Any]:

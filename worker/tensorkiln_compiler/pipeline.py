@@ -29,6 +29,7 @@ from tensorkiln_compiler.assemble import Assembly
 from tensorkiln_compiler.frontends.model import ImportedModel
 from tensorkiln_compiler.passes import sequence
 from tensorkiln_compiler.passes.fuse_kernels import fuse_kernels
+from tensorkiln_compiler.passes.lower_precision import precision_cost
 from tensorkiln_compiler.passes.lower_to_vm import allows_cuda_graph
 from tensorkiln_compiler.passes.program import Program
 from tensorkiln_compiler.passes.separate_weights import separate_weights
@@ -39,6 +40,7 @@ from tensorkiln_compiler.schedules.describe import describe_kernels
 from tensorkiln_compiler.schedules.kernel import Kernel, find_kernels
 from tensorkiln_compiler.targets import to_tvm
 from tensorkiln_compiler.tuning.plan import choose_schedules, note_records_used
+from tensorkiln_compiler.tuning.starting import with_starting_records
 from tensorkiln_compiler.verify import typical_inputs, verify_library
 from tensorkiln_compiler.verify.departure import first_departure
 from tensorkiln_compiler.verify.inputs import given_sample
@@ -195,6 +197,7 @@ def verify(build: Build) -> None:
             "TensorKiln: report it with this job's report.",
             diagnostics=found,
         )
+    report.diagnostics += precision_cost(report.verification, request.spec.precision)
 
 
 def profile(build: Build) -> None:
@@ -240,7 +243,7 @@ _TUNE: Stage = ("tune", schedule, 4.0)
 
 def compile_model(request: Request, listener: Listener | None = None) -> Report:
     """Writes the library into `request.folder`. A failed build has `error` set in its report."""
-    build = Build(request, listener or Listener())
+    build = Build(with_starting_records(request), listener or Listener())
     tunes = request.spec.tuning.mode == "tune"
     stages = [_TUNE if tunes and stage[0] == "schedule" else stage for stage in STAGES]
     stages = [("import", inspect, 1.0)] if request.inspect else stages

@@ -5,6 +5,7 @@ from __future__ import annotations
 import platform
 from typing import Any
 
+from tensorkiln import vendor
 from tensorkiln.hardware import Cpu, Gpu
 from tensorkiln.manifest import CudaCode, Manifest
 from tensorkiln.probe.cpu import probe_cpu
@@ -18,6 +19,8 @@ _REBUILD = "Compile it again for this machine: `tensorkiln targets --detect` pri
 
 def check_hardware(manifest: Manifest, gpu_index: int) -> None:
     check_cpu(manifest, probe_cpu())
+    for file in manifest.libraries:
+        vendor.load(file)
     if manifest.cuda:
         check_gpu(manifest.cuda, [Gpu(**gpu) for gpu in query_gpus()], gpu_index)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 import threading
 from collections.abc import Iterator
@@ -18,13 +19,15 @@ from tensorkiln.hardware import Target
 from tensorkiln.manifest import CudaCode
 from tensorkiln.probe.cpu import usable_cores
 from tensorkiln.problem import KilnError
-from tensorkiln_compiler.codegen import rocm, serialization, source_kernel, webgpu
+from tensorkiln_compiler.codegen import host_source, rocm, serialization, source_kernel, webgpu
 from tensorkiln_compiler.codegen.cuda import CudaCompiler
 from tensorkiln_compiler.codegen.math_functions import lower_math
 from tensorkiln_compiler.codegen.plain_loops import has_plain_loops, plain_pipeline
 from tensorkiln_compiler.codegen.serialization import DeviceModule
 from tensorkiln_compiler.targets import to_tvm
 
+# The host's functions, and each device's.
+Lowered = tuple[tvm.IRModule, list[tuple[tvm.IRModule, tvm.target.Target]]]
 _FALLBACK = "TVM_COMPILE_FORCE_FALLBACK"
 _fallback_lock = threading.Lock()
 _fallback_users: list[object] = []
@@ -61,7 +64,8 @@ def compile_kernels(
 
     def compile_unit(unit: tvm.IRModule, path: Path) -> list[DeviceModule]:
         with _blaming(unit, target.kind), context, tvm_target:
-            host, devices = _lower(unit, tvm_target)
+            lower = _lower_with_short_names if target.kind == "opencl" else _lower
+            host, devices = lower(unit, tvm_target)
             codegen_build(host, tvm_target.host).write_to_file(str(path))
             modules = [generate(*device) for device in devices]
             return [cuda.compile_generated(each) for each in modules] if cuda else modules
@@ -73,6 +77,7 @@ def compile_kernels(
         from_source = pool.map(cuda.compile_written, written) if cuda else []
         generated = pool.map(compile_unit, units, objects)
         modules = [*from_source, *(each for unit in generated for each in unit)]
+    objects += host_source.compile_attached(module, target, folder)
     return Code(objects, modules, cuda.describe() if cuda else None)
 
 
@@ -104,9 +109,7 @@ def _in_fixed_order(name: tvm.ir.GlobalVar, func: tirx.PrimFunc) -> tirx.PrimFun
     return func.with_body(tirx.SeqStmt(stores))
 
 
-def _lower(
-    unit: tvm.IRModule, target: tvm.target.Target
-) -> tuple[tvm.IRModule, list[tuple[tvm.IRModule, tvm.target.Target]]]:
+def _lower(unit: tvm.IRModule, target: tvm.target.Target) -> Lowered:
     pipeline, finish_host, finish_device = tirx.get_tir_pipeline("default")
     if has_plain_loops(unit):
         pipeline = plain_pipeline()
@@ -114,6 +117,19 @@ def _lower(
     if target.kind.name not in ("cuda", "llvm"):
         devices = {on: lower_math(code, target.kind.name) for on, code in devices.items()}
     return finish_host()(host), [(finish_device()(code), on) for on, code in devices.items()]
+
+
+def _lower_with_short_names(unit: tvm.IRModule, target: tvm.target.Target) -> Lowered:
+    """A fused kernel's name lists its operators. PoCL makes a file name of it, and aborts."""
+    (variable, func), *others = unit.functions_items()
+    name = variable.name_hint
+    if others or len(name) <= 100:
+        return _lower(unit, target)
+    short = f"{name[:80]}_{hashlib.sha256(name.encode()).hexdigest()[:10]}"
+    host, devices = _lower(tvm.IRModule({short: func.with_attr("global_symbol", short)}), target)
+    # The program still calls the host function by its full name.
+    symbol = str(host[short].attrs["global_symbol"]).replace(short, name)
+    return tvm.IRModule({name: host[short].with_attr("global_symbol", symbol)}), devices
 
 
 @contextmanager

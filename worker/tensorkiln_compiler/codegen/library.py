@@ -15,7 +15,7 @@ from tensorkiln.hardware import Target
 from tensorkiln.manifest import Manifest, StoredArray
 from tensorkiln.report import Signature
 from tensorkiln_compiler import versions
-from tensorkiln_compiler.codegen import linker, needs, serialization
+from tensorkiln_compiler.codegen import host_source, linker, needs, serialization
 from tensorkiln_compiler.codegen.kernels import compile_kernels
 from tensorkiln_compiler.codegen.mapped_weights import MappedWeights
 from tensorkiln_compiler.request import FILES_FOLDER
@@ -47,12 +47,14 @@ def build_library(
         program = folder / "program"
         link_program = tvm.get_global_func("relax.VMLink")
         link_program(builder, to_tvm(target), None, [], {}).write_to_file(str(program))
+        libraries = host_source.libraries(module)
         manifest = Manifest(
             signature=signature,
             # How the target was spelled must not change the bytes.
             target=target.model_copy(update={"given": target.name, "repairs": []}),
             toolchain=versions.toolchain(),
-            needs=needs.describe(target, code.cuda),
+            needs=needs.describe(target, code.cuda, libraries),
+            libraries=libraries,
             cuda=code.cuda,
             initial_state={
                 name: StoredArray.pack(value)

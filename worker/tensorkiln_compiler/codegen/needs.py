@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from tensorkiln.hardware import Target
 from tensorkiln.manifest import CudaCode
 from tensorkiln.targets import cpus, nvidia
 from tensorkiln.targets.tools import host_of
+from tensorkiln.vendor import LIBRARIES
 from tensorkiln_compiler import versions
 
 _OLDEST_DRIVERS = {"11.0": "450.80.02", "12.0": "525.60.13", "13.0": "580.65.06"}
@@ -20,7 +23,7 @@ _DEVICES = {
 }
 
 
-def describe(target: Target, cuda: CudaCode | None) -> list[str]:
+def describe(target: Target, cuda: CudaCode | None, libraries: Sequence[str] = ()) -> list[str]:
     host = host_of(target)
     features = ", ".join(sorted(cpus.required_features(host)))
     needs = [
@@ -32,7 +35,7 @@ def describe(target: Target, cuda: CudaCode | None) -> list[str]:
         needs += _nvidia(cuda)
     elif target.kind in _DEVICES:
         needs.append(_DEVICES[target.kind].format_map(target.resolved))
-    return needs
+    return needs + [f"{LIBRARIES[file].name} ({file})" for file in libraries]
 
 
 def _runtime(target: Target) -> str:

@@ -12,6 +12,7 @@ from tvm import relax
 from tensorkiln_compiler.passes.correct_fusion_patterns import correct_fusion_patterns
 from tensorkiln_compiler.passes.graph import op_name, operands
 from tensorkiln_compiler.passes.limit_buffers import fuse_within_limit, split_wide_concats
+from tensorkiln_compiler.passes.merge_size_params import merge_size_params
 
 Origins = dict[str, list[str]]
 """The model's nodes, by kernel name."""
@@ -34,7 +35,7 @@ def fuse_kernels(
             correct_fusion_patterns(legal, bindings(function.body))
         grouped = fuse_within_limit(legal, target.kind.name)
         nodes = _trace_origins(legal, grouped, origins)
-        fused = relax.transform.FuseTIR()(grouped)
+        fused = relax.transform.FuseTIR()(merge_size_params(grouped))
         fused = relax.transform.RewriteDataflowReshape()(fused)
         return relax.transform.DeadCodeElimination()(fused), nodes
 

@@ -7,6 +7,7 @@ from tensorkiln.spec import Precision
 from tensorkiln_compiler.passes.fold_scales import fold_scales
 from tensorkiln_compiler.passes.fuse_attention import fuse_attention
 from tensorkiln_compiler.passes.lower_precision import lower_precision
+from tensorkiln_compiler.passes.narrow_biases import narrow_biases
 from tensorkiln_compiler.passes.pack_weights import PackWeights
 from tensorkiln_compiler.passes.program import Program
 from tensorkiln_compiler.passes.restate_products import expand_batches, unfold_depth
@@ -45,5 +46,7 @@ def optimize(program: Program, target: Target, precision: Precision) -> None:
     is_cuda = target.kind == "cuda"
     selection = SelectOperators(transposed=is_cuda, tf32=is_cuda and precision == "tf32")
     program.rewrite(selection, simplify_views)
+    if is_cuda:
+        program.rewrite(narrow_biases)
     if target.kind == "llvm":
         program.rewrite(PackWeights(Machine.of(target)))

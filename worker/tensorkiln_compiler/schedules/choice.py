@@ -16,6 +16,7 @@ from tensorkiln_compiler.schedules.cuda import attention, streaming
 from tensorkiln_compiler.schedules.cuda.gemm import Gemm
 from tensorkiln_compiler.schedules.kernel import Candidate, Kernel, Settings
 from tensorkiln_compiler.schedules.traces import Trace
+from tensorkiln_compiler.schedules.vendor.calls import CublasLt, Cudnn
 
 _log = logging.getLogger(__name__)
 
@@ -32,6 +33,8 @@ _GPU: list[Candidate] = [
 ]
 _CUDA: list[Candidate] = [
     Gemm(),
+    CublasLt(),
+    Cudnn(),
     attention.FlashAttention(),
     streaming.Rows(),
     streaming.Window(),
@@ -47,6 +50,10 @@ class Option:
 
     source: str
     settings: Settings = field(default_factory=dict)
+
+    @property
+    def is_vendor(self) -> bool:
+        return self.source.startswith("vendor.")
 
 
 AS_WRITTEN = Option("as_written")

@@ -36,10 +36,12 @@ class Kernel:
     """The typical size of each of the model's symbols."""
     calls: int = 1
     nodes: Sequence[str] = ()
+    libraries: bool = False
+    """Vendor libraries are among its candidates."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Cached parts of the function would be unpickled as copies, with variables of their own.
-        return Kernel, (self.name, self.func, dict(self.sizes), self.calls)
+        return Kernel, (self.name, self.func, dict(self.sizes), self.calls, (), self.libraries)
 
     def size(self, extent: Extent) -> int:
         """An extent at the typical sizes."""
@@ -70,8 +72,13 @@ class Kernel:
         tvm_ffi.structural_walk(self.func.body, (tirx.BufferStore, stores.append))
         return {store.buffer for store in stores}
 
-    @cached_property
+    @property
     def key(self) -> str:
+        """Names its tuning records. A library's win must not reach a self-contained build."""
+        return f"{self.digest}-libraries" if self.libraries else self.digest
+
+    @cached_property
+    def digest(self) -> str:
         """Equal for kernels that compute the same thing, in whichever model."""
         structure = tvm_ffi.structural_hash(self.func.without_attr("global_symbol"), True)
         # A MetaSchedule trace finds blocks by name, which the structural hash ignores.

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from tensorkiln.problem import Diagnostic
+from tensorkiln import vendor
+from tensorkiln.problem import Diagnostic, KilnError
 from tensorkiln.records import RECORD_FORMAT, TuningRecord
 from tensorkiln.report import Report
-from tensorkiln.targets import can_run, device_name
+from tensorkiln.targets import can_run, device_name, nvidia
 from tensorkiln_compiler.request import Request
-from tensorkiln_compiler.schedules.choice import Choice, Option
+from tensorkiln_compiler.schedules.choice import Choice, Option, spaces
 from tensorkiln_compiler.schedules.kernel import Kernel
 from tensorkiln_compiler.tuning.search import Search
 from tensorkiln_compiler.tuning.tuner import Tuner
@@ -29,6 +30,11 @@ def choose_schedules(
     runs_here = can_run(target, request.hardware)
     device = device_name(target, request.hardware) if runs_here else target.name
     records = {} if tuning.mode == "off" else _best_records(request, device)
+    if request.spec.libraries:
+        _allow_libraries(kernels, request, report)
+    for kernel in kernels:
+        if kernel.key not in records and kernel.digest in records:
+            records[kernel.key] = records[kernel.digest]
     stored = {key: Option(record.source, record.settings) for key, record in records.items()}
     preferred = dict(stored)
     if tuning.mode == "tune" and not runs_here:
@@ -39,12 +45,14 @@ def choose_schedules(
         _warn(report, "tuning_needs_hardware", message, "Start a worker on that hardware.")
     elif tuning.mode == "tune":
         own = {key: record for key, record in records.items() if record.device == device}
-        searches = [
-            Search.start(kernel, target, Choice(kernel, target).option, own.get(kernel.key))
-            for kernel in _tunable(kernels, request)
+        searches = []
+        for kernel in _tunable(kernels, request):
+            record = own.get(kernel.key)
             # What an equal or larger budget has settled is not searched again.
-            if kernel.key not in own or own[kernel.key].budget < tuning.effort
-        ]
+            settled = record is not None and record.budget >= tuning.effort
+            if not (record and settled and record.kernel == kernel.key):
+                default = Choice(kernel, target).option
+                searches.append(Search.start(kernel, target, default, record, settled))
         if searches:
             Tuner(request, searches, report.tuning, save, progress).run()
             _check_outcome(report)
@@ -65,6 +73,7 @@ def choose_schedules(
 def note_records_used(report: Report, records: Sequence[TuningRecord], request: Request) -> None:
     """Puts in the report the records that would build the same library again. Later ones win."""
     chosen = {kernel.key: (kernel.source, kernel.settings) for kernel in report.kernels}
+    chosen = {key.removesuffix("-libraries"): option for key, option in chosen.items()} | chosen
     scope = (request.target.key, tuning_toolchain())
     used = {
         record.kernel: record
@@ -79,6 +88,26 @@ def note_records_used(report: Report, records: Sequence[TuningRecord], request: 
             f"{request.spec.tuning.records_from} do not apply, so this is not the same library."
         )
         _warn(report, "records_not_applied", message, "Use that job's model, spec and toolchain.")
+
+
+def _allow_libraries(kernels: Sequence[Kernel], request: Request, report: Report) -> None:
+    target = request.target
+    if target.kind != "cuda" or nvidia.cuda_major(target.architectures) != 13:
+        message = f"No vendor library is used for {target.name}: the library is self-contained."
+        _warn(report, "libraries_unused", message, 'Leave "libraries" out.')
+        return
+    if can_run(target, request.hardware):
+        try:
+            for file in vendor.LIBRARIES:
+                vendor.load(file)
+        except KilnError:
+            packages = " ".join(library.package for library in vendor.LIBRARIES.values())
+            message = f"This worker lacks {file}, so the library is self-contained."
+            _warn(report, "libraries_unused", message, f"On it, run `pip install {packages}`.")
+            return
+    for kernel in kernels:
+        kernel.libraries = True
+        kernel.libraries = any(space[0].is_vendor for space in spaces(kernel, target))
 
 
 def _best_records(request: Request, device: str) -> dict[str, TuningRecord]:

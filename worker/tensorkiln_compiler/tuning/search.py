@@ -40,17 +40,27 @@ class Search:
 
     @classmethod
     def start(
-        cls, kernel: Kernel, target: Target, default: Option, stored: TuningRecord | None
+        cls,
+        kernel: Kernel,
+        target: Target,
+        default: Option,
+        stored: TuningRecord | None,
+        only_libraries: bool = False,
     ) -> Search:
-        # The preferred candidate's whole space, and the own pick of the next: the later ones are
-        # fallbacks, and can take seconds for one run.
-        first, *others = spaces(kernel, target)
-        options = [*first, *(space[0] for space in others[:1] if others[1:])]
+        """`only_libraries`: the stored record has settled all the other candidates."""
+        # The libraries, the preferred candidate's whole space, and the own pick of the next. The
+        # later ones are fallbacks, and can take seconds for one run.
+        found = list(spaces(kernel, target))
+        options = [option for space in found for option in space if option.is_vendor]
+        first, *others = [space for space in found if not space[0].is_vendor]
+        if not only_libraries:
+            options += [*first, *(space[0] for space in others[:1] if others[1:])]
         if stored:
             options.insert(0, Option(stored.source, stored.settings))
         listed = [o for i, o in enumerate(options) if o != default and o not in options[:i]]
         # MetaSchedule tiles only loops of known length.
-        return cls(kernel, default, stored, deque(listed), default, evolves=not kernel.symbols)
+        evolves = not kernel.symbols and not only_libraries
+        return cls(kernel, default, stored, deque(listed), default, evolves=evolves)
 
     @property
     def is_measured(self) -> bool:
@@ -63,7 +73,7 @@ class Search:
     def priority(self, planned: int) -> float:
         """The kernel's part of the model's time, less as trials are spent on it."""
         # MetaSchedule often beats a generic schedule, and seldom one made for the operator.
-        is_specialized = self.best.source.startswith(("cuda.", "cpu."))
+        is_specialized = self.best.source.startswith(("cuda.", "cpu.", "vendor."))
         promise = 1.0 if self.listed else 0.02 if is_specialized else 0.5
         return self.seconds * self.kernel.calls * promise / (1 + (self.trials + planned) / 16)
 

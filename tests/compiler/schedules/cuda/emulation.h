@@ -128,6 +128,7 @@ inline float element(float, const void* data, int i) { return __uint_as_float(st
 inline void __syncthreads() { emulation::meet(emulation::block().meeting, emulation::block_size); }
 inline void __syncwarp() { emulation::meet(emulation::warp().meeting, 32); }
 inline void sync_cluster() { emulation::meet(emulation::cluster, emulation::block_size * emulation::blocks.size()); }
+inline void meet_cluster() { sync_cluster(); }
 
 template <typename Value>
 Value __shfl_sync(unsigned, Value value, int lane) {

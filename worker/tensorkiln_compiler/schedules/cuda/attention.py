@@ -42,12 +42,10 @@ class FlashAttention(TemplateRule):
         keys = buffers[1].shape[1]
         # Few blocks finish soonest when small; many share their loads best when large.
         tiles = batches * operator.heads * -(-queries // 64)
-        few = tiles < multiprocessors(target)
-        warps = (2, 4, 1) if few and tiles < multiprocessors(target) // 2 else (4, 8, 2)
-        steps = (128, 64, 32) if few and kernel.size(keys) > 64 else (64, 128, 32)
+        warps = (2, 4, 1) if tiles < multiprocessors(target) // 4 else (4, 8, 2)
         return [
             {"warps": count, "keys": step}
-            for step, count in itertools.product(steps, warps)
+            for step, count in itertools.product((64, 128, 32), warps)
             if _shared_bytes(operator.depth, keys, count, step) <= shared_limit(target)
         ]
 

@@ -18,8 +18,8 @@ _TILES: dict[Math, list[tuple[int, int]]] = {
         *((128, columns) for columns in (32, 64, 96, 128, 192, 256)),
     ],
 }
-# Multiply-adds of 16-bit elements that one multiprocessor completes in a cycle.
-_RATES: dict[Math, int] = {"fma": 90, "mma": 900, "wgmma": 1800}
+# Multiply-adds that one multiprocessor completes in a cycle, as the estimate fits them.
+_RATES: dict[Math, int] = {"fma": 128, "mma": 900, "wgmma": 3000}
 _REGISTERS = 65536
 
 
@@ -96,20 +96,24 @@ def tilings(problem: Problem) -> list[Tiling]:
 
 
 def estimate(problem: Problem, tiling: Tiling) -> float:
-    """Cycles, from a model of one multiprocessor."""
+    """Cycles, from a model of one multiprocessor whose constants fit timings on an H100.
+
+    Where two limits overlap, their hypotenuse stands for the larger and some of the smaller.
+    """
     area = tiling.rows * tiling.columns
     k_tiles = math.ceil(problem.k_tiles / tiling.split)
-    blocks = math.ceil(tiling.tiles(problem) * tiling.split / problem.multiprocessors)
-    resident = min(blocks, tiling.resident(problem))
-    rate = _RATES[tiling.math] / (problem.element_bytes / 2 if tiling.math != "fma" else 1)
-    arithmetic = area * 128 / problem.element_bytes / rate
-    traffic = tiling.stage_bytes / (64 if tiling.tma else 40)
-    ahead = tiling.stages - (0 if tiling.tma else 1)
-    busy = k_tiles * max(arithmetic, traffic)
-    waiting = max(k_tiles * 60, 700 * math.ceil(k_tiles / ahead))
-    ending = area * 0.12 + (700 + area * 0.1 if tiling.split > 1 else 0)
-    alone = max(busy + 700, waiting) + ending + 600
-    return max(alone * blocks / resident, blocks * (busy + ending / 2) + 1300)
+    # Clusters of more than two blocks cannot fill every multiprocessor.
+    usable = problem.multiprocessors * (0.9 if tiling.split > 2 else 1)
+    blocks = math.ceil(tiling.tiles(problem) * tiling.split / usable)
+    arithmetic = area * 128 / problem.element_bytes / _RATES[tiling.math]
+    if tiling.math == "fma":
+        arithmetic += 10 * (tiling.rows + tiling.columns)  # reading shared memory
+    busy = k_tiles * math.hypot(arithmetic, tiling.stage_bytes / (55 if tiling.tma else 49))
+    waiting = k_tiles * (70 + 1000 / (tiling.stages - (0 if tiling.tma else 1)))
+    ending = 0.2 * area + (1700 + 0.15 * area if tiling.split > 1 else 0)
+    alone = math.hypot(busy, waiting) + ending + 100
+    waves = math.ceil(blocks / tiling.resident(problem))
+    return math.hypot(alone * waves, (blocks - 1) * (busy + ending))
 
 
 def _enumerate(problem: Problem) -> Iterator[Tiling]:

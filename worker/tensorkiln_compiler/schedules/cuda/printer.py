@@ -79,7 +79,7 @@ class Printer:
         return self.value(extents.substitute(block.body.value, places), conditional)
 
     def index(self, expression: Any, conditional: bool = False) -> str:
-        """An integer expression in the width of its variables, 32 bits unless it loads wider ones."""
+        """An integer expression in 32 bits, unless it loads wider values."""
         if isinstance(expression, int):
             return str(expression)
         return self._print(expression, conditional, narrow=True)

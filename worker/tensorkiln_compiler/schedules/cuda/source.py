@@ -164,6 +164,14 @@ class Source:
             dependent_launch=oldest_architecture(target) >= 90,
         )
 
+    def launch_elementwise(self, target: Target, threads: int, in_place: bool = False) -> Launch:
+        """`in_place`: the anchor's values are in the result, which is the operand `unfinished`."""
+        self.sizes(rows=self.rows)
+        self.constants(THREADS=threads)
+        self.macros(IN_PLACE=int(in_place))
+        work = extents.product([self.rows, self.columns // self.vector])
+        return self.launch("elementwise", target, extents.ceil_div(work, threads), threads)
+
     def _add_epilogue(self, anchor: tirx.Var | None, shape: list[Extent]) -> None:
         axes = [tirx.Var(f"c{axis}", "int64") for axis in range(len(shape))]
         place = [0 if extents.is_one(size) else var for size, var in zip(shape, axes, strict=True)]
@@ -221,6 +229,7 @@ class Source:
             coordinates.append(f"const int c{axis} = UnsignedIndex(row) / {inner}{wrap};")
         dtype = str(self.result.dtype)
         is_half = dtype in HALF_TYPES
+        store = "store_rounded" if is_half else "store_pack"
         self.sizes(columns=shape[-1])
         column = f"const int {last.name} = column;"
         self.members(
@@ -240,7 +249,7 @@ class Source:
             *_indented([f"const int {last.name} = column + lane;", *late.statements], 2),
             f"    results[lane] = {value};",
             "  }",
-            f"  store_{'rounded' if is_half else 'pack'}({self.names[self.result]} + {position}, results);",
+            f"  {store}({self.names[self.result]} + {position}, results);",
             "}",
         )
 

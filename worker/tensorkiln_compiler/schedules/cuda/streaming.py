@@ -32,7 +32,7 @@ class Rows(TemplateRule):
         vector = widest_vector(kernel, length)
         vectors, rows = kernel.size(length) // vector, kernel.size(extents.product(leading))
         many = rows * vectors > _BUSY_THREADS * multiprocessors(target)
-        wanted = vectors / 4 if many else vectors
+        wanted = vectors / (4 if many else 2)
         fitting = [2**power for power in range(11) if vectors * vector <= 32 * 2**power]
         fitting = [lanes for lanes in fitting if lanes < 2 * vectors]
         fitting.sort(key=lambda lanes: (lanes < wanted, abs(lanes - wanted)))
@@ -141,7 +141,9 @@ class Elementwise:
             return []
         shape = result_of(kernel).shape
         widest = widest_vector(kernel, shape[-1] if shape else 1)
-        vectors = dict.fromkeys([widest, max(widest // 4, 1)])
+        vectors = list(dict.fromkeys([widest, max(widest // 4, 1)]))
+        if kernel.size(extents.product(shape)) < 4 * _BUSY_THREADS * multiprocessors(target):
+            vectors.reverse()
         return [{"vector": vector, "threads": n} for n in (128, 256) for vector in vectors]
 
     def apply(self, kernel: Kernel, target: Target, settings: Settings) -> tirx.PrimFunc:
@@ -149,8 +151,4 @@ class Elementwise:
 
     def launch(self, kernel: Kernel, anchor: None, target: Target, settings: Settings) -> Launch:
         source = Source(kernel, anchor, settings["vector"])
-        source.sizes(rows=source.rows)
-        source.constants(THREADS=settings["threads"])
-        work = extents.product([source.rows, source.columns // source.vector])
-        blocks = extents.ceil_div(work, settings["threads"])
-        return source.launch("elementwise", target, blocks, settings["threads"])
+        return source.launch_elementwise(target, settings["threads"])

@@ -1,4 +1,5 @@
 // A kernel that is all epilogue: each thread computes one vector along the result's last axis.
+// IN_PLACE finishes what a vendor library has left in the result.
 
 extern "C" __global__ void __launch_bounds__(THREADS) elementwise(PARAMETERS) {
   const Arguments args{ARGUMENTS};
@@ -8,8 +9,12 @@ extern "C" __global__ void __launch_bounds__(THREADS) elementwise(PARAMETERS) {
   if (id >= UnsignedIndex(args.rows()) * across) return;
   const Index row = id / across;
   const int column = id % across * VECTOR;
-  const float unused[VECTOR] = {};
+  float anchor[VECTOR] = {};
+#if IN_PLACE
+  const auto unfinished = load_pack<VECTOR>(args.unfinished() + row * args.columns() + column);
+  UNROLL for (int i = 0; i < VECTOR; ++i) anchor[i] = widen(unfinished.at[i]);
+#endif
   Epilogue epilogue;
   epilogue.load(args, row, column);
-  epilogue.store(args, row, column, unused);
+  epilogue.store(args, row, column, anchor);
 }

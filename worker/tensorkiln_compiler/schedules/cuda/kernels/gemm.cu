@@ -374,5 +374,5 @@ extern "C" __global__ void __launch_bounds__(THREADS + 32 * TMA, RESIDENT) gemm(
   if (computes && !FETCH_EARLY) writer.start(0);
   if (computes) writer.write(staged);
   // No block may end while another still reads its shared memory.
-  if constexpr (SPLIT > 1) sync_cluster();
+  if constexpr (SPLIT > 1) __syncwarp(), meet_cluster();
 }

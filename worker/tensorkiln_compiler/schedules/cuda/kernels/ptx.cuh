@@ -124,6 +124,11 @@ INLINE void sync_cluster() {
   asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
 }
 
+// The same, without waiting for this thread's stores to land.
+INLINE void meet_cluster() {
+  asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::: "memory");
+}
+
 // The same shared variable in another block of the cluster.
 INLINE const float* in_block(const float* shared, int rank) {
   const float* remote;

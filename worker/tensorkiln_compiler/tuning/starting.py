@@ -1,0 +1,28 @@
+"""The tuning records that come with the compiler, so that a first build is already tuned."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from pydantic import TypeAdapter
+
+from tensorkiln.records import TuningRecord
+from tensorkiln_compiler.request import Request
+
+_FOLDER = Path(__file__).parent / "starting_records"
+
+
+def starting_records(target_key: str) -> list[TuningRecord]:
+    """From the file named after a target's key: cuda-sm_90.json for cuda/sm_90."""
+    files = {path.stem: path for path in _FOLDER.glob("*.json")}
+    path = files.get(target_key.replace("/", "-"))
+    return TypeAdapter(list[TuningRecord]).validate_json(path.read_bytes()) if path else []
+
+
+def with_starting_records(request: Request) -> Request:
+    """The service's own record of a kernel on a device replaces ours."""
+    if request.spec.tuning.mode == "off":
+        return request
+    own = {(record.device, record.kernel) for record in request.records}
+    ours = [r for r in starting_records(request.target.key) if (r.device, r.kernel) not in own]
+    return request.model_copy(update={"records": [*ours, *request.records]})
