@@ -6,11 +6,15 @@ import argparse
 from collections.abc import Callable
 from importlib.metadata import entry_points
 
-from tensorkiln import __version__, cli_compile, cli_library, cli_targets, cli_tuning
+from tensorkiln import __version__, cli_compile, cli_jobs, cli_library, cli_targets, cli_tuning
 from tensorkiln.process import run_command
 
 COMMANDS: dict[str, Callable[[argparse.ArgumentParser], None]] = {
     "compile": cli_compile.configure,
+    "jobs": cli_jobs.jobs,
+    "logs": cli_jobs.logs,
+    "cancel": cli_jobs.cancel,
+    "report": cli_jobs.report,
     "run": cli_library.run,
     "inspect": cli_library.inspect,
     "targets": cli_targets.targets,

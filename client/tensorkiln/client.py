@@ -2,31 +2,36 @@
 
 from __future__ import annotations
 
-import io
 import os
 import time
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
 import httpx
-from pydantic import TypeAdapter
 
-from tensorkiln.job import Job, JobEvent, JobRequest, StoredFile, WorkerStatus
-from tensorkiln.problem import KilnError, validated
-from tensorkiln.report import Report
-from tensorkiln.spec import Spec
-from tensorkiln.transport import Transport, digest_of_file
-
-Source = str | os.PathLike[str] | bytes
+from tensorkiln.calls import Call, EventCursor, Plan, Step, T
+from tensorkiln.errors import UnavailableError
+from tensorkiln.job import Job, JobEvent, StoredFile, WorkerStatus
+from tensorkiln.model_files import Source, open_source
+from tensorkiln.operations import Build, JobFilters, JobOptions, Operations, SpecLike, job_path
+from tensorkiln.protocol import LIBRARY
+from tensorkiln.report import Inspection, Report
+from tensorkiln.transport import Transport
 
 
 class Client:
-    """Its URL and token default to TENSORKILN_SERVER and TENSORKILN_TOKEN. It raises KilnError."""
+    """Its URL and token default to TENSORKILN_SERVER and TENSORKILN_TOKEN. It raises KilnError.
 
-    def __init__(self, url: str | None = None, token: str | None = None) -> None:
+    While the service is away or overloaded, it tries again for up to `patience` seconds.
+    """
+
+    def __init__(
+        self, url: str | None = None, token: str | None = None, *, patience: float = 120
+    ) -> None:
         self._transport = Transport.from_environment(url, token)
+        self._plans = Operations(patience)
         self.url = self._transport.url
 
     @property
@@ -43,91 +48,113 @@ class Client:
     def close(self) -> None:
         self.http.close()
 
+    def compile(
+        self,
+        model: Any,
+        spec: SpecLike,
+        *,
+        output: str | os.PathLike[str] | None = None,
+        timeout: float | None = None,
+        **options: Unpack[JobOptions],
+    ) -> Build:
+        """Submits, waits, and saves the library as `output`. A failed job raises JobError."""
+        return self._run(self._plans.compile(model, spec, output, timeout, options))
+
+    def submit(self, model: Any, spec: SpecLike, **options: Unpack[JobOptions]) -> Job:
+        """`model`: a path, a URL, bytes, an ONNX model, an ExportedProgram, or a module with
+        `example_inputs`. `spec`: a Spec, a dict of its fields, or a target's name."""
+        return self._run(self._plans.submit(model, spec, options))
+
+    def inspect(self, model: Any, **options: Unpack[JobOptions]) -> Inspection:
+        """The model's inputs, outputs and unsupported operators, without a build."""
+        return self._run(self._plans.inspect(model, options))
+
     def upload(self, source: Source) -> str:
         """Stores a file or bytes unless the service has them, and returns their digest."""
-        try:
-            file = io.BytesIO(source) if isinstance(source, bytes) else Path(source).open("rb")  # noqa: SIM115
-        except OSError as error:
-            detail = f"Cannot read {error.filename}: {error.strerror}."
-            raise KilnError("file_unreadable", detail, "Check the path.") from None
-        with file:
-            digest = digest_of_file(file)
-            with suppress(KilnError):
-                self._transport.request("HEAD", f"/v1/blobs/{digest}")
-                return digest
-            return self._transport.upload("/v1/blobs", file, digest)
-
-    def submit(
-        self,
-        model: Source,
-        spec: Spec | dict[str, Any],
-        *,
-        inputs: Source | None = None,
-        name: str | None = None,
-    ) -> Job:
-        spec = validated(Spec, spec, "spec")
-        request = JobRequest(
-            model=self.upload(model),
-            spec=spec,
-            inputs=None if inputs is None else self.upload(inputs),
-            name=name or ("model" if isinstance(model, bytes) else Path(model).name),
-        )
-        return Job.model_validate_json(self._transport.post("/v1/jobs", request).content)
+        return self._run(self._plans.upload(open_source(source)))
 
     def job(self, job: Job | str, *, wait: float = 0) -> Job:
-        return Job.model_validate_json(self._get(_path(job), wait=wait))
+        return self._run(self._plans.job(job, wait))
 
-    def jobs(self, **filters: Any) -> list[Job]:
-        """Newest first. The filters are `status`, `limit` and `before`."""
-        return TypeAdapter(list[Job]).validate_json(self._get("/v1/jobs", **filters))
+    def jobs(self, **filters: Unpack[JobFilters]) -> list[Job]:
+        """One page, newest first. `before` is the last id of the page before."""
+        return self._run(self._plans.jobs(filters))
 
     def wait(self, job: Job | str, timeout: float | None = None) -> Job:
-        """The job once it has ended, in whatever way. Raises TimeoutError after `timeout`."""
-        until = time.monotonic() + (float("inf") if timeout is None else timeout)
-        while not (isinstance(job, Job) and job.done):
-            left = until - time.monotonic()
-            job = self.job(job, wait=min(max(left, 0), 30))
-            if left <= 0 and not job.done:
-                raise TimeoutError(f"Job {job.id} is still {job.status}.")
-        return job
+        """The job once it has ended, in whatever way. Raises WaitTimeoutError after `timeout`."""
+        return self._run(self._plans.wait(job, timeout))
 
     def events(self, job: Job | str) -> Iterator[JobEvent]:
         """Each step from the job's start, as it happens, until the job ends."""
-        with self._transport.stream("GET", f"{_path(job)}/events") as response:
-            for line in response.iter_lines():
-                if line.startswith("data:"):
-                    yield JobEvent.model_validate_json(line.removeprefix("data:"))
+        cursor = EventCursor(job_path(self.job(job), "events"), self._plans.patience)
+        while not cursor.ended:
+            try:
+                with self._open(cursor.call()) as answer:
+                    yield from filter(None, map(cursor.read, answer.iter_lines()))
+                time.sleep(0 if cursor.ended else 0.2)
+            except UnavailableError as error:
+                time.sleep(cursor.outage.pause(error))
 
     def cancel(self, job: Job | str) -> Job:
-        answer = self._transport.request("POST", f"{_path(job)}/cancel")
-        return Job.model_validate_json(answer.content)
+        return self._run(self._plans.cancel(job))
 
     def delete(self, job: Job | str) -> None:
-        self._transport.request("DELETE", _path(job))
+        self._run(self._plans.delete(job))
 
     def report(self, job: Job | str) -> Report:
-        return Report.model_validate_json(self._get(f"{_path(job)}/report"))
+        return self._run(self._plans.report(job))
+
+    def report_html(self, job: Job | str) -> str:
+        return self._run(self._plans.text(job, "report.html"))
 
     def log(self, job: Job | str) -> str:
-        return self._get(f"{_path(job)}/log").decode()
+        return self._run(self._plans.text(job, "log"))
 
     def files(self, job: Job | str) -> list[StoredFile]:
-        return TypeAdapter(list[StoredFile]).validate_json(self._get(f"{_path(job)}/files"))
+        return self._run(self._plans.files(job))
 
     def download(
         self, job: Job | str, path: str | os.PathLike[str], *, file: str | None = None
     ) -> Path:
         """Saves the library, or another of the job's files, checked against its digest."""
-        route = f"files/{file}" if file else "artifact"
-        self._transport.download(f"{_path(job)}/{route}", Path(path))
-        return Path(path)
+        return self._run(self._plans.download(job, path, file or LIBRARY))
+
+    def save(self, job: Job | str, library: str | os.PathLike[str]) -> list[Path]:
+        """Saves the library, and beside it what goes with it, such as separate weights."""
+        return self._run(self._plans.save(job, library))
 
     def workers(self) -> list[WorkerStatus]:
-        return TypeAdapter(list[WorkerStatus]).validate_json(self._get("/v1/workers"))
+        return self._run(self._plans.fetch(list[WorkerStatus], Call("GET", "/v1/workers")))
 
-    def _get(self, path: str, **query: Any) -> bytes:
-        return self._transport.request("GET", path, params=query).content
+    def _run(self, plan: Plan[T]) -> T:
+        with closing(plan):
+            try:
+                step = next(plan)
+                while True:
+                    try:
+                        result = self._take(step)
+                    except Exception as error:
+                        step = plan.throw(error)
+                    else:
+                        step = plan.send(result)
+            except StopIteration as end:
+                value: T = end.value
+                return value
 
+    def _take(self, step: Step) -> object:
+        if not isinstance(step, Call):
+            return step() if callable(step) else time.sleep(step)
+        with self._open(step) as answer:
+            if step.download is None:
+                answer.read()
+            else:
+                step.download.begin(answer)
+                for chunk in answer.iter_bytes():
+                    step.download.write(chunk)
+        return answer
 
-def _path(job: Job | str) -> str:
-    return f"/v1/jobs/{job if isinstance(job, str) else job.id}"
+    @contextmanager
+    def _open(self, call: Call) -> Iterator[httpx.Response]:
+        options = call.options() | {"content": call.chunks() if call.upload else None}
+        with self._transport.stream(options.pop("method"), options.pop("url"), **options) as answer:
+            yield answer

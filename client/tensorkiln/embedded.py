@@ -7,6 +7,7 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib.util import find_spec
 
 from tensorkiln.client import Client
 from tensorkiln.problem import KilnError
@@ -15,6 +16,11 @@ from tensorkiln.problem import KilnError
 @contextmanager
 def embedded_service(**settings: object) -> Iterator[Client]:
     """Takes the service's settings by name, such as `data_dir`. It ends when its caller does."""
+    if find_spec("tensorkiln_service") is None:
+        detail = (
+            "Only TensorKiln's client is installed here, so it cannot run a service of its own."
+        )
+        raise KilnError("server_needed", detail, "Give --server URL, or set TENSORKILN_SERVER.")
     own = {"host": "127.0.0.1", "port": 0, "workers": 1}
     quiet = {"TENSORKILN_LOG_LEVEL": "warning", "TENSORKILN_LOG_FORMAT": "text"}
     given = {f"TENSORKILN_{name.upper()}": str(value) for name, value in (own | settings).items()}

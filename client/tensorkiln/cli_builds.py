@@ -1,0 +1,204 @@
+"""Runs `tensorkiln compile`: submits a job for each target, follows them, and saves the results."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import json
+import os
+import queue
+import re
+import sys
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from tensorkiln.calls import replacing
+from tensorkiln.cli_jobs import save_report
+from tensorkiln.cli_service import EXIT_GATE_FAILED, EXIT_JOB_FAILED, connect, print_json
+from tensorkiln.client import Client
+from tensorkiln.gates import Gates
+from tensorkiln.job import ACTIVE, Job, JobEvent
+from tensorkiln.model_files import is_url, open_source
+from tensorkiln.operations import timed_out
+from tensorkiln.problem import Diagnostic, KilnError
+from tensorkiln.report import Report
+from tensorkiln.sarif import sarif_log
+from tensorkiln.spec import Spec
+from tensorkiln.terminal import Meter, progress_meter, summary, tell
+
+
+@dataclasses.dataclass
+class Outcome:
+    job: Job
+    report: Report
+    missed: list[Diagnostic]
+    files: list[Path]
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "job": self.job.model_dump(mode="json"),
+            "report": self.report.model_dump(mode="json"),
+            "missed_gates": [note.message for note in self.missed],
+            "files": [str(path) for path in self.files],
+        }
+
+    def diagnostics(self) -> list[Diagnostic]:
+        notes, error = self.report.diagnostics + self.missed, self.job.error
+        if error and all(note.severity != "error" for note in notes):
+            told = {"code": error.code, "message": error.detail, "fix": error.fix}
+            notes.append(Diagnostic(severity="error", stage=error.stage or "", **told))
+        return notes
+
+
+def run_builds(options: argparse.Namespace, specs: list[Spec]) -> int:
+    _check_paths(options)
+    jobs: dict[str, Job] = {}
+    with connect(options, workers=1) as client:
+        try:
+            with progress_meter(options.quiet) as meter:
+                for name, spec in zip(_folder_names(specs), specs, strict=True):
+                    jobs[name] = _submit(client, spec, options, name, meter)
+                _follow(client, jobs, options.timeout, meter)
+        except KeyboardInterrupt:
+            if jobs and (not options.server or _wants_to_cancel(jobs)):
+                _cancel(client, jobs)
+            raise
+        except KilnError as error:
+            # A later target was refused, or the service ends with this call.
+            if not options.server or (len(jobs) < len(specs) and error.problem.status < 500):
+                _cancel(client, jobs)
+            raise
+        outcomes = {
+            name: _collect(client, client.wait(job), options, name if len(jobs) > 1 else "")
+            for name, job in jobs.items()
+        }
+    if options.sarif:
+        notes = {name: outcome.diagnostics() for name, outcome in outcomes.items()}
+        with replacing(options.sarif) as file:
+            file.write(json.dumps(sarif_log(options.model.partition("?")[0], notes)).encode())
+    if options.json:
+        print_json({"builds": [outcome.as_json() for outcome in outcomes.values()]})
+    if any(outcome.job.error for outcome in outcomes.values()):
+        return EXIT_JOB_FAILED
+    return EXIT_GATE_FAILED if any(outcome.missed for outcome in outcomes.values()) else 0
+
+
+def _check_paths(options: argparse.Namespace) -> None:
+    """Before the build, which may be long."""
+    sources = [path for path in (options.model, options.inputs) if path and not is_url(path)]
+    for source in sources:
+        if not Path(source).is_fifo():
+            open_source(source).close()
+    taken = {Path(path).resolve() for path in (*sources, options.spec) if path}
+    for path in filter(None, (options.output, options.sarif, *options.report)):
+        is_special = path.exists() and not path.is_file()
+        if is_special or not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
+            fix = "Name a plain file in a folder that exists and is writable."
+            raise KilnError("file_unwritable", f"Cannot write {path}.", fix)
+        if path.resolve() in taken:
+            detail = f"{path} is named twice, and would be overwritten."
+            raise KilnError("file_unwritable", detail, "Give each output a name of its own.")
+        taken.add(path.resolve())
+
+
+def _folder_names(specs: list[Spec]) -> list[str]:
+    names: list[str] = []
+    for number, spec in enumerate(specs, 1):
+        words = [spec.target] if isinstance(spec.target, str) else spec.target.values()
+        name = re.sub(r"\W+", "-", " ".join(map(str, words)).lower()).strip("-")[:60] or "target"
+        names.append(f"{name}-{number}" if name in names else name)
+    return names
+
+
+def _submit(
+    client: Client, spec: Spec, options: argparse.Namespace, name: str, meter: Meter
+) -> Job:
+    def on_upload(sent: int, size: int) -> None:
+        meter("upload", sent / size, f"{size / 1e6:.3g} MB")
+
+    job = client.submit(
+        options.model,
+        spec,
+        inputs=options.inputs,
+        labels=dict(options.label),
+        webhook=options.webhook,
+        on_upload=on_upload,
+    )
+    if options.server and not options.quiet:
+        tell(f"[{name}] {client.url}/jobs/{job.id}")
+    if job.waiting:
+        tell(f"[{name}] Waiting. {job.waiting.detail} {job.waiting.fix}")
+    return job
+
+
+def _follow(client: Client, jobs: dict[str, Job], timeout: float | None, meter: Meter) -> None:
+    news: queue.Queue[tuple[str, JobEvent | Exception]] = queue.Queue()
+
+    def listen(name: str) -> None:
+        try:
+            for event in client.events(jobs[name]):
+                news.put((name, event))
+        except Exception as error:
+            news.put((name, error))
+
+    active = [name for name, job in jobs.items() if not job.done]
+    for name in active:
+        threading.Thread(target=listen, args=[name], daemon=True).start()
+    until = None if timeout is None else time.monotonic() + timeout
+    while active:
+        try:
+            name, event = news.get(timeout=until and max(until - time.monotonic(), 0))
+        except queue.Empty:
+            raise timed_out(client.job(jobs[active[0]])) from None
+        if isinstance(event, Exception):
+            raise event
+        if event.status in ACTIVE:
+            meter(name, event.progress, event.stage or event.status, event.message)
+        else:
+            meter(name, event.progress, event.status)
+            active.remove(name)
+
+
+def _wants_to_cancel(jobs: dict[str, Job]) -> bool:
+    if not sys.stdin.isatty():
+        return True
+    print(f"\nCancel the job{'s' * (len(jobs) > 1)}? [Y/n] ", end="", file=sys.stderr, flush=True)
+    with suppress(KeyboardInterrupt):
+        if sys.stdin.readline().strip().lower().startswith("n"):
+            tell("It goes on. The same command again waits for it and saves the result.")
+            return False
+    return True
+
+
+def _cancel(client: Client, jobs: dict[str, Job]) -> None:
+    for job in jobs.values():
+        with suppress(KilnError):
+            if client.cancel(job).status == "cancelled":
+                tell(f"Cancelled job {job.id}.")
+
+
+def _collect(client: Client, job: Job, options: argparse.Namespace, folder: str) -> Outcome:
+    def placed(path: Path) -> Path:
+        with suppress(OSError):  # Writing the file then says why.
+            (path.parent / folder).mkdir(exist_ok=True)
+        return path.parent / folder / path.name
+
+    report = client.report(job)
+    gates = Gates(**{gate.name: getattr(options, gate.name) for gate in dataclasses.fields(Gates)})
+    missed = [] if job.error else gates.missed(report)
+    files = [placed(path) for path in options.report]
+    for path in files:
+        save_report(client, job, path)
+    if not (job.error or missed):
+        files += client.save(job, placed(options.output))
+    lines = [summary(report), *["Answered from the build cache"] * (job.cached and not job.error)]
+    lines += [f"error [{note.code}]: {note.message} {note.fix}" for note in missed]
+    lines += [f"Wrote {path} ({path.stat().st_size:,} bytes)" for path in files]
+    if job.error or missed:
+        tell("\n".join(lines))
+    elif not (options.json or options.quiet):
+        print("\n".join(lines))
+    return Outcome(job, report, missed, files)
