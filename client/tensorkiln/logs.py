@@ -18,6 +18,10 @@ class _Formatter(logging.Formatter):
         super().__init__()
         self.as_json = as_json
 
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        """Messages quote names from models, which must not forge lines or steer a terminal."""
+        return "".join(c if c.isprintable() else repr(c)[1:-1] for c in record.message)
+
     def format(self, record: logging.LogRecord) -> str:
         time = datetime.fromtimestamp(record.created, UTC)
         fields = {name: getattr(record, name) for name in _FIELDS if hasattr(record, name)}
