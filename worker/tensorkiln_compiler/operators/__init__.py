@@ -9,7 +9,7 @@ from tensorkiln_compiler.operators.attention import Attention, ScoreStep
 from tensorkiln_compiler.operators.base import Operator
 from tensorkiln_compiler.operators.contraction import Conv, Depthwise, Matmul
 from tensorkiln_compiler.operators.layout import PadChannels, SpaceToDepth
-from tensorkiln_compiler.operators.panels import IntegerMatmul, PanelConv, PanelMatmul
+from tensorkiln_compiler.operators.panels import IntegerConv, IntegerMatmul, PanelConv, PanelMatmul
 from tensorkiln_compiler.operators.reduction import Normalize, Pool, Softmax, SpatialMean
 from tensorkiln_compiler.operators.winograd import WinogradConv
 
@@ -17,6 +17,7 @@ __all__ = [
     "Attention",
     "Conv",
     "Depthwise",
+    "IntegerConv",
     "IntegerMatmul",
     "Matmul",
     "Normalize",

@@ -72,3 +72,23 @@ class PanelConv(Conv):
 
         shape = [image.shape[0], *self.output_size(*image.shape[1:3]), self.filters]
         return tensor(shape, element, self.name, self.annotation())
+
+
+@dataclass(frozen=True, kw_only=True)
+class IntegerConv(PanelConv):
+    """As `IntegerMatmul`, of one group. Weights are `[panels, H, W, I / run, width, run]`."""
+
+    name: ClassVar[str] = "integer_conv"
+
+    def compute(self, *inputs: te.Tensor) -> te.Tensor:
+        image, panels = inputs
+        padded, (width, run) = self.padded(image, tirx.const(0, image.dtype)), panels.shape[-2:]
+        (ky, kx), k = self.taps(), reduce_axis(image.shape[-1], "k")
+
+        def element(n: Any, y: Any, x: Any, c: Any) -> tirx.Expr:
+            pixel = padded(n, *self.position(y, x, ky, kx), k)
+            weight = panels[c // width, ky, kx, k // run, c % width, k % run]
+            return te.sum(pixel.astype("int32") * weight.astype("int32"), axis=[ky, kx, k])
+
+        shape = [image.shape[0], *self.output_size(*image.shape[1:3]), self.filters]
+        return tensor(shape, element, self.name, self.annotation())

@@ -10,9 +10,7 @@ import numpy as np
 from tensorkiln_compiler import extents
 from tensorkiln_compiler.operators import (
     Conv,
-    IntegerMatmul,
     Matmul,
-    PadChannels,
     PanelConv,
     PanelMatmul,
     WinogradConv,
@@ -35,28 +33,21 @@ class PackWeights:
 
     def __call__(self, graph: Graph, node: Node) -> Node | None:
         weights = node.inputs[-1].array
-        if weights is None or not weights.size:
-            return None
-        if type(node.operator) not in (Conv, Matmul) and node.op != "matmul":
+        if type(node.operator) not in (Conv, Matmul) or weights is None:
             return None
         if not self.machine.widens_cheaply(str(weights.dtype)):
             weights = weights.astype("float32")
-        if type(node.operator) is Conv:
+        if isinstance(node.operator, Conv):
             return self._winograd(graph, node, weights) or self._conv(graph, node, weights)
-        if weights.ndim < 2 or math.prod(weights.shape[:-2]) > 1:
+        if math.prod(weights.shape[:-2]) > 1:
             return None
-        matrix = weights.reshape(weights.shape[-2:])
-        if type(node.operator) is Matmul:
-            matmul = PanelMatmul(**dataclasses.asdict(node.operator), columns=matrix.shape[1])
-            return _with_weights(graph, node, matmul, _panels(self.machine, matrix))
-        types = [value.dtype for value in (*node.inputs, node)]
-        if node.op == "matmul" and types == ["int16", "int16", "int32"]:
-            return self._integers(graph, node, matrix) if node.inputs[0].rank == node.rank else None
-        return None
+        matmul = PanelMatmul(**dataclasses.asdict(node.operator), columns=weights.shape[-1])
+        panels = cut_panels(self.machine, weights.reshape(weights.shape[-2:]))
+        return _with_weights(graph, node, matmul, panels)
 
     def _conv(self, graph: Graph, node: Node, weights: np.ndarray) -> Node:
         conv = PanelConv(**dataclasses.asdict(node.operator), filters=weights.shape[-1])
-        groups = [_panels(self.machine, group) for group in np.split(weights, conv.groups, -1)]
+        groups = [cut_panels(self.machine, group) for group in np.split(weights, conv.groups, -1)]
         return _with_weights(graph, node, conv, np.stack(groups))
 
     def _winograd(self, graph: Graph, node: Node, weights: np.ndarray) -> Node | None:
@@ -80,28 +71,15 @@ class PackWeights:
         if cost(side) > _WINOGRAD_MARGIN * direct or not np.isfinite(weights).all():
             return None
         winograd = WinogradConv(side, conv.padding, filters)
-        panels = _panels(self.machine, winograd.transform_weights(weights))
+        panels = cut_panels(self.machine, winograd.transform_weights(weights))
         return _with_weights(graph, node, winograd, panels.swapaxes(0, 1))
-
-    def _integers(self, graph: Graph, node: Node, matrix: np.ndarray) -> Node:
-        left, run = node.inputs[0], 2 if self.machine.is_x86 else 1
-        if spare := -len(matrix) % run:
-            matrix = np.pad(matrix, [(0, spare), (0, 0)])
-            shape = [*left.shape[:-1], len(matrix)]
-            left = graph.apply(PadChannels(len(matrix)), [left], shape, left.dtype)
-        if np.array_equal(narrow := matrix.astype("int8"), matrix):
-            matrix = narrow
-        runs = matrix.reshape(-1, run, matrix.shape[1])
-        panels = graph.constant(_panels(self.machine.for_integers(), runs).swapaxes(2, 3))
-        matmul = IntegerMatmul(transposed=False, constant_right=True, columns=matrix.shape[1])
-        return graph.apply(matmul, [left, panels], node.shape, node.dtype)
 
 
 def _with_weights(graph: Graph, node: Node, operator: object, weights: np.ndarray) -> Node:
     return graph.apply(operator, [node.inputs[0], graph.constant(weights)], node.shape, node.dtype)
 
 
-def _panels(machine: Machine, weights: np.ndarray) -> np.ndarray:
+def cut_panels(machine: Machine, weights: np.ndarray) -> np.ndarray:
     """`[..., columns]` as `[panels, ..., width]`."""
     *outer, columns = weights.shape
     width = machine.panel_width(columns)

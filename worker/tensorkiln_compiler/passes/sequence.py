@@ -8,6 +8,7 @@ from tensorkiln_compiler.passes.fold_scales import fold_scales
 from tensorkiln_compiler.passes.fuse_attention import fuse_attention
 from tensorkiln_compiler.passes.lower_precision import lower_precision
 from tensorkiln_compiler.passes.narrow_biases import narrow_biases
+from tensorkiln_compiler.passes.pack_integers import PackIntegers
 from tensorkiln_compiler.passes.pack_weights import PackWeights
 from tensorkiln_compiler.passes.program import Program
 from tensorkiln_compiler.passes.restate_products import expand_batches, unfold_depth
@@ -39,7 +40,8 @@ def optimize(program: Program, target: Target, precision: Precision) -> None:
         program.rewrite(lower_precision(_HALF[precision]), simplify_views)
     program.rewrite(fuse_attention(lambda *head: has_attention_kernel(target, *head)), *_TIDY)
     if target.kind == "llvm":
-        program.rewrite(unfold_depth, use_channels_last, *_TIDY)
+        integers = PackIntegers(Machine.of(target))
+        program.rewrite(integers, unfold_depth, use_channels_last, *_TIDY)
     program.rewrite(reshape_unit_permutes, simplify_views, sink_reshape)
     if target.kind == "llvm":
         program.rewrite(expand_batches, simplify_views)

@@ -35,8 +35,9 @@ _BUILD_SECONDS, _RUN_SECONDS, _PROPOSE_SECONDS = 60, 20, 120
 _MARGIN = 0.98
 # Even the shortest budget leaves time to start the processes and run one trial.
 _FIRST_TRIAL_SECONDS = 60
-# Waiting for other jobs to finish compiling is not charged to the budget, up to this much in all.
-_WAITING_SECONDS = 300.0
+# Waiting for other jobs to finish compiling is not charged to the budget. It may take as long
+# as the budget itself, or this long if that is more.
+_WAITING_SECONDS = 60.0
 
 
 @dataclass(eq=False)
@@ -63,7 +64,7 @@ class Tuner:
         self._budget = request.spec.tuning
         self._device = "cpu" if request.target.kind == "llvm" else request.target.kind
         self._started = time.monotonic()
-        self._waited = 0.0
+        self._waited, self._patience = 0.0, max(_WAITING_SECONDS, self._budget.seconds or 0)
         self._numbers = itertools.count()
         cores = len(os.sched_getaffinity(0))
         # A GPU is timed while others build, and its runner needs a core.
@@ -224,7 +225,7 @@ class Tuner:
     def _quiet(self) -> Iterator[None]:
         """Waits until no job on this machine compiles, if the CPU is what is timed."""
         lock, began = self._request.cpu_lock if self._device == "cpu" else None, time.monotonic()
-        with cpu_lock.alone(lock, _WAITING_SECONDS - self._waited) as is_quiet:
+        with cpu_lock.alone(lock, self._patience - self._waited) as is_quiet:
             self._waited += time.monotonic() - began
             if not is_quiet:
                 raise RemoteError("found the worker busy with other jobs")
@@ -291,7 +292,7 @@ class Tuner:
 
     def _remaining(self) -> float:
         """Seconds left."""
-        if self._waited >= _WAITING_SECONDS:
+        if self._waited >= self._patience:
             return 0
         seconds = self._budget.seconds or 1e6
         if not self._summary.trials:

@@ -24,6 +24,7 @@ from tests.servers import program
 
 MATRIX, FILTERS, TAPS = sample(331, 149) / 16, sample(41, 37, 3, 3), sample(19, 1, 3, 3)
 STEPS = (sample(67, 43) * 40).clip(-127, 127).astype("int16")
+WHOLE = (FILTERS * 20).astype("int16")
 SAME = {"padding": (1, 1, 1, 1)}
 # The source that it must take, the input, the graph, and the same in NumPy.
 KINDS = {
@@ -38,6 +39,14 @@ KINDS = {
         (sample(13, 67) * 60).round(),
         lambda x: op.matmul(x.astype("int16"), constant(STEPS), "int32").astype("float32"),
         lambda x: x @ STEPS,
+    ),
+    "integer_convolution": (
+        "cpu.product",
+        (sample(1, 37, 5, 7) * 60).round(),
+        lambda x: op.nn.conv2d(
+            x.astype("int16"), constant(WHOLE), out_dtype="int32", **SAME
+        ).astype("float32"),
+        lambda x: formulas.conv(x, WHOLE, **SAME),
     ),
     "winograd": (
         "cpu.winograd",

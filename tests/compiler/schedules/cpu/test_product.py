@@ -163,3 +163,29 @@ def test_few_rows_times_an_input(left, right):
     model, a, b = build(op.matmul, left, right), sample(*left), sample(*right)
     assert model.sources == {"cpu.few_rows"}
     assert_close(model(a, b), a.astype("float64") @ b)
+
+
+@pytest.mark.parametrize(
+    ("shape", "filters", "options"),
+    [
+        *CONVOLUTIONS.values(),
+        ((1, 9, 5, 3), (7, 9, 1, 1), {}),
+        ((1, 9, 5, 7), (9, 1, 3, 3), {"groups": 9}),
+    ],
+)
+def test_integer_convolutions_are_exact(shape, filters, options):
+    rng, zero = np.random.default_rng(0), constant(np.array([3], "int32"))
+    x, weights = rng.integers(0, 256, shape, "uint8"), rng.integers(-128, 128, filters, "int32")
+    model = build(
+        lambda x: op.nn.conv2d(x.astype("int32") - zero, constant(weights), **options),
+        shape,
+        dtype="uint8",
+    )
+    assert model.sources & {"cpu.product", "cpu.window"}
+    np.testing.assert_array_equal(model(x), formulas.conv(x - 3.0, weights, **options))
+
+
+def test_integers_too_large_for_16_bits_stay_exact():
+    x, weights = np.array([[70001, -3]], "int32"), np.array([[2, 3], [5, 7]], "int32")
+    model = build(lambda x: op.matmul(x, constant(weights)), x.shape, dtype="int32")
+    np.testing.assert_array_equal(model(x), x @ weights)

@@ -15,7 +15,14 @@ from tvm import tirx
 from tensorkiln.hardware import Target
 from tensorkiln_compiler import extents
 from tensorkiln_compiler.extents import Extent
-from tensorkiln_compiler.operators import Conv, IntegerMatmul, Matmul, PanelConv, PanelMatmul
+from tensorkiln_compiler.operators import (
+    Conv,
+    IntegerConv,
+    IntegerMatmul,
+    Matmul,
+    PanelConv,
+    PanelMatmul,
+)
 from tensorkiln_compiler.passes.graph import HALF_TYPES
 from tensorkiln_compiler.schedules.anchor import Anchor, find_anchor
 from tensorkiln_compiler.schedules.cpu.code import (
@@ -38,9 +45,10 @@ from tensorkiln_compiler.schedules.kernel import Kernel, Settings
 
 # What stays in a core's own cache, the second level, beside the operand that streams through it.
 _CACHED_BYTES = 160 << 10
-_STREAMED_ROWS = 256
+_STREAMED_ROWS, _LEAST_BLOCK = 256, 3
 # Rows that are copied into panels side by side: few enough for the CPU to prefetch each.
 _PACKED_ROWS = 8
+_INTEGER = (IntegerMatmul, IntegerConv)
 
 
 @dataclass(frozen=True)
@@ -70,7 +78,7 @@ class Product:
         anchor, machine = find_anchor(kernel), Machine.of(target)
         if anchor is None or not isinstance(anchor.operator, Matmul | Conv):
             return []
-        machine = machine.for_integers() if isinstance(anchor.operator, IntegerMatmul) else machine
+        machine = machine.for_integers() if isinstance(anchor.operator, _INTEGER) else machine
         sizes = product_sizes(anchor, kernel, machine)
         return tilings(machine, sizes.typical(kernel), extents.is_static(sizes.rows))
 
@@ -82,8 +90,9 @@ class Product:
         parallel = machine.is_worth_threads(kernel, kernel.flops / 2)
         if not isinstance(operator, PanelMatmul | PanelConv):
             right = _pack(code, right, sizes, isinstance(operator, Conv), parallel)
+        run = shape_of(right)[-1] if isinstance(operator, _INTEGER) else 1
         if isinstance(operator, Conv):
-            rows = _pixels(code, operator, left, sizes, parallel)
+            rows = _pixels(code, operator, left, sizes, run, parallel)
         else:
             rows = _matrix_rows(code, left, sizes, parallel)
 
@@ -94,8 +103,7 @@ class Product:
                 epilogue.store(batch * sizes.rows + row, column, value)
 
         tile = Tile(settings["height"], sizes.width, machine.lanes)
-        if isinstance(operator, IntegerMatmul):
-            run = shape_of(right)[-1]
+        if isinstance(operator, _INTEGER):
             tile = IntegerTile(tile.height, tile.width, machine.for_integers().lanes, run)
         multiply(code, tile, sizes, settings, parallel, rows, right, finish)
         return epilogue.finish()
@@ -110,11 +118,19 @@ def tilings(machine: Machine, sizes: Sizes, fixed_rows: bool = True) -> list[Set
         block, prefetch = 1, False
     else:
         block, prefetch = _STREAMED_ROWS // most, True
+        while block > _LEAST_BLOCK and not _is_even(sizes, parts(tiles, block), machine.cores):
+            block -= 1
     best = {"height": heights[0], "block": block, "prefetch": prefetch}
     blocks = [min(tiles, count) for count in (1, 4, 11, 22, 44, 128)]
     others = [{"block": count} for count in dict.fromkeys(blocks) if count != min(tiles, block)]
     others += [{"prefetch": not prefetch}, *({"height": height} for height in heights[1:])]
     return [best, *(best | change for change in others)]
+
+
+def _is_even(sizes: Sizes, blocks: int, cores: int) -> bool:
+    """Whether equal numbers of tasks leave the cores idle for a tenth of the time at most."""
+    tasks = sizes.batches * blocks * sizes.panels
+    return bool(tasks >= 0.9 * parts(tasks, cores) * cores)
 
 
 def multiply(
@@ -158,8 +174,8 @@ def multiply(
 def product_sizes(anchor: Anchor, kernel: Kernel, machine: Machine) -> Sizes:
     operator, (*outer, columns) = anchor.operator, shape_of(anchor.result)
     left, right = map(shape_of, anchor.operands())
-    if isinstance(operator, IntegerMatmul):
-        return Sizes(1, extents.product(outer), right[1], columns, right[2])
+    if isinstance(operator, _INTEGER):
+        return Sizes(1, extents.product(outer), extents.product(right[1:-2]), columns, right[-2])
     packed = isinstance(operator, PanelMatmul | PanelConv)
     if isinstance(operator, Conv):
         batches, columns = operator.groups, quotient(columns, operator.groups)
@@ -203,12 +219,13 @@ def _matrix_rows(code: Code, left: Buffer, sizes: Sizes, parallel: bool) -> Call
 
 
 def _pixels(
-    code: Code, conv: Conv, image: Buffer, sizes: Sizes, parallel: bool
+    code: Code, conv: Conv, image: Buffer, sizes: Sizes, run: int, parallel: bool
 ) -> Callable[[Value], Rows]:
     batch, height, width, channels = shape_of(image)
     output = [batch, *conv.output_size(height, width)]
-    if any(conv.padding) or str(image.dtype) != "float32":
+    if any(conv.padding) or str(image.dtype) in HALF_TYPES:
         image, height, width = _pad(code, image, conv.padding, sizes.width, parallel)
+    channels = quotient(channels, run)
     depth = quotient(sizes.depth, conv.window[0] * conv.window[1])
     # The taps of one row of the window lie side by side, unless something comes between them.
     across = 1 if conv.groups == conv.dilation[1] == 1 else conv.window[1]
@@ -217,8 +234,8 @@ def _pixels(
         n, y, x = unravel(pixel, output)
         return ((n * height + y * conv.strides[0]) * width + x * conv.strides[1]) * channels
 
-    def run_start(run: Value) -> Value:
-        ky, kx = unravel(run, [conv.window[0], across])
+    def run_start(number: Value) -> Value:
+        ky, kx = unravel(number, [conv.window[0], across])
         return (ky * conv.dilation[0] * width + kx * conv.dilation[1]) * channels
 
     return lambda group: Rows(
@@ -234,11 +251,12 @@ def _pixels(
 def _pad(
     code: Code, image: Buffer, padding: Sequence[int], lanes: int, parallel: bool
 ) -> tuple[Buffer, Extent, Extent]:
-    """An fp32 copy of the image with its border of zeros, and that copy's height and width."""
+    """A copy of the image with its border of zeros, and that copy's height and width."""
     batch, height, width, channels = shape_of(image)
     top, left, bottom, right = padding
     rows, columns = height + (top + bottom), width + (left + right)
-    padded = code.workspace(batch * rows * columns * channels)
+    dtype = "float32" if str(image.dtype) in HALF_TYPES else str(image.dtype)
+    padded = code.workspace(batch * rows * columns * channels, dtype)
     with code.loop(batch * rows, parallel=parallel) as line:
         n, y = code.unravel(line, [batch, rows])
         target = line * columns * channels
@@ -247,5 +265,6 @@ def _pad(
         with code.when(tirx.all(y >= top, y < height + top)):
             source = (n * height + y - top) * width * channels
             for x, _ in code.strips(width * channels, lanes):
-                code.store(padded, target + left * channels + x, load_wide(image, source + x))
+                value = load(image, source + x).astype(dtype)
+                code.store(padded, target + left * channels + x, value)
     return padded, rows, columns

@@ -1,0 +1,91 @@
+"""Gives the products of quantized models to the CPU's integer kernels. Every result stays exact."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+
+import numpy as np
+from tvm import relax
+
+from tensorkiln_compiler.operators import IntegerConv, IntegerMatmul, PadChannels
+from tensorkiln_compiler.passes.graph import Graph, Node
+from tensorkiln_compiler.passes.pack_weights import cut_panels
+from tensorkiln_compiler.passes.sink_layouts import TO_NCHW, TO_NHWC
+from tensorkiln_compiler.schedules.cpu.machine import Machine
+
+_INT16_MAX = 2**15 - 1
+_EXACT_IN_FP32 = 2**24
+
+
+@dataclasses.dataclass(frozen=True)
+class PackIntegers:
+    machine: Machine
+
+    def __call__(self, graph: Graph, node: Node) -> Node | None:
+        if node.op not in ("matmul", "nn.conv2d") or node.dtype != "int32":
+            return None
+        source, weights = node.inputs[0], node.inputs[1].array
+        if weights is None or not weights.size or max(map(_magnitude, node.inputs)) > _INT16_MAX:
+            return None
+        if node.op == "nn.conv2d":
+            return self._conv(graph, node, weights)
+        if weights.ndim < 2 or math.prod(weights.shape[:-2]) > 1 or source.rank != node.rank:
+            return None
+        return self._matmul(graph, source, weights.reshape(weights.shape[-2:]))
+
+    def _matmul(self, graph: Graph, rows: Node, matrix: np.ndarray) -> Node:
+        columns = matrix.shape[1]
+        matmul = IntegerMatmul(transposed=False, constant_right=True, columns=columns)
+        operands = self._operands(graph, rows, matrix)
+        return graph.apply(matmul, operands, [*rows.shape[:-1], columns], "int32")
+
+    def _conv(self, graph: Graph, node: Node, weights: np.ndarray) -> Node | None:
+        attrs, (filters, _, *window) = node.attrs, weights.shape
+        if (attrs.data_layout, attrs.kernel_layout, attrs.out_layout) != ("NCHW", "OIHW", "NCHW"):
+            return None
+        geometry = (attrs.strides, attrs.padding, attrs.dilation)
+        strides, padding, dilation = ([int(size) for size in sizes] for sizes in geometry)
+        if attrs.groups > 1:
+            # A group has so few weights that fp32 usually holds its sum.
+            largest = np.abs(weights.astype("int64")).reshape(filters, -1).sum(axis=1).max()
+            if largest * _magnitude(node.inputs[0]) > _EXACT_IN_FP32:
+                return None
+            wide = [graph.cast(item, "float32") for item in node.inputs]
+            sums = graph.call(relax.op.nn.conv2d, *wide, strides, padding, dilation, attrs.groups)
+            return graph.cast(sums, "int32")
+        image, taps = graph.permute(node.inputs[0], TO_NHWC), weights.transpose(2, 3, 1, 0)
+        if [*window, *strides] == [1] * 4 and not any(padding):
+            return graph.permute(self._matmul(graph, image, taps[0, 0]), TO_NCHW)
+        conv = IntegerConv(window, strides, padding, dilation, False, True, filters=filters)
+        shape = [node.shape[axis] for axis in TO_NHWC]
+        sums = graph.apply(conv, self._operands(graph, image, taps), shape, "int32")
+        return graph.permute(sums, TO_NCHW)
+
+    def _operands(self, graph: Graph, source: Node, weights: np.ndarray) -> list[Node]:
+        """The source in int16, and `[..., K, N]` weights as `[panels, ..., K / run, width, run]`."""
+        run, source = 2 if self.machine.is_x86 else 1, graph.cast(source, "int16")
+        *outer, depth, columns = weights.shape
+        if spare := -depth % run:
+            weights = np.pad(weights, [(0, 0)] * len(outer) + [(0, spare), (0, 0)])
+            shape = [*source.shape[:-1], depth + spare]
+            source = graph.apply(PadChannels(depth + spare), [source], shape, "int16")
+        dtype = "int8" if np.array_equal(weights.astype("int8"), weights) else "int16"
+        runs = weights.astype(dtype).reshape(*outer, -1, run, columns)
+        panels = cut_panels(self.machine.for_integers(), runs).swapaxes(-2, -1)
+        return [source, graph.constant(panels)]
+
+
+def _magnitude(node: Node) -> float:
+    """A bound on the absolute values of an integer tensor."""
+    if node.array is not None:
+        return max(-float(node.array.min(initial=0)), float(node.array.max(initial=0)))
+    if not node.has_shape or not node.dtype.startswith(("int", "uint")):
+        return math.inf
+    of_type = float(np.iinfo(node.dtype).max)
+    if node.op == "subtract" and node.dtype.startswith("int"):
+        return min(of_type, sum(map(_magnitude, node.inputs)))
+    if node.op in ("astype", "reshape", "permute_dims") and node.dtype.startswith("int"):
+        return min(of_type, _magnitude(node.inputs[0]))
+    # The least int8 is one further from zero than the greatest.
+    return of_type + (node.dtype == "int8")
