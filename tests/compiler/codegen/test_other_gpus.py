@@ -30,7 +30,8 @@ types (float[5, 7] x, int64[5, 7] ids, uint8[5, 7] bytes, bool[5, 7] mask)
     weights = Softmax(masked)
 }"""
 C_FUNCTIONS = """
-functions (float[2, 6] x, float[2, 6] n) => (float[2, 6] a, float[2, 6] b, float[2, 6] c, bool[2, 6] d) {
+functions (float[2, 6] x, float[2, 6] n)
+   => (float[2, 6] a, float[2, 6] b, float[2, 6] c, bool[2, 6] d) {
     angle = Asinh(x)
     bent = Sigmoid(angle)
     a = Tan(bent)
@@ -39,6 +40,8 @@ functions (float[2, 6] x, float[2, 6] n) => (float[2, 6] a, float[2, 6] b, float
     root = Sqrt(x)
     d = IsNaN(root)
 }"""
+STEPS = " ".join(f"x{i + 1} = {('Sigmoid', 'Tanh')[i % 2]}(x{i})" for i in range(40))
+LONG_CHAIN = f"chain (float[2] x0) => (float[2] x40) {{ {STEPS} }}"
 MANY_INPUTS = """
 many (float[2, 3] a, float[2, 3] b, float[2, 3] c, float[2, 3] d, float[2, 3] e, float[2, 3] f,
       float[2, 3] g, float[2, 3] h, float[2, 3] i) => (float[2, 3] total, float[2, 27] joined) {
@@ -63,6 +66,7 @@ def awkward_cases():
             parse(C_FUNCTIONS),
             [np.linspace(-0.93, 0.97, 12, dtype="f").reshape(2, 6), np.indices((2, 6), "f")[1]],
         ),
+        "long_name": Case(parse(LONG_CHAIN), [np.float32([0.1, 0.2])]),
         "many": Case(parse(MANY_INPUTS), list(random.standard_normal((9, 2, 3), "float32"))),
     }
 
