@@ -155,11 +155,11 @@ def kill_a_tuning_job(rig):
         return sum(record["trials"] for record in rig.client.http.get("/v1/tuning").json())
 
     model = linear(rows=96, inputs=96, outputs=96).model
-    job = rig.client.submit(model, {"target": "native", "tuning": {"seconds": 10}})
+    job = rig.client.submit(model, {"target": "native", "tuning": {"trials": 14}})
     rig.accepted.append(job.id)
     before = until(trials)
     rig.kill_worker()
-    job = rig.client.wait(job, 180)
+    job = rig.client.wait(job, 400)
     assert job.attempts > 1, job
     tuning = rig.client.report(job).tuning
     assert trials() >= before + tuning.trials - tuning.failed, "the count began again"

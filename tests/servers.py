@@ -24,7 +24,7 @@ import redis
 from tensorkiln import Client, KilnError
 
 
-def until(condition, seconds=90):
+def until(condition, seconds=180):
     """The first true answer of `condition`."""
     deadline = time.monotonic() + seconds
     while not (answer := condition()):
