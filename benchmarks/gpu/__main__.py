@@ -169,7 +169,7 @@ def _parse() -> argparse.Namespace:
     add("--formats", type=some_of(["pt2", "onnx"]), default=["pt2", "onnx"])
     add("--peers", type=some_of(PEERS), default=peers)
     add("--modes", type=some_of(MODES), default=["default", "tuned"],
-        help="default: no records; tuned; stored: records only; libraries: tuned with them")  # fmt: skip
+        help="docs/performance.md describes each")  # fmt: skip
     add("--tune", type=float, default=180, help="seconds for each model")
     add("--workers", type=int, default=max(1, (os.cpu_count() or 1) // 2))
     add("--folder", type=Path, help="keeps the exported models between runs")

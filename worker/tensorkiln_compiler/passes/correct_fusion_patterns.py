@@ -10,6 +10,7 @@ import tvm_ffi
 from tvm import relax, s_tir, tirx
 
 from tensorkiln_compiler import extents
+from tensorkiln_compiler.frontends.model import STORED
 from tensorkiln_compiler.operators.base import INJECTIVE, TAKES_EPILOGUE
 from tensorkiln_compiler.passes.graph import op_name, operands
 from tensorkiln_compiler.schedules.blocks import is_spatial
@@ -41,6 +42,8 @@ def _same_shape(left: Any, right: Any) -> bool:
 
 
 def _is_gather(func: tirx.PrimFunc) -> bool:
+    if STORED in func.attrs:
+        return False
     blocks: list[s_tir.SBlock] = []
     tvm_ffi.structural_walk(func.body, (s_tir.SBlock, blocks.append))
     if len(blocks) != 2 or func.attrs.get("tirx.is_scheduled") or not is_spatial(blocks[0]):

@@ -102,9 +102,7 @@ class SingleThread:
         if not isinstance(func.body, s_tir.SBlockRealize):
             return func.with_body(bind(func.body))
         root = func.body.block
-        body = (
-            tirx.stmt_seq(*map(bind, statements(root.body))) if _launches(root) else bind(root.body)
-        )
+        body = tirx.stmt_seq(*map(bind, statements(root.body)))
         return with_root(func, body, root.alloc_buffers)
 
 

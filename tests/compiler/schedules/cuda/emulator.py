@@ -29,20 +29,17 @@ def emulate(kernel, launch, arrays, folder):
 
     shape = [max(1, kernel.size(launch.grid[0])), launch.block[0], launch.shared_bytes]
     shape.append(launch.cluster[0] if launch.cluster else 1)
+    call = f"{launch.name}({', '.join(map(spell, launch.arguments))})"
     header = (Path(__file__).parent / "emulation.h").read_text()
     source = f"""{launch.source.replace(template("ptx.cuh"), header)}
         struct Pointer {{ char* data; template <class T> operator T*() {{ return (T*)data; }} }};
         extern "C" const char* run(char** data) {{
-          return emulation::launch({", ".join(map(str, shape))},
-                                   [=] {{ {launch.name}({", ".join(map(spell, launch.arguments))}); }});
+          return emulation::launch({", ".join(map(str, shape))}, [=] {{ {call}; }});
         }}"""
     library = folder / f"{len(list(folder.iterdir()))}.so"
     checks = ["-fsanitize=alignment", "-fno-sanitize-recover=all", "-fno-strict-aliasing"]
-    subprocess.run(
-        ["g++", "-std=c++17", "-Og", "-w", "-march=native", "-shared", "-fPIC", *checks, "-xc++", "-", "-o", library],
-        input=source.encode(),
-        check=True,
-    )  # fmt: skip
+    compiler = ["g++", "-std=c++17", "-Og", "-w", "-march=native", "-shared", "-fPIC", *checks]
+    subprocess.run([*compiler, "-xc++", "-", "-o", library], input=source.encode(), check=True)
     run = ctypes.CDLL(str(library)).run
     run.restype = ctypes.c_char_p
     fault = run((ctypes.c_void_p * len(arrays))(*(view.ctypes.data for _, view in guarded)))

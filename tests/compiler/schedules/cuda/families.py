@@ -1,8 +1,11 @@
 """A model for each kernel family, with odd sizes, and the settings to try it with."""
 
+from dataclasses import asdict
 from typing import NamedTuple
 
 import numpy as np
+
+from tensorkiln_compiler.schedules.cuda.gemm_space import Tiling
 
 
 class Family(NamedTuple):
@@ -16,7 +19,7 @@ class Family(NamedTuple):
 
 
 def tiling(math, rows, columns, stages, split=1, tma=False):
-    return {"math": math, "rows": rows, "columns": columns, "stages": stages, "split": split, "tma": tma}  # fmt: skip
+    return asdict(Tiling(math, rows, columns, stages, split, tma))
 
 
 _DENSE = """(T[3, 47, 330] x, T[3, 47, 72] r) => (T[3, 47, 72] y) {

@@ -1,0 +1,128 @@
+"""The graph that a GPU gets: which kernels it has, and that it computes the original model."""
+
+import numpy as np
+import pytest
+import tvm
+
+from tensorkiln.targets import resolve
+from tensorkiln_compiler.assemble import Assembly
+from tensorkiln_compiler.schedules.anchor import find_anchor
+from tensorkiln_compiler.schedules.choice import Choice, Option
+from tensorkiln_compiler.verify import verify_library
+from tests.compiler.building import compile_ok, hardware, legalized, save_model
+from tests.compiler.schedules.cuda.families import FAMILIES
+
+
+def checked_kernels(folder, text, weights, dtype="float32", **spec):
+    """The operator of each launch, after the H100's graph has matched ONNX Runtime on the CPU."""
+    build = legalized(save_model(folder, text, dtype, **weights), "h100", **spec)
+    cpu = resolve("native", [hardware()])
+    choices = [Choice(kernel, cpu, [Option("serial")]) for kernel in build.kernels]
+    Assembly(build.module, build.model.signature, cpu, build.library, None).build(choices)
+    result = verify_library(build.library, tvm.cpu(), build.model, build.request)
+    assert result.status == "passed", result.reason
+    anchors = [find_anchor(kernel) for kernel in build.kernels for _ in range(kernel.calls)]
+    return sorted(anchor.operator.name if anchor else "copy" for anchor in anchors), build
+
+
+@pytest.mark.parametrize("name", ["first conv", "grouped conv", "batched", "dense bf16"])
+def test_weight_layouts_keep_the_result(name, tmp_path):
+    family = FAMILIES[name]
+    launches, _ = checked_kernels(
+        tmp_path, family.text, family.weights, family.dtype, **family.spec
+    )
+    assert len([launch for launch in launches if launch != "copy"]) == 1
+
+
+def test_a_residual_block_stays_channels_last_with_its_norms_folded(tmp_path):
+    text = """(T[2, 3, 16, 16] x) => (T[2, 10] y) {
+        [stem] a = Conv<pads=[1, 1, 1, 1]>(x, w1)
+        [norm] n = BatchNormalization(a, scale, shift, mean, variance)
+        [act] r = Relu(n)
+        p = MaxPool<kernel_shape=[2, 2], strides=[2, 2]>(r)
+        c = Conv<pads=[1, 1, 1, 1]>(p, w2, shift)  s = Add(c, p)  t = Relu(s)
+        g = GlobalAveragePool(t)  f = Flatten(g)  y = Gemm<transB=1>(f, w3) }"""
+    weights = {"w1": (8, 3, 3, 3), "w2": (8, 8, 3, 3), "w3": (10, 8), "variance": [0.5] * 8}
+    weights |= dict.fromkeys(("scale", "shift", "mean"), (8,))
+    launches, build = checked_kernels(tmp_path, text, weights)
+    assert launches == ["conv", "conv", "copy", "dense", "pool", "spatial_mean"]
+    stem = next(
+        kernel for kernel in build.kernels if "stem" in kernel.nodes and find_anchor(kernel)
+    )
+    assert {"stem", "norm", "act"} <= set(stem.nodes)
+    assert len(stem.buffers) == 4  # image, weights, bias and result
+
+
+def test_a_gate_does_not_join_the_product_that_computes_it(tmp_path):
+    text = """(T[2, 8, 5, 5] x) => (T[2, 8, 1, 1] y) {
+        c = Conv(x, w)  m = GlobalAveragePool(c)  e = Conv(m, v)  g = Sigmoid(e)
+        s = Mul(c, g)  y = GlobalAveragePool(s) }"""
+    _, build = checked_kernels(tmp_path, text, {"w": (8, 8, 1, 1), "v": (8, 8, 1, 1)})
+    choices = [Choice(kernel, build.request.target) for kernel in build.kernels]
+    assert all(choice.option.source.startswith("cuda.") for choice in choices)
+
+
+@pytest.mark.parametrize("name", ["attention", "masked attention"])
+def test_attention_is_one_product_and_one_kernel(name, tmp_path):
+    family = FAMILIES[name]
+    launches, _ = checked_kernels(tmp_path, family.text, family.weights, "float16", **family.spec)
+    assert launches == ["attention", "dense"]
+
+
+def test_attention_reads_a_packed_projection_in_place(tmp_path):
+    text = """(T[2, 9, 32] x) => (T[2, 9, 32] y) {
+        p = MatMul(x, w)  r = Reshape(p, heads)  t = Transpose<perm=[2, 0, 3, 1, 4]>(r)
+        q1, k1, v1 = Split<axis=0, num_outputs=3>(t)
+        q = Squeeze(q1, zero)  k = Squeeze(k1, zero)  v = Squeeze(v1, zero)
+        qs = Mul(q, scale)  kt = Transpose<perm=[0, 1, 3, 2]>(k)
+        d = MatMul(qs, kt)  s = Softmax<axis=-1>(d)  o = MatMul(s, v)
+        u = Transpose<perm=[0, 2, 1, 3]>(o)  y = Reshape(u, join) }"""
+    weights = {"w": (32, 96), "heads": [2, 9, 3, 2, 16], "zero": [0], "join": [2, 9, 32]}
+    launches, _ = checked_kernels(tmp_path, text, weights | {"scale": 0.25}, "float16")
+    assert launches == ["attention", "dense"]
+
+
+def test_reshapes_between_two_elementwise_branches_settle(tmp_path):
+    text = """(T[4, 6] a, T[2, 12] b) => (T[2, 12] y) {
+        e = Tanh(a)  r = Reshape(e, shape)  f = Sigmoid(b)  y = Add(r, f) }"""
+    launches, _ = checked_kernels(tmp_path, text, {"shape": [2, 12]})
+    assert launches == ["copy"]
+
+
+def test_a_scale_that_would_overflow_fp16_weights_is_not_folded(tmp_path):
+    text = "(T[3, 8] x) => (T[3, 8] y) { s = Mul(x, small)  p = MatMul(s, w)  y = Mul(p, big) }"
+    weights = {"w": np.eye(8) * 300, "small": 1e-3, "big": 300.0}
+    _, build = checked_kernels(tmp_path, text, weights, "float16")
+    assert any("multiply" in kernel.name for kernel in build.kernels if find_anchor(kernel))
+
+
+@pytest.mark.parametrize(("precision", "least"), [("fp16", 1e-5), ("bf16", 1e-4)])
+def test_lowered_precision_keeps_the_interface_and_reports_its_cost(precision, least, tmp_path):
+    text = """(T[5, 32] x) => (T[5, 32] y) {
+        p = MatMul(x, w)  r = Relu(p)  q = MatMul(r, w)  b = Add(q, offset)  y = Exp(b) }"""
+    model = save_model(tmp_path, text, w=(32, 32), offset=12.0)  # exp(12) overflows fp16
+    report = compile_ok(model, precision=precision)
+    assert report.verification.status == "passed"
+    assert report.signature.outputs[0].dtype == "float32"
+    error = report.verification.runs[0].outputs[0].relative_l2
+    assert error > least
+    cost = next(item for item in report.diagnostics if item.code == "precision_cost")
+    assert f"{error:.1e}" in cost.message
+
+
+def test_a_long_fp16_sum_is_accumulated_in_fp32(tmp_path):
+    text = "(T[2, 4096] x) => (T[2, 1] y) { s = Abs(x)  y = MatMul(s, ones) }"
+    report = compile_ok(save_model(tmp_path, text, "float16", ones=np.ones((4096, 1))))
+    assert report.verification.runs[0].outputs[0].relative_l2 < 1e-3
+
+
+def test_an_input_used_throughout_does_not_split_the_cuda_graph(tmp_path):
+    layers = "".join(f" p{i} = MatMul(h{i}, w)  h{i + 1} = Mul(p{i}, gate)" for i in range(5))
+    text = f"(T[n, 8] h0, T[n, 8] gate) => (T[n, 8] h5) {{ {layers} }}"
+    model = save_model(tmp_path, text, w=(8, 8))
+    bounded = compile_ok(model, "h100", dims={"n": {"max": 16}})
+    assert bounded.artifact.cuda_graph
+    assert "stage_input" in {kernel.name for kernel in bounded.kernels}
+    unbounded = compile_ok(model, "h100", verify="off")
+    assert not unbounded.artifact.cuda_graph
+    assert "no_cuda_graph" in {item.code for item in unbounded.diagnostics}

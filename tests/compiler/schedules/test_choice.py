@@ -1,0 +1,101 @@
+"""Every kernel of a GPU build gets a schedule, whatever the rules make of it."""
+
+import pytest
+import tvm
+from tvm import relax, te, tirx
+
+from tensorkiln.report import Signature
+from tensorkiln.targets import resolve
+from tensorkiln_compiler.assemble import Assembly
+from tensorkiln_compiler.codegen import build_kernel
+from tensorkiln_compiler.codegen.source_kernel import Launch, launcher
+from tensorkiln_compiler.passes.lift_workspaces import lift_workspaces
+from tensorkiln_compiler.schedules import gpu
+from tensorkiln_compiler.schedules.choice import Choice, Option
+from tensorkiln_compiler.schedules.kernel import Kernel, find_kernels
+from tensorkiln_compiler.targets import to_tvm
+
+H100 = resolve("h100", [])
+
+
+def mean_to_scalar(x):
+    k = te.reduce_axis((0, 70), "k")
+    total = te.compute((), lambda: te.sum(x[k], k), "total")
+    return te.compute((), lambda: total() / 70, "mean")
+
+
+def uneven_windows(x):
+    def window(i):
+        k = te.reduce_axis((0, i % 3 + 1), "k")
+        return te.sum(x[i * 3 + k], k)
+
+    return te.compute((20,), window, "windows")
+
+
+def two_launches(x):
+    k = te.reduce_axis((0, 70), "k")
+    peak = te.compute((1,), lambda _: te.max(x[k], k), "peak")
+    return te.compute((70,), lambda i: x[69 - i] - peak[0], "shifted")
+
+
+def kernel_of(compute):
+    x = te.placeholder((70,), "float32")
+    return Kernel(compute.__name__, te.create_prim_func([x, compute(x)]))
+
+
+def module_of(compute):
+    builder, x = relax.BlockBuilder(), relax.Var("x", relax.TensorType([70], "float32"))
+    with builder.function("main", [x]):
+        with builder.dataflow():
+            result = builder.emit_output(builder.call_te(compute, x))
+        builder.emit_func_output(result)
+    return builder.get()
+
+
+def test_an_unbound_kernel_is_caught_before_code_generation():
+    kernel = kernel_of(uneven_windows)
+    with pytest.raises(Exception, match="Did you forget to bind"):
+        tvm.tirx.build(kernel.func, to_tvm(H100))
+    with pytest.raises(gpu.Unsuitable, match="not bound"):
+        gpu.check_bindings(kernel.func, H100)
+
+
+@pytest.mark.parametrize(
+    "first", [[], [Option("generic", {"threads": 64})], [Option("single_thread")]]
+)
+@pytest.mark.parametrize("compute", [mean_to_scalar, uneven_windows, two_launches])
+def test_odd_kernels_are_bound_and_compile(compute, first, tmp_path):
+    choice = Choice(kernel_of(compute), H100, first)
+    assert not first or choice.option == first[0], choice.rejected
+    build_kernel(choice.func, H100, tmp_path / "kernel.so", None)
+
+
+def test_dlight_is_kept_from_loops_of_varying_length():
+    assert Choice(kernel_of(uneven_windows), H100).option.source == "generic"
+
+
+def test_an_option_that_raises_or_exceeds_the_device_falls_to_the_next():
+    broken = [Option("metaschedule", {"trace": "nonsense"}), Option("generic", {"threads": 4096})]
+    choice = Choice(kernel_of(uneven_windows), H100, broken)
+    assert choice.option == Option("generic", {"threads": 256})
+    assert [option for option, _ in choice.rejected] == broken
+
+
+def test_a_schedule_that_does_not_compile_is_replaced(tmp_path):
+    module = module_of(uneven_windows)
+    (choice,) = [Choice(kernel, H100) for kernel in find_kernels(module, {}, {})]
+    source = 'extern "C" __global__ void broken() { not C++ }'
+    choice.func = launcher(choice.kernel.func, [Launch("broken", source, [], [1], [1])])
+    signature = Signature(inputs=[], outputs=[])
+    Assembly(module, signature, H100, tmp_path / "model.so", None).build([choice])
+    assert (tmp_path / "model.so").exists()
+    assert [option.source for option, _ in choice.demoted] == ["generic"]
+
+
+def test_a_buffer_between_two_launches_joins_the_memory_plan():
+    module = module_of(two_launches)
+    (kernel,) = find_kernels(module, {}, {})
+    module[kernel.name] = Choice(kernel, H100, [Option("generic", {"threads": 64})]).func
+    lifted = lift_workspaces(module)
+    (func,) = [f for f in lifted.functions.values() if isinstance(f, tirx.PrimFunc)]
+    assert (len(func.params), len(func.body.block.alloc_buffers)) == (3, 0)
