@@ -3,7 +3,7 @@ EXTRAS ?= torch,old-cuda,dev
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: bench-cpu demo serve test lint format openapi install-check chaos bench-service
+.PHONY: conformance zoo bench-cpu demo serve test test-integrations lint format openapi install-check chaos bench-service
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/demo.py
@@ -13,6 +13,13 @@ serve: $(INSTALLED)
 
 test: $(INSTALLED)
 	$(BIN)/pytest -ra $(ARGS)
+
+# MLflow and the generator pin other versions than ours, so they get an environment of their own.
+test-integrations: $(INSTALLED)
+	test -x .venv/integrations/bin/python || $(PYTHON) -m venv .venv/integrations
+	.venv/integrations/bin/pip install --quiet mlflow onnx onnxruntime openapi-python-client
+	.venv/integrations/bin/pip install --quiet ./client
+	$(BIN)/pytest -ra tests/integrations $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -29,6 +36,13 @@ openapi: $(INSTALLED)
 
 install-check: $(INSTALLED)
 	scripts/check_install.sh
+
+conformance: $(INSTALLED)
+	$(BIN)/python -m tests.conformance --page docs/operators.md $(ARGS)
+
+zoo: $(INSTALLED)
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[torch,zoo]"
+	$(BIN)/python -m tests.zoo $(ARGS)
 
 chaos: $(INSTALLED)
 	$(BIN)/python -m tests.chaos --jobs 200 $(ARGS)

@@ -116,6 +116,9 @@ def _format_of(path: Path) -> Literal["onnx", "pt2"] | None:
     head = _head(path)
     if head.startswith(b"PK"):
         with zipfile.ZipFile(path) as archive:
+            # In a cut-off .pt2 file, the directory that is found is that of a zip file inside it.
+            if min((member.header_offset for member in archive.infolist()), default=0):
+                raise zipfile.BadZipFile("its directory is missing")
             pattern = r"([^/]*/)?(archive_format|serialized_exported_program\.json)"
             return "pt2" if any(re.fullmatch(pattern, n) for n in archive.namelist()) else None
     # An ONNX file opens with its IR version, which one of a few other fields follows.

@@ -12,6 +12,9 @@ import tvm
 from tensorkiln.problem import Diagnostic
 from tensorkiln.report import Signature
 
+# A PrimFunc with this attribute exists to store its result, and must not be fused.
+STORED = "tensorkiln.stored"
+
 
 class Reference(Protocol):
     """The original model in its own runtime."""

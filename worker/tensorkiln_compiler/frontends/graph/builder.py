@@ -16,10 +16,13 @@ from tensorkiln_compiler.frontends.graph import dims
 from tensorkiln_compiler.frontends.graph.dims import Dim, Operation, Size, Symbol
 from tensorkiln_compiler.frontends.graph.value import DTYPES, Invalid, Unsupported, Value, constant
 from tensorkiln_compiler.frontends.limits import Guard
-from tensorkiln_compiler.frontends.model import Traits
+from tensorkiln_compiler.frontends.model import STORED, Traits
 
 # A constant may grow to this many elements by folding; beyond it, it is computed at run time.
 FOLD_LIMIT = 1 << 22
+_LONGEST_FORMULA = 24
+# The fusion pattern of a kernel that stays alone.
+_OPAQUE = 8
 
 _current: ContextVar[Graph] = ContextVar("graph")
 
@@ -259,7 +262,12 @@ def finished_kernel(params: Sequence[Any], body: tirx.Stmt) -> tirx.PrimFunc:
     """A function that is to be neither scheduled nor fused."""
     # Passes on PrimFuncs expect a root block.
     root = s_tir.SBlockRealize([], True, s_tir.SBlock([], [], [], "root", body))
-    attributes = {"tirx.is_scheduled": True, "tirx.noalias": True, "op_pattern": 8, "s_tir": True}
+    attributes = {
+        "tirx.is_scheduled": True,
+        "tirx.noalias": True,
+        "op_pattern": _OPAQUE,
+        "s_tir": True,
+    }
     return tirx.PrimFunc(params, root).with_attrs(attributes)
 
 
@@ -321,7 +329,9 @@ def _evaluate(
     return [constant(result.numpy()) for result in results]
 
 
-def compute(name: str, shape: Sequence[Dim], formula: Callable[..., Any], *operands: Any) -> Value:
+def compute(
+    name: str, shape: Sequence[Dim], formula: Callable[..., Any], *operands: Any, fuse: bool = True
+) -> Value:
     """A tensor whose element at `index` is `formula(index, *operands)`.
 
     The formula sees each `Value` among the operands as a tensor expression, and each size, also
@@ -346,7 +356,28 @@ def compute(name: str, shape: Sequence[Dim], formula: Callable[..., Any], *opera
     if 0 in shape and is_static(shape):
         return constant(np.empty(shape, output.dtype))  # type: ignore[arg-type]
     func = te.create_prim_func([*placeholders, *kernel.scalars([*inputs, output]), result], "int64")
+    func = func if fuse else func.with_attrs({"op_pattern": _OPAQUE, STORED: True})
     return _inherit(kernel.call(func, inputs, [output])[0], inputs)
+
+
+def settled(value: Value) -> Value:
+    """The same tensor, stored if its formula is long.
+
+    Fusion would write an index's formula out at each use, and again in every division that undoes
+    a reshape, until code generation takes minutes.
+    """
+    pending, terms = [value], 0
+    while pending and terms <= _LONGEST_FORMULA:
+        pending += [operand for operand in pending.pop().origin if isinstance(operand, Value)]
+        terms += 1
+    if not pending:
+        return value
+    memo = current().memo
+    if ("settled", value) not in memo:
+        memo["settled", value] = compute(
+            "store", value.shape, lambda i, x: x(*i), value, fuse=False
+        )
+    return memo["settled", value]
 
 
 def _materialize(value: Value) -> Value:

@@ -163,6 +163,14 @@ def _on_sizes(
     return None if any(entry is None for entry in result.flat) else constant(result, dtype)
 
 
+def _is_rounded(value: Value) -> bool:
+    """Whether the model holds only a rounding of an exact size, as of `n / 3`. Its floor is the
+    same, but further arithmetic would let the two fall on different sides of a whole number."""
+    if value.data is None or value.is_constant:
+        return False
+    return any(dims.denominator(entry).bit_count() > 1 for entry in value.data.flat)
+
+
 def binary(name: str, left: Operand, right: Operand) -> Value:
     """A Relax operator by name. A plain number takes the other operand's type."""
     (a, b), shape = _operands(left, right)
@@ -177,7 +185,11 @@ def binary(name: str, left: Operand, right: Operand) -> Value:
             with np.errstate(all="ignore"):
                 return constant(on_arrays(_numbers(a), _numbers(b)), dtype)
         on_sizes = dims.exact_quotient if name == "divide" and a.is_float else on_sizes
-        if folded := _on_sizes(on_sizes, [a, b], dtype):
+        if (
+            not _is_rounded(a)
+            and not _is_rounded(b)
+            and (folded := _on_sizes(on_sizes, [a, b], dtype))
+        ):
             return folded
     if name in _NEUTRAL:
         if a.shape == shape and b.scalar == _NEUTRAL[name]:
@@ -267,6 +279,12 @@ def _shift(name: str) -> Callable[[Value, Value], Value]:
     return shift
 
 
+def _unordered(a: Value, b: Value) -> Value:
+    return (
+        emit(relax.op.not_equal, a.widened(), b.widened()) | unary("isnan", a) | unary("isnan", b)
+    )
+
+
 _SPECIAL: dict[str, Callable[[Value, Value], Value | None]] = {
     "power": _power,
     "atan2": lambda a, b: c_function("atan2", a, b),
@@ -274,7 +292,7 @@ _SPECIAL: dict[str, Callable[[Value, Value], Value | None]] = {
     "floor_mod": _floor_mod,
     "floor_divide": lambda a, b: unary("floor", a / b) if a.is_float else None,
     # TVM's "not equal" is false for a NaN on the CPU.
-    "not_equal": lambda a, b: ~a.equals(b) if a.is_float else None,
+    "not_equal": lambda a, b: _unordered(a, b) if a.is_float else None,
     "left_shift": _shift("left_shift"),
     "right_shift": _shift("right_shift"),
 }

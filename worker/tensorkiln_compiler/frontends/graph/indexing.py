@@ -7,13 +7,14 @@ reading and skipped when writing: a kernel cannot raise, and must not touch fore
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from tvm import relax, tirx
 
 from tensorkiln_compiler.frontends.graph import dims, program
-from tensorkiln_compiler.frontends.graph.builder import compute, current, emit, may_fold
+from tensorkiln_compiler.frontends.graph.builder import compute, current, emit, may_fold, settled
 from tensorkiln_compiler.frontends.graph.dims import Dim
 from tensorkiln_compiler.frontends.graph.elementwise import broadcast_shape, clip, unary, where
 from tensorkiln_compiler.frontends.graph.movement import (
@@ -61,6 +62,19 @@ def _extremes(indices: Value, depth: int = 12) -> tuple[Dim, Dim] | None:
     return sum(ends[0] for ends in found if ends), sum(ends[1] for ends in found if ends)
 
 
+def _is_clipped(indices: Value) -> bool:
+    """Whether the entries were held to a range that starts at zero or above."""
+    name, *operands = indices.origin or ("",)
+    if name in ("minimum", "maximum"):
+        ends = [_extremes(x) for x in operands]
+        sides = [
+            _is_clipped(x) or bool(e and dims.at_most(0, e[0]))
+            for x, e in zip(operands, ends, strict=True)
+        ]
+        return any(sides) if name == "maximum" else all(sides)
+    return name == "reshape" and _is_clipped(operands[0])
+
+
 def from_start(indices: Value, size: Dim, strict: bool = True) -> Value:
     current().note_index(indices, size)
     if strict and indices.is_constant and isinstance(size, int):
@@ -72,7 +86,7 @@ def from_start(indices: Value, size: Dim, strict: bool = True) -> Value:
         if strict:  # As with a table of positions, which sets the longest sequence.
             current().require_below(ends[1], size)
         return indices
-    return where(indices < 0, indices + size, indices)
+    return indices if _is_clipped(indices) else where(indices < 0, indices + size, indices)
 
 
 def _readable(indices: Value, size: Dim) -> Value:
@@ -85,16 +99,17 @@ def _in_range(indices: Value, size: Dim) -> bool:
     return bool(ends and dims.at_most(0, ends[0]) and dims.at_most(ends[1] + 1, size))
 
 
-def take(x: Value, indices: Value, axis: int) -> Value:
+def take(x: Value, indices: Value, axis: int, wraps: bool = True) -> Value:
+    """Without `wraps`, the caller knows that no index is negative."""
     axis = x.axis(axis)
     shape = replaced(x.shape, axis, *indices.shape)
     if indices.size == 1 and indices.data is not None:
         index = indices.data.item()
         return reshape(select(x, axis, index), shape)
-    indices = from_start(indices, x.shape[axis])
+    indices = from_start(indices, x.shape[axis]) if wraps else indices
     if indices.is_constant and may_fold(shape, x):
         return fold(x, lambda data: np.take(data, indices.array(), axis, mode="clip"))
-    result = emit(relax.op.take, x, indices, axis, mode="clip")
+    result = emit(relax.op.take, x, settled(indices), axis, mode="clip")
     result.sources = x.sources
     return result
 
@@ -111,7 +126,7 @@ def gather(x: Value, indices: Value, axis: int) -> Value:
         indices.shape,
         lambda i, data, at: data(*replaced(i, axis, at(*i))),
         x,
-        _readable(indices, x.shape[axis]),
+        settled(_readable(indices, x.shape[axis])),
     )
     result.sources = x.sources
     return result
@@ -126,14 +141,15 @@ def _flat_indices(x: Value, indices: Sequence[Value], reading: bool) -> Value:
         if not reading:
             valid = valid & (index >= 0) & (index < size)
     flat = where(valid, flat, -1)
-    return Value(flat.shape, flat.dtype, flat.data, flat.expr)
+    # No longer an index that an input's values must be kept below.
+    return replace(flat, sources=frozenset())
 
 
 def take_points(x: Value, indices: Sequence[Value]) -> Value:
     """`x[i, j, ...]` for indices that broadcast together."""
     if len(indices) == 1:
         return take(x, indices[0], 0)
-    return take(flatten(x, 0, len(indices)), _flat_indices(x, indices, True), 0)
+    return take(flatten(x, 0, len(indices)), _flat_indices(x, indices, True), 0, wraps=False)
 
 
 def _write_rows(p: Program, combine: str, x: Array, at: Array, new: Array, out: Array) -> None:
@@ -154,8 +170,10 @@ def _scatter(x: Value, at: Value, new: Value, combine: str) -> Value:
     if 0 in new.shape:
         return x
     if combine == "mean":
-        counts = _scatter(full(x.shape, 1, x.dtype), at, full(new.shape, 1, x.dtype), "add")
-        return _scatter(x, at, new, "add") / counts
+        wide = x.widened().dtype if x.is_float else "int64"
+        counts = _scatter(full(x.shape, 1, wide), at, full(new.shape, 1, wide), "add")
+        total = _scatter(x.to(wide), at, new.to(wide), "add")
+        return (total / counts if x.is_float else total // counts).to(x.dtype)
     if x.dtype in ("bool", "bfloat16"):
         wide = "int32" if x.dtype == "bool" else "float32"
         return _scatter(x.to(wide), at, new.to(wide), combine).to(x.dtype)

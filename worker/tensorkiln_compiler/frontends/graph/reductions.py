@@ -200,7 +200,8 @@ def layer_norm(
 def rms_norm(x: Value, axis: int, scale: Value | None, epsilon: float) -> Value:
     axes = list(range(x.axis(axis), x.rank))
     gamma = _per_feature(x, axes[0], scale, 1)
-    if gamma is None or not _is_plain(x):
+    # TVM's operator cannot be built over all the axes.
+    if gamma is None or not _is_plain(x) or len(axes) == x.rank:
         wide = x.widened()
         wide = wide * unary("rsqrt", reduce("mean", wide * wide, axes, True) + epsilon)
         return _affine(wide, scale, None).to(x.dtype)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from functools import reduce as fold_left
 
 from tensorkiln_compiler.frontends.graph import dims
-from tensorkiln_compiler.frontends.graph.builder import read_sizes
+from tensorkiln_compiler.frontends.graph.builder import read_sizes, settled
 from tensorkiln_compiler.frontends.graph.dims import Dim
 from tensorkiln_compiler.frontends.graph.elementwise import clip, maximum, minimum, unary, where
 from tensorkiln_compiler.frontends.graph.indexing import floor_index, subscript, take
@@ -60,15 +60,16 @@ def interpolate(
         weights = where((taps >= 0) & (taps < size), weights, 0)
     if inside_only or shrink is not None:
         weights = weights / reduce("sum", weights, [1], True)
-    taps, weights = clip(taps, 0, size - 1), weights.to(x.dtype)
+    taps, weights = settled(clip(taps, 0, size - 1)), settled(weights.to(x.dtype))
     if reach in (1, 2):  # Written out, the taps of all axes fuse into one kernel.
         terms = [
-            take(x, select(taps, 1, tap), axis) * along(select(weights, 1, tap), axis, x.rank)
+            take(x, select(taps, 1, tap), axis, wraps=False)
+            * along(select(weights, 1, tap), axis, x.rank)
             for tap in range(2 * reach)  # type: ignore[arg-type]
         ]
         return fold_left(operator.add, terms)
     weights = reshape(weights, [*weights.shape, *[1] * (x.rank - axis - 1)])
-    return reduce("sum", take(x, taps, axis) * weights, [axis + 1])
+    return reduce("sum", take(x, taps, axis, wraps=False) * weights, [axis + 1])
 
 
 def _read(x: Value, images: Value, places: Sequence[Value], zero_outside: bool) -> Value:
@@ -133,7 +134,7 @@ def grid_sample(x: Value, grid: Value, mode: str, padding: str, corners: bool) -
             place = clip(
                 _mirror(place, low, high) if padding == "reflection" else place, 0, size - 1
             )
-        places.append(place)
+        places.append(settled(place))
     images = positions(places[0], 0)
     terms = _weighted_pixels(move_axis(source, 1, -1), images, places, mode, padding, corners)
     return move_axis(fold_left(operator.add, terms), -1, 1).to(x.dtype)

@@ -233,6 +233,13 @@ def _scatter_reduce(
     return total / maximum(counts, 1) if x.is_float else total // maximum(counts, 1)
 
 
+@converts("masked_scatter")
+def _masked_scatter(x: Value, mask: Value, source: Value) -> Value:
+    mask = expand(mask, x.shape)
+    turns = ordering.cumulate("sum", flatten(mask).to("int64"), 0, exclusive=True)
+    return where(mask, reshape(indexing.take(flatten(source), turns, 0), mask.shape), x)
+
+
 @converts("arange")
 def _arange(*numbers: Any, out: str) -> Value:
     start, stop, step = (0, *numbers, 1) if len(numbers) == 1 else (*numbers, 1)[:3]

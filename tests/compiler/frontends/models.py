@@ -1,0 +1,111 @@
+"""Builds small models of both formats, compiles them, and runs the libraries."""
+
+import numpy as np
+import onnx
+import pytest
+import torch
+
+from tensorkiln.problem import KilnError
+from tensorkiln.report import ModelInfo
+from tensorkiln_compiler import frontends, pipeline
+from tensorkiln_compiler.frontends.onnx.file import every_graph
+from tensorkiln_compiler.passes.fuse_kernels import bindings
+from tensorkiln_compiler.passes.graph import op_name
+from tensorkiln_compiler.verify.library import load_runner
+from tests.compiler.building import request_for
+
+TARGETS = ["native", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+class Function(torch.nn.Module):
+    """Calls a function; the other arguments become its submodules, which it gets by name."""
+
+    def __init__(self, function, **modules):
+        super().__init__()
+        self.function, self.parts = function, torch.nn.ModuleDict(modules)
+
+    def forward(self, *inputs):
+        # As a flat list, since PyTorch cannot save its own named tuples.
+        return torch.utils._pytree.tree_leaves(self.function(*inputs, **self.parts))
+
+
+def save_program(folder, module, *inputs, dynamic=None, **kwargs):
+    if not isinstance(module, torch.nn.Module):
+        module = Function(module)
+    if dynamic and isinstance(module, Function):
+        dynamic = (tuple(dynamic),)
+    program = torch.export.export(module.eval(), inputs, kwargs, dynamic_shapes=dynamic)
+    torch.export.save(program, folder / "model.pt2")
+    return folder / "model.pt2"
+
+
+def save_onnx(folder, text, opset=20, **weights):
+    """`text` is a graph, and perhaps functions of the domain `local`. A tuple is a weight's shape."""
+    imports = f'"" : {opset}, "com.microsoft" : 1, "local" : 1'
+    model = onnx.parser.parse_model(f"<ir_version: 9, opset_import: [{imports}]> model {text}")
+    rng = np.random.default_rng(0)
+    for name, value in weights.items():
+        array = (
+            rng.normal(0, 0.5, value).astype("float32")
+            if isinstance(value, tuple)
+            else np.asarray(value)
+        )
+        model.graph.initializer.append(onnx.numpy_helper.from_array(array, name))
+    for graph in every_graph(model):
+        for output in graph.output:  # The parser reads a type with no shape as a scalar's.
+            if not output.type.tensor_type.shape.dim:
+                output.type.tensor_type.ClearField("shape")
+    onnx.save(model, folder / "model.onnx")
+    return folder / "model.onnx"
+
+
+def request_with(model, inputs=None, target="native", **spec):
+    request = request_for(model, target, **spec)
+    if inputs is not None:
+        request.inputs = request.folder.with_suffix(".npz")
+        np.savez(request.inputs, *[np.asarray(array) for array in inputs])
+    return request
+
+
+def imported(model, inputs=None, limits=None, **spec):
+    request = request_with(model, inputs, **spec)
+    request.limits = request.limits.model_copy(update=limits or {})
+    return frontends.import_model(request, ModelInfo(name=model.name, sha256="", size=0))
+
+
+def refusal(model, **options):
+    with pytest.raises(KilnError) as caught:
+        imported(model, **options)
+    return caught.value
+
+
+def operators(model):
+    return [op_name(binding.value) for binding in bindings(model.module["main"].body)]
+
+
+def verified(model, inputs=None, target="native", **spec):
+    """Compiles, insists that verification passed, and gives the report and a way to run it."""
+    request = request_with(model, inputs, target, **spec)
+    report = pipeline.compile_model(request)
+    assert report.error is None, report.error.detail
+    assert report.verification.status == "passed", report.verification.reason
+    build = pipeline.Build(request, pipeline.Listener())
+    run = load_runner(build.library, build.device)
+    return report, lambda *arrays: run([np.asarray(array) for array in arrays])
+
+
+def agrees_with_eager(
+    folder, module, *inputs, dynamic=None, others=(), target="native", tolerance=1e-4
+):
+    """Compares with the Python model itself, on the example and on each of `others`."""
+    module = module if isinstance(module, torch.nn.Module) else Function(module)
+    report, run = verified(save_program(folder, module, *inputs, dynamic=dynamic), inputs, target)
+    for given in (inputs, *others):
+        with torch.no_grad():
+            wanted = torch.utils._pytree.tree_leaves(module(*[x.clone() for x in given]))
+        for place, (got, want) in enumerate(zip(run(*given), wanted, strict=True)):
+            want = torch.view_as_real(want.resolve_conj()) if want.is_complex() else want
+            np.testing.assert_allclose(
+                got, want.numpy(), tolerance, tolerance, strict=True, err_msg=f"output {place}"
+            )
+    return report

@@ -1,0 +1,102 @@
+"""The spec's shapes and ranges, and arithmetic on symbolic sizes."""
+
+import operator
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tensorkiln_compiler.frontends.graph import dims
+from tests.compiler.frontends.models import imported, refusal, save_onnx, save_program, verified
+
+SUM = "(float[batch, 3] x, float[batch, 3] y) => (float z) { z = Add(x, y) }"
+
+
+def shapes(model):
+    return [tensor.shape for tensor in (*model.signature.inputs, *model.signature.outputs)]
+
+
+def test_the_spec_fixes_renames_and_frees_sizes(tmp_path):
+    path = save_onnx(tmp_path, SUM)
+    assert shapes(imported(path, shapes={"x": [5, 3]})) == [[5, 3]] * 3
+    report, _ = verified(
+        path, shapes={"x": ["n", "m"], "y": ["n", "m"]}, dims={"n": {"typical": 7}}
+    )
+    assert (shapes(report), report.verification.runs[0].dims["n"]) == ([["n", "m"]] * 3, 7)
+
+
+@pytest.mark.parametrize(
+    ("spec", "words"),
+    [
+        ({"shapes": {"xx": [1, 3]}}, "Did you mean 'x'?"),
+        ({"shapes": {"x": [3]}}, "has rank 2"),
+        ({"shapes": {"x": [1, 3], "y": [2, 3]}}, "both 1 and 2"),
+        ({"shapes": {"x": [1, 4]}}, "do not broadcast"),
+        ({"dims": {"bach": {"max": 4}}}, "Did you mean 'batch'?"),
+        ({"inputs": [np.ones((2, 3)), np.ones((4, 3))]}, "with batch = 2"),
+        ({"inputs": [np.ones((2, 3))]}, "the model takes ['x', 'y']"),
+    ],
+)
+def test_a_spec_or_sample_that_does_not_fit_is_explained(tmp_path, spec, words):
+    assert words in str(refusal(save_onnx(tmp_path, SUM), **spec))
+
+
+def test_unnamed_sizes_that_must_agree_become_one_symbol(tmp_path):
+    model = imported(save_onnx(tmp_path, SUM.replace("batch", "?")))
+    assert shapes(model) == [["x_0", 3]] * 3
+    assert [diagnostic.code for diagnostic in model.diagnostics] == ["dimension_constrained"]
+
+
+@pytest.mark.parametrize("read", ["Slice(table, zero, n)", "Gather(table, places)"])
+def test_a_table_of_positions_bounds_the_length_and_the_library_holds_to_it(tmp_path, read):
+    text = f"""(float[length] x) => (float y) {{
+        n = Shape(x)  last = Squeeze(n)  places = Range(first, last, step)  p = {read}  y = Add(x, p)
+    }}"""
+    path = save_onnx(tmp_path, text, table=(20,), zero=[0], first=np.int64(0), step=np.int64(1))
+    report, run = verified(path)
+    assert report.signature.dims["length"].max == 20
+    with pytest.raises(RuntimeError, match=r"length, .*20"):
+        run(np.ones(21, "float32"))
+
+
+def test_a_program_keeps_the_range_and_step_that_it_was_exported_with(tmp_path):
+    dynamic = [{0: 4 * torch.export.Dim("n", min=2, max=9)}]
+    path = save_program(
+        tmp_path, lambda x: x.reshape(-1, 4, 3).sum(1), torch.ones(12, 3), dynamic=dynamic
+    )
+    report, _ = verified(path)
+    assert [run.dims["inputs_0_0"] % 4 for run in report.verification.runs] == [0, 0]
+    assert "steps of 4" in str(refusal(path, shapes={"inputs_0": [10, 3]}))
+    assert "dynamic_shapes" in str(refusal(path, shapes={"inputs_0": [12, "wide"]}))
+
+
+A, B = dims.Symbol("a"), dims.Symbol("b", 0, 40)
+OPERATIONS = [operator.add, operator.sub, operator.mul, dims.minimum, dims.maximum, dims.less,
+              lambda x, y: x // dims.maximum(y, 1), lambda x, y: x % dims.maximum(y, 1)]  # fmt: skip
+FORMULAS = st.recursive(
+    st.sampled_from(["a", "b"]) | st.integers(-6, 9),
+    lambda inner: st.tuples(st.sampled_from(OPERATIONS), inner, inner),
+    max_leaves=8,
+)
+
+
+def evaluate(formula, sizes):
+    if isinstance(formula, tuple):
+        return formula[0](*[evaluate(operand, sizes) for operand in formula[1:]])
+    return sizes.get(formula, formula)
+
+
+@settings(max_examples=400, derandomize=True, deadline=None)
+@given(FORMULAS, st.integers(1, 50), st.integers(0, 40))
+def test_simplifying_a_size_never_changes_its_value(formula, a, b):
+    size, value = evaluate(formula, {"a": A.size, "b": B.size}), evaluate(formula, {"a": a, "b": b})
+    assert dims.substitute(size, {"a": a, "b": b}) == value
+    assert dims.bounds(size)[0] <= value <= dims.bounds(size)[1]
+
+
+def test_sizes_cancel_in_any_order():
+    a, b = A.size, B.size
+    assert (a * (b + 1) * 384) // ((b + 1) * a * 32) == 12
+    assert ((a + 1) // 2 + 1) // 2 == (a + 3) // 4

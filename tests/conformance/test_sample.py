@@ -1,0 +1,29 @@
+import onnx
+
+from tensorkiln_compiler.frontends.onnx.table import CONVERTERS
+from tests.conformance.cases import all_cases, judge
+
+REFUSED = {"DequantizePacked", "TfIdfVectorizer"}
+
+
+def test_a_sample_of_onnxs_operator_tests_passes(tmp_path):
+    outcomes = {}
+    for case in all_cases()[7::30]:
+        (tmp_path / case.name).mkdir()
+        outcome, reason = judge(case, tmp_path / case.name)
+        if outcome != ("refused" if REFUSED.intersection(case.operators) else "passed"):
+            outcomes[case.name] = outcome, reason
+    assert outcomes == {}
+
+
+def test_converters_take_every_attribute_of_their_operators_since_opset_7():
+    missing = {
+        (schema.name, attribute)
+        for schema in onnx.defs.get_all_schemas_with_history()
+        if not schema.domain and schema.name in CONVERTERS
+        if schema.since_version >= 7
+        or onnx.defs.get_schema(schema.name, 7).since_version == schema.since_version
+        for attribute in schema.attributes
+        if attribute not in CONVERTERS[schema.name].keywords
+    }
+    assert missing == {("Constant", "value_string"), ("Constant", "value_strings")}
