@@ -63,7 +63,7 @@ class PackIntegers:
         return graph.permute(sums, TO_NCHW)
 
     def _operands(self, graph: Graph, source: Node, weights: np.ndarray) -> list[Node]:
-        """The source in int16, and `[..., K, N]` weights as `[panels, ..., K / run, width, run]`."""
+        """The source in int16, and weights `[..., K, N]` as `[panels, ..., runs, width, run]`."""
         run, source = 2 if self.machine.is_x86 else 1, graph.cast(source, "int16")
         *outer, depth, columns = weights.shape
         if spare := -depth % run:

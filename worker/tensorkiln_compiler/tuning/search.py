@@ -16,6 +16,8 @@ from tensorkiln_compiler.schedules.traces import Trace
 # MetaSchedule gives up on a kernel after this many trials without a win, and after a quarter of
 # them if its best is still this many times slower than another candidate's.
 _PATIENCE, _HOPELESS = 128, 3.0
+# MetaSchedule spends twenty times as long on each trial of these as on a product, and cannot win.
+_MANY_STAGES = ("cpu.winograd", "cpu.attention")
 
 
 @dataclass(eq=False)
@@ -60,6 +62,7 @@ class Search:
         listed = [o for i, o in enumerate(options) if o != default and o not in options[:i]]
         # MetaSchedule tiles only loops of known length.
         evolves = not kernel.symbols and not only_libraries
+        evolves = evolves and default.source not in _MANY_STAGES
         return cls(kernel, default, stored, deque(listed), default, evolves=evolves)
 
     @property

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any
+from typing import Any, TypeAlias
 
 from tvm import tirx
 
@@ -13,7 +13,7 @@ from tensorkiln_compiler.codegen.plain_loops import PLAIN_LOOPS
 from tensorkiln_compiler.extents import Extent
 from tensorkiln_compiler.schedules.cpu.bindings import legalize_bindings
 
-Buffer = tirx.Var
+Buffer: TypeAlias = tirx.Var
 Value = Any  # a TIR expression, or a Python number
 
 _PREFETCH_FOR_READING, _KEEP_IN_L2, _DATA_CACHE = 0, 2, 1

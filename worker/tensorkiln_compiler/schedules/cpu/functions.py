@@ -76,11 +76,10 @@ _BRANCH = "if_then_else"
 
 def expand(let: Bindings, value: Expr) -> Expr:
     """Spells out the calls of these functions, but not in a branch: it may guard a load."""
-    calls, guarded = _calls(value), set()
+    calls = _calls(value)
     if not any(_name(call) in _FUNCTIONS for call in calls):
         return value
-    for call in calls:
-        guarded.update(_calls(call) if _name(call).endswith(_BRANCH) else ())
+    guarded = {inner for call in calls if _name(call).endswith(_BRANCH) for inner in _calls(call)}
 
     def replace(call: tvm.ir.Call) -> Expr:
         function = None if call in guarded else _FUNCTIONS.get(_name(call))
