@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import tensorkiln
 from tensorkiln.problem import KilnError
 from tensorkiln.report import Report
 from tests.compiler.codegen.models import Case, build, case, parse
@@ -49,6 +50,11 @@ def test_the_manifest_describes_the_files(bundle):
     report = Report.model_validate_json((bundle / "report.json").read_text())
     assert (manifest["needs"], manifest["toolchain"]) == (report.artifact.needs, report.toolchain)
     assert manifest["signature"]["inputs"][0]["shape"] == [1, 3, 16, 16]
+
+
+def test_load_finds_the_weights_beside_the_library(bundle):
+    model = tensorkiln.load(bundle / "model.so")
+    case("cnn").check([model(*case("cnn").inputs)])
 
 
 def test_the_python_example_needs_only_tvm(bundle):

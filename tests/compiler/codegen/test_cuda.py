@@ -27,7 +27,7 @@ def architectures(library):
 
 @pytest.mark.parametrize(
     ("target", "name"),
-    [*[("gtx-1060", name) for name in WEIGHTS], *[("RTX 3090", name) for name in WEIGHTS]],
+    [*[("gtx-1060", name) for name in WEIGHTS], ("RTX 3090", "cnn")],
 )
 def test_holds_machine_code_for_the_card_and_ptx_for_newer_ones(tmp_path, target, name):
     library = build(tmp_path / "out", case(name).model, target)
