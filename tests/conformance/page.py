@@ -52,13 +52,15 @@ def write_page(path, cases, results, device):
     sections = [
         "# Operators",
         _paragraph(
-            f"`make conformance` writes this page. It compiles the {len(cases):,} operator tests of "
+            f"`make conformance` writes this page. It compiles the {len(cases):,} "
+            "operator tests of "
             f"onnx {onnx.__version__} that are deterministic inference on numeric tensors, with "
             "small settings such as axes made constants, and compares each library's outputs with "
             "the test's (relative tolerance 1e-3, or 1e-2 in half precision)."
         ),
         "| Device | Passed | Refused | Wrong | Crashed |\n| --- | --- | --- | --- | --- |\n"
-        f"| {device} | {tally['passed']:,} | {tally['refused']} | {tally['wrong']} | {tally['crashed']} |",
+        f"| {device} | {tally['passed']:,} | {tally['refused']} | {tally['wrong']} | "
+        f"{tally['crashed']} |",
         "## Tests that do not pass",
         "| Tests | Outcome | Reason |\n| --- | --- | --- |\n"
         + "\n".join(
@@ -66,7 +68,8 @@ def write_page(path, cases, results, device):
             for (outcome, reason), names in failures.items()
         ),
         "## ONNX operators",
-        "An operator with no converter is compiled from the definition that the standard gives for it.",
+        "An operator with no converter is compiled from the definition that the standard "
+        "gives for it.",
         "| Operator | Compiled by | Tests passed |\n| --- | --- | --- |\n" + "\n".join(rows),
         "Not supported, besides the `ai.onnx.ml` and training domains:",
         _listing(name for name in schemas.keys() - supported if "::" not in name),

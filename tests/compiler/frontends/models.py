@@ -40,7 +40,7 @@ def save_program(folder, module, *inputs, dynamic=None, **kwargs):
 
 
 def save_onnx(folder, text, opset=20, **weights):
-    """`text` is a graph, and perhaps functions of the domain `local`. A tuple is a weight's shape."""
+    """`text` is a graph, and any functions of the domain `local`. A tuple is a weight's shape."""
     imports = f'"" : {opset}, "com.microsoft" : 1, "local" : 1'
     model = onnx.parser.parse_model(f"<ir_version: 9, opset_import: [{imports}]> model {text}")
     rng = np.random.default_rng(0)

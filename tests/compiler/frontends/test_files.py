@@ -86,9 +86,12 @@ def external(tmp_path, linear):
     ("content", "code", "words"),
     [
         (lambda: b"", "model_empty", "is empty"),
-        (lambda: b"version https://git-lfs.github.com/spec/v1\noid sha256:00", "not_a_model", "git lfs pull"),
-        (lambda: written(lambda s: torch.save({"w": torch.ones(2)}, s)), "not_a_model", "state_dict"),
-        (lambda: written(lambda s: torch.jit.save(torch.jit.trace(torch.nn.ReLU(), torch.ones(1)), s)), "not_a_model", "TorchScript"),
+        (lambda: b"version https://git-lfs.github.com/spec/v1\noid sha256:00", "not_a_model",
+         "git lfs pull"),
+        (lambda: written(lambda s: torch.save({"w": torch.ones(2)}, s)), "not_a_model",
+         "state_dict"),
+        (lambda: written(lambda s: torch.jit.save(torch.jit.trace(torch.nn.ReLU(), torch.ones(1)),
+                                                  s)), "not_a_model", "TorchScript"),
         (lambda: safetensors.numpy.save({"w": np.ones(2)}), "not_a_model", "safetensors"),
         (lambda: pickle.dumps({"w": 1}), "not_a_model", "pickle"),
         (lambda: written(lambda s: np.savez(s, x=np.ones(2))), "not_a_model", ".npz"),
@@ -137,7 +140,8 @@ def test_missing_and_short_weights_are_named(upload, external):
 def test_nothing_is_read_or_written_outside_the_jobs_folder(tmp_path, upload, external):
     model = onnx.load_from_string(external[0])
     uploads = [zipped({"../../../escaped": b"x"}), tarred({str(tmp_path / "escaped"): b"x"}),
-               tarred({"m.onnx": external[0], "weights.bin": str(tmp_path / "weights.bin")})]  # fmt: skip
+               tarred({"m.onnx": external[0],
+                       "weights.bin": str(tmp_path / "weights.bin")})]  # fmt: skip
     for location in ("../../../weights.bin", str(tmp_path / "weights.bin")):
         model.graph.initializer[0].external_data[0].value = location
         uploads.append(zipped({"m.onnx": model.SerializeToString()}))
@@ -168,7 +172,8 @@ def test_each_limit_names_its_setting(tmp_path, upload, linear):
     assert exceeded(upload(linear), max_tensor_bytes=1000)
     huge = "(float[1] x) => (float y) { z = ConstantOfShape(s)  y = Add(x, z) }"
     assert exceeded(save_onnx(tmp_path, huge, s=np.array([10**6, 10**6])), max_tensor_bytes=1 << 30)
-    function = '<domain: "local", opset_import: ["local" : 1]> F (a) => (b) { c = local.F(a)  b = local.F(c) }'
+    function = """<domain: "local", opset_import: ["local" : 1]>
+        F (a) => (b) { c = local.F(a)  b = local.F(c) }"""
     endless = save_onnx(tmp_path, f"(float[1] x) => (float y) {{ y = local.F(x) }} {function}")
     assert exceeded(endless, max_nesting=8)
     assert exceeded(endless, max_nodes=5)

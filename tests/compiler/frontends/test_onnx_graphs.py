@@ -25,12 +25,16 @@ def ints(*numbers):
 
 def test_recurrent_layers_with_symbolic_length_and_uneven_sequences(check):
     report, _ = check(
-        """(float[steps, batch, 3] x, int32[batch] lengths) => (float a, float h, float c, float b, float r) {
-            a, h, c = LSTM <hidden_size = 4, direction = "bidirectional", clip = 1.5> (x, w, u, bias, lengths, "", "", peep)
+        """(float[steps, batch, 3] x, int32[batch] lengths) => (float a, float h, float c, float b,
+            float r) {
+            a, h, c = LSTM <hidden_size = 4, direction = "bidirectional", clip = 1.5> (x, w, u,
+                bias, lengths, "", "", peep)
             b = GRU <hidden_size = 4, direction = "reverse"> (x, gw, gu, gb, lengths)
-            r = RNN <hidden_size = 300, activations = ["LeakyRelu"], activation_alpha = [0.2]> (x, rw, ru)
+            r = RNN <hidden_size = 300, activations = ["LeakyRelu"], activation_alpha = [0.2]> (x,
+                rw, ru)
         }""",
-        w=(2, 16, 3), u=(2, 16, 4), bias=(2, 32), peep=(2, 12), gw=(1, 12, 3), gu=(1, 12, 4), gb=(1, 24),
+        w=(2, 16, 3), u=(2, 16, 4), bias=(2, 32), peep=(2, 12), gw=(1, 12, 3), gu=(1, 12, 4),
+        gb=(1, 24),
         rw=(1, 300, 3), ru=np.eye(300, k=1, dtype="float32")[None] / 2,
     )  # fmt: skip
     assert len({run.dims["steps"] for run in report.verification.runs}) == 2
@@ -41,7 +45,8 @@ def test_a_loop_runs_until_the_data_says_stop_and_its_state_may_grow(check):
     _, run = check(
         """(float[n, 2] x, float limit) => (float last, float trail, float sums) {
             go = Constant <value = bool {1}> ()
-            last, trail, sums = Loop ("", go, x, x) <body = step (int64 i, bool c, float[n, 2] y, float[m, 2] t)
+            last, trail, sums = Loop ("", go, x, x) <body = step (int64 i, bool c, float[n, 2] y,
+                float[m, 2] t)
                     => (bool again, float[n, 2] next, float[k, 2] longer, float total) {
                 one = Constant <value = float {1}> ()
                 next = Add(y, one)
@@ -60,8 +65,10 @@ def test_a_loop_runs_until_the_data_says_stop_and_its_state_may_grow(check):
 def test_a_scan_over_a_symbolic_length_with_a_branch_inside(check):
     check(
         """(float[b, 4] start, float[b, t, 4] x) => (float last, float all) {
-            last, all = Scan (start, x) <num_scan_inputs = 1, scan_input_axes = [1], scan_input_directions = [1],
-                scan_output_axes = [1], body = step (float[b, 4] h, float[b, 4] item) => (float[b, 4] next, float[b, 4] out) {
+            last, all = Scan (start, x) <num_scan_inputs = 1, scan_input_axes = [1],
+                scan_input_directions = [1],
+                scan_output_axes = [1], body = step (float[b, 4] h, float[b, 4] item) => (float[b,
+                    4] next, float[b, 4] out) {
                     mixed = MatMul(h, w)
                     mean = ReduceMean <keepdims = 0> (item)
                     zero = Constant <value = float {0}> ()
@@ -92,7 +99,8 @@ def test_a_branch_on_a_size_may_change_the_shape(check):
 
 def test_positions_after_a_cache_of_any_length(check):
     report, run = check(
-        """(float[b, s, 2] x, float[b, past, 2] cache, float[b, total] mask) => (float y, int64 places) {
+        """(float[b, s, 2] x, float[b, past, 2] cache, float[b, total] mask) => (float y,
+            int64 places) {
             all = Concat <axis = 1> (cache, x)
             column = Unsqueeze(mask, two)
             y = Mul(all, column)
@@ -183,15 +191,18 @@ def test_random_operators_are_compared_on_the_librarys_numbers(check):
 def test_fused_operators_of_onnx_runtime(check):
     check(
         """(int32[b, s] ids, int32[b, s] mask) => (float y, float z) {
-            e, lengths = com.microsoft.EmbedLayerNormalization(ids, "", words, places, "", g, h, mask)
+            e, lengths = com.microsoft.EmbedLayerNormalization(ids, "", words, places, "", g, h,
+                mask)
             a = com.microsoft.Attention <num_heads = 2> (e, qkv, qkv_bias, lengths)
             n = com.microsoft.SkipLayerNormalization <epsilon = 1e-5> (a, e, g, h, h)
-            m = com.microsoft.MultiHeadAttention <num_heads = 4, unidirectional = 1> (n, e, a, qkv_bias, mask)
+            m = com.microsoft.MultiHeadAttention <num_heads = 4, unidirectional = 1> (n, e, a,
+                qkv_bias, mask)
             f = com.microsoft.FusedMatMul <transB = 1, alpha = 0.5> (m, square)
             u = com.microsoft.BiasGelu(f, h)
             v = com.microsoft.FastGelu(u)
             y = com.microsoft.SkipSimplifiedLayerNormalization(v, n, g)
-            z = com.microsoft.MatMulNBits <K = 8, N = 2, bits = 4, block_size = 16> (y, packed, scales)
+            z = com.microsoft.MatMulNBits <K = 8, N = 2, bits = 4, block_size = 16> (y, packed,
+                scales)
         }""",
         words=(30, 8), places=(200, 8), g=(8,), h=(8,), qkv=(8, 24), qkv_bias=(24,), square=(8, 8),
         packed=np.arange(3, 243, 15, dtype="uint8").reshape(2, 1, 8), scales=(2,),
@@ -260,12 +271,14 @@ def test_formulas_become_operators_only_when_they_are_exactly_those(tmp_path, ha
     path = save_onnx(
         tmp_path,
         """(float[n, 8] x) => (float y) {
-            m = ReduceMean <axes = [-1]> (x)  d = Sub(x, m)  q = Pow(d, two)  v = ReduceMean <axes = [-1]> (q)
+            m = ReduceMean <axes = [-1]> (x)  d = Sub(x, m)  q = Pow(d, two)
+                v = ReduceMean <axes = [-1]> (q)
             e = Add(v, epsilon)  r = Sqrt(e)  n = Div(d, r)  s = Mul(n, g)  t = Add(s, h)
             a = Div(t, root)  b = Erf(a)  c = Add(b, one)  p = Mul(t, c)  y = Mul(p, half)
         }""",
         11, g=(8,), h=(8,),
-        **{k: np.float32(v) for k, v in {"two": 2, "epsilon": 1e-5, "root": 2**0.5, "one": 1, "half": half}.items()},
+        **{k: np.float32(v) for k,
+           v in {"two": 2, "epsilon": 1e-5, "root": 2**0.5, "one": 1, "half": half}.items()},
     )  # fmt: skip
     assert operators(imported(path))[:3] == wanted
     verified(path)

@@ -16,7 +16,8 @@ class RandomGraph:
         self.shapes = {"x": [None, *self.random.choices([1, 2, 3, 4, 6], k=3)]}
         self.lines, self.weights = [], {}
         steps = [self.unary, self.binary, self.transpose, self.reduce, self.cut, self.pad,
-                 self.matmul, self.concat, self.gather, self.softmax, self.window, self.merge]  # fmt: skip
+                 self.matmul, self.concat, self.gather, self.softmax, self.window,
+                 self.merge]  # fmt: skip
         while len(self.lines) < 12:
             name = self.random.choice(list(self.shapes)[-2:])
             shape = list(self.shapes[name])
@@ -30,7 +31,8 @@ class RandomGraph:
         return f"w{len(self.weights) - 1}"
 
     def unary(self, x, shape, axis):
-        return f"{self.random.choice(['Relu', 'Tanh', 'Sigmoid', 'Neg', 'Abs', 'Erf', 'Softsign'])}({x})"
+        operators = ["Relu", "Tanh", "Sigmoid", "Neg", "Abs", "Erf", "Softsign"]
+        return f"{self.random.choice(operators)}({x})"
 
     def binary(self, x, shape, axis):
         alike = [name for name, other in self.shapes.items() if other == shape]

@@ -52,7 +52,8 @@ def test_unnamed_sizes_that_must_agree_become_one_symbol(tmp_path):
 @pytest.mark.parametrize("read", ["Slice(table, zero, n)", "Gather(table, places)"])
 def test_a_table_of_positions_bounds_the_length_and_the_library_holds_to_it(tmp_path, read):
     text = f"""(float[length] x) => (float y) {{
-        n = Shape(x)  last = Squeeze(n)  places = Range(first, last, step)  p = {read}  y = Add(x, p)
+        n = Shape(x)  last = Squeeze(n)  places = Range(first, last, step)  p = {read}  y = Add(x,
+            p)
     }}"""
     path = save_onnx(tmp_path, text, table=(20,), zero=[0], first=np.int64(0), step=np.int64(1))
     report, run = verified(path)
@@ -74,7 +75,8 @@ def test_a_program_keeps_the_range_and_step_that_it_was_exported_with(tmp_path):
 
 A, B = dims.Symbol("a"), dims.Symbol("b", 0, 40)
 OPERATIONS = [operator.add, operator.sub, operator.mul, dims.minimum, dims.maximum, dims.less,
-              lambda x, y: x // dims.maximum(y, 1), lambda x, y: x % dims.maximum(y, 1)]  # fmt: skip
+              lambda x, y: x // dims.maximum(y, 1), lambda x,
+              y: x % dims.maximum(y, 1)]  # fmt: skip
 FORMULAS = st.recursive(
     st.sampled_from(["a", "b"]) | st.integers(-6, 9),
     lambda inner: st.tuples(st.sampled_from(OPERATIONS), inner, inner),

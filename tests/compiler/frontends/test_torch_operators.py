@@ -24,10 +24,12 @@ def agrees(request, tmp_path):
 
 def test_type_promotion(agrees):
     def model(x, n, small):
-        return (n * 0.5, n / 4, small / 255, small + n, small * 3, n > 0.5, x + n, (x > 0) + (x > 1),
-                (x > 0) * x, n // -3, n % -3, torch.div(n, 3, rounding_mode="trunc"), n**2, 2**n.abs(),
-                small.sum(), (x > 0).sum(1), torch.where(x > 0, n, 0.5), n.float().mean(), x % 0.7,
-                torch.cat([x, n]), n.clamp(-1.5, 2.5), x.double().exp(), 1 - small, n.sqrt())  # fmt: skip
+        return (n * 0.5, n / 4, small / 255, small + n, small * 3, n > 0.5, x + n,
+                (x > 0) + (x > 1), (x > 0) * x, n // -3, n % -3,
+                torch.div(n, 3, rounding_mode="trunc"), n**2, 2**n.abs(), small.sum(),
+                (x > 0).sum(1), torch.where(x > 0, n, 0.5), n.float().mean(), x % 0.7,
+                torch.cat([x, n]), n.clamp(-1.5, 2.5), x.double().exp(), 1 - small,
+                n.sqrt())  # fmt: skip
 
     agrees(
         model,
@@ -41,8 +43,9 @@ def test_activations_and_special_functions(agrees):
     def model(x):
         return (F.mish(x), F.selu(x), F.celu(x, 2), F.softplus(x, 2, 1), F.logsigmoid(x), F.glu(x),
                 F.hardshrink(x), F.softsign(x), F.hardswish(x), x.erfc(), x.expm1(), x.atan2(x + 1),
-                x.round(decimals=1), x.frac(), x.sinc(), torch.logaddexp(x, -x), x.log().nan_to_num(),
-                x.lerp(x * 2, 0.3), F.normalize(x), torch.isclose(x, x * 1.1, 0.2), x.log() != 0)  # fmt: skip
+                x.round(decimals=1), x.frac(), x.sinc(), torch.logaddexp(x, -x),
+                x.log().nan_to_num(), x.lerp(x * 2, 0.3), F.normalize(x),
+                torch.isclose(x, x * 1.1, 0.2), x.log() != 0)  # fmt: skip
 
     agrees(model, torch.randn(3, 4) * 2)
 
@@ -50,10 +53,11 @@ def test_activations_and_special_functions(agrees):
 def test_reductions_and_sorting(agrees):
     def model(x):
         return (x.std(1), torch.var_mean(x, 0), x.argmax(), x.min(1, True),
-                x.norm(p=1, dim=1), x.prod(0), (x > 0).all(1), x.cumprod(1), x.cummax(0), x.median(1),
-                x.round().sort(dim=1, descending=True, stable=True), x.topk(2, 0, largest=False),
-                torch.bucketize(x, torch.tensor([-1.0, 0, 1])), torch.cdist(x, x + 1), x.log_softmax(0),
-                torch.einsum("ij,kj,kl->il", x, x, x), torch.linalg.det(x[:, :3]), x.trace())  # fmt: skip
+                x.norm(p=1, dim=1), x.prod(0), (x > 0).all(1), x.cumprod(1), x.cummax(0),
+                x.median(1), x.round().sort(dim=1, descending=True, stable=True),
+                x.topk(2, 0, largest=False), torch.bucketize(x, torch.tensor([-1.0, 0, 1])),
+                torch.cdist(x, x + 1), x.log_softmax(0), torch.einsum("ij,kj,kl->il", x, x, x),
+                torch.linalg.det(x[:, :3]), x.trace())  # fmt: skip
 
     agrees(model, torch.randn(3, 5))
 
@@ -67,10 +71,11 @@ def test_long_sorts_and_running_sums(agrees):
 
 def test_indexing(agrees):
     def model(x, i):
-        return (x[i], x[:, i, i], x[i, :, i], x[..., -1], x[:, 1::2], x[x[:, 0, 0] > 0], x.flip(0, 2),
-                x.roll(2, 1), x.unfold(2, 3, 2), x.diagonal(1, 1, 2), x.tril(-1), x.masked_select(x > 1),
-                x.repeat_interleave(2, 1), i.repeat_interleave(i.abs()), F.one_hot(i.abs(), 5),
-                x.take_along_dim(x.argsort(2), 2), i.abs().bincount(), i.unique(return_counts=True))  # fmt: skip
+        return (x[i], x[:, i, i], x[i, :, i], x[..., -1], x[:, 1::2], x[x[:, 0, 0] > 0],
+                x.flip(0, 2), x.roll(2, 1), x.unfold(2, 3, 2), x.diagonal(1, 1, 2), x.tril(-1),
+                x.masked_select(x > 1), x.repeat_interleave(2, 1), i.repeat_interleave(i.abs()),
+                F.one_hot(i.abs(), 5), x.take_along_dim(x.argsort(2), 2), i.abs().bincount(),
+                i.unique(return_counts=True))  # fmt: skip
 
     agrees(model, torch.randn(4, 5, 6), torch.tensor([-1, 0, 2, -3, 2]))
 
@@ -90,20 +95,24 @@ def test_updates_in_place(agrees):
         return (a, b, c, d, x.index_add(1, i.abs(), x[:, :3]), x.index_fill(2, i, 3.0),
                 x.index_put((i * 0,), x[:3], accumulate=True), x.scatter(2, wide, 1.5),
                 x.scatter_reduce(2, wide, x, "amax", include_self=False),
-                x.scatter_reduce(2, wide * 0, x, "mean"), x.masked_scatter(x > 0, x * 3))  # fmt: skip
+                x.scatter_reduce(2, wide * 0, x, "mean"),
+                x.masked_scatter(x > 0, x * 3))  # fmt: skip
 
     agrees(model, torch.randn(4, 5, 6), torch.tensor([-1, 0, 2]))
 
 
 def test_convolutions_and_pools(agrees):
     def model(x, **layers):
-        return (layers["up"](x), layers["same"](x), layers["line"](x[0]), layers["cube"](x[:, None]),
-                F.avg_pool2d(x, 3, 2, 1, ceil_mode=True), F.avg_pool2d(x, 3, 2, 1, count_include_pad=False),
-                F.max_pool2d(x, 3, 2, 1, ceil_mode=True, return_indices=True), F.max_pool1d(x[0], 2),
-                F.adaptive_avg_pool2d(x, (3, 5)), F.adaptive_max_pool2d(x, (2, 3), True),
+        return (layers["up"](x), layers["same"](x), layers["line"](x[0]),
+                layers["cube"](x[:, None]), F.avg_pool2d(x, 3, 2, 1, ceil_mode=True),
+                F.avg_pool2d(x, 3, 2, 1, count_include_pad=False),
+                F.max_pool2d(x, 3, 2, 1, ceil_mode=True, return_indices=True),
+                F.max_pool1d(x[0], 2), F.adaptive_avg_pool2d(x, (3, 5)),
+                F.adaptive_max_pool2d(x, (2, 3), True),
                 F.fold(F.unfold(x, 3, padding=1, stride=2), (7, 8), 3, padding=1, stride=2),
-                F.pixel_shuffle(x, 2), F.pad(x, (2, 1, 0, 3), "circular"), F.pad(x, (1, -2), value=3),
-                F.local_response_norm(x, 3), F.instance_norm(x))  # fmt: skip
+                F.pixel_shuffle(x, 2), F.pad(x, (2, 1, 0, 3), "circular"),
+                F.pad(x, (1, -2), value=3), F.local_response_norm(x, 3),
+                F.instance_norm(x))  # fmt: skip
 
     layers = {
         "up": nn.ConvTranspose2d(4, 6, 3, (2, 3), 1, 1, groups=2, dilation=(2, 1)),
@@ -136,7 +145,8 @@ def test_complex_numbers_and_fourier_transforms(agrees):
         z = torch.fft.rfft(x)
         window = torch.hann_window(16)
         return (z, torch.fft.irfft(z * 1j + 1, 1000), torch.fft.fft2(x[:, :6], norm="ortho").abs(),
-                torch.stft(x[:, :80], 16, 4, window=window, return_complex=True), (z / (z.conj() + 2))[:, :5],
+                torch.stft(x[:, :80], 16, 4, window=window, return_complex=True),
+                (z / (z.conj() + 2))[:, :5],
                 torch.fft.ifft(torch.polar(x[:, :7].abs(), x[:, :7])).real)  # fmt: skip
 
     agrees(model, torch.randn(2, 1024) / 8)

@@ -81,9 +81,9 @@ def converting(
     except Unsupported as error:
         fix = "Rewrite that part of the model, or move it out of the model, and export again."
         obstacles.append(Obstacle(operator, node, str(error), fix))
-    except (KilnError, Learned, MemoryError, *passing):
-        raise
     except Exception as error:
+        if isinstance(error, (KilnError, Learned, MemoryError, *passing)):
+            raise
         cause = str(error).strip().splitlines()[-1:] or [""]
         detail = f"Node {node!r} ({operator}), given {str(operands)[:300]}"
         if isinstance(error, Invalid):
@@ -197,8 +197,10 @@ class Inputs:
             code="dimension_constrained",
             severity="warning" if isinstance(fact.same_as, int) else "info",
             stage="import",
-            message=f"Node {fact.node!r} works only if {name} {finding}, so the library requires it.",
-            fix="If that is not meant, give the inputs' sizes in the spec's `shapes`, or export the model again.",
+            message=f"Node {fact.node!r} works only if {name} {finding}, so the library "
+            "requires it.",
+            fix="If that is not meant, give the inputs' sizes in the spec's `shapes`, or export "
+            "the model again.",
             nodes=[fact.node],
         )
         self.diagnostics += [] if note in self.diagnostics else [note]

@@ -35,18 +35,22 @@ _SIGNATURES = [
     (rb"GGUF", "a GGUF file, which holds weights but no graph", _FROM_WEIGHTS),
     (rb"\x89HDF", "an HDF5 file, such as Keras writes", _FROM_TENSORFLOW),
     (rb".{4}TFL3", "a TensorFlow Lite model", _FROM_TENSORFLOW),
-    (rb".{4}ORTM", "a model in ONNX Runtime's own format", "Upload the .onnx file that it came from."),
+    (rb".{4}ORTM", "a model in ONNX Runtime's own format",
+     "Upload the .onnx file that it came from."),
     (rb"\x93NUMPY", "a NumPy array", f"Sample inputs go in `inputs`, as an .npz file. {EXPORT}"),
     (rb"\x7fELF", "a compiled library or program", "Upload the model that it was built from."),
     (rb"\x89PNG|\xff\xd8\xff", "an image", EXPORT),
-    (rb"\x28\xb5\x2f\xfd|7z\xbc\xaf|Rar!", "a zstd, 7z or RAR archive", "Unpack it, or pack it as zip or tar."),
-    (rb"(?i)\s*<(!doctype html|html)", "a web page", "Download the model by its raw link, not the page about it."),
+    (rb"\x28\xb5\x2f\xfd|7z\xbc\xaf|Rar!", "a zstd, 7z or RAR archive",
+     "Unpack it, or pack it as zip or tar."),
+    (rb"(?i)\s*<(!doctype html|html)", "a web page",
+     "Download the model by its raw link, not the page about it."),
     (rb"\s*[{\[]\s*[\"{\[]", "JSON, such as a model's configuration", EXPORT),
 ]  # fmt: skip
 # What a zip file is, by the name of a member.
 _MEMBERS = [
     (r"constants\.pkl", "a TorchScript archive (torch.jit.save)",
-     f"Start from the Python model, or pass the loaded module to torch.onnx.export with dynamo=False. {EXPORT}"),
+     "Start from the Python model, or pass the loaded module to torch.onnx.export with "
+     f"dynamo=False. {EXPORT}"),
     (r"data\.pkl", "a torch.save checkpoint, such as a state_dict, with no graph", _FROM_WEIGHTS),
     (r"model\.weights\.h5|saved_model\.pb", "a Keras or TensorFlow model", _FROM_TENSORFLOW),
     (r".*\.npy", "an .npz file of arrays", f"Sample inputs go in `inputs`. {EXPORT}"),

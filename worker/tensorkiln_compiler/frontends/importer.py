@@ -60,7 +60,7 @@ def _open(path: Path, info: ModelInfo, folder: Path, limits: Limits) -> Source:
         raise KilnError(
             "torch_not_installed",
             f"{info.name!r} is a torch.export archive, and this worker has no PyTorch to read it.",
-            'Install the `torch` extra on the worker (pip install ".[torch]"), or upload the model as ONNX.',
+            "Install TensorKiln with its `torch` extra on the worker, or upload the model as ONNX.",
         )
     from tensorkiln_compiler.frontends.pytorch.source import TorchSource
 
@@ -119,7 +119,8 @@ def import_model(request: Request, info: ModelInfo) -> ImportedModel:
                 code="random_numbers_fixed",
                 severity="warning",
                 stage="import",
-                message="The model draws random numbers. A library keeps no state, so it draws the same ones in every call.",
+                message="The model draws random numbers. A library keeps no state, so it draws "
+                "the same ones in every call.",
                 fix="For fresh numbers in each call, make the noise an input of the model.",
             )
         )

@@ -46,7 +46,8 @@ def first_departure(
                 code="first_wrong_node",
                 severity="info",
                 stage="verify",
-                message=f"The first value to depart from the original is that of node {node!r}: it {check.detail}.",
+                message=f"The first value to depart from the original is that of node {node!r}: "
+                f"it {check.detail}.",
                 fix="Look at that node and its inputs; rewriting it may avoid the fault.",
                 nodes=[node],
             )
@@ -54,7 +55,8 @@ def first_departure(
         code="first_wrong_node",
         severity="info",
         stage="verify",
-        message="Built again with every node's value kept and no tuning records, the model matches: the fault lies in a fused or tuned kernel.",
+        message="Built again with every node's value kept and no tuning records, the model "
+        "matches: the fault lies in a fused or tuned kernel.",
         fix='Try "tuning": {"mode": "off"}.',
     )
 

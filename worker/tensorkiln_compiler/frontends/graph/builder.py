@@ -130,7 +130,7 @@ class Graph:
         return self._constants[value]
 
     def _empty(self, value: Value) -> relax.Var:
-        """TVM cannot load a library with an empty constant, so a kernel that does nothing gives it."""
+        """From a kernel that does nothing: TVM cannot load a library with an empty constant."""
         buffer = tirx.decl_buffer(shape_expr(value.shape).values, value.dtype, "x", layout=None)
         func = self.blocks.add_func(finished_kernel([buffer], tirx.Evaluate(0)), "empty")
         return self.bind(relax.call_tir(func, [], tensor_type(value.shape, value.dtype)))
@@ -149,7 +149,7 @@ class Graph:
         if value.is_float:
             self.traits.float_types.add(value.dtype)
         if 0 in value.shape and is_static(value.shape):
-            return constant(np.empty(value.shape, value.dtype))  # type: ignore[arg-type]
+            return constant(np.empty(value.shape, value.dtype))
         return value
 
     def from_tvm(self, size: tirx.Expr) -> Dim:
@@ -354,7 +354,7 @@ def compute(
     result = te.compute(kernel.shape(shape), lambda *index: formula(list(index), *arguments), name)
     output = Value(tuple(shape), str(getattr(result.dtype, "dtype", result.dtype)))
     if 0 in shape and is_static(shape):
-        return constant(np.empty(shape, output.dtype))  # type: ignore[arg-type]
+        return constant(np.empty(shape, output.dtype))
     func = te.create_prim_func([*placeholders, *kernel.scalars([*inputs, output]), result], "int64")
     func = func if fuse else func.with_attrs({"op_pattern": _OPAQUE, STORED: True})
     return _inherit(kernel.call(func, inputs, [output])[0], inputs)

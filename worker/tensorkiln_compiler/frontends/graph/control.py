@@ -117,7 +117,8 @@ def loop(
     """
     has_sequence = not all(isinstance(value, Value) for value in state)
     if isinstance(steps, int) and 0 < steps <= (1024 if has_sequence else UNROLL_LIMIT):
-        going, carried, outputs = go, state, []
+        going, carried = go, state
+        outputs: list[list[Value]] = []
         while going.scalar and len(outputs) < steps:
             going, carried, produced = body(len(outputs), carried)
             outputs.append(produced)

@@ -112,7 +112,7 @@ class Size:
     def __neg__(self) -> Dim:
         return self * -1
 
-    def __sub__(self, other: Dim) -> Dim:
+    def __sub__(self, other: Dim | Fraction) -> Dim:
         return self + -other
 
     def __rsub__(self, other: Dim) -> Dim:
@@ -188,7 +188,7 @@ def bounds(size: Dim) -> tuple[Number, Number]:
     return low, high
 
 
-def at_most(a: Dim, b: Dim) -> bool:
+def at_most(a: Dim, b: Any) -> bool:
     """Whether a <= b is certain."""
     gap = b - a
     if bounds(gap)[0] >= 0:
@@ -201,11 +201,11 @@ def at_most(a: Dim, b: Dim) -> bool:
         rest = gap - Size({atoms: factor})
         if atom.name != "floordiv":
             either = (atom.name == "max") == (factor > 0)
-            sides = (at_most(0, rest + side * factor) for side in (atom.left, atom.right))  # type: ignore[operator]
+            sides = (at_most(0, rest + side * factor) for side in (atom.left, atom.right))
             return any(sides) if either else all(sides)
         if isinstance(atom.right, int):
             lost = atom.right - 1 if factor > 0 else 0
-            return at_most(0, rest * atom.right + (atom.left - lost) * factor)  # type: ignore[operator]
+            return at_most(0, rest * atom.right + (atom.left - lost) * factor)
     return False
 
 
@@ -266,14 +266,14 @@ def _floordiv(a: Dim, b: Dim) -> Dim:
         if quotient is not None:
             return quotient // 1
         return _operation("floordiv", -a, -b) if at_most(b, 0) else _operation("floordiv", a, b)
-    scaled = _terms(a * (1 / Fraction(b)))  # type: ignore[operator]
+    scaled = _terms(a * (1 / Fraction(b)))
     whole = _make({atoms: math.floor(factor) for atoms, factor in scaled.items()})
     fraction = _make({atoms: factor % 1 for atoms, factor in scaled.items()})
     if not isinstance(fraction, Size):
         return whole
     offset = fraction.terms.get((), 0)
-    divisor = denominator(fraction - offset)  # type: ignore[operator]
-    rest, offset = (fraction - offset) * divisor, math.floor(offset * divisor)  # type: ignore[operator]
+    divisor = denominator(fraction - offset)
+    rest, offset = (fraction - offset) * divisor, math.floor(offset * divisor)
     inner = atom_of(rest)
     if isinstance(inner, Operation) and inner.name == "floordiv" and isinstance(inner.right, int):
         return whole + (inner.left + offset * inner.right) // (inner.right * divisor)
@@ -309,4 +309,4 @@ def substitute(size: Dim, sizes: Mapping[str, Dim]) -> Dim:
         left, right = substitute(atom.left, sizes), substitute(atom.right, sizes)
         return {"min": minimum, "max": maximum}.get(atom.name, operator.floordiv)(left, right)
 
-    return sum(product(map(value, atoms)) * factor for atoms, factor in _terms(size).items())  # type: ignore[operator, misc]
+    return sum(product(map(value, atoms)) * factor for atoms, factor in _terms(size).items())  # type: ignore[misc]

@@ -222,11 +222,12 @@ def pointwise(name: str, formula: Callable[..., tirx.Expr], *values: Value) -> V
     """Applies a formula on TVM's scalar expressions to each element."""
     shape = broadcast_shape([value.shape for value in values])
 
+    def read(index: list[tirx.Expr], value: Value, tensor: Any) -> tirx.Expr:
+        own = zip(value.shape, index[len(index) - value.rank :], strict=True)
+        return tensor(*[0 if size == 1 else i for size, i in own])
+
     def element(index: list[tirx.Expr], *tensors: Any) -> tirx.Expr:
-        return formula(*(
-            tensor(*[0 if size == 1 else i for size, i in zip(value.shape, index[len(index) - value.rank :], strict=True)])
-            for value, tensor in zip(values, tensors, strict=True)
-        ))  # fmt: skip
+        return formula(*[read(index, *pair) for pair in zip(values, tensors, strict=True)])
 
     return compute(name, shape, element, *[fit(value, shape) for value in values])
 

@@ -66,10 +66,11 @@ def _normalization(value: Value) -> Value | None:
 
 def _affine(value: Value) -> Value | None:
     for normal, given in _either_way(value, "multiply") + _either_way(value, "add"):
-        kind, x, axis, *parameters = normal.origin if len(normal.origin) > 4 else (None,) * 4
-        if not kind or not given.is_constant or given.shape != x.shape[axis:]:
+        if normal.origin[:1] not in (("layer_norm",), ("rms_norm",)):
             continue
-        *parameters, epsilon = parameters
+        kind, x, axis, *parameters, epsilon = normal.origin
+        if not given.is_constant or given.shape != x.shape[axis:]:
+            continue
         if value.origin[0] == "multiply" and not any(parameters):
             if kind == "rms_norm":
                 return rms_norm(x, axis, given, epsilon)

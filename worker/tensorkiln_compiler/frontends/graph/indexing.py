@@ -179,7 +179,7 @@ def _scatter(x: Value, at: Value, new: Value, combine: str) -> Value:
         return _scatter(x.to(wide), at, new.to(wide), combine).to(x.dtype)
     if combine == "set" and at.is_constant and may_fold([at.shape[0], x.shape[1], at.shape[2]]):
         # Known places turn the write into a read, which fuses with its neighbours.
-        source = np.full((at.shape[0], x.shape[1], at.shape[2]), -1)  # type: ignore[arg-type]
+        source = np.full((at.shape[0], x.shape[1], at.shape[2]), -1)  # type: ignore[type-var]
         np.put_along_axis(source, at.array(), np.arange(at.shape[1])[:, None], 1)  # type: ignore[arg-type]
         chosen = constant(np.maximum(source, 0))
         moved = take(new, flatten(chosen), 1) if at.shape[::2] == (1, 1) else gather(new, chosen, 1)

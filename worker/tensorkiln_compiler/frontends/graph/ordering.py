@@ -96,10 +96,8 @@ def _merge_sort(
                 with p.repeat_while(low[0] < high[0]):
                     middle = p.variable((low[0] + high[0]) // 2)
                     other = work[row, side[0], middle[0]]
-                    ahead = p.variable(
-                        tirx.Select(is_left, precedes(row, other, item), tirx.Not(precedes(row, item, other))),
-                        "int32",
-                    )  # fmt: skip
+                    before, after = precedes(row, other, item), precedes(row, item, other)
+                    ahead = p.variable(tirx.Select(is_left, before, tirx.Not(after)), "int32")
                     low[0] = tirx.Select(ahead[0] != 0, middle[0] + 1, low[0])
                     high[0] = tirx.Select(ahead[0] != 0, high[0], middle[0])
                 place = run // 2 * 2 * width[0] + i % width[0] + low[0] - start

@@ -251,7 +251,8 @@ def patches(x: Value, windows: Sequence[Window], ceil: bool = False, fill: float
     widths = [(w.before, w.after + (w.stride if ceil else 0)) for w in windows]
 
     def element(index: list[Any], data: te.Tensor) -> tirx.Expr:
-        places, rest = [], index[-1]
+        places: list[Any] = []
+        rest = index[-1]
         for i, window in zip(index[-2::-1], windows[::-1], strict=False):
             places.insert(0, i * window.stride + rest % window.size * window.dilation)
             rest = rest // window.size

@@ -57,7 +57,7 @@ def _schema(operator: str, domain: str, opset: int) -> onnx.defs.OpSchema | None
         return None
 
 
-def has_body(schema: onnx.defs.OpSchema | None) -> bool:
+def has_body(schema: Any) -> bool:
     return schema is not None and (schema.has_function or schema.has_context_dependent_function)
 
 

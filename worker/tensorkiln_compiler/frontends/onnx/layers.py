@@ -349,12 +349,14 @@ def _recurrent(kind: str, defaults: list[str]) -> Callable[..., tuple[Value, ...
         ]
         results = []
         for way, reverse in enumerate(ways):
+            biases: Sequence[Any] = chunk(select(bias, 0, way), 0, 2) if bias else (None, None)
             cell = recurrent.Cell(
                 kind,
                 functions[way * len(defaults) : (way + 1) * len(defaults)],
                 select(w, 0, way),
                 select(r, 0, way),
-                *(chunk(select(bias, 0, way), 0, 2) if bias else ()),  # type: ignore[arg-type]
+                biases[0],
+                biases[1],
                 peepholes=peepholes and select(peepholes, 0, way),
                 resets_product=bool(linear_before_reset),
                 coupled=bool(input_forget),

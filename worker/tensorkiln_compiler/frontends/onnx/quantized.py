@@ -243,7 +243,7 @@ def _matmul_n_bits(
 
 
 def _around(function: Callable[..., Value], x: Value, *rest: Any) -> Value:
-    """Runs a real function on triples of tensor, scale and zero point; a scale and zero point end the list."""
+    """Runs a real function on triples of tensor, scale and zero; the result's two come last."""
     operands = [x, *rest, *[None] * ((1 - len(rest)) % 3)]
     triples = [dequantize(*operands[i : i + 3]) for i in range(0, len(operands) - 2, 3)]  # type: ignore[arg-type]
     return quantize(function(*triples), operands[-2], operands[-1] or constant(0, x.dtype))  # type: ignore[arg-type]

@@ -125,10 +125,16 @@ def _resize(
         if crops:
             outside = outside | along((sources < 0) | (sources > old - 1), axis, x.rank)
         if mode != "nearest":
-            options = {"shrink": scale if antialias else None, "inside_only": bool(exclude_outside)}
+            shrink = scale if antialias else None
             result = resampling.interpolate(
-                result, axis, sources, mode, cubic=cubic_coeff_a, **options
-            )  # type: ignore[arg-type]
+                result,
+                axis,
+                sources,
+                mode,
+                cubic=cubic_coeff_a,
+                shrink=shrink,
+                inside_only=bool(exclude_outside),
+            )
             continue
         nearest = choice("nearest_mode", nearest_mode, _NEAREST)(sources)
         if node.opset < 11:

@@ -98,7 +98,7 @@ def _reshape(x: Value, shape: Value, *, allowzero: int = 0) -> Value:
     sizes = read_sizes(where(shape < 0, rest, shape))
     return reshape(
         x, [s if entry in (None, -1) else entry for s, entry in zip(sizes, known, strict=True)]
-    )  # type: ignore[misc]
+    )
 
 
 @converts("Squeeze")

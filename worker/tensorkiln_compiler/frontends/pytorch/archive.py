@@ -127,7 +127,8 @@ class Archive:
     def program(self) -> torch.export.ExportedProgram:
         content = self.document.content
         try:
-            state, constants = {}, {}
+            state: dict[str, torch.Tensor] = {}
+            constants: dict[str, torch.Tensor] = {}
             for spec in content["graph_module"]["signature"]["input_specs"]:
                 ((kind, fields),) = spec.items()
                 if kind == "user_input":
@@ -148,5 +149,6 @@ class Archive:
                 "torch_version_mismatch",
                 f"{self.name!r} was saved by PyTorch {content.get('torch_version')}, and PyTorch "
                 f"{torch.__version__} here cannot read it: {cause!r:.300}.",
-                "Export it again with PyTorch 2.7 or later, no newer than the worker's, or as ONNX.",
+                "Export it again with PyTorch 2.7 or later, no newer than the worker's, "
+                "or as ONNX.",
             ) from error

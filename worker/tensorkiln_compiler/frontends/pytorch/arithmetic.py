@@ -29,7 +29,9 @@ from tensorkiln_compiler.frontends.pytorch.table import convert_all, converts
 def typed(operand: Any, dtype: str) -> Value:
     if isinstance(operand, float) and dtype in HALVES:
         operand = np.float32(operand)
-    return as_value(np.int64(operand) if type(operand) is int else operand, dtype).to(dtype)
+    elif type(operand) is int:
+        operand = np.int64(operand)
+    return as_value(operand, dtype).to(dtype)
 
 
 def _fits(number: Any, dtype: str) -> bool:

@@ -21,9 +21,15 @@ _NAME = re.compile(r"(?!\d)\w*")
 _TARGET = re.compile(
     r"torch\.ops(\.(?!__class|__dict|__init|__glob)\w+){2,3}|_operator\.\w+|math\.\w+|torch\._?sym_\w+"
 )
-_SHAPE_FUNCTIONS = frozenset(
-    ["Symbol", "Integer", "Float", "Rational", "Add", "Mul", "Pow", "Max", "Min", "Mod", "Abs", "And", "Or", "Not", "Equality", "Unequality", "GreaterThan", "LessThan", "StrictGreaterThan", "StrictLessThan", "Eq", "Ne", "Ge", "Le", "Gt", "Lt", "Piecewise", "ExprCondPair", "floor", "ceiling", "FloorDiv", "CeilDiv", "CleanDiv", "PythonMod", "ModularIndexing", "Where", "FloorToInt", "CeilToInt", "TruncToInt", "TruncToFloat", "RoundToInt", "RoundDecimal", "ToFloat", "IntTrueDiv", "FloatTrueDiv", "FloatPow", "PowByNatural", "LShift", "RShift", "Identity", "OpaqueUnaryFn_sqrt", "OpaqueUnaryFn_log2", "IsNonOverlappingAndDenseIndicator"]
-)
+_SHAPE_FUNCTIONS = {
+    "Symbol", "Integer", "Float", "Rational", "Add", "Mul", "Pow", "Max", "Min", "Mod", "Abs",
+    "And", "Or", "Not", "Equality", "Unequality", "GreaterThan", "LessThan", "StrictGreaterThan",
+    "StrictLessThan", "Eq", "Ne", "Ge", "Le", "Gt", "Lt", "Piecewise", "ExprCondPair", "floor",
+    "ceiling", "FloorDiv", "CeilDiv", "CleanDiv", "PythonMod", "ModularIndexing", "Where",
+    "FloorToInt", "CeilToInt", "TruncToInt", "TruncToFloat", "RoundToInt", "RoundDecimal",
+    "ToFloat", "IntTrueDiv", "FloatTrueDiv", "FloatPow", "PowByNatural", "LShift", "RShift",
+    "Identity", "OpaqueUnaryFn_sqrt", "OpaqueUnaryFn_log2", "IsNonOverlappingAndDenseIndicator",
+}  # fmt: skip
 _SHAPE_SYNTAX = (ast.Expression, ast.BinOp, ast.UnaryOp, ast.Compare, ast.Tuple, ast.keyword,
                  ast.operator, ast.unaryop, ast.cmpop, ast.Load)  # fmt: skip
 _STORED = {
@@ -31,7 +37,7 @@ _STORED = {
     "buffer": "buffer_name",
     "tensor_constant": "tensor_constant_name",
 }
-_LEAF = {"type": None, "context": None, "children_spec": []}
+_LEAF: dict[str, Any] = {"type": None, "context": None, "children_spec": []}
 
 
 def unsafe(what: str) -> KilnError:

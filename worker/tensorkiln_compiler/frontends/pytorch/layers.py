@@ -239,7 +239,8 @@ def _rms_norm(x: Value, shape: Ints, scale: Maybe, epsilon: float | None) -> Val
 
 
 @converts(
-    "dropout feature_dropout alpha_dropout feature_alpha_dropout dropout_ feature_dropout_ native_dropout"
+    "dropout feature_dropout alpha_dropout feature_alpha_dropout dropout_ feature_dropout_ "
+    "native_dropout"
 )
 def _dropout(x: Value, chance: float, training: bool) -> Value:
     if training and chance:
@@ -300,8 +301,8 @@ convert_all(
 
 def _upsample(mode: str, antialias: bool = False) -> Callable[..., Value]:
     def convert(x: Value, sizes: Sequence[Dim] | None, *rest: Any) -> Value:
-        corners, factors = (False, rest) if "nearest" in mode else (rest[0], rest[1:])
-        factors = factors[0] if isinstance(factors[0], list) else [*factors, None, None]
+        corners, given = (False, rest) if "nearest" in mode else (rest[0], rest[1:])
+        factors: list[Any] = given[0] if isinstance(given[0], list) else [*given, None, None]
         dtype = "float64" if x.dtype == "float64" and "nearest" not in mode else "float32"
         result = x if "nearest" in mode else x.to(dtype)
         for axis, old in enumerate(x.shape[2:], 2):
@@ -368,9 +369,8 @@ def _recurrent(
         for layer in range(layers):
             for way in range(ways):
                 place = layer * ways + way
-                cell = recurrent.Cell(
-                    kind, activations, *map(reordered, weights[place * each : (place + 1) * each])
-                )  # type: ignore[arg-type]
+                own: list[Any] = [reordered(w) for w in weights[place * each : (place + 1) * each]]
+                cell = recurrent.Cell(kind, activations, *own)
                 hidden, memory, *_ = *[select(state, 0, place) for state in states], None
                 last.append(recurrent.run_cell(cell, x, hidden, memory, None, bool(way)))
             x = concat([result[0] for result in last[-ways:]], 2)

@@ -104,7 +104,7 @@ _CONTROL_FLOW: dict[str, Any] = {
 @dataclass
 class TorchReference:
     program: ExportedProgram
-    # The library's inputs, by their keys; which of them are complex; and which it gives back changed.
+    # The library's inputs, by their keys; which are complex; and which it gives back changed.
     inputs: Sequence[str]
     complex_inputs: set[str]
     changed: Sequence[str]

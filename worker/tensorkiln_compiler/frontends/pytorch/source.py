@@ -72,7 +72,7 @@ class TorchSource:
             node.meta.get("val")
             for node in split_outputs(self.original, graph.output_node().args[0])[0]
         ]
-        # A tensor that the model changes in place is taken as an input, and given back as an output.
+        # A tensor that the model changes in place is both an input and an output.
         self.changed = list(
             split_outputs(self.program, self.program.graph.output_node().args[0])[1]
         )
@@ -95,7 +95,7 @@ class TorchSource:
                 if isinstance(size, int) or size.node.expr.is_number:
                     shape.append(int(size))
                     continue
-                # The names of the Dims are not saved, so each is called after where it first occurs.
+                # The names of the Dims are not saved, so each is called after its first place.
                 if size.node.expr not in names:
                     names[size.node.expr] = f"{self._name(key)}_{axis}"
                     self._describe_size(inputs, names[size.node.expr], size.node)
