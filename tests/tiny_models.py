@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
+import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 
@@ -27,3 +28,12 @@ def linear(seed=0, rows=1, inputs=8, outputs=16):
     )
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 13)], ir_version=8)
     return Linear(model.SerializeToString(), weight, bias)
+
+
+def unsupported(node="mystery"):
+    """A model whose one operator no compiler knows."""
+    model = onnx.load_from_string(linear().model)
+    only = model.graph.node[0]
+    only.op_type, only.domain, only.name = "Mystery", "example", node
+    model.opset_import.append(helper.make_opsetid("example", 1))
+    return model.SerializeToString()

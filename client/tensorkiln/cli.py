@@ -23,7 +23,7 @@ COMMANDS: dict[str, Callable[[argparse.ArgumentParser], None]] = {
 }
 
 
-def main(arguments: list[str] | None = None) -> int:
+def build_parser() -> argparse.ArgumentParser:
     description = "Compile ONNX and torch.export models into fast, verified libraries."
     parser = argparse.ArgumentParser("tensorkiln", description=description)
     parser.add_argument("--version", action="version", version=f"tensorkiln {__version__}")
@@ -32,4 +32,8 @@ def main(arguments: list[str] | None = None) -> int:
     for name, configure in (COMMANDS | joined).items():
         summary = configure.__doc__
         configure(subcommands.add_parser(name, help=summary, description=summary))
-    return run_command(parser, arguments)
+    return parser
+
+
+def main(arguments: list[str] | None = None) -> int:
+    return run_command(build_parser(), arguments)

@@ -6,13 +6,15 @@ import argparse
 import itertools
 import sys
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pydantic import ValidationError
 
 from tensorkiln.problem import KilnError
 from tensorkiln.records import TuningRecord
-from tensorkiln.transport import Transport
+
+if TYPE_CHECKING:
+    from tensorkiln.transport import Transport
 
 _PAGE = 200
 _FILTERS = ("project", "target", "toolchain", "device", "older_than_days", "shared")
@@ -39,13 +41,19 @@ def configure(parser: argparse.ArgumentParser) -> None:
             action.add_argument("--all", action="store_true", help="needed if there is no filter")
 
 
+def _service(options: argparse.Namespace) -> Transport:
+    from tensorkiln.transport import Transport  # Every command imports this module.
+
+    return Transport.from_environment(options.server)
+
+
 def _filters(options: argparse.Namespace) -> dict[str, Any]:
     given = {name: getattr(options, name, None) for name in _FILTERS}
     return {name: value for name, value in given.items() if value is not None}
 
 
 def _records(options: argparse.Namespace) -> Iterator[TuningRecord]:
-    service = Transport.from_environment(options.server)
+    service = _service(options)
     for offset in itertools.count(0, _PAGE):
         query = _filters(options) | {"limit": _PAGE, "offset": offset}
         page = service.request("GET", "/v1/tuning", params=query).json()
@@ -78,7 +86,7 @@ def _import(options: argparse.Namespace) -> None:
             detail = f"Line {number} is not a tuning record: {error.errors()[0]['msg']}."
             fix = "Give a file from `tensorkiln tuning export`."
             raise KilnError("invalid_request", detail, fix) from None
-    service, kept = Transport.from_environment(options.server), 0
+    service, kept = _service(options), 0
     for start in range(0, len(records), _PAGE):
         page = [record.model_dump(mode="json") for record in records[start : start + _PAGE]]
         answer = service.request("POST", "/v1/tuning", json=page, params=_filters(options))
@@ -100,5 +108,5 @@ def _share(options: argparse.Namespace) -> None:
 
 
 def _count(options: argparse.Namespace, method: str, path: str) -> int:
-    service = Transport.from_environment(options.server)
+    service = _service(options)
     return int(service.request(method, path, params=_filters(options)).json()["records"])

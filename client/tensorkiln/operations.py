@@ -186,7 +186,10 @@ class Operations:
     def save(self, job: Job | str, library: str | os.PathLike[str]) -> Plan[list[Path]]:
         """The library comes last, so that a build system never sees it without its weights."""
         others = [f.name for f in (yield from self.files(job)) if f.name not in (LIBRARY, SOURCES)]
-        paths = {name: Path(library).with_name(name) for name in others} | {LIBRARY: Path(library)}
+        library = Path(library)
+        # Two libraries in one folder must not overwrite each other's weights.
+        prefix = "" if library.name == LIBRARY else f"{library.stem}."
+        paths = {name: library.with_name(prefix + name) for name in others} | {LIBRARY: library}
         for name, path in paths.items():
             yield from self.download(job, path, name)
         return list(paths.values())

@@ -85,7 +85,8 @@ def _decode(data: bytes) -> str:
         text = data.decode(next(marked, unmarked))
     except UnicodeDecodeError:
         text = data.decode("cp1252", errors="replace")
-    return re.sub(r"\r+\n?", "\n", text).translate(_PLAIN)
+    text = re.sub(r"\r+\n?", "\n", text).translate(_PLAIN)
+    return re.sub(r"(?m)^```\w* *$", "", text)  # Pasted from Markdown with its fence.
 
 
 def _guess(text: str) -> str:

@@ -1,12 +1,18 @@
 import json
+import os
+import pty
+import select
+import signal
 import subprocess
 import sys
+from contextlib import contextmanager
 
 import psutil
 import pytest
 
 from tensorkiln.cli import main
-from tests.servers import free_port
+from tests.servers import Api, free_port, until
+from tests.service.driver import Driver
 from tests.tiny_models import linear
 
 
@@ -42,6 +48,7 @@ def test_a_failed_job_saves_its_report_and_exits_with_1(service, model, tmp_path
         (["absent.onnx", "--target", "native"], "file_unreadable"),
         (["layer.onnx", "--target", "native", "-o", "no/such/folder.so"], "file_unwritable"),
         (["layer.onnx", "--target", "native", "--tune", "-1"], "invalid_spec"),
+        (["layer.onnx", "--target", "native", "-o", "layer.onnx"], "file_unwritable"),
         (["layer.onnx", "--target", "h1000"], "unknown_target"),
     ],
 )
@@ -52,5 +59,108 @@ def test_a_refusal_is_printed_with_its_code(service, model, capsys, words, code)
 
 def test_a_server_that_is_not_there_is_named(model, capsys):
     url = f"http://127.0.0.1:{free_port()}"
-    assert main(["compile", model, "--target", "native", "--server", url]) == 2
+    assert main(["compile", model, "--target", "native", "--server", url, "--patience", "0"]) == 4
     assert url in capsys.readouterr().err
+
+
+def test_several_targets_with_gates_json_and_sarif(service, model, tmp_path, capsys):
+    (tmp_path / "spec.toml").write_text('targets = ["native", "sm_89"]')
+    flags = ["--spec", "spec.toml", "--server", service.url, "--report", "r.html", "--json"]
+    assert main(["compile", model, *flags, "--max-latency-ms", "1000", "--sarif", "d.sarif"]) == 3
+    timed, untimed = json.loads(capsys.readouterr().out)["builds"]
+    assert timed["files"] == ["native/r.html", "native/model.so"] and not timed["missed_gates"]
+    assert untimed["files"] == ["sm_89/r.html"] and not (tmp_path / "sm_89/model.so").exists()
+    assert "Generated source (CUDA)" in (tmp_path / "sm_89/r.html").read_text()
+    (run,) = json.loads((tmp_path / "d.sarif").read_text())["runs"]
+    (miss,) = [result for result in run["results"] if result["level"] == "error"]
+    assert run["tool"]["driver"]["rules"][miss["ruleIndex"]]["id"] == "gate_failed"
+    assert miss["locations"][0]["physicalLocation"]["artifactLocation"]["uri"] == model
+
+    gates = ["--max-latency-ms", "1e-9", "--min-speedup", "1e9", "--max-size-mb", "1e-3"]
+    assert main(["compile", model, *flags, *gates, "--require-verified"]) == 3
+    builds = json.loads(capsys.readouterr().out)["builds"]
+    assert [len(build["missed_gates"]) for build in builds] == [3, 4]
+
+
+def test_jobs_logs_and_report_find_a_labelled_build(service, model, tmp_path, capsys, monkeypatch):
+    def printed(*words):
+        assert main(list(words)) == 0
+        return capsys.readouterr().out
+
+    monkeypatch.setenv("TENSORKILN_SERVER", service.url)
+    assert not printed("compile", model, "--target", "native", "--label", "a=b", "--dump-ir", "-q")
+    assert "R.matmul" in (tmp_path / "ir-1-import.txt").read_text()
+    assert "T.prim_func" in (tmp_path / "ir-5-schedule.txt").read_text()
+    (job,) = json.loads(printed("jobs", "--label", "a=b", "--json"))
+    assert job["id"] in printed("jobs", "--name", "layer")
+    assert "legalize" in printed("logs", "--follow", job["id"])
+    assert "Verification: passed" in printed("report", job["id"], "-o", "r.html")
+    assert "The IR after each stage" in (tmp_path / "r.html").read_text()
+    assert "succeeded" in printed("cancel", job["id"])
+
+
+@pytest.fixture(scope="module")
+def idle(tmp_path_factory):
+    """A service in which a job waits until the test plays its worker."""
+    with Api(tmp_path_factory.mktemp("idle")) as api:
+        yield api
+
+
+@contextmanager
+def waiting_command(idle, model, label, **streams):
+    flags = ["--target", "h100", "--server", idle.url, "--label", label]
+    command = [sys.executable, "-m", "tensorkiln", "compile", model, *flags]
+    environment = os.environ | {"CI": "", "TERM": "xterm"}
+    with subprocess.Popen(command, env=environment, **streams) as process:
+        try:
+            yield process, until(lambda: idle.client.jobs(label=label))[0]
+        finally:
+            process.kill()
+
+
+@pytest.mark.parametrize(("reply", "status"), [(b"n\n", "queued"), (b"\n", "cancelled")])
+def test_a_terminal_gets_bars_and_is_asked_on_ctrl_c(idle, model, reply, status):
+    ours, theirs = pty.openpty()
+    screen = bytearray()
+
+    def shows(text):
+        screen.extend(os.read(ours, 4096) if select.select([ours], [], [], 0)[0] else b"")
+        return text.encode() in screen
+
+    with waiting_command(idle, model, status, stdin=theirs, stderr=theirs) as (process, job):
+        until(lambda: shows("\u2501") and shows("queued"))
+        process.send_signal(signal.SIGINT)
+        until(lambda: shows("Cancel the job?"))
+        os.write(ours, reply)
+        assert process.wait(60) == 130
+    os.close(ours), os.close(theirs)
+    assert idle.client.job(job).status == status
+    idle.client.cancel(job)
+
+
+def test_a_timeout_exits_with_4_and_leaves_the_job(idle, model, capsys):
+    flags = ["--target", "a100", "--server", idle.url, "--timeout", "0.1", "--json"]
+    assert main(["compile", model, *flags]) == 4
+    assert json.loads(capsys.readouterr().out)["error"]["code"] == "wait_timeout"
+    assert idle.client.jobs()[0].status == "queued"
+
+
+def test_the_command_outlasts_a_restart_of_the_service(idle, model, tmp_path):
+    with waiting_command(idle, model, "restart", stderr=subprocess.PIPE) as (process, job):
+        until(lambda: b"0% queued" in process.stderr.readline())
+        idle.kill()
+        idle.start()
+        worker = Driver(idle.client.http, None)
+        worker.join()
+        worker.succeed(worker.claim({"id": job.id}), b"library")
+        rest = process.communicate(timeout=60)[1]
+    assert process.returncode == 0 and b"queued" not in rest and b"\x1b" not in rest
+    assert (tmp_path / "model.so").read_bytes() == b"library"
+
+
+def test_the_command_starts_without_the_heavy_imports():
+    command = [sys.executable, "-X", "importtime", "-m", "tensorkiln", "compile", "--help"]
+    imports = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    names = {line.rpartition("|")[2].strip() for line in imports.splitlines()}
+    assert "pydantic" in names
+    assert not names & {"tvm", "numpy", "torch", "onnx", "fastapi", "celery", "sqlalchemy", "rich"}

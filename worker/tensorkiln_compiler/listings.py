@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -17,6 +18,9 @@ from tensorkiln_compiler.schedules.choice import Choice
 _log = logging.getLogger(__name__)
 # Printing takes time in proportion to the text, so this bounds what an ordinary build pays.
 _USUAL_CHARACTERS = 150_000
+_NOISE = re.compile(
+    r'T\.int64\((-?\d+)\)|, annotations=\{"disable_lower_builtin": 1\}|\A(?:# .*\n)+\n'
+)
 
 
 def write_sources(request: Request, choices: Sequence[Choice], kernels: Sequence[Kernel]) -> None:
@@ -27,7 +31,7 @@ def write_sources(request: Request, choices: Sequence[Choice], kernels: Sequence
         if written := attached(choice.func):
             listing = Listing(language="CUDA", text="\n".join(each.source for each in written))
         elif printed < _USUAL_CHARACTERS or request.spec.dump_ir:
-            listing = Listing(language="TIR", text=_script(choice.func))
+            listing = Listing(language="TIR", text=_NOISE.sub(r"\1", _script(choice.func)))
             printed += len(listing.text)
         else:
             continue

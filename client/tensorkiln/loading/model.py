@@ -25,7 +25,8 @@ def load(path: str | os.PathLike[str], *, weights: Weights | None = None, device
     """Load a library that TensorKiln built, or say in a `KilnError` why it cannot run here.
 
     `weights` is for a library built with `weights: separate`: a file or a mapping, by default
-    weights.safetensors beside the library. `device` is the number of the GPU.
+    NAME.weights.safetensors or else weights.safetensors, beside the library NAME.so. `device` is
+    the number of the GPU.
     """
     path = Path(path)
     manifest = read_manifest(path)
@@ -39,7 +40,9 @@ def load(path: str | os.PathLike[str], *, weights: Weights | None = None, device
     main = tvm.relax.VirtualMachine(_open(path), on)["main"]
     model = Model(manifest, manifest.signature, main, on)
     if weights is not None or manifest.signature.weights:
-        model.set_weights(path.with_name(WEIGHTS_FILE) if weights is None else weights)
+        own = path.with_name(f"{path.stem}.{WEIGHTS_FILE}")
+        beside = own if own.exists() else path.with_name(WEIGHTS_FILE)
+        model.set_weights(beside if weights is None else weights)
     return model
 
 

@@ -20,6 +20,7 @@ from tensorkiln_service.tables import JobRow
 from tensorkiln_service.web.report import render_report
 
 router = APIRouter(prefix="/v1/jobs/{id}", tags=["results"])
+_BYTES = {"schema": {"type": "string", "format": "binary"}}
 
 
 @router.get("/artifact", response_class=Response, responses=BINARY_ANSWER)
@@ -65,7 +66,7 @@ def get_file(request: Request, service: Stores, job: FoundJob, name: str) -> Res
 
 
 @router.get(
-    "/bundle", response_class=Response, responses={200: {"content": {"application/zip": {}}}}
+    "/bundle", response_class=Response, responses={200: {"content": {"application/zip": _BYTES}}}
 )
 def get_bundle(service: Stores, job: FoundJob) -> Response:
     """The job's files, report, log, manifest and examples in one zip archive."""

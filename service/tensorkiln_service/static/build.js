@@ -101,7 +101,7 @@ async function take(next) {
     const found = await post("/v1/inspect", { model: digest, name: mine.name });
     if (mine !== model) return;
     const format = { onnx: "ONNX", pt2: "torch.export" }[found.model.format];
-    const support = found.unsupported.length ? "some operators are not supported" : "all operators are supported";
+    const support = found.unsupported.length ? "some operators are not supported" : "no unsupported operator";
     say([format, size(found.model.size), counted(found.model.nodes, "node"), support].join(" · "));
     fill($("model-problem"), found.unsupported.map((note) => notice(note)));
     mine.inputs = found.inputs;

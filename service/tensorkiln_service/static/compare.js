@@ -1,6 +1,6 @@
 // Two builds side by side: ?a=JOB&b=JOB.
 import { get, guarded } from "./api.js";
-import { $, duration, fill, h, size, table } from "./elements.js";
+import { $, counted, duration, fill, h, size, table } from "./elements.js";
 
 const total = (numbers) => numbers.reduce((sum, number) => sum + number, 0);
 const card = (title, content) => content && h("section", { class: "card" }, h("h2", {}, title), h("div", { class: "scroll" }, content));
@@ -20,7 +20,7 @@ const FACTS = {
   Target: ({ job }) => job.target,
   Precision: ({ job }) => job.spec.precision,
   Shapes: ({ signature }) => sizes(Object.fromEntries(signature?.inputs.map((input) => [input.name, input.shape?.join("×")]) ?? [])),
-  Tuning: ({ tuning }) => `${tuning.trials} trials, ${tuning.reused} kernels from records`,
+  Tuning: ({ tuning }) => `${counted(tuning.trials, "trial")}, ${counted(tuning.reused, "kernel")} from records`,
   Verification: ({ verification }) => verification.status.replace("_", " "),
   "Timed on": ({ latency }) => (latency ? [latency.device, sizes(latency.dims)].filter((part) => part !== "-").join(", ") : "-"),
 };

@@ -12,7 +12,7 @@ function show() {
     record.name, record.target, record.device, record.source, record.trials,
     duration(record.seconds), `${(record.default_seconds / record.seconds).toFixed(2)}×`,
   ]);
-  const columns = [["Kernel", "mono"], "Target", ["Device", "wide"], ["Schedule", "wide"], ["Trials", "number wide"], ["Time", "number"], ["Gain", "number"]];
+  const columns = [["Kernel", "mono"], ["Target", "mono"], ["Device", "wide"], ["Schedule", "wide"], ["Trials", "number wide"], ["Time", "number"], ["Gain", "number"]];
   fill($("list"), table(columns, rows, text ? "No record matches." : "No record yet. A build with a tuning budget leaves some."));
   $("count").textContent = found.length ? counted(found.length, "record") : "";
 }

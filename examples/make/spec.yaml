@@ -1,0 +1,2 @@
+target: native
+precision: model

@@ -1,0 +1,29 @@
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from tests.servers import program
+
+expect.set_options(timeout=90_000)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    quiet = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
+    with sync_playwright() as playwright:
+        path = program("chromium", "Debian's chromium")
+        yield playwright.chromium.launch(executable_path=path, args=quiet)
+
+
+@pytest.fixture
+def page(browser):
+    """Fails the test if a script throws, the policy blocks anything, or another host is asked."""
+    faults = []
+    with browser.new_context() as context:
+        context.set_default_timeout(90_000)
+        page = context.new_page()
+        page.on("pageerror", faults.append)
+        page.on("console", lambda m: "Content Security" in m.text and faults.append(m.text))
+        own = ("http://127.0.0.1:", "file:", "data:")
+        page.on("request", lambda r: r.url.startswith(own) or faults.append(r.url))
+        yield page
+    assert not faults
