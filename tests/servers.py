@@ -229,7 +229,7 @@ class Api(Server):
     def __init__(self, data_dir, **settings):
         port = free_port()
         self.url = f"http://127.0.0.1:{port}"
-        self.client = Client(self.url, settings.get("admin_token"))
+        self.client = Client(self.url, settings.get("admin_token"), patience=0)
         settings = {"data_dir": data_dir, "port": port, "workers": 0} | settings
         super().__init__([sys.executable, "-m", "tensorkiln", "serve"], variables(settings))
 
