@@ -29,7 +29,7 @@ for source in "$work"/*.whl "git+file://$repo"; do
   until url=$(grep -o 'http://[0-9.:]*' banner); do kill -0 "$server"; sleep 0.2; done
   env/bin/tensorkiln compile model.onnx --target h100 --server "$url"
   env/bin/python -c 'import sys, httpx; httpx.get(sys.argv[1], trust_env=False).raise_for_status()' "$url"
-  (env/bin/tensorkiln compile model.pt2 --target native --server "$url" 2>&1 || true) | grep -F '[torch]'
+  (env/bin/tensorkiln compile model.pt2 --target native --server "$url" 2>&1 || true) | grep torch_not_installed
   kill "$server"; wait "$server"; server=; rm banner
   env/bin/pip uninstall --quiet --yes tensorkiln
 done
