@@ -111,7 +111,7 @@ def import_model(request: Request, info: ModelInfo) -> ImportedModel:
         others,
         trace=trace,
     )
-    if converted.bound_to_threads:
+    if converted.bound_to_threads or request.spec.weights == "separate":
         model.convert_for_cpu = lambda: convert(inputs, source.convert, request, False).module
     if converted.traits.random:
         model.diagnostics.append(

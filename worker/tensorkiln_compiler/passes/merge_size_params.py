@@ -15,21 +15,21 @@ from tvm import relax
 
 def merge_size_params(module: tvm.IRModule) -> tvm.IRModule:
     functions = {n: f for n, f in module.functions_items() if isinstance(f, relax.Function)}
-    mixed = {name for name, function in functions.items() if _is_mixed(function)}
+    mixed = [name for name, function in functions.items() if _is_mixed(function)]
     if not mixed:
         return module
-    module = module.clone()
+    rewriter = _Calls(module)
     for name in mixed:
         group = functions[name]
         tensors, sizes = _split(group.params)
         params = [*tensors, relax.Var("sizes", relax.ShapeType(sizes))]
-        module[name] = relax.Function(params, group.body, group.ret_ty, group.is_pure, group.attrs)
-        relax.expr._update_type(name, module[name].ty)
-    rewriter = _Calls(module, mixed)
+        merged = relax.Function(params, group.body, group.ret_ty, group.is_pure, group.attrs)
+        # A new name, since the type of the old one cannot be changed.
+        rewriter.renamed[name] = rewriter.builder_.add_func(merged, name.name_hint)
     for name, function in functions.items():
         if "Primitive" not in function.attrs:
             rewriter.builder_.update_func(name, rewriter.visit_expr(function))
-    return rewriter.builder_.get()
+    return relax.transform.DeadCodeElimination()(rewriter.builder_.get())
 
 
 def _is_mixed(function: relax.Function) -> bool:
@@ -55,12 +55,12 @@ def _split(operands: Sequence[Any]) -> tuple[list[Any], list[Any]]:
 
 @relax.expr_functor.mutator
 class _Calls(relax.PyExprMutator):
-    def __init__(self, module: tvm.IRModule, mixed: set[tvm.ir.GlobalVar]) -> None:
+    def __init__(self, module: tvm.IRModule) -> None:
         super().__init__(module)
-        self._mixed = mixed
+        self.renamed: dict[tvm.ir.GlobalVar, tvm.ir.GlobalVar] = {}
 
     def visit_call_(self, call: relax.Call) -> relax.Expr:
-        if call.op not in self._mixed:
+        if call.op not in self.renamed:
             return self.visit_expr_post_order(call)
         tensors, sizes = _split([self.visit_expr(argument) for argument in call.args])
-        return relax.Call(call.op, [*tensors, relax.ShapeExpr(sizes)])
+        return relax.Call(self.renamed[call.op], [*tensors, relax.ShapeExpr(sizes)])

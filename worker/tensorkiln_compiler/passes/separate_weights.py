@@ -5,6 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import safetensors.numpy
 import tvm
 from tvm import relax
@@ -13,8 +14,12 @@ from tensorkiln.manifest import WEIGHTS_FILE
 from tensorkiln.report import TensorInfo
 from tensorkiln_compiler.passes.graph import as_array, is_tensor_constant
 
-# Smaller constants are mostly scalars and tables of indices, and stay in the library.
-_SMALLEST_BYTES = 256
+# Scalars, and tables of indices smaller than this, belong to the graph and stay in the library.
+_SMALLEST_TABLE = 256
+
+
+def _is_weight(array: np.ndarray) -> bool:
+    return array.ndim > 0 and ("float" in array.dtype.name or array.nbytes >= _SMALLEST_TABLE)
 
 
 @relax.expr_functor.mutator
@@ -24,7 +29,7 @@ class _Lifter(relax.PyExprMutator):
         self.params: dict[Any, relax.Var] = {}
 
     def visit_generic_const_(self, constant: Any) -> relax.Expr:
-        if not is_tensor_constant(constant) or as_array(constant.value).nbytes < _SMALLEST_BYTES:
+        if not is_tensor_constant(constant) or not _is_weight(as_array(constant.value)):
             return constant
         if constant not in self.params:
             self.params[constant] = relax.Var(f"weight_{len(self.params)}", constant.ty)

@@ -368,9 +368,11 @@ def settled(value: Value) -> Value:
     """
     pending, terms = [value], 0
     while pending and terms <= _LONGEST_FORMULA:
-        pending += [operand for operand in pending.pop().origin if isinstance(operand, Value)]
-        terms += 1
-    if not pending:
+        term = pending.pop()
+        pending += [operand for operand in term.origin if isinstance(operand, Value)]
+        divides = term.origin[:1] == ("reshape",) and not is_static(term.shape)
+        terms += 4 * term.rank if divides else 1
+    if terms <= _LONGEST_FORMULA:
         return value
     memo = current().memo
     if ("settled", value) not in memo:

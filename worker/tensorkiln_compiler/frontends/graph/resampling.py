@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from functools import reduce as fold_left
 
 from tensorkiln_compiler.frontends.graph import dims
-from tensorkiln_compiler.frontends.graph.builder import read_sizes, settled
+from tensorkiln_compiler.frontends.graph.builder import is_static, read_sizes, settled
 from tensorkiln_compiler.frontends.graph.dims import Dim
 from tensorkiln_compiler.frontends.graph.elementwise import clip, maximum, minimum, unary, where
 from tensorkiln_compiler.frontends.graph.indexing import floor_index, subscript, take
@@ -61,6 +61,7 @@ def interpolate(
     if inside_only or shrink is not None:
         weights = weights / reduce("sum", weights, [1], True)
     taps, weights = settled(clip(taps, 0, size - 1)), settled(weights.to(x.dtype))
+    x = x if is_static(x.shape) else settled(x)
     if reach in (1, 2):  # Written out, the taps of all axes fuse into one kernel.
         terms = [
             take(x, select(taps, 1, tap), axis, wraps=False)

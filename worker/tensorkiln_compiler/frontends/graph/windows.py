@@ -160,16 +160,24 @@ def convolve_transposed(
     kernel = permute(kernel, [0, *range(3, kernel.rank, 2), 1, *range(2, kernel.rank, 2)])
     full = [Window(count, before=count - 1, after=count - 1) for count in taps]
     phases = convolve(x, flatten(kernel, 0, rank + 1), None, full, groups)
-    strides, lengths = [window.stride for window in windows], phases.shape[2:]
-    phases = reshape(phases, [x.shape[0], channels, *strides, *lengths])
-    order = [0, 1, *[axis for i in range(rank) for axis in (2 + rank + i, 2 + i)]]
-    sizes = [length * stride for length, stride in zip(lengths, strides, strict=True)]
-    result = reshape(permute(phases, order), [x.shape[0], channels, *sizes])
-    widths = [
-        (-window.before, window.span - count * window.stride - window.after)
-        for window, count in zip(windows, taps, strict=True)
-    ]
-    result = pad(result, widths)
+    spans = zip(windows, x.shape[2:], strict=True)
+    sizes = [(length - 1) * w.stride + w.span - w.before - w.after for w, length in spans]
+
+    def element(index: list[Any], data: te.Tensor, offsets: list[Any]) -> tirx.Expr:
+        channel, places, inside = index[1], [], []
+        for i, offset, window, length in zip(
+            index[2:], offsets, windows, data.shape[2:], strict=True
+        ):
+            channel = channel * window.stride + (i + offset) % window.stride
+            places.append((i + offset) // window.stride)
+            inside += [places[-1] >= 0, places[-1] < length]
+        picked = data(index[0], channel, *places)
+        if all(dims.at_most(0, w.before) and dims.at_most(0, w.after) for w in windows):
+            return picked
+        return tirx.if_then_else(tirx.all(*inside), picked, tirx.const(0, x.dtype))
+
+    offsets = [window.before for window in windows]
+    result = compute("interleave", [x.shape[0], channels, *sizes], element, phases, offsets)
     return result if bias is None else result + along(bias, 1, x.rank)
 
 

@@ -49,7 +49,9 @@ class OnnxSource:
         return [describe(value) for value in self.file.model.graph.output]
 
     def convert(self, inputs: list[Value]) -> list[tuple[str, Value]]:
-        return self.interpreter.run(inputs)
+        outputs = self.interpreter.run(inputs)
+        self.interpreter.values.clear()  # They hold the weights, which the module has copied.
+        return outputs
 
     def trace(self, inputs: list[Value]) -> list[tuple[str, Value]]:
         self.interpreter.run(inputs)
