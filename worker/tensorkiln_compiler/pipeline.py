@@ -95,6 +95,8 @@ def import_model(build: Build) -> None:
     build.report.memory.weight_bytes = build.report.model.weight_bytes
     given_sample(build.model.signature, build.request)  # Refuses unfit inputs before the long work.
     build.module = build.model.module
+    if build.request.spec.weights == "separate":
+        build.model.module = tvm.IRModule()  # It would hold a copy of the weights to the end.
 
 
 def inspect(build: Build) -> None:

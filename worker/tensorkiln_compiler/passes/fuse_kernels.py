@@ -33,9 +33,9 @@ def fuse_kernels(
         )(split_wide_concats(module, target.kind.name))
         for function in [f for f in legal.functions.values() if isinstance(f, relax.Function)]:
             correct_fusion_patterns(legal, bindings(function.body))
-        grouped = fuse_within_limit(legal, target.kind.name)
+        grouped = merge_size_params(fuse_within_limit(legal, target.kind.name))
         nodes = _trace_origins(legal, grouped, origins)
-        fused = relax.transform.FuseTIR()(merge_size_params(grouped))
+        fused = relax.transform.FuseTIR()(grouped)
         fused = relax.transform.RewriteDataflowReshape()(fused)
         return relax.transform.DeadCodeElimination()(fused), nodes
 

@@ -60,6 +60,7 @@ class Elementwise:
             return inline(self._writers[buffer], at)
 
         def inline(block: s_tir.SBlock, at: Sequence[Any]) -> Value:
+            at = at or [index(0)] * len(block.iter_vars)  # A scalar's block has one idle axis.
             axes = {axis.var: place for axis, place in zip(block.iter_vars, at, strict=True)}
             callbacks = [
                 (tirx.Var, lambda var: axes.get(var, var)),
