@@ -60,12 +60,18 @@ def fma_peak(threads):
     values = tvm.tirx.decl_buffer([threads * vectors * lanes], "float32", layout=None)
     with code.loop(threads, parallel=True) as thread:
         sums, start = code.local(vectors * lanes), thread * vectors * lanes
-        with code.lanes(vectors * lanes) as lane:
-            code.store(sums, lane, load(values, start + lane))
-        with code.loop(steps), code.lanes(vectors * lanes) as lane:
-            code.store(sums, lane, fma(load(sums, lane), 0.75, 0.25))
-        with code.lanes(vectors * lanes) as lane:
-            code.store(values, start + lane, load(sums, lane))
+
+        def positions():
+            with code.unrolled(vectors) as vector, code.lanes(lanes) as lane:
+                yield vector * lanes + lane
+
+        for at in positions():
+            code.store(sums, at, load(values, start + at))
+        with code.loop(steps):
+            for at in positions():
+                code.store(sums, at, fma(load(sums, at), 0.75, 0.25))
+        for at in positions():
+            code.store(values, start + at, load(sums, at))
     with tempfile.TemporaryDirectory() as folder:
         func = code.finish(tvm.tirx.PrimFunc([values], tvm.tirx.Evaluate(0)))
         build_kernel(func, target, Path(folder, "peak.so"))

@@ -12,6 +12,8 @@ from tests.compiler.schedules.cpu.building import assert_close, build, sample
         ("max", (3, 5, 136), (0, 1, 2)),
         ("min", (3, 5, 128), (0, 2)),
         ("mean", (67, 3, 256), (1, 2)),
+        ("sum", (3, 48, 256), (0, 1, 2)),
+        ("max", (1, 96, 384), (1, 2)),
         ("sum", (3, 131), (1,)),
         ("sum", (128, 3), (0,)),
     ],

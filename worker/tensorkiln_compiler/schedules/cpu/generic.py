@@ -44,6 +44,8 @@ class ParallelVector:
         )
         machine = Machine.of(target)
         for block in top_blocks(schedule):
+            _reduce_in_threads(schedule, block, kernel, machine)
+        for block in top_blocks(schedule):
             _reduce_in_lanes(schedule, block, machine.lanes)
         for block in top_blocks(schedule):
             _schedule_block(schedule, block, kernel, machine)
@@ -60,6 +62,25 @@ class Serial:
 
     def apply(self, kernel: Kernel, target: Target, settings: Settings) -> tirx.PrimFunc:
         return kernel.func
+
+
+def _reduce_in_threads(
+    schedule: s_tir.Schedule, block: Block, kernel: Kernel, machine: Machine
+) -> None:
+    """Splits a large reduction to one value into a partial result for each core."""
+    node, (spatial, inner) = schedule.get(block), split_loops(schedule, block)
+    sizes = [extents.plain(schedule.get(loop).extent) for loop in inner]
+    if node.init is None or not all(extents.is_one(schedule.get(loop).extent) for loop in spatial):
+        return
+    if not extents.is_static(*sizes):
+        return
+    divisible = [loop for loop, n in zip(inner, sizes, strict=True) if n % machine.cores == 0]
+    if divisible and machine.is_worth_threads(kernel, math.prod(sizes) * _STEP_COST):
+        with suppress(s_tir.ScheduleError):
+            share, _ = schedule.split(divisible[0], [machine.cores, None])
+            loops = list(schedule.get_loops(schedule.rfactor(share, 0)))
+            position = len(spatial) + inner.index(divisible[0])
+            schedule.reorder(loops[position], *loops[:position])
 
 
 def _reduce_in_lanes(schedule: s_tir.Schedule, block: Block, lanes: int) -> None:

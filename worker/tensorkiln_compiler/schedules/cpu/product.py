@@ -48,6 +48,9 @@ _CACHED_BYTES = 160 << 10
 _STREAMED_ROWS, _LEAST_BLOCK = 256, 3
 # Rows that are copied into panels side by side: few enough for the CPU to prefetch each.
 _PACKED_ROWS = 8
+# A narrow product does so little with each row that rows should stay with one core from layer to
+# layer, if each core then has tiles enough to be worth reading every weight.
+_NARROW, _SHARE_TILES = 256, 8
 _INTEGER = (IntegerMatmul, IntegerConv)
 
 
@@ -118,6 +121,8 @@ def tilings(machine: Machine, sizes: Sizes, fixed_rows: bool = True) -> list[Set
         block, prefetch = 1, False
     else:
         block, prefetch = _STREAMED_ROWS // most, True
+        if min(sizes.depth, sizes.columns) <= _NARROW and tiles >= _SHARE_TILES * machine.cores:
+            block = parts(tiles, parts(tiles, block * machine.cores) * machine.cores)
         while block > _LEAST_BLOCK and not _is_even(sizes, parts(tiles, block), machine.cores):
             block -= 1
     best = {"height": heights[0], "block": block, "prefetch": prefetch}
