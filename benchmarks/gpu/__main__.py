@@ -28,6 +28,7 @@ PEERS = {
     "tensorrt": contenders.tensorrt,
 }
 MODES = ("default", "tuned", "stored", "libraries")
+TUNING_MODES = ("tuned", "libraries")
 
 
 def main() -> None:
@@ -43,30 +44,36 @@ def main() -> None:
         root = options.folder or Path(scratch)
         _export(rows, root, options.formats + ["onnx"] * bool(set(options.peers) - {"torch"}))
         say("exported")
-        entrants = [
+        peers = [
             Entrant(row, peer, PEERS[peer], root)
             for row in rows
             for peer in options.peers
             if not row.symbolic
         ]
+        libraries: list[tuple[Workload, str, Path]] = []
         service = {"data_dir": Path(scratch, "service"), "workers": options.workers}
         with embedded_service(**service) as client:
             if options.load_records:
                 records = json.loads(options.load_records.read_text())
                 client.http.post("/v1/tuning", json=records).raise_for_status()
             for mode in options.modes:
-                if mode in ("tuned", "libraries"):
-                    for entrant in entrants:  # Tuning measures, so it needs a quiet machine too.
-                        entrant.await_ready()
-                entrants += _build_all(client, rows, mode, options, root, results)
+                if mode in TUNING_MODES:
+                    for peer in peers:  # Tuning measures, so it needs a quiet machine too.
+                        peer.await_ready()
+                    say("peers are ready")
+                libraries += _build_all(client, rows, mode, options, root, results)
                 say(f"built: {mode}")
-            if options.save_records:
-                options.save_records.write_text(json.dumps(_records(client)))
-        for entrant in entrants:
-            entrant.await_ready()
+                if options.save_records:
+                    options.save_records.write_text(json.dumps(_records(client)))
+        for peer in peers:
+            peer.await_ready()
         say("timing")
-        for entrant in entrants:
-            results[entrant.row.name].setdefault(entrant.name, {}).update(entrant.result())
+        with ProcessPoolExecutor(1, SPAWN) as timer:
+            for row, name, path in libraries:
+                timing = timer.submit(contenders.library, root / row.name, path)
+                results[row.name][name].update(timing.result())
+        for peer in peers:
+            results[peer.row.name][peer.name] = peer.result()
     if options.json:
         options.json.write_text(json.dumps(results))
     _print_table(results)
@@ -89,36 +96,41 @@ def _export(rows: list[Workload], root: Path, formats: list[str]) -> None:
 
 def _build_all(
     client: Client, rows: list[Workload], mode: str, options: Any, root: Path, results: Results
-) -> list[Entrant]:
-    def build(row: Workload, suffix: str, tuning: dict[str, Any]) -> Entrant | None:
+) -> list[tuple[Workload, str, Path]]:
+    def build(row: Workload, suffix: str, tuning: dict[str, Any]) -> tuple[Workload, str, Path]:
         name, folder = f"{mode}/{suffix}", root / row.name
         spec = {"target": "cuda", "tuning": tuning, "libraries": mode == "libraries"}
+        if mode != "default":  # The error column checks these, in less of the GPU's time.
+            spec["verify"] = "off"
         if row.symbolic:
             symbols = {name: ["batch", "length"] for name in workloads.TEXT_INPUTS}
             spec |= {"shapes": symbols, "dims": row.dims}
         job = client.wait(client.submit(folder / f"model.{suffix}", spec))
+        path = folder / f"{mode}-{suffix}.so"
+        path.unlink(missing_ok=True)
         if job.error:
             results[row.name][name] = {"failure": job.error.detail, "log": client.log(job)[-3000:]}
-            return None
-        report = client.report(job)
-        results[row.name][name] = {
-            "build_s": sum(stage.seconds for stage in report.stages),
-            "report": report.model_dump(mode="json", exclude={"tuning": {"records"}}),
-        }
-        path = folder / f"{mode}-{suffix}.so"
-        client.download(job, path)
-        return Entrant(row, name, contenders.library, root, path)
+        else:
+            report = client.report(job)
+            results[row.name][name] = {
+                "build_s": sum(stage.seconds for stage in report.stages),
+                "report": report.model_dump(mode="json", exclude={"tuning": {"records"}}),
+            }
+            client.download(job, path)
+        return row, name, path
 
+    if mode == "libraries":
+        rows = [row for row in rows if row in GOAL_ROWS]
     jobs = [(row, suffix) for suffix in options.formats for row in rows]
-    built: list[Entrant | None] = []
-    if mode in ("tuned", "libraries"):
+    built = []
+    if mode in TUNING_MODES:
         # One at a time, for each to have all the cores. The other format reuses the records.
         built += [build(*job, {"seconds": options.tune}) for job in jobs[: len(rows)]]
         jobs = jobs[len(rows) :]
     tuning = {"mode": "off" if mode == "default" else "reuse"}
     with ThreadPoolExecutor(options.workers) as threads:
         built += threads.map(lambda job: build(*job, tuning), jobs)
-    return [entrant for entrant in built if entrant]
+    return [entry for entry in built if entry[2].exists()]
 
 
 def _records(client: Client) -> list[Any]:

@@ -1,6 +1,6 @@
-"""Each way to run a workload. A contender has a process of its own.
+"""Each way to run a workload.
 
-It prepares while the others do, calls `await_turn`, and then has the GPU to itself, so that
+A peer has a process of its own. It prepares while the others do, calls `await_turn`, and then has the GPU to itself, so that
 neither its own autotuning nor its timing is disturbed.
 """
 
@@ -21,7 +21,7 @@ Result = dict[str, float]
 AwaitTurn = Callable[[], None]
 
 
-def library(workload: Workload, folder: Path, await_turn: AwaitTurn, path: Path) -> Result:
+def library(folder: Path, path: Path, await_turn: AwaitTurn = lambda: None) -> Result:
     """An exported library, in plain TVM."""
     from tensorkiln_compiler.targets import import_tvm_without_cuda
 
@@ -55,7 +55,7 @@ def stock_tvm(workload: Workload, folder: Path, await_turn: AwaitTurn) -> Result
     with tvm.transform.PassContext(opt_level=3, config={"relax.backend.use_cuda_graph": True}):
         executable = relax.build(module, tvm.target.Target.from_device(tvm.cuda()))
     executable.export_library(str(folder / "stock.so"))
-    return library(workload, folder, await_turn, folder / "stock.so")
+    return library(folder, folder / "stock.so", await_turn)
 
 
 def pytorch(workload: Workload, folder: Path, await_turn: AwaitTurn) -> Result:

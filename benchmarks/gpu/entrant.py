@@ -13,13 +13,11 @@ SPAWN = get_context("spawn")
 
 
 class Entrant:
-    def __init__(
-        self, row: Workload, name: str, run: Callable[..., Any], root: Path, *arguments: Any
-    ) -> None:
+    def __init__(self, row: Workload, name: str, run: Callable[..., Any], root: Path) -> None:
         self.row, self.name = row, name
         self._connection, theirs = SPAWN.Pipe()
         self._message: dict[str, Any] | None = None
-        job = (theirs, run, row, root / row.name, *arguments)
+        job = (theirs, run, row, root / row.name)
         SPAWN.Process(target=_contend, args=job, daemon=True).start()
         theirs.close()
 
@@ -41,14 +39,12 @@ class Entrant:
             return {"failure": "its process died"}
 
 
-def _contend(
-    connection: Any, run: Callable[..., Any], row: Workload, folder: Path, *more: Any
-) -> None:
+def _contend(connection: Any, run: Callable[..., Any], row: Workload, folder: Path) -> None:
     def await_turn() -> None:
         connection.send({})
         connection.recv()
 
     try:
-        connection.send(run(row, folder, await_turn, *more))
+        connection.send(run(row, folder, await_turn))
     except Exception as error:
         connection.send({"failure": str(error).strip()[-300:]})

@@ -1,5 +1,8 @@
 """Every kernel of a GPU build gets a schedule, whatever the rules make of it."""
 
+import operator
+
+import numpy as np
 import pytest
 import tvm
 from tvm import relax, te, tirx
@@ -14,6 +17,7 @@ from tensorkiln_compiler.schedules import gpu
 from tensorkiln_compiler.schedules.choice import Choice, Option
 from tensorkiln_compiler.schedules.kernel import Kernel, find_kernels
 from tensorkiln_compiler.targets import to_tvm
+from tests.compiler.building import hardware
 
 H100 = resolve("h100", [])
 
@@ -55,7 +59,9 @@ def module_of(compute):
 def test_an_unbound_kernel_is_caught_before_code_generation():
     kernel = kernel_of(uneven_windows)
     with pytest.raises(Exception, match="Did you forget to bind"):
-        tvm.tirx.build(kernel.func, to_tvm(H100))
+        tirx.transform.VerifyMemory()(
+            tvm.IRModule({"f": kernel.func.with_attr("target", to_tvm(H100))})
+        )
     with pytest.raises(gpu.Unsuitable, match="not bound"):
         gpu.check_bindings(kernel.func, H100)
 
@@ -99,3 +105,19 @@ def test_a_buffer_between_two_launches_joins_the_memory_plan():
     lifted = lift_workspaces(module)
     (func,) = [f for f in lifted.functions.values() if isinstance(f, tirx.PrimFunc)]
     assert (len(func.params), len(func.body.block.alloc_buffers)) == (3, 0)
+
+
+@pytest.mark.parametrize("divide", [operator.mod, operator.floordiv])
+def test_a_reversed_index_that_is_divided_reads_the_right_elements(divide, tmp_path):
+    x, cpu = te.placeholder((5,), "float32"), resolve("native", [hardware()])
+    flipped = te.compute((10,), lambda i: x[divide(19 - i, 5)])
+    kernel, table = Kernel("flip", te.create_prim_func([x, flipped])), np.arange(5, dtype="float32")
+
+    def is_right(func, name):
+        build_kernel(func, cpu, tmp_path / name, None)
+        result = tvm.runtime.empty((10,), "float32")
+        tvm.runtime.load_module(str(tmp_path / name))["main"](tvm.runtime.tensor(table), result)
+        return np.array_equal(result.numpy(), divide(19 - np.arange(10), 5))
+
+    assert not is_right(kernel.func, "stock.so")
+    assert is_right(Choice(kernel, cpu, [Option("serial")]).func, "ours.so")

@@ -14,6 +14,7 @@ from tensorkiln_compiler.schedules import gpu
 from tensorkiln_compiler.schedules.cpu.candidates import CANDIDATES as CPU_CANDIDATES
 from tensorkiln_compiler.schedules.cuda import attention, streaming
 from tensorkiln_compiler.schedules.cuda.gemm import Gemm
+from tensorkiln_compiler.schedules.falling_indices import turn_falling_indices
 from tensorkiln_compiler.schedules.kernel import Candidate, Kernel, Settings
 from tensorkiln_compiler.schedules.traces import Trace
 from tensorkiln_compiler.schedules.vendor.calls import CublasLt, Cudnn
@@ -55,6 +56,11 @@ class Option:
     def is_vendor(self) -> bool:
         return self.source.startswith("vendor.")
 
+    @property
+    def is_specialized(self) -> bool:
+        """Made for the kernel's operator, and not for any loop nest."""
+        return self.source.startswith(("cuda.", "cpu.", "vendor."))
+
 
 AS_WRITTEN = Option("as_written")
 
@@ -85,7 +91,7 @@ def apply_option(kernel: Kernel, target: Target, option: Option) -> tirx.PrimFun
         func = candidate.apply(kernel, target, option.settings)
     if target.kind != "llvm":
         gpu.check_bindings(func, target)
-    return func.with_attr("tirx.is_scheduled", True)
+    return turn_falling_indices(func).with_attr("tirx.is_scheduled", True)
 
 
 class Choice:

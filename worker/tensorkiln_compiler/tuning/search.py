@@ -50,13 +50,13 @@ class Search:
         only_libraries: bool = False,
     ) -> Search:
         """`only_libraries`: the stored record has settled all the other candidates."""
-        # The libraries, the preferred candidate's whole space, and the own pick of the next. The
-        # later ones are fallbacks, and can take seconds for one run.
-        found = list(spaces(kernel, target))
-        options = [option for space in found for option in space if option.is_vendor]
-        first, *others = [space for space in found if not space[0].is_vendor]
+        # The libraries and the default's whole space. The other candidates are fallbacks for it,
+        # and can take seconds for one run.
+        found = [option for space in spaces(kernel, target) for option in space]
+        options = [option for option in found if option.is_vendor]
         if not only_libraries:
-            options += [*first, *(space[0] for space in others[:1] if others[1:])]
+            rivals = {default.source} if default.is_specialized else {default.source, "generic"}
+            options += [option for option in found if option.source in rivals]
         if stored:
             options.insert(0, Option(stored.source, stored.settings))
         listed = [o for i, o in enumerate(options) if o != default and o not in options[:i]]
@@ -76,8 +76,7 @@ class Search:
     def priority(self, planned: int) -> float:
         """The kernel's part of the model's time, less as trials are spent on it."""
         # MetaSchedule often beats a generic schedule, and seldom one made for the operator.
-        is_specialized = self.best.source.startswith(("cuda.", "cpu.", "vendor."))
-        promise = 1.0 if self.listed else 0.02 if is_specialized else 0.5
+        promise = 1.0 if self.listed else 0.001 if self.best.is_specialized else 0.5
         return self.seconds * self.kernel.calls * promise / (1 + (self.trials + planned) / 16)
 
     def note(self, option: Option, seconds: float | None, won: bool) -> None:

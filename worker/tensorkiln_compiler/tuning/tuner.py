@@ -119,8 +119,8 @@ class Tuner:
             search = max(waiting, key=lambda s: s.priority(planned[s]))
             if search.listed:
                 batch = [self._trial(search, search.listed.popleft())]
-            elif trials and not self._summary.trials:
-                break  # Proposing takes seconds, which the first trial should not wait for.
+            elif trials and trials[0].slot is None:
+                break  # Proposing takes seconds, which listed options should not wait for.
             else:
                 evolving.add(search)
                 batch = self._propose(search)
