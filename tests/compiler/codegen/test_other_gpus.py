@@ -40,7 +40,7 @@ functions (float[2, 6] x, float[2, 6] n)
     root = Sqrt(x)
     d = IsNaN(root)
 }"""
-STEPS = " ".join(f"x{i + 1} = {('Sigmoid', 'Tanh')[i % 2]}(x{i})" for i in range(40))
+STEPS = " ".join(f"x{i + 1} = {('Sin', 'Cos')[i % 2]}(x{i})" for i in range(40))
 LONG_CHAIN = f"chain (float[2] x0) => (float[2] x40) {{ {STEPS} }}"
 MANY_INPUTS = """
 many (float[2, 3] a, float[2, 3] b, float[2, 3] c, float[2, 3] d, float[2, 3] e, float[2, 3] f,
