@@ -142,8 +142,11 @@ class Client:
                 return value
 
     def _take(self, step: Step) -> object:
+        if callable(step):
+            return step()
         if not isinstance(step, Call):
-            return step() if callable(step) else time.sleep(step)
+            time.sleep(step)
+            return None
         with self._open(step) as answer:
             if step.download is None:
                 answer.read()
@@ -155,6 +158,7 @@ class Client:
 
     @contextmanager
     def _open(self, call: Call) -> Iterator[httpx.Response]:
-        options = call.options() | {"content": call.chunks() if call.upload else None}
+        options: dict[str, Any] = call.options()
+        options |= {"content": call.chunks() if call.upload else None}
         with self._transport.stream(options.pop("method"), options.pop("url"), **options) as answer:
             yield answer
