@@ -189,3 +189,10 @@ def test_integers_too_large_for_16_bits_stay_exact():
     x, weights = np.array([[70001, -3]], "int32"), np.array([[2, 3], [5, 7]], "int32")
     model = build(lambda x: op.matmul(x, constant(weights)), x.shape, dtype="int32")
     np.testing.assert_array_equal(model(x), x @ weights)
+
+
+def test_an_epilogue_that_computes_a_scalar():
+    weights, x, scale = sample(19, 23), sample(5, 19), np.array(0.7, "float32")
+    model = build(lambda x, s: op.matmul(x, constant(weights)) * (s * s), x.shape, ())
+    assert "cpu.product" in model.sources
+    assert_close(model(x, scale), x.astype("float64") @ weights * scale**2)

@@ -43,6 +43,8 @@ class Elementwise:
             raise Unsuitable("an output has another shape than the operator's result")
         let, here = Bindings(), [index(part) for part in element]
         known = {self._source: let(value)}
+        # An exception that passes through nested calls of `structural_map` corrupts the heap.
+        out_of_reach: list[Buffer] = []
 
         def read(buffer: Buffer, at: Sequence[Any]) -> Value:
             is_here = extents.same_shape(buffer.shape, self._shape) and all(
@@ -51,13 +53,13 @@ class Elementwise:
             )
             if buffer in self._inputs:
                 return load(buffer, position) if is_here else tirx.BufferLoad(buffer, list(at))
-            if is_here:
-                if buffer not in known:
-                    known[buffer] = let(expand(let, inline(self._writers[buffer], at)))
+            if is_here and buffer in known:
                 return known[buffer]
-            if buffer.same_as(self._source):
-                raise Unsuitable("an epilogue reads other elements than its own")
-            return inline(self._writers[buffer], at)
+            if buffer.same_as(self._source) or buffer not in self._writers:
+                out_of_reach.append(buffer)
+                return tirx.BufferLoad(buffer, list(at))
+            result = inline(self._writers[buffer], at)
+            return known.setdefault(buffer, let(expand(let, result))) if is_here else result
 
         def inline(block: s_tir.SBlock, at: Sequence[Any]) -> Value:
             at = at or [index(0)] * len(block.iter_vars)  # A scalar's block has one idle axis.
@@ -68,7 +70,10 @@ class Elementwise:
             ]
             return tvm_ffi.structural_map(block.body.value, callbacks)
 
-        return let.around(read(wanted, here))
+        whole = let.around(read(wanted, here))
+        if out_of_reach:
+            raise Unsuitable("an epilogue reads other elements than its own")
+        return whole
 
 
 class Epilogue:
