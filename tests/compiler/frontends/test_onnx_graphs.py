@@ -258,7 +258,9 @@ def test_a_model_saved_by_onnx_runtimes_optimizer(tmp_path):
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
     options.optimized_model_filepath = str(tmp_path / "optimized.onnx")
-    text = "(float[n, 4] x) => (float y) { a = Gemm(x, w)  b = Relu(a)  s = Sigmoid(b)  y = Mul(b, s) }"
+    text = """(float[n, 4] x) => (float y) {
+        a = Gemm(x, w)  b = Relu(a)  s = Sigmoid(b)  y = Mul(b, s)
+    }"""
     onnxruntime.InferenceSession(save_onnx(tmp_path, text, w=(4, 3)), options)
     report, _ = verified(tmp_path / "optimized.onnx")
     assert set(report.model.operators) == {"com.microsoft::FusedGemm", "com.microsoft::QuickGelu"}

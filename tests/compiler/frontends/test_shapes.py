@@ -73,6 +73,17 @@ def test_a_program_keeps_the_range_and_step_that_it_was_exported_with(tmp_path):
     assert "dynamic_shapes" in str(refusal(path, shapes={"inputs_0": [12, "wide"]}))
 
 
+def test_a_size_may_be_checked_against_a_formula_in_itself(tmp_path):
+    text = """(float[n] x) => (float y) {
+        good = Greater(x, half)  kept = Compress(x, good)  pairs = Reshape(kept, two)
+        flat = Reshape(pairs, all)  y = Add(flat, kept)
+    }"""
+    path = save_onnx(tmp_path, text, half=np.float32(0.5), two=[-1, 2], all=[-1])
+    _, run = verified(path, [np.ones(4, "float32")])
+    with pytest.raises(RuntimeError):
+        run(np.ones(3, "float32"))
+
+
 A, B = dims.Symbol("a"), dims.Symbol("b", 0, 40)
 OPERATIONS = [operator.add, operator.sub, operator.mul, dims.minimum, dims.maximum, dims.less,
               lambda x, y: x // dims.maximum(y, 1), lambda x,

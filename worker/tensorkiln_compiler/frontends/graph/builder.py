@@ -225,7 +225,19 @@ def conform(value: Value, shape: Sequence[Dim]) -> Value:
     if value.shape == tuple(shape):
         return value
     graph = current()
-    checked = graph.blocks.match_cast(graph.expr(value), tensor_type(shape, value.dtype))
+    # TVM takes a bare symbol in a match_cast as defined by it, and substitutes without end if the
+    # other size contains that symbol. Disguised, it is only compared.
+    bare = [
+        size != own and isinstance(dims.atom_of(size), Symbol)
+        for size, own in zip(shape, value.shape, strict=True)
+    ]
+    sizes = [
+        tirx.Min(size, tirx.IntImm("int64", dims.LARGEST)) if is_bare else size
+        for size, is_bare in zip(shape_expr(shape).values, bare, strict=True)
+    ]
+    checked = graph.blocks.match_cast(graph.expr(value), relax.TensorType(sizes, value.dtype))
+    if any(bare):
+        checked = graph.bind(relax.op.reshape(checked, shape_expr(shape)))
     return _inherit(graph.wrap(checked, shape), [value])
 
 
