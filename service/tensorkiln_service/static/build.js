@@ -96,7 +96,7 @@ async function take(next) {
       say(`Uploading ${size(mine.file.size)}: ${Math.round(part * 100)}%`);
     }, mine.stop.signal);
     const digest = await mine.digest;
-    $("upload").removeAttribute("value");
+    $("upload").value = 1;
     say("Reading the model…");
     const found = await post("/v1/inspect", { model: digest, name: mine.name });
     if (mine !== model) return;

@@ -51,7 +51,7 @@ def render_report(report: Report, blobs: Blobs, files: Mapping[str, FileRow]) ->
         kernels=sorted(report.kernels, key=lambda k: (-(k.share or 0), -(k.flops or 0) * k.calls)),
         listings=sources.kernels,
         dumps=dumps,
-        curve=_curve(report.tuning.curve),
+        curve=_curve(report.tuning.curve, report.tuning.seconds),
         loading=_loading(report.signature) if report.signature and report.artifact else None,
         resolved=json.dumps(report.target.resolved, indent=2),
     )
@@ -99,10 +99,11 @@ def _next_steps(report: Report) -> list[str]:
     return steps + list({note.code: f"{note.message} {note.fix}" for note in advice}.values())[:3]
 
 
-def _curve(points: list[tuple[float, float]]) -> dict[str, object] | None:
+def _curve(points: list[tuple[float, float]], seconds: float) -> dict[str, object] | None:
     """A staircase in a box of 100 by 100, with zero at its foot."""
-    if len(points) < 2:
+    if not points:
         return None
+    points = [*points, (max(seconds, points[-1][0]), points[-1][1])]
     end, top = max(x for x, _ in points) or 1, max(y for _, y in points) or 1
     heights = [100 - 95 * y / top for _, y in points]
     steps = "".join(

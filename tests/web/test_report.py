@@ -1,0 +1,41 @@
+"""The verdict never claims more than the report does."""
+
+import pytest
+
+from tensorkiln.problem import KilnError
+from tensorkiln.report import Report
+from tensorkiln.targets import resolve
+from tensorkiln_service.web.report import render_report
+
+
+def page(**fields):
+    model = {"name": "m.onnx", "sha256": "0", "size": 1}
+    built = {"model": model, "target": resolve("h100", []), "artifact": {"sha256": "0", "size": 9}}
+    return render_report(Report.model_validate(built | fields), None, {})
+
+
+@pytest.mark.parametrize(
+    ("status", "headline"),
+    [("graph_only", "Built, but not run on its target"), ("not_run", "Built, but not verified")],
+)
+def test_a_library_that_never_ran_is_not_called_verified(status, headline):
+    html = page(verification={"status": status})
+    assert headline in html and "not measured" in html and "Built and verified" not in html
+
+
+def test_wrong_results_lead_with_their_fix():
+    error = KilnError("verification_failed", "y differs.", "Build without `fp16`.").problem
+    html = page(verification={"status": "failed"}, error=error, artifact=None)
+    assert "gave wrong results" in html and "<li>Build without <code>fp16</code>.</li>" in html
+
+
+@pytest.mark.parametrize(("original", "said"), [(5, "2.5\u00d7 faster"), (1, "2\u00d7 slower")])
+def test_speed_is_told_in_both_directions(original, said):
+    latency = {"median_ms": 2, "min_ms": 1, "runs": 9, "device": "d", "reference_ms": original}
+    assert said in page(verification={"status": "passed"}, latency=latency)
+
+
+def test_the_tuning_curve_runs_to_the_end_of_the_search():
+    tuning = {"trials": 9, "seconds": 10, "curve": [(1, 200), (5, 100)], "failures": {"<b>": 2}}
+    html = page(tuning=tuning)
+    assert 'd="M0 5.0H10.0V5.0H50.0V52.5H100.0V52.5"' in html and "<dd>&lt;b&gt;</dd>" in html
