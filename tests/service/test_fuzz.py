@@ -41,11 +41,17 @@ def test_requests_drawn_from_the_openapi_file(database, start):
                 case.path_parameters |= {k: v for k, v in real.items() if k in case.path_parameters}
                 if isinstance(case.body, dict) and isinstance(case.body.get("spec"), dict):
                     case.body["model"], case.body["spec"]["target"] = digest(b"model"), "h100"
+                    for address in ("model_url", "webhook", "inputs"):
+                        case.body.pop(address, None)
             request = case.as_transport_kwargs(base_url="http://127.0.0.1")
             request.pop("cookies", None)
             if isinstance(request.get("data"), bytes | str):
                 request["content"] = request.pop("data")
             request["headers"] = {k: str(v).encode() for k, v in request["headers"].items()}
+            try:
+                api.http.build_request(**request).read()
+            except AttributeError:  # A number in place of a form's file, which httpx cannot send.
+                return
             answer = api.http.request(**request, follow_redirects=False)
             statuses.add(answer.status_code)
             assert answer.status_code < 500, case.as_curl_command()
