@@ -38,7 +38,7 @@ def write_page(path, cases, results, device):
         + (
             f"{sum(by_operator[name])} of {len(by_operator[name])} |"
             if by_operator[name]
-            else "none exist |"
+            else "no test |"
         )
         for name in sorted(supported)
     ]

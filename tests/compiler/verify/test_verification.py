@@ -22,6 +22,12 @@ def test_a_wrong_operator_fails_the_job_and_is_named(tmp_path, monkeypatch):
     assert [d.nodes for d in report.diagnostics if d.code == "first_wrong_node"] == [["b"]]
 
 
+def test_onnx_runtime_can_give_every_nodes_value(tmp_path):
+    trace = imported(save_onnx(tmp_path, CHAIN, w=(16, 16))).trace(True)
+    _, tanh, negated = trace.references[0].run([np.ones((1, 16), "float32")])
+    assert (trace.nodes, (tanh == -negated).all()) == (["a", "b", "y"], True)
+
+
 def test_a_library_that_is_right_at_one_size_only_fails(tmp_path):
     request = request_with(save_onnx(tmp_path, "(float[n, 2] x) => (float y) { y = Identity(x) }"))
     assert pipeline.compile_model(request).error is None

@@ -74,6 +74,33 @@ def forget_shapes(model: onnx.ModelProto) -> None:
         value.type.tensor_type.ClearField("shape")
 
 
+# For each integer product: the places of its input's zero point, its weights and theirs.
+_INTEGER_PRODUCTS = {
+    **dict.fromkeys(("QLinearConv", "QLinearMatMul", "QGemm"), (2, 3, 5)),
+    **dict.fromkeys(("ConvInteger", "MatMulInteger"), (2, 1, 3)),
+    "MatMulIntegerToFloat": (4, 1, 5),
+    "DynamicQuantizeMatMul": (0, 1, 3),
+}
+
+
+def _make_weights_unsigned(model: onnx.ModelProto, file: OnnxFile) -> None:
+    """Without VNNI, ONNX Runtime's products of unsigned and signed bytes saturate, and are then
+    tens of steps off. Adding 128 to the weights and their zero point changes nothing else."""
+    signed = {t.name: t for t in model.graph.initializer if t.data_type == TensorProto.INT8}
+    added = set()
+    for node in model.graph.node:
+        names = [*node.input, *[""] * 6]
+        own_zero, *places = _INTEGER_PRODUCTS.get(node.op_type, (-1, -1))
+        if names[own_zero] in signed or not all(names[place] in signed for place in places):
+            continue
+        for place in places:
+            node.input[place] = name = f"{names[place]}:unsigned"
+            if name not in added:
+                added.add(name)
+                shifted = np.asarray(file.array(signed[names[place]]).view(np.uint8) ^ 128)
+                model.graph.initializer.append(onnx.numpy_helper.from_array(shifted, name))
+
+
 class _Original:
     def __init__(
         self, name: str, file: OnnxFile, edits: Sequence[Edit], dtypes: Sequence[str]
@@ -125,6 +152,7 @@ class _Runtime(_Original):
             "session.model_external_initializers_file_folder_path", str(self.file.folder)
         )
         model = self._edited()
+        _make_weights_unsigned(model, self.file)
         if any("Quant" in node.op_type for node in every_node(model)):
             # Its fused integer kernels round, and on some CPUs saturate, unlike the standard.
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL

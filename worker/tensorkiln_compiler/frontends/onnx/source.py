@@ -73,7 +73,7 @@ class OnnxSource:
         if traits.random:
             edits.insert(0, use_library_noise)
         if traced:
-            edits.insert(0, partial(_return_values, self.traced))
+            edits.append(partial(_return_values, self.traced))
         return list(reference.references(self.file, edits, [output.dtype for output in outputs]))
 
 
