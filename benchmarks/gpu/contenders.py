@@ -1,7 +1,7 @@
 """Each way to run a workload.
 
-A peer has a process of its own. It prepares while the others do, calls `await_turn`, and then has the GPU to itself, so that
-neither its own autotuning nor its timing is disturbed.
+A peer has a process of its own. It prepares while the others do, calls `await_turn`, and then has
+the GPU to itself, so that neither its own autotuning nor its timing is disturbed.
 """
 
 from __future__ import annotations

@@ -61,11 +61,20 @@ class SelectOperators:
             return None
         if right.rank > 2 and not extents.same_shape(left.shape[:-2], right.shape[:-2]):
             return None
-        if self.transposed:
+        transposed = self.transposed and not self._is_read_in_place(right)
+        if transposed:
             swapped = graph.permute(right, [*range(right.rank - 2), right.rank - 1, right.rank - 2])
             left, right = _aligned(graph, left), _aligned(graph, swapped)
-        matmul = Matmul(self.transposed, right.array is not None, self.tf32)
+        matmul = Matmul(transposed, right.array is not None, self.tf32)
         return graph.apply(matmul, [left, right], node.shape, "float32")
+
+    def _is_read_in_place(self, right: Node) -> bool:
+        """Without tensor cores a product reads `[K, N]` as well, which saves a transpose."""
+        if right.dtype != "float32" or self.tf32 or right.op in ("constant", "permute_dims"):
+            return False
+        return all(
+            extents.is_static(n) and _aligned_length(right, n) == n for n in right.shape[-2:]
+        )
 
     def _conv(self, graph: Graph, node: Node) -> Node | None:
         image, weights = node.inputs

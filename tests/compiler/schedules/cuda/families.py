@@ -18,8 +18,8 @@ class Family(NamedTuple):
     spec: dict = {}  # noqa: RUF012
 
 
-def tiling(math, rows, columns, stages, split=1, tma=False):
-    return asdict(Tiling(math, rows, columns, stages, split, tma))
+def tiling(math, rows, columns, stages, split=1, tma=False, slices=1):
+    return asdict(Tiling(math, rows, columns, stages, split, tma, slices))
 
 
 _DENSE = """(T[3, 47, 330] x, T[3, 47, 72] r) => (T[3, 47, 72] y) {
@@ -80,6 +80,17 @@ FAMILIES = {
         "(T[n, s, 40] a, T[n, 40, 18] b) => (T[n, s, 18] y) { y = MatMul(a, b) }",
         {},
         spec=_BOUNDED,
+    ),
+    "two inputs": Family(
+        "cuda.gemm",
+        "(T[2, 45, 100] a, T[2, 100, 76] b) => (T[2, 45, 76] y) { y = MatMul(a, b) }",
+        {},
+        (
+            tiling("fma", 32, 64, 4, slices=8),
+            tiling("fma", 64, 64, 2, split=2, slices=2),
+            tiling("fma", 16, 32, 3),
+        ),
+        "float32",
     ),
     "conv": Family(
         "cuda.gemm",

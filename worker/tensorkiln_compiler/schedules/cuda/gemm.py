@@ -49,14 +49,17 @@ class Product:
         operator, (left, right) = anchor.operator, anchor.operands()
         assert isinstance(operator, Matmul | Conv)
         shape = anchor.result.shape
-        if not operator.transposed or not extents.is_static(shape[-1], right.shape[-1]):
+        row_lengths = [right.shape[-1]] if operator.transposed else right.shape[-2:]
+        if not extents.is_static(shape[-1], *row_lengths):
             return None
-        if extents.plain(right.shape[-1]) * np.dtype(str(right.dtype)).itemsize % 16:
+        if any(extents.plain(n) * np.dtype(str(right.dtype)).itemsize % 16 for n in row_lengths):
+            return None
+        if not operator.transposed and (isinstance(operator, Conv) or right.dtype != "float32"):
             return None
         if isinstance(operator, Conv):
             depth, leading, groups = extents.product(right.shape[1:]), 0, operator.groups
         else:
-            depth, leading, groups = extents.plain(right.shape[-1]), len(right.shape) - 2, 1
+            depth, leading, groups = extents.plain(left.shape[-1]), len(right.shape) - 2, 1
         rows, batches = extents.product(shape[leading:-1]), extents.product(shape[:leading])
         columns = extents.plain(shape[-1]) // groups
         return cls(operator, left, right, rows, columns, depth, batches, groups)
@@ -84,6 +87,7 @@ class Product:
             allows_split=architecture >= 90,
             multiprocessors=multiprocessors(target),
             shared_limit=shared_limit(target),
+            transposed=self.operator.transposed,
         )
 
 
@@ -95,12 +99,13 @@ class Gemm(TemplateRule):
         product = Product.of(anchor)
         if product is None:
             return []
-        seen: Counter[tuple[str, int, int]] = Counter()
+        seen: Counter[tuple[str, int, int, int]] = Counter()
         chosen = []
         for tiling in tilings(product.problem(kernel, target)):
-            seen[tiling.math, tiling.rows, tiling.columns] += 1
-            if seen[tiling.math, tiling.rows, tiling.columns] <= _VARIANTS_OF_A_TILE:
-                chosen.append(dataclasses.asdict(tiling))
+            shape = (tiling.math, tiling.rows, tiling.columns, tiling.slices)
+            seen[shape] += 1
+            if seen[shape] <= _VARIANTS_OF_A_TILE:
+                chosen.append(tiling.settings)
         return chosen[:_TRIED]
 
     def launch(self, kernel: Kernel, anchor: Anchor, target: Target, settings: Settings) -> Launch:
@@ -133,6 +138,8 @@ class Gemm(TemplateRule):
             TILE_N=tiling.columns,
             STAGES=tiling.stages,
             SPLIT=tiling.split,
+            SLICES=tiling.slices,
+            TRANSPOSED=operator.transposed,
             THREADS=tiling.threads,
             RESIDENT=tiling.resident(problem),
             BARRIER_OFFSET=tiling.buffer_bytes(problem),

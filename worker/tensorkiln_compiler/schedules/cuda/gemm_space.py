@@ -5,8 +5,8 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import asdict, dataclass, replace
+from typing import Any, Literal
 
 Math = Literal["fma", "mma", "wgmma"]
 
@@ -18,6 +18,8 @@ _TILES: dict[Math, list[tuple[int, int]]] = {
         *((128, columns) for columns in (32, 64, 96, 128, 192, 256)),
     ],
 }
+# For products of two computed fp32 matrices, the numbers of slices that a tile can have.
+_SLICES = {(32, 32): (4, 8), (32, 64): (4, 8), (64, 32): (4, 8), (64, 64): (2, 4)}
 # Multiply-adds that one multiprocessor completes in a cycle, as the estimate fits them.
 _RATES: dict[Math, int] = {"fma": 128, "mma": 900, "wgmma": 3000}
 _REGISTERS = 65536
@@ -37,6 +39,7 @@ class Problem:
     allows_split: bool
     multiprocessors: int
     shared_limit: int
+    transposed: bool = True
 
     @property
     def k_tiles(self) -> int:
@@ -51,6 +54,12 @@ class Tiling:
     stages: int
     split: int
     tma: bool
+    slices: int = 1
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """As a tuning record holds it, where a single slice is left unsaid."""
+        return {k: v for k, v in asdict(self).items() if (k, v) != ("slices", 1)}
 
     @property
     def threads(self) -> int:
@@ -59,6 +68,8 @@ class Tiling:
             return 2 * self.rows
         if self.math == "mma":
             return 256 if self.rows * self.columns > 8192 else 128
+        if self.slices > 1:
+            return self.slices * max(32, self.rows * self.columns // 64)
         return max(64, min(256, self.rows * self.columns // 32))
 
     @property
@@ -68,7 +79,7 @@ class Tiling:
     def buffer_bytes(self, problem: Problem) -> int:
         """The stages that are ever filled, or the sums, which take their place at the end."""
         filled = min(self.stages, math.ceil(problem.k_tiles / self.split))
-        return max(filled * self.stage_bytes, self.rows * (self.columns + 8) * 4)
+        return max(filled * self.stage_bytes, self.slices * self.rows * (self.columns + 8) * 4)
 
     def shared_bytes(self, problem: Problem) -> int:
         alignment, barriers = 1024, 16 * self.stages
@@ -76,8 +87,9 @@ class Tiling:
 
     def resident(self, problem: Problem) -> int:
         """Blocks that one multiprocessor holds at once."""
-        sums = self.rows * self.columns // self.threads
+        sums = self.slices * self.rows * self.columns // self.threads
         registers = sums + {"fma": 64, "mma": 64, "wgmma": 32 if self.tma else 56}[self.math]
+        registers += 32 * (self.slices > 1)
         # Each quarter of the register file holds whole warps.
         warps = 4 * (_REGISTERS // 4 // (32 * registers))
         by_registers = warps // (self.threads // 32 + self.tma)
@@ -107,7 +119,8 @@ def estimate(problem: Problem, tiling: Tiling) -> float:
     blocks = math.ceil(tiling.tiles(problem) * tiling.split / usable)
     arithmetic = area * 128 / problem.element_bytes / _RATES[tiling.math]
     if tiling.math == "fma":
-        arithmetic += 10 * (tiling.rows + tiling.columns)  # reading shared memory
+        # Reading shared memory. A slice's threads each have a larger part of the tile.
+        arithmetic += (10 if tiling.slices == 1 else 6) * (tiling.rows + tiling.columns)
     busy = k_tiles * math.hypot(arithmetic, tiling.stage_bytes / (55 if tiling.tma else 49))
     waiting = k_tiles * (70 + 1000 / (tiling.stages - (0 if tiling.tma else 1)))
     ending = 0.2 * area + (1700 + 0.15 * area if tiling.split > 1 else 0)
@@ -135,3 +148,7 @@ def _enumerate(problem: Problem) -> Iterator[Tiling]:
                     continue
                 if tiling.shared_bytes(problem) <= problem.shared_limit:
                     yield tiling
+                for slices in () if problem.transposed else _SLICES.get((rows, columns), ()):
+                    sliced = replace(tiling, slices=slices)
+                    if split <= 2 and sliced.shared_bytes(problem) <= problem.shared_limit:
+                        yield sliced

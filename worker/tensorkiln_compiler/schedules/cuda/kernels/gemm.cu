@@ -5,8 +5,10 @@
 // bytes of each row at a time; within a row, the 16-byte chunks are permuted by the row's low three
 // bits, the layout that ldmatrix reads without conflicts and that TMA and wgmma call SWIZZLE_128B.
 // MATH picks plain FMAs, mma.sync or wgmma. With TMA one extra warp feeds the others.
+// Unless TRANSPOSED, `right` is [K, N] and is staged as it lies, which only plain FMAs can read.
 //
-// SPLIT blocks of a cluster can share a tile, each taking a part of K. The sums go through shared
+// SPLIT blocks of a cluster can share a tile, each taking a part of K, and with FMAs so can SLICES
+// groups of a block's threads, each taking some chunks of every stage. The sums go through shared
 // memory, where the parts are added up and each thread takes whole vectors to the epilogue.
 
 constexpr int CHUNK = 16 / sizeof(Element);
@@ -14,7 +16,7 @@ constexpr int TILE_K = 8 * CHUNK;
 constexpr int K_TILES = ceil_div(K, TILE_K);
 constexpr int N_TILES = ceil_div(N, TILE_N);
 constexpr int LEFT_BYTES = TILE_M * 128, STAGE_BYTES = LEFT_BYTES + TILE_N * 128;
-constexpr int SUMS = TILE_M * TILE_N / THREADS;
+constexpr int SUMS = TILE_M * TILE_N * SLICES / THREADS;
 constexpr int PITCH = TILE_N + 8;
 
 INLINE int swizzled(int row, int chunk) { return row * 128 + (chunk ^ (row & 7)) * 16; }
@@ -47,7 +49,7 @@ struct Tile {
   }
 
   INLINE const Element* right(const Arguments& args) const {
-    return args.right() + ((batch + group) * N + column) * Index(K);
+    return args.right() + (batch + group) * N * Index(K) + column * Index(TRANSPOSED ? K : 1);
   }
 };
 
@@ -101,7 +103,20 @@ struct Loader {
     }
   }
 
+  INLINE void load_right_rows(char* stage, int k_tile) const {
+    constexpr int ACROSS = TILE_N / CHUNK;
+    UNROLL for (int first = 0; first < TILE_K * ACROSS; first += THREADS) {
+      const int i = first + threadIdx.x, column = i % ACROSS * CHUNK;
+      const int k = (tile.first_k + k_tile) * TILE_K + i / ACROSS;
+      const bool valid = (N % TILE_N == 0 || tile.column + column < N) && (K % TILE_K == 0 || k < K) &&
+                         (!BATCHED || tile.rows(args) > 0);
+      if (TILE_K * ACROSS % THREADS == 0 || i < TILE_K * ACROSS)
+        copy_async(stage + LEFT_BYTES + i * 16, valid ? tile.right(args) + Index(k) * N + column : args.right(), valid);
+    }
+  }
+
   INLINE void load_right(char* stage, int k_tile) const {
+    if constexpr (!TRANSPOSED) return load_right_rows(stage, k_tile);
     const int k = (tile.first_k + k_tile) * TILE_K + chunk * CHUNK;
     UNROLL for (int i = 0; i < RIGHT_ROWS; ++i) {
       const int row = first_row + i * STEP;
@@ -122,29 +137,43 @@ struct Math {
   }
 
 #if MATH == MATH_FMA
-  // A thread has every SIDE_M-th row and every SIDE_N-th column.
-  static constexpr int SIDE_N = TILE_N < 64 ? 8 : 16, SIDE_M = THREADS / SIDE_N;
-  static constexpr int ROWS = TILE_M / SIDE_M, COLUMNS = TILE_N / SIDE_N;
-  const int first_row = threadIdx.x / SIDE_N, first_column = threadIdx.x % SIDE_N;
+  // A thread has every SIDE_M-th row, and every SIDE_N-th run of columns.
+  static constexpr int SIDE_N = TILE_N < 64 || SLICES > 1 ? 8 : 16, SIDE_M = THREADS / SLICES / SIDE_N;
+  static constexpr int ROWS = TILE_M / SIDE_M, COLUMNS = TILE_N / SIDE_N, RUN = TRANSPOSED ? 1 : CHUNK;
+  const int slice = SLICES > 1 ? threadIdx.x / (THREADS / SLICES) : 0;
+  const int first_row = threadIdx.x / SIDE_N % SIDE_M, first_run = threadIdx.x % SIDE_N;
+
+  INLINE int column(int j) const { return (first_run + j / RUN * SIDE_N) * RUN + j % RUN; }
+
+  INLINE static Pack<Element, CHUNK> read(const char* shared) {
+    return load_pack<CHUNK>(reinterpret_cast<const Element*>(shared));
+  }
 
   INLINE void multiply(const char* stage) {
-    _Pragma("unroll 2") for (int chunk = 0; chunk < 8; ++chunk) {
+    const char* right = stage + LEFT_BYTES;
+    _Pragma("unroll 2") for (int step = 0; step < 8 / SLICES; ++step) {
+      const int chunk = step * SLICES + slice;
       Pack<Element, CHUNK> a[ROWS];
-      UNROLL for (int i = 0; i < ROWS; ++i)
-        a[i] = load_pack<CHUNK>(reinterpret_cast<const Element*>(stage + swizzled(first_row + i * SIDE_M, chunk)));
-      UNROLL for (int j = 0; j < COLUMNS; ++j) {
-        const auto b = load_pack<CHUNK>(
-            reinterpret_cast<const Element*>(stage + LEFT_BYTES + swizzled(first_column + j * SIDE_N, chunk)));
-        UNROLL for (int k = 0; k < CHUNK; ++k)
-          UNROLL for (int i = 0; i < ROWS; ++i) sums[i * COLUMNS + j] += widen(a[i].at[k]) * widen(b.at[k]);
+      UNROLL for (int i = 0; i < ROWS; ++i) a[i] = read(stage + swizzled(first_row + i * SIDE_M, chunk));
+      // One read has a chunk of K for one column, or one K for a run of columns.
+      UNROLL for (int n = 0; n < COLUMNS; ++n) {
+        const int k = n / (COLUMNS / RUN), j = n % (COLUMNS / RUN) * RUN;
+        const auto b = read(right + (TRANSPOSED ? swizzled(column(j), chunk)
+                                                : ((chunk * CHUNK + k) * TILE_N + column(j)) * sizeof(Element)));
+        UNROLL for (int e = 0; e < CHUNK; ++e)
+          UNROLL for (int i = 0; i < ROWS; ++i)
+            sums[i * COLUMNS + j + e % RUN] += widen(a[i].at[TRANSPOSED ? e : k]) * widen(b.at[e]);
       }
     }
   }
 
   INLINE void spill(float* staged) const {
     UNROLL for (int i = 0; i < ROWS; ++i)
-      UNROLL for (int j = 0; j < COLUMNS; ++j)
-        staged[slot(first_row + i * SIDE_M, first_column + j * SIDE_N)] = sums[i * COLUMNS + j];
+      UNROLL for (int j = 0; j < COLUMNS; j += RUN) {
+        float run[RUN];
+        UNROLL for (int e = 0; e < RUN; ++e) run[e] = sums[i * COLUMNS + j + e];
+        store_pack(staged + slot(slice * TILE_M + first_row + i * SIDE_M, column(j)), run);
+      }
   }
 #else
   // A warp has ROWS x COLUMNS fragments of 16 x 8.
@@ -244,12 +273,12 @@ struct Writer {
         const int row = first_row + (step + i) * DOWN;
         if (row >= end_row) break;
         float sums[VECTOR];
-        UNROLL for (int rank = 0; rank < SPLIT; ++rank)
+        UNROLL for (int part = 0; part < SPLIT * SLICES; ++part)
           UNROLL for (int j = 0; j < VECTOR; j += PIECE) {
-            const float* source = staged + slot(row, column + j);
-            if constexpr (SPLIT > 1) source = in_block(source, rank);
+            const float* source = staged + slot(part % SLICES * TILE_M + row, column + j);
+            if constexpr (SPLIT > 1) source = in_block(source, part / SLICES);
             const auto piece = load_pack<PIECE>(source);
-            UNROLL for (int k = 0; k < PIECE; ++k) sums[j + k] = rank ? sums[j + k] + piece.at[k] : piece.at[k];
+            UNROLL for (int k = 0; k < PIECE; ++k) sums[j + k] = part ? sums[j + k] + piece.at[k] : piece.at[k];
           }
         args.store(by_column, by_row[i], result_row(row), result_column(), sums);
       }
@@ -260,7 +289,7 @@ struct Writer {
 // While the kernel before still runs, the first row of tiles fetches the weights that shared
 // memory has no room for yet.
 INLINE void prefetch_weights(const Arguments& args, const Tile& tile, int staged_tiles) {
-  if (!CONSTANT_RIGHT || tile.row) return;
+  if (!CONSTANT_RIGHT || !TRANSPOSED || tile.row) return;
   const int lines = tile.k_tiles - staged_tiles;
   for (int i = threadIdx.x; i < lines * smaller(TILE_N, N - tile.column); i += THREADS)
     prefetch_line(tile.right(args) + Index(i / lines) * K + (tile.first_k + staged_tiles + i % lines) * TILE_K);
