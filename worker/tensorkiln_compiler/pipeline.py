@@ -7,6 +7,7 @@ from tensorkiln_compiler.targets import import_tvm_without_cuda
 
 import_tvm_without_cuda()
 
+import gc
 import hashlib
 import logging
 import resource
@@ -257,6 +258,8 @@ def compile_model(request: Request, listener: Listener | None = None) -> Report:
             build.report.artifact = None
             break
         done += weight
+        if request.spec.weights == "separate":
+            gc.collect()  # Cycles among a stage's objects would keep their copy of the weights.
         if request.spec.dump_ir:
             _dump_ir(build, name)
     if hasattr(build, "choices"):
