@@ -25,6 +25,7 @@ def _torch_operators():
 
 
 def write_page(path, cases, results, device):
+    total, cases = len(cases), [case for case in cases if case.name in results]
     tally, by_operator = Counter(results[case.name][0] for case in cases), defaultdict(list)
     for case in cases:
         for operator in case.operators:
@@ -38,7 +39,7 @@ def write_page(path, cases, results, device):
         + (
             f"{sum(by_operator[name])} of {len(by_operator[name])} |"
             if by_operator[name]
-            else "no test |"
+            else "none run |"
         )
         for name in sorted(supported)
     ]
@@ -58,9 +59,10 @@ def write_page(path, cases, results, device):
             "small settings such as axes made constants, and compares each library's outputs with "
             "the test's (relative tolerance 1e-3, or 1e-2 in half precision)."
         ),
-        "| Device | Passed | Refused | Wrong | Crashed |\n| --- | --- | --- | --- | --- |\n"
+        "| Device | Passed | Refused | Wrong | Crashed | Not run |\n| --- | --- | --- | --- | "
+        "--- | --- |\n"
         f"| {device} | {tally['passed']:,} | {tally['refused']} | {tally['wrong']} | "
-        f"{tally['crashed']} |",
+        f"{tally['crashed']} | {total - len(cases)} |",
         "## Tests that do not pass",
         "| Tests | Outcome | Reason |\n| --- | --- | --- |\n"
         + "\n".join(
