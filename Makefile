@@ -3,7 +3,7 @@ EXTRAS ?= torch,old-cuda,dev
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: conformance zoo bench-cpu demo serve test test-integrations lint format openapi install-check chaos bench-service
+.PHONY: conformance zoo bench-cpu bench-gpu demo serve test test-integrations lint format openapi install-check chaos bench-service
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/demo.py
@@ -50,6 +50,9 @@ chaos: $(INSTALLED)
 bench-service: $(INSTALLED)
 	$(BIN)/python -m benchmarks.service_latency
 	$(BIN)/python -m benchmarks.service_load
+
+bench-gpu: $(INSTALLED)
+	$(BIN)/python -m benchmarks.gpu $(ARGS)
 
 bench-cpu: $(INSTALLED)
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[torch,bench-cpu]"

@@ -145,3 +145,11 @@ def test_a_remote_lasts_and_is_replaced_after_a_crash_or_a_hang():
         assert remote.call(60, os.getpid) != first
     finally:
         remote.close()
+
+
+def test_a_layer_of_resnet50_finds_its_h100_record_in_a_new_service(tmp_path):
+    """This fails if a change gives kernels other keys, which would orphan every stored record."""
+    text = """(T[1, 64, 56, 56] x) => (T[1, 64, 56, 56] y) {
+        c = Conv<pads=[1, 1, 1, 1]>(x, w, b)  y = Relu(c) }"""
+    model = save_model(tmp_path, text, "float16", w=(64, 64, 3, 3), b=(64,))
+    assert compile_ok(model, "h100", verify="off").tuning.reused == 1

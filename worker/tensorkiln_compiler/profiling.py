@@ -76,8 +76,9 @@ def time_reference(
     start = time.perf_counter()
     reference.run(inputs)
     first = time.perf_counter() - start
-    times = [first] if first > 1 else time_calls(lambda: reference.run(inputs), tvm.cpu(), 0.1, 20)
-    return round(statistics.median(times) * 1e3, 4)
+    more = time_calls(lambda: reference.run(inputs), tvm.cpu(), 0.2, 20) if first < 3 else []
+    # Its best time: its threads suffer most from a busy worker, which would flatter the library.
+    return round(min([first, *more]) * 1e3, 4)
 
 
 def assess(report: Report, spec: Spec, fused: Sequence[FusedKernel]) -> None:

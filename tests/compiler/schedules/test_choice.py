@@ -14,6 +14,7 @@ from tensorkiln_compiler.codegen import build_kernel
 from tensorkiln_compiler.codegen.source_kernel import Launch, launcher
 from tensorkiln_compiler.passes.lift_workspaces import lift_workspaces
 from tensorkiln_compiler.schedules import gpu
+from tensorkiln_compiler.schedules.blocks import loads
 from tensorkiln_compiler.schedules.choice import Choice, Option
 from tensorkiln_compiler.schedules.kernel import Kernel, find_kernels
 from tensorkiln_compiler.targets import to_tvm
@@ -121,3 +122,13 @@ def test_a_reversed_index_that_is_divided_reads_the_right_elements(divide, tmp_p
 
     assert not is_right(kernel.func, "stock.so")
     assert is_right(Choice(kernel, cpu, [Option("serial")]).func, "ours.so")
+
+
+def test_a_long_chain_of_squares_is_not_inlined_whole():
+    def squares(x):
+        for step in range(40):
+            x = te.compute((70,), lambda i: x[i] * x[i] - 1, f"step{step}")  # noqa: B023
+        return x
+
+    choice = Choice(kernel_of(squares), H100, [Option("generic", {"threads": 64})])
+    assert len(loads(choice.func.body)) < 10_000

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
 
-import tvm
-import tvm_ffi
 from tvm import s_tir, tirx
 
 from tensorkiln_compiler.operators.base import ANCHOR, ROLE, Operator
+from tensorkiln_compiler.schedules.blocks import loads
 from tensorkiln_compiler.schedules.kernel import Kernel
 
 
@@ -41,10 +39,3 @@ def find_anchor(kernel: Kernel) -> Anchor | None:
         return None
     roles = {str(b.annotations[ROLE]): b for b in kernel.blocks if ROLE in b.annotations}
     return Anchor(Operator.from_annotation(str(marked[0].annotations[ANCHOR])), marked[0], roles)
-
-
-def loads(expression: Any) -> list[tvm.ir.TensorLoad]:
-    found: list[tvm.ir.TensorLoad] = []
-    if not isinstance(expression, int):
-        tvm_ffi.structural_walk(expression, (tvm.ir.TensorLoad, found.append))
-    return found

@@ -6,10 +6,22 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+import tvm
+import tvm_ffi
 from tvm import s_tir, tirx
 
 Block = Any  # a schedule's handle on a block
 Loop = Any
+
+# A value that is read twice is inlined twice, so a chain of them doubles at each step.
+_MOST_INLINED_LOADS = 256
+
+
+def loads(expression: Any) -> list[tvm.ir.TensorLoad]:
+    found: list[tvm.ir.TensorLoad] = []
+    if not isinstance(expression, int):
+        tvm_ffi.structural_walk(expression, (tvm.ir.TensorLoad, found.append))
+    return found
 
 
 def top_blocks(schedule: s_tir.Schedule) -> list[Block]:
@@ -26,10 +38,19 @@ def inline_producers(
     schedule: s_tir.Schedule, wanted: Callable[[Block], bool] = lambda _: True
 ) -> None:
     """Computes elementwise blocks where they are read, rather than into a buffer."""
-    for block in top_blocks(schedule):
-        if is_spatial(schedule.get(block)) and schedule.get_consumers(block) and wanted(block):
+    # Taken before any inlining, while each block's expression is still small.
+    blocks = [(block, schedule.get(block)) for block in top_blocks(schedule)]
+    sizes: dict[tirx.Var, int] = {}
+    for block, node in blocks:
+        if not (is_spatial(node) and schedule.get_consumers(block) and wanted(block)):
+            continue
+        size = sum(sizes.get(load.source, 1) for load in loads(node.body.value))
+        # Some targets spell a function out with its argument twice or more.
+        size *= 2 if isinstance(node.body.value, tvm.ir.Call) else 1
+        if size <= _MOST_INLINED_LOADS:
             with suppress(s_tir.ScheduleError):
                 schedule.compute_inline(block)
+                sizes[node.body.buffer] = size
 
 
 def split_loops(schedule: s_tir.Schedule, block: Block) -> tuple[list[Loop], list[Loop]]:

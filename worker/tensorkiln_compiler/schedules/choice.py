@@ -26,7 +26,7 @@ _CPU: list[Candidate] = [Trace(), *CPU_CANDIDATES]
 _GPU: list[Candidate] = [
     Trace(),
     gpu.DLight("Matmul"),
-    gpu.DLight("GEMV"),
+    # Not GEMV: where it reorders two output axes, threads read each other's local sums as zeros.
     gpu.DLight("Reduction"),
     gpu.DLight("GeneralReduction"),
     gpu.GenericBinding(),

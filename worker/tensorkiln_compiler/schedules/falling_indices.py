@@ -13,7 +13,7 @@ import tvm_ffi
 from tvm import s_tir, tirx
 
 from tensorkiln_compiler import extents
-from tensorkiln_compiler.schedules.anchor import loads
+from tensorkiln_compiler.schedules.blocks import loads
 
 _FAR = 1 << 12
 

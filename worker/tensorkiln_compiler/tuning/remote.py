@@ -28,14 +28,18 @@ class RemoteError(Exception):
 
 
 class Remote:
-    def __init__(self) -> None:
-        self._start()
+    def __init__(self, eager: bool = True) -> None:
+        """Unless `eager`, it starts at its first call: starting takes a core for seconds."""
+        self._process: subprocess.Popen[bytes] | None = None
+        if eager:
+            self._start()
 
     def call(self, timeout: float, function: Callable[..., Result], *arguments: Any) -> Result:
         """`function` is sent by name, so it must be at the top of a module."""
-        if self._process.poll() is not None:
+        if self._process is None or self._process.poll() is not None:
             self.close()
             self._start()
+        assert self._process is not None
         try:
             self._connection.send((function, arguments))
             if not self._connection.poll(max(timeout, 0)):
@@ -51,9 +55,10 @@ class Remote:
         return result
 
     def close(self) -> None:
-        self._process.kill()
-        self._process.wait()
-        self._connection.close()
+        if self._process is not None:
+            self._process.kill()
+            self._process.wait()
+            self._connection.close()
 
     def _start(self) -> None:
         # A new interpreter, not a fork: CUDA does not survive a fork of a process that used it.

@@ -116,8 +116,6 @@ def _sample(kernel: Kernel, buffer: tirx.Var, rng: np.random.Generator) -> np.nd
     length = min(math.prod(shape), _PATTERN_LENGTH)
     if dtype in ("int32", "int64"):
         return np.zeros(shape, dtype)  # They may be indices, and 0 is always in range.
-    if "float" in dtype:
-        pattern = rng.uniform(-1, 1, length)
-    else:
-        pattern = rng.integers(0, 2 if dtype == "bool" else 16, length)
+    low, high = (-1, 1) if "float" in dtype else (0, 16)
+    pattern = rng.uniform(low, high, length) if dtype != "bool" else rng.random(length) < 0.5
     return np.resize(pattern.astype(dtype), shape)

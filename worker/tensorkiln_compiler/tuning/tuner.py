@@ -66,7 +66,7 @@ class Tuner:
         self._started = time.monotonic()
         self._waited, self._patience = 0.0, max(_WAITING_SECONDS, self._budget.seconds or 0)
         self._numbers = itertools.count()
-        cores = len(os.sched_getaffinity(0))
+        self._cores = cores = len(os.sched_getaffinity(0))
         # A GPU is timed while others build, and its runner needs a core.
         spare = 0 if self._device == "cpu" else 1
         self._width = max(1, min(cores - spare, (self._budget.trials or cores) + 1))
@@ -77,19 +77,20 @@ class Tuner:
             scratch = tempfile.TemporaryDirectory(prefix="tuning-", dir=self._request.folder)
             self._folder = Path(stack.enter_context(scratch))
             self._threads = stack.enter_context(ThreadPoolExecutor(self._width))
-            self._runner, self._proposer, *builders = (
-                stack.enter_context(closing(Remote())) for _ in range(self._width + 2)
-            )
-            self._builders: queue.SimpleQueue[Remote] = queue.SimpleQueue()
-            for builder in builders:
-                self._builders.put(builder)
+            self._runner = stack.enter_context(closing(Remote()))
+            self._proposer = stack.enter_context(closing(Remote(eager=False)))
+            # No more processes start at once than there are cores, and a started one is used first.
+            self._builders: queue.LifoQueue[Remote] = queue.LifoQueue()
+            for index in reversed(range(self._width)):
+                builder = Remote(eager=index < max(1, self._cores - 1))
+                self._builders.put(stack.enter_context(closing(builder)))
             self._search()
         self._finish()
 
     def _search(self) -> None:
         # The likeliest kernel gets trials at once, before the others are even timed.
         self._time_defaults(self._searches[:1])
-        self._run_round(self._plan(self._width))
+        self._run_round(self._plan(max(1, min(self._width, self._cores - 1))))
         if self._spent() < 1:
             self._time_defaults(self._searches[1:])
         while self._spent() < 1 and any(search.is_open for search in self._searches):

@@ -10,11 +10,11 @@ from tvm import s_tir, tirx
 
 from tensorkiln.hardware import Target
 from tensorkiln_compiler import extents
-from tensorkiln_compiler.schedules.anchor import loads
 from tensorkiln_compiler.schedules.blocks import (
     Block,
     inline_producers,
     is_spatial,
+    loads,
     new_schedule,
     split_loops,
     top_blocks,

@@ -14,8 +14,7 @@ from tvm import tirx
 
 from tensorkiln_compiler import extents
 from tensorkiln_compiler.passes.graph import FLOAT_TYPES, HALF_TYPES
-from tensorkiln_compiler.schedules.anchor import loads
-from tensorkiln_compiler.schedules.blocks import is_spatial
+from tensorkiln_compiler.schedules.blocks import is_spatial, loads
 from tensorkiln_compiler.schedules.kernel import Kernel
 
 STORAGE_TYPES = {

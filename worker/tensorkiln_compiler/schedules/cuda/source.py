@@ -29,7 +29,7 @@ from tensorkiln_compiler import extents
 from tensorkiln_compiler.codegen.source_kernel import Launch, TensorMap
 from tensorkiln_compiler.extents import Extent
 from tensorkiln_compiler.passes.graph import HALF_TYPES
-from tensorkiln_compiler.schedules.anchor import loads
+from tensorkiln_compiler.schedules.blocks import loads
 from tensorkiln_compiler.schedules.cuda.printer import (
     STORAGE_TYPES,
     Printer,
