@@ -17,6 +17,7 @@ COMMANDS: dict[str, Callable[[argparse.ArgumentParser], None]] = {
     "report": cli_jobs.report,
     "run": cli_library.run,
     "inspect": cli_library.inspect,
+    "weights": cli_library.weights,
     "targets": cli_targets.targets,
     "doctor": cli_targets.doctor,
     "tuning": cli_tuning.configure,

@@ -1,4 +1,4 @@
-"""`tensorkiln inspect` and `tensorkiln run`. Every command imports this, so it imports little."""
+"""`tensorkiln inspect`, `run` and `weights`. Every command imports this, so it imports little."""
 
 from __future__ import annotations
 
@@ -30,10 +30,25 @@ def run(parser: argparse.ArgumentParser) -> None:
     add("--inputs", type=Path, metavar="X.npz", help="by name; without it, seeded inputs")
     add("--dim", action="append", default=[], metavar="NAME=SIZE", help="for seeded inputs")
     add("-o", "--output", type=Path, metavar="Y.npz", help="save the outputs, by name")
-    add("--weights", type=Path, metavar="FILE", help="separate weights (weights.safetensors)")
+    add("--weights", type=Path, metavar="FILE", help="a checkpoint, for separate weights")
     add("--device", type=int, default=0, metavar="N", help="which GPU (0)")
     add("--repeat", type=int, default=0, metavar="N", help="time this many further calls")
     parser.set_defaults(run=_run)
+
+
+def weights(parser: argparse.ArgumentParser) -> None:
+    """Turn a new checkpoint into the weights file of a library, without compiling."""
+    parser.add_argument("library", type=Path)
+    parser.add_argument("checkpoint", type=Path, help="a safetensors, .npz or ONNX file")
+    parser.add_argument("-o", "--output", type=Path, required=True, metavar="FILE")
+    parser.set_defaults(run=_weights)
+
+
+def _weights(options: argparse.Namespace) -> None:
+    from tensorkiln.loading.weights import write_weights
+
+    count = write_weights(options.library, options.checkpoint, options.output)
+    print(f"Wrote {count} tensors to {options.output}")
 
 
 def _inspect(options: argparse.Namespace) -> None:
@@ -42,7 +57,9 @@ def _inspect(options: argparse.Namespace) -> None:
 
     manifest = read_manifest(options.library)
     if options.json:
-        print(json.dumps(manifest.model_dump(mode="json", exclude={"initial_state"}), indent=2))
+        fields = manifest.model_dump(mode="json", exclude={"initial_state", "recipe"})
+        named = [step.weight.model_dump() for step in manifest.recipe.steps if step.weight]
+        print(json.dumps(fields | {"checkpoint": named}, indent=2))
         return
     lines = [f"target  {manifest.target.name} ({manifest.target.key})"]
     lines += manifest.signature.lines() if manifest.signature else []

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import base64
 import json
 import mmap
 import struct
-import zlib
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +12,9 @@ from pydantic import BaseModel, Field
 
 from tensorkiln.hardware import Target
 from tensorkiln.problem import KilnError
+from tensorkiln.recipe import Recipe
 from tensorkiln.report import Signature
+from tensorkiln.stored_array import StoredArray
 
 MANIFEST_FORMAT = 1
 WEIGHTS_FILE = "weights.safetensors"
@@ -30,23 +30,6 @@ class CudaCode(BaseModel):
     compiler_cuda: str = Field(description="PTX needs a driver of at least this version")
 
 
-class StoredArray(BaseModel):
-    dtype: str
-    shape: list[int]
-    data: str = Field(description="Base64 of zlib: a cache of zeros takes no room")
-
-    @classmethod
-    def pack(cls, array: Any) -> StoredArray:
-        data = base64.b64encode(zlib.compress(array.tobytes())).decode()
-        return cls(dtype=str(array.dtype), shape=list(array.shape), data=data)
-
-    def unpack(self) -> Any:
-        import numpy as np
-
-        data = zlib.decompress(base64.b64decode(self.data))
-        return np.frombuffer(data, self.dtype).reshape(self.shape)
-
-
 class Manifest(BaseModel):
     format: int = MANIFEST_FORMAT
     signature: Signature | None = None
@@ -56,6 +39,7 @@ class Manifest(BaseModel):
     cuda: CudaCode | None = None
     libraries: list[str] = Field(default_factory=list, description="Vendor libraries, by file")
     initial_state: dict[str, StoredArray] = Field(default_factory=dict)
+    recipe: Recipe = Field(default_factory=Recipe, description="With `weights: separate`")
 
     def read_initial_state(self) -> dict[str, Any]:
         return {name: stored.unpack() for name, stored in self.initial_state.items()}

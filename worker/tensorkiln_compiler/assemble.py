@@ -13,6 +13,7 @@ import tvm
 
 from tensorkiln.hardware import Target
 from tensorkiln.problem import KilnError
+from tensorkiln.recipe import Recipe
 from tensorkiln.report import Signature
 from tensorkiln_compiler.codegen import build_kernel, build_library
 from tensorkiln_compiler.passes.lift_workspaces import lift_workspaces
@@ -31,6 +32,7 @@ class Assembly:
     cache: Path | None
     cuda_graph: bool = False
     examples: Mapping[str, np.ndarray] | None = None
+    recipe: Recipe | None = None
 
     def build(self, choices: Sequence[Choice]) -> tuple[Lowered, list[str]]:
         """The module as it was built, and what the library needs at run time."""
@@ -61,6 +63,7 @@ class Assembly:
             self.cache,
             signature=self.signature,
             examples=self.examples,
+            recipe=self.recipe,
         )
 
     def _demote_until_built(self, choice: Choice, library: Path) -> bool:

@@ -21,18 +21,20 @@ from pathlib import Path
 import tvm
 
 from tensorkiln.problem import Diagnostic, KilnError
+from tensorkiln.recipe import Recipe
 from tensorkiln.records import TuningRecord
 from tensorkiln.report import Artifact, ModelInfo, Report, Signature, StageTime, Verification
 from tensorkiln.spec import Tuning
 from tensorkiln.targets import can_run, device_name, resolve
 from tensorkiln_compiler import cpu_lock, frontends, listings, profiling
 from tensorkiln_compiler.assemble import Assembly
-from tensorkiln_compiler.frontends.model import ImportedModel
+from tensorkiln_compiler.frontends.model import ImportedModel, SeparateWeights
 from tensorkiln_compiler.passes import sequence
 from tensorkiln_compiler.passes.fuse_kernels import fuse_kernels
 from tensorkiln_compiler.passes.lower_precision import precision_cost
 from tensorkiln_compiler.passes.lower_to_vm import allows_cuda_graph
 from tensorkiln_compiler.passes.program import Program
+from tensorkiln_compiler.passes.replaceable import Replaceable, write_recipe
 from tensorkiln_compiler.passes.separate_weights import separate_weights
 from tensorkiln_compiler.passes.stage_inputs import stage_inputs
 from tensorkiln_compiler.request import FILES_FOLDER, LIBRARY_NAME, Listener, Request
@@ -65,6 +67,8 @@ class Build:
         self.request, self.listener = request, listener
         self.library = request.folder / LIBRARY_NAME
         self.cuda_graph = False
+        self.weights: SeparateWeights | None = None
+        self.recipe = Recipe()
         self.records = list(request.records)
         self.advance: Callable[[float, str], None] = lambda fraction, message: None
         """Tells how far the current stage has come."""
@@ -96,8 +100,9 @@ def import_model(build: Build) -> None:
     build.report.memory.weight_bytes = build.report.model.weight_bytes
     given_sample(build.model.signature, build.request)  # Refuses unfit inputs before the long work.
     build.module = build.model.module
-    if build.request.spec.weights == "separate":
-        build.model.module = tvm.IRModule()  # It would hold a copy of the weights to the end.
+    if build.model.weights:  # The model would hold a copy of the weights to the end.
+        build.weights, build.model.weights = build.model.weights, None
+        build.model.module = tvm.IRModule()
 
 
 def inspect(build: Build) -> None:
@@ -108,7 +113,8 @@ def inspect(build: Build) -> None:
 
 
 def normalize(build: Build) -> None:
-    build.program = Program(build.module)
+    named = build.weights.params.values() if build.weights else ()
+    build.program = Program(build.module, [Replaceable.weight(*each) for each in named])
     sequence.normalize(build.program)
 
 
@@ -119,11 +125,12 @@ def optimize(build: Build) -> None:
 def legalize(build: Build) -> None:
     target, dims = build.request.target, build.model.signature.dims
     module, nodes = fuse_kernels(build.program.to_module(), to_tvm(target), build.program.origins)
+    weights, separate = build.program.weights, build.weights
     del build.program
-    separate = build.request.spec.weights == "separate"
     if separate:
         files = build.request.folder / FILES_FOLDER
-        module, build.model.signature.weights = separate_weights(module, files)
+        module, build.model.signature.weights, formulas = separate_weights(module, weights, files)
+        build.recipe, build.weights = write_recipe(formulas, separate.fixed), None
     # A graph would replay the addresses of the first call's weights, whatever later calls pass.
     build.cuda_graph = target.kind == "cuda" and not separate and allows_cuda_graph(module, dims)
     build.module = stage_inputs(module) if build.cuda_graph else module
@@ -163,6 +170,7 @@ def generate_code(build: Build) -> None:
         request.cache,
         build.cuda_graph,
         build.model.traits.examples,
+        build.recipe,
     ).build(build.choices)
     describe_kernels(build.choices, build.stored, report)
     note_records_used(report, build.records, request)

@@ -10,13 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from tensorkiln.loading import fit
-from tensorkiln.loading.tensors import Checker, is_dlpack, read_arrays
-from tensorkiln.manifest import WEIGHTS_FILE, Manifest, read_manifest
+from tensorkiln.loading.tensors import Checker, is_dlpack
+from tensorkiln.loading.weights import Preparation, Weights, file_beside
+from tensorkiln.manifest import Manifest, read_manifest
 from tensorkiln.problem import KilnError
 from tensorkiln.report import Signature
 from tensorkiln.tvm_import import import_tvm
 
-Weights = str | os.PathLike[str] | Mapping[str, Any]
 # TVM never unloads a library, so each file is loaded once, with one copy of its weights.
 _modules: dict[tuple[int, int, int], Any] = {}
 
@@ -24,9 +24,9 @@ _modules: dict[tuple[int, int, int], Any] = {}
 def load(path: str | os.PathLike[str], *, weights: Weights | None = None, device: int = 0) -> Model:
     """Load a library that TensorKiln built, or say in a `KilnError` why it cannot run here.
 
-    `weights` is for a library built with `weights: separate`: a file or a mapping, by default
-    NAME.weights.safetensors or else weights.safetensors, beside the library NAME.so. `device` is
-    the number of the GPU.
+    `weights` is for a library built with `weights: separate`: a checkpoint as a file or a mapping,
+    by default NAME.weights.safetensors or else weights.safetensors, beside the library NAME.so.
+    `device` is the number of the GPU.
     """
     path = Path(path)
     manifest = read_manifest(path)
@@ -38,11 +38,9 @@ def load(path: str | os.PathLike[str], *, weights: Weights | None = None, device
     kind = manifest.target.kind
     on = tvm.cpu() if kind == "llvm" else tvm.device(kind, device)
     main = tvm.relax.VirtualMachine(_open(path), on)["main"]
-    model = Model(manifest, manifest.signature, main, on)
+    model = Model(path.absolute(), manifest, manifest.signature, main, on)
     if weights is not None or manifest.signature.weights:
-        own = path.with_name(f"{path.stem}.{WEIGHTS_FILE}")
-        beside = own if own.exists() else path.with_name(WEIGHTS_FILE)
-        model.set_weights(beside if weights is None else weights)
+        model.set_weights(file_beside(path) if weights is None else weights)
     return model
 
 
@@ -53,12 +51,14 @@ class Model:
     DLPack tensors that are still on the device. State is kept from call to call.
     """
 
-    def __init__(self, manifest: Manifest, signature: Signature, main: Any, device: Any) -> None:
+    def __init__(
+        self, path: Path, manifest: Manifest, signature: Signature, main: Any, device: Any
+    ) -> None:
         self.manifest, self.signature, self.device = manifest, signature, device
         self.inputs = [each for each in signature.inputs if each.name not in signature.state]
         following = signature.state.values()
         self.outputs = [each for each in signature.outputs if each.name not in following]
-        self._main = main
+        self._path, self._main = path, main
         self._weights: list[Any] = []
         self._state: dict[str, Any] = {}
         self._lock = threading.Lock()
@@ -93,25 +93,9 @@ class Model:
             self._state = self.manifest.read_initial_state()
 
     def set_weights(self, weights: Weights) -> None:
-        """Replace all separate weights with others of the same names, shapes and types."""
-        wanted = self.signature.weights
-        if not wanted:
-            raise KilnError(
-                "invalid_weights",
-                "This library holds its own weights.",
-                "Compile it with `weights: separate` to change them without compiling again.",
-            )
-        if not isinstance(weights, Mapping):
-            weights = read_arrays(Path(weights), "invalid_weights")
-        names = set(weights)
-        if missing := [each.name for each in wanted if each.name not in names]:
-            raise KilnError(
-                "invalid_weights",
-                f"{len(missing)} of {len(wanted)} weights are missing: {', '.join(missing[:5])}.",
-                "`tensorkiln inspect --json` lists the names and shapes that the library takes.",
-            )
+        """Replace all separate weights, by the model's own names or by those of their file."""
         checker = Checker({}, self.device, "invalid_weights")
-        placed = [checker.place(each, weights[each.name]) for each in wanted]
+        placed = [checker.place(*each) for each in Preparation(self._path, self.manifest, weights)]
         with self._lock:
             self._weights = placed
 

@@ -31,9 +31,7 @@ class Checker:
     def place(self, info: TensorInfo, value: Any) -> Any:
         """The value as a TVM tensor on the device; a suitable DLPack tensor is not copied."""
         value = self._import(info, value) if is_dlpack(value) else self._as_array(info, value)
-        if str(value.dtype) != info.dtype:
-            raise self._refuse(info, f"has the type {value.dtype}", f"Convert it to {info.dtype}.")
-        self._check_shape(info, tuple(value.shape))
+        self.check(info, value)
         if isinstance(value, np.ndarray):
             return import_tvm().runtime.tensor(value, self._device)
         if value.device != self._device or value.data_ptr() % _ALIGNMENT:
@@ -41,6 +39,11 @@ class Checker:
                 import_tvm().runtime.empty(value.shape, value.dtype, self._device).copyfrom(value)
             )
         return value
+
+    def check(self, info: TensorInfo, value: Any) -> None:
+        if str(value.dtype) != info.dtype:
+            raise self._refuse(info, f"has the type {value.dtype}", f"Convert it to {info.dtype}.")
+        self._check_shape(info, tuple(value.shape))
 
     def _import(self, info: TensorInfo, value: Any) -> Any:
         import_tvm()
@@ -105,15 +108,32 @@ class Checker:
 
 
 def read_arrays(path: Path, code: str) -> Mapping[str, np.ndarray]:
-    """A .npz or safetensors file, by its content. Each array is read when it is asked for."""
+    """A .npz or safetensors file, or the initializers of an ONNX one, told by its content."""
     try:
         with path.open("rb") as file:
-            is_zip = file.read(4) in (b"PK\3\4", b"PK\5\6")
-        return np.load(path) if is_zip else _Safetensors(path)
-    except Exception as error:  # Both readers have errors of their own for a damaged file.
+            start = file.read(9)
+        if start[:4] in (b"PK\3\4", b"PK\5\6"):
+            return _read_npz(path)
+        is_onnx = start.startswith(b"\x08") and not start.endswith(b"{")
+        return _read_initializers(path) if is_onnx else _Safetensors(path)
+    except Exception as error:  # Each reader has errors of its own for a damaged file.
         raise KilnError(
             code, f"{path} cannot be read: {error}.", "Give a .npz or .safetensors file."
         ) from error
+
+
+def _read_npz(path: Path) -> Mapping[str, np.ndarray]:
+    arrays = np.load(path)
+    if not all(name.endswith(".npy") for name in arrays.zip.namelist()):
+        raise ValueError("it is a zip archive of other things than arrays, such as PyTorch writes")
+    return arrays
+
+
+def _read_initializers(path: Path) -> Mapping[str, np.ndarray]:
+    import onnx
+
+    graph = onnx.load(path, format="protobuf").graph
+    return {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in graph.initializer}
 
 
 class _Safetensors(Mapping[str, np.ndarray]):

@@ -12,8 +12,10 @@ from tvm import relax
 from tvm.relax import vm_build
 
 from tensorkiln.hardware import Target
-from tensorkiln.manifest import Manifest, StoredArray
+from tensorkiln.manifest import Manifest
+from tensorkiln.recipe import Recipe
 from tensorkiln.report import Signature
+from tensorkiln.stored_array import StoredArray
 from tensorkiln_compiler import versions
 from tensorkiln_compiler.codegen import host_source, linker, needs, serialization
 from tensorkiln_compiler.codegen.kernels import compile_kernels
@@ -33,6 +35,7 @@ def build_library(
     *,
     signature: Signature | None = None,
     examples: Mapping[str, np.ndarray] | None = None,
+    recipe: Recipe | None = None,
 ) -> list[str]:
     """Write the library of a lowered and scheduled module. Returns what it needs at run time.
 
@@ -56,6 +59,7 @@ def build_library(
             needs=needs.describe(target, code.cuda, libraries),
             libraries=libraries,
             cuda=code.cuda,
+            recipe=recipe or Recipe(),
             initial_state={
                 name: StoredArray.pack(value)
                 for name, value in (examples or {}).items()

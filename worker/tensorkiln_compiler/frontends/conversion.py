@@ -26,7 +26,7 @@ from tensorkiln_compiler.frontends.graph.builder import (
 from tensorkiln_compiler.frontends.graph.dims import Dim, Size, Symbol
 from tensorkiln_compiler.frontends.graph.value import DTYPES, Invalid, Unsupported, Value
 from tensorkiln_compiler.frontends.limits import Guard
-from tensorkiln_compiler.frontends.model import Traits
+from tensorkiln_compiler.frontends.model import SeparateWeights, Traits
 from tensorkiln_compiler.frontends.samples import given_sample
 from tensorkiln_compiler.request import Request
 
@@ -264,12 +264,15 @@ class Converted:
     signature: Signature
     traits: Traits
     bound_to_threads: bool
+    weights: SeparateWeights | None
 
 
-def convert(inputs: Inputs, body: Body, request: Request, on_gpu: bool) -> Converted:
+def convert(
+    inputs: Inputs, body: Body, request: Request, on_gpu: bool, separate: bool = False
+) -> Converted:
     """Runs `body` on the inputs, again whenever it finds that their symbols are tied together."""
     while True:
-        graph = Graph(on_gpu, Guard(request.limits))
+        graph = Graph(on_gpu, Guard(request.limits), SeparateWeights() if separate else None)
         with graph.active():
             try:
                 return _convert_once(graph, inputs, body, request)
@@ -329,4 +332,4 @@ def _convert_once(graph: Graph, inputs: Inputs, body: Body, request: Request) ->
     }
     for tensor in inputs.tensors:
         graph.guard.check_tensor(tensor.name, shape_in(tensor, dict(typical)), tensor.dtype)
-    return Converted(module, signature, traits, graph.bound_to_threads)
+    return Converted(module, signature, traits, graph.bound_to_threads, graph.weights)

@@ -89,7 +89,8 @@ def import_model(request: Request, info: ModelInfo) -> ImportedModel:
     inputs = source.inputs()
     inputs.apply(request, source.resizable)
     on_gpu = request.target.kind not in ("llvm", "c")
-    converted = convert(inputs, source.convert, request, on_gpu)
+    separate = request.spec.weights == "separate"
+    converted = convert(inputs, source.convert, request, on_gpu, separate)
     converted.signature.state = source.state()
     first, *others = source.references(converted.signature.outputs, converted.traits, False)
 
@@ -110,8 +111,9 @@ def import_model(request: Request, info: ModelInfo) -> ImportedModel:
         converted.traits,
         others,
         trace=trace,
+        weights=converted.weights,
     )
-    if converted.bound_to_threads or request.spec.weights == "separate":
+    if converted.bound_to_threads or separate:
         model.convert_for_cpu = lambda: convert(inputs, source.convert, request, False).module
     if converted.traits.random:
         model.diagnostics.append(

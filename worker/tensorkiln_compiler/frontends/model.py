@@ -8,6 +8,7 @@ from typing import Protocol
 
 import numpy as np
 import tvm
+from tvm import relax
 
 from tensorkiln.problem import Diagnostic
 from tensorkiln.report import Signature
@@ -48,6 +49,16 @@ class Traits:
 
 
 @dataclass
+class SeparateWeights:
+    """The model's named tensors, in a build with `weights: separate`."""
+
+    # The last parameters of `main`, each with its names (several if it is tied) and its value.
+    params: dict[relax.Var, tuple[list[str], np.ndarray]] = field(default_factory=dict)
+    # Digests of those that became constants.
+    fixed: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass
 class Trace:
     """The model with the values of its nodes as outputs, in the order of the graph."""
 
@@ -61,7 +72,7 @@ class ImportedModel:
     """A model as Relax.
 
     `main` takes the signature's tensors and returns a tensor or a flat tuple. Weights are
-    constants, and each call's span has the name of the model's node as its source name.
+    constants unless `weights` has them. Each call's span has the model's node as its source name.
     A symbolic dimension's variable is named as in the signature, whose `dims` has every symbol
     of the inputs with `typical` set. A loop is a further Relax function that calls itself.
     """
@@ -77,6 +88,7 @@ class ImportedModel:
     convert_for_cpu: Callable[[], tvm.IRModule] | None = None
     # Converts again for finding a fault; the argument says whether for a CPU.
     trace: Callable[[bool], Trace] | None = None
+    weights: SeparateWeights | None = None
 
     def module_for_cpu(self) -> tvm.IRModule:
         """The same graph, fit to be built for a CPU whatever the request's target is."""

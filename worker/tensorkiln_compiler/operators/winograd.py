@@ -43,13 +43,13 @@ class WinogradConv(Operator):
     def output_transform(self) -> np.ndarray:
         return _evaluation(_POINTS[self.side], self.side).T
 
-    def transform_weights(self, weights: np.ndarray) -> np.ndarray:
+    def transform_weights(self, weights: Any) -> Any:
         """HWIO as `[patch * patch, I, O]`."""
         points = _POINTS[self.side]
         scales = [np.prod([p - other for other in _others(points, p)]) for p in points]
         matrix = _evaluation(points, 3) / np.array([*scales, 1])[:, None]
         flat = np.kron(matrix, matrix) @ weights.astype("float64").reshape(9, -1)
-        return np.asarray(flat.astype("float32").reshape(-1, *weights.shape[2:]))
+        return flat.astype("float32").reshape(-1, *weights.shape[2:])
 
     def output_size(self, height: Extent, width: Extent) -> list[Extent]:
         return [

@@ -9,17 +9,18 @@ from tvm import relax
 
 from tensorkiln_compiler import extents
 from tensorkiln_compiler.passes.graph import FLOAT_TYPES, Graph, Node
+from tensorkiln_compiler.passes.replaceable import Array, is_uniform, values
 
 
 class Layer(NamedTuple):
     """A product with constant weights, and the bias added to its fp32 result."""
 
     product: Node
-    bias: np.ndarray | None
+    bias: Array | None
 
 
-def with_bias(graph: Graph, product: Node, bias: np.ndarray, dtype: str) -> Node:
-    if bias.any():
+def with_bias(graph: Graph, product: Node, bias: Array, dtype: str) -> Node:
+    if not is_uniform(bias, 0):
         product = graph.call(relax.op.add, product, graph.constant(bias.astype("float32")))
     return graph.cast(product, dtype)
 
@@ -50,19 +51,19 @@ def fold_scales(graph: Graph, node: Node) -> Node | None:
     if value.only_user is not node:
         return None
     layer, factor = find_layer(value), _per_channel(constant, value)
-    if layer is None or factor is None or not np.isfinite(factor).all():
+    if layer is None or factor is None or not np.isfinite(values(factor)).all():
         return None
     if node.op == "add" and value is layer.product is node.inputs[0] and node.dtype == "float32":
         return None  # already in the form that this pass makes
     source, weights = layer.product.inputs
-    bias = np.zeros_like(factor) if layer.bias is None else layer.bias
+    bias = np.zeros(factor.shape, "float32") if layer.bias is None else layer.bias
     if node.op in ("add", "subtract"):
         bias = bias + factor if node.op == "add" else bias - factor
     else:
-        if node.op == "divide" and not factor.all():
+        if node.op == "divide" and not values(factor).all():
             return None
         factor = factor if node.op == "multiply" else 1 / factor
-        scaled = _scaled(weights, factor if weights.rank == 2 else factor[:, None, None, None])
+        scaled = _scaled(weights, factor if weights.rank == 2 else factor.reshape(-1, 1, 1, 1))
         if scaled is None:
             return None
         weights, bias = graph.constant(scaled), bias * factor
@@ -78,18 +79,18 @@ def widened(graph: Graph, product: Node, left: Node, right: Node) -> Node:
     return graph.call(relax.op.nn.conv2d, left, right, out_dtype="float32", **options)
 
 
-def _scaled(weights: Node, factor: np.ndarray) -> np.ndarray | None:
+def _scaled(weights: Node, factor: Array) -> Array | None:
     """The scaled weights, unless their type is too narrow to hold them."""
     assert weights.array is not None
     exact = weights.array.astype("float32") * factor
     if weights.dtype == "float16":
-        peak = np.abs(exact).max(initial=0)
+        peak = np.abs(values(exact)).max(initial=0)
         if peak > 6e4 or 0 < peak < 1e-3:
             return None
-    return np.asarray(exact.astype(weights.dtype, copy=False))
+    return exact.astype(weights.dtype, copy=False)
 
 
-def _per_channel(constant: Node, value: Node) -> np.ndarray | None:
+def _per_channel(constant: Node, value: Node) -> Array | None:
     """The constant as one number for each position on the value's last axis."""
     if constant.array is None or not value.rank or constant.rank > value.rank:
         return None

@@ -13,6 +13,7 @@ from tensorkiln_compiler.operators import Attention, ScoreStep
 from tensorkiln_compiler.operators.attention import SCORE_OPS
 from tensorkiln_compiler.passes.fold_scales import find_layer, with_bias
 from tensorkiln_compiler.passes.graph import FLOAT_TYPES, Graph, Node, Rule
+from tensorkiln_compiler.passes.replaceable import Array, is_uniform
 from tensorkiln_compiler.passes.views import trace_view
 
 _SWAP_HEADS = [0, 2, 1, 3]
@@ -53,7 +54,7 @@ def _find_softmax(node: Node) -> tuple[Node | None, bool]:
         condition, zero, node = node.inputs
         node = _before_casts(node)
         is_guard = condition.op == "isnan" and _before_casts(condition.inputs[0]) is node
-        if not is_guard or zero.array is None or zero.array.any():
+        if not is_guard or zero.array is None or not is_uniform(zero.array, 0):
             return None, False
     is_softmax = node.op == "nn.softmax" and node.attrs.axis in (-1, node.rank - 1)
     return (node if is_softmax else None), safe
@@ -155,7 +156,8 @@ def _merge_projections(graph: Graph, operands: list[Node]) -> list[tuple[Node, i
         return None
     if len({layer.product.inputs[0] for layer in found}) > 1 or any(map(_is_returned, results)):
         return None
-    weights = np.concatenate([np.asarray(layer.product.inputs[1].array) for layer in found], axis=1)
+    matrices: list[Array] = [layer.product.inputs[1].array for layer in found]
+    weights = np.concatenate(matrices, axis=1)
     bias = np.concatenate([np.zeros(width) if b is None else b for _, b in found])
     source = found[0].product.inputs[0]
     product = graph.call(relax.op.matmul, source, graph.constant(weights), "float32")

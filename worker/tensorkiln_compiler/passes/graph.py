@@ -6,7 +6,7 @@ A node is a Relax call, whose type Relax infers, or one of the operators in `ope
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,6 +16,7 @@ from tvm import relax
 
 from tensorkiln_compiler import extents
 from tensorkiln_compiler.extents import Extent
+from tensorkiln_compiler.passes.replaceable import Array, Replaceable
 
 _VIEWS = ("permute_dims", "reshape")
 _LAYOUT_OPS = (*_VIEWS, "astype")
@@ -31,7 +32,7 @@ class Node:
     inputs: list[Node] = field(default_factory=list)
     expression: Any = None
     operator: Any = None
-    array: np.ndarray | None = None
+    array: Array | None = None
     origins: tuple[str, ...] = ()
     users: list[Node] = field(default_factory=list, repr=False)
     depth: int = 0
@@ -61,7 +62,7 @@ class Node:
     @property
     def scalar(self) -> float | None:
         """The value of a constant that has one element."""
-        if self.array is None or self.array.size != 1:
+        if not isinstance(self.array, np.ndarray) or self.array.size != 1:
             return None
         return float(self.array.reshape(()).astype("float64"))
 
@@ -116,8 +117,9 @@ def op_name(expression: Any) -> str:
 
 
 class Graph:
-    def __init__(self, builder: relax.BlockBuilder) -> None:
-        self.builder = builder
+    def __init__(self, builder: relax.BlockBuilder, weights: Mapping[Any, Replaceable]) -> None:
+        """`weights` are the parameters that passes may treat as constants."""
+        self.builder, self._weights = builder, weights
         self.outputs: list[Node] = []
         self._by_var: dict[Any, Node] = {}
         self._created: list[Node] = []
@@ -161,8 +163,8 @@ class Graph:
         var = relax.DataflowVar("value", ty)
         return self._add(Node(operator.name, var, list(inputs), operator=operator))
 
-    def constant(self, array: np.ndarray) -> Node:
-        array = np.asarray(array)
+    def constant(self, array: Array) -> Node:
+        array = array if isinstance(array, Replaceable) else np.asarray(array)
         var = relax.DataflowVar("constant", relax.TensorType(array.shape, str(array.dtype)))
         return self._add(Node("constant", var, array=array))
 
@@ -267,6 +269,8 @@ class Graph:
             return self._by_var[value]
         if is_tensor_constant(value):
             return self.constant(as_array(value.value))
+        if value in self._weights:
+            return self.constant(self._weights[value])
         return self._add(Node("input", value))
 
     def _from_expression(self, expression: Any) -> Node:

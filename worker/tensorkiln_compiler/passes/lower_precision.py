@@ -15,6 +15,7 @@ from tensorkiln.report import Verification
 from tensorkiln.spec import Precision
 from tensorkiln_compiler.passes.fold_scales import widened
 from tensorkiln_compiler.passes.graph import Graph, Node, Rule
+from tensorkiln_compiler.passes.replaceable import values
 
 _FOLLOWERS = frozenset(
     {
@@ -31,7 +32,7 @@ def lower_precision(dtype: str) -> Rule:
 
     def fits(node: Node) -> bool:
         assert node.array is not None
-        peak = float(np.abs(node.array).max(initial=0))
+        peak = float(np.abs(values(node.array)).max(initial=0))
         return peak == 0 or float(limits.tiny) <= peak <= float(limits.max)
 
     def is_narrow(node: Node) -> bool:

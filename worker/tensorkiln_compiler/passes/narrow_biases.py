@@ -13,7 +13,7 @@ def narrow_biases(graph: Graph, node: Node) -> Node | None:
         return None
     product, bias = node.inputs
     dtype = product.inputs[0].dtype
-    if bias.array is None or bias.scalar is not None or dtype not in HALF_TYPES:
+    if not isinstance(bias.array, np.ndarray) or bias.array.size == 1 or dtype not in HALF_TYPES:
         return None
     narrow = bias.array.astype(dtype)
     if not np.array_equal(narrow.astype("float32"), bias.array):

@@ -16,6 +16,7 @@ from tensorkiln_compiler.operators import (
     WinogradConv,
 )
 from tensorkiln_compiler.passes.graph import Graph, Node
+from tensorkiln_compiler.passes.replaceable import Array, values
 from tensorkiln_compiler.schedules.cpu.machine import Machine
 
 # In the time of one multiply-add of a lane: reading a weight from memory, and by the side of
@@ -45,12 +46,12 @@ class PackWeights:
         panels = cut_panels(self.machine, weights.reshape(weights.shape[-2:]))
         return _with_weights(graph, node, matmul, panels)
 
-    def _conv(self, graph: Graph, node: Node, weights: np.ndarray) -> Node:
+    def _conv(self, graph: Graph, node: Node, weights: Array) -> Node:
         conv = PanelConv(**dataclasses.asdict(node.operator), filters=weights.shape[-1])
         groups = [cut_panels(self.machine, group) for group in np.split(weights, conv.groups, -1)]
         return _with_weights(graph, node, conv, np.stack(groups))
 
-    def _winograd(self, graph: Graph, node: Node, weights: np.ndarray) -> Node | None:
+    def _winograd(self, graph: Graph, node: Node, weights: Array) -> Node | None:
         conv, (channels, filters) = node.operator, weights.shape[2:]
         if [*conv.window, *conv.strides, *conv.dilation, conv.groups] != [3, 3, 1, 1, 1, 1, 1]:
             return None
@@ -68,21 +69,21 @@ class PackWeights:
 
         side = min(_TRANSFORM_COSTS, key=cost)
         direct = weights.size * max(batch * height * width, _WEIGHT_COST)
-        if cost(side) > _WINOGRAD_MARGIN * direct or not np.isfinite(weights).all():
+        if cost(side) > _WINOGRAD_MARGIN * direct or not np.isfinite(values(weights)).all():
             return None
         winograd = WinogradConv(side, conv.padding, filters)
         panels = cut_panels(self.machine, winograd.transform_weights(weights))
         return _with_weights(graph, node, winograd, panels.swapaxes(0, 1))
 
 
-def _with_weights(graph: Graph, node: Node, operator: object, weights: np.ndarray) -> Node:
+def _with_weights(graph: Graph, node: Node, operator: object, weights: Array) -> Node:
     return graph.apply(operator, [node.inputs[0], graph.constant(weights)], node.shape, node.dtype)
 
 
-def cut_panels(machine: Machine, weights: np.ndarray) -> np.ndarray:
+def cut_panels(machine: Machine, weights: Array) -> Array:
     """`[..., columns]` as `[panels, ..., width]`."""
     *outer, columns = weights.shape
     width = machine.panel_width(columns)
     if spare := -columns % width:
-        weights = np.concatenate([weights, np.zeros([*outer, spare], weights.dtype)], -1)
+        weights = np.pad(weights, [(0, 0)] * len(outer) + [(0, spare)])
     return np.moveaxis(weights.reshape(*outer, -1, width), -2, 0)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ import tvm
 from tvm import relax
 
 from tensorkiln_compiler.passes.graph import Graph, Node, Rule, map_operands, op_name, operands
+from tensorkiln_compiler.passes.replaceable import Formula, Replaceable
 
 _Rebuild = Callable[[], Any]
 
@@ -17,8 +18,14 @@ _Rebuild = Callable[[], Any]
 class Program:
     """Each run of plain bindings in a dataflow block is a graph; control flow stays as it is."""
 
-    def __init__(self, module: tvm.IRModule) -> None:
+    def __init__(self, module: tvm.IRModule, weights: Sequence[Replaceable] = ()) -> None:
+        """`weights` are the values of the last parameters of `main`."""
         module = relax.transform.ConvertToDataflow(1)(module)
+        self.weights: list[Replaceable] = []
+        """The same for `to_module`'s result."""
+        params = list(module["main"].params)[-len(weights) :] if weights else []
+        self._given = dict(zip(params, weights, strict=True))
+        self._made: dict[Formula, tuple[relax.Var, Replaceable]] = {}
         self.graphs: list[Graph] = []
         self.origins: dict[str, tuple[str, ...]] = {}
         """The model's nodes behind each variable of `to_module`'s result, by its name."""
@@ -34,8 +41,15 @@ class Program:
             graph.rewrite(*rules)
 
     def to_module(self) -> tvm.IRModule:
-        for name, old, body in self._functions:
-            function = relax.Function(old.params, body(), old.ret_ty, old.is_pure, old.attrs)
+        self._made = {each.formula: (var, each) for var, each in self._given.items()}
+        for name, old, rebuild in self._functions:
+            body, params = rebuild(), old.params
+            if self._given and name.name_hint == "main":
+                used = set(relax.analysis.free_vars(body))
+                kept = {var: each for var, each in self._made.values() if var in used}
+                params = [*(var for var in params if var not in self._given), *kept]
+                self.weights = list(kept.values())
+            function = relax.Function(params, body, old.ret_ty, old.is_pure, old.attrs)
             self._builder.update_func(name, self._builder.normalize(function))
         return self._builder.get()
 
@@ -68,7 +82,7 @@ class Program:
         return lambda: relax.DataflowBlock([b for part in parts[::-1] for b in write(part)])
 
     def _read_run(self, run: list[relax.Binding], used_later: set[relax.Var]) -> Graph:
-        graph = Graph(self._builder)
+        graph = Graph(self._builder, self._given)
         for binding in run:
             graph.read(binding)
         for binding in run:
@@ -90,6 +104,9 @@ class Program:
         for node in graph.nodes():
             if node.op == "input":
                 values[node] = node.var
+            elif isinstance(node.array, Replaceable):
+                new = relax.Var(f"weight_{len(self._made)}", node.var.ty), node.array
+                values[node] = self._made.setdefault(node.array.formula, new)[0]
             elif node.array is not None:
                 values[node] = relax.const(tvm.runtime.tensor(np.asarray(node.array, order="C")))
             elif node.op == "output":

@@ -5,6 +5,7 @@ from __future__ import annotations
 from tensorkiln.hardware import Target
 from tensorkiln.spec import Precision
 from tensorkiln_compiler.passes.fold_scales import fold_scales
+from tensorkiln_compiler.passes.fold_weights import fold_weights
 from tensorkiln_compiler.passes.fuse_attention import fuse_attention
 from tensorkiln_compiler.passes.lower_precision import lower_precision
 from tensorkiln_compiler.passes.narrow_biases import narrow_biases
@@ -25,7 +26,14 @@ from tensorkiln_compiler.schedules.choice import has_attention_kernel
 from tensorkiln_compiler.schedules.cpu.machine import Machine
 
 _HALF = {"fp16": "float16", "bf16": "bfloat16"}
-_TIDY = (simplify_views, drop_neutral_operands, skip_broadcasts, sink_permute, sink_reshape)
+_TIDY = (
+    simplify_views,
+    fold_weights,
+    drop_neutral_operands,
+    skip_broadcasts,
+    sink_permute,
+    sink_reshape,
+)
 
 
 def normalize(program: Program) -> None:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import numpy as np
-
 from tensorkiln_compiler import extents
 from tensorkiln_compiler.passes.graph import (
     ELEMENTWISE,
@@ -12,6 +10,7 @@ from tensorkiln_compiler.passes.graph import (
     Node,
     permutation,
 )
+from tensorkiln_compiler.passes.replaceable import is_uniform
 
 _RESHAPES = ("reshape", "squeeze", "expand_dims", "flatten", "nn.batch_flatten")
 _NEUTRAL = {"add": 0.0, "subtract": 0.0, "multiply": 1.0, "divide": 1.0}
@@ -44,7 +43,7 @@ def drop_neutral_operands(graph: Graph, node: Node) -> Node | None:
         return None
     orders = [node.inputs, node.inputs[::-1]] if node.op in ("add", "multiply") else [node.inputs]
     for value, other in orders:
-        neutral = other.array is not None and _is_uniform(other.array, _NEUTRAL[node.op])
+        neutral = other.array is not None and is_uniform(other.array, _NEUTRAL[node.op])
         if neutral and extents.same_shape(value.shape, node.shape):
             return value
     return None
@@ -73,10 +72,6 @@ def reshape_unit_permutes(graph: Graph, node: Node) -> Node | None:
 def keeps_order(source: Node, axes: list[int]) -> bool:
     moved = [axis for axis in axes if not extents.is_one(source.shape[axis])]
     return moved == sorted(moved)
-
-
-def _is_uniform(array: np.ndarray, value: float) -> bool:
-    return array.size > 0 and array.flat[0] == value and bool(np.all(array == value))
 
 
 def _is_exact_widening(cast: Node) -> bool:

@@ -11,7 +11,7 @@ import tvm
 from safetensors import safe_open
 from tvm import relax
 
-from tensorkiln.manifest import WEIGHTS_FILE
+from tensorkiln.manifest import WEIGHTS_FILE, read_manifest
 from tensorkiln.report import OutputCheck, Verification, VerificationRun
 from tensorkiln_compiler.frontends.model import ImportedModel, Reference
 from tensorkiln_compiler.request import FILES_FOLDER, Request
@@ -38,13 +38,11 @@ class Expectation:
 def read_weights(library: Path) -> Iterator[np.ndarray]:
     """The separate weights of a build, if it has any, one at a time in the order of `main`."""
     path = library.parent / FILES_FOLDER / WEIGHTS_FILE
-    if path.exists():
-        with safe_open(path, framework="np") as file:
-            count = len(file.keys())
-        for number in range(count):
+    if path.exists() and (signature := read_manifest(library).signature):
+        for weight in signature.weights:
             # Opened anew for each, or every page that was read would stay in memory.
             with safe_open(path, framework="np") as file:
-                yield file.get_tensor(f"weight_{number}")
+                yield file.get_tensor(weight.name)
 
 
 def load_runner(library: Path, device: tvm.runtime.Device) -> Runner:

@@ -12,11 +12,12 @@ import numpy as np
 import tvm
 from tvm import relax, s_tir, te, tirx
 
+from tensorkiln.recipe import digest
 from tensorkiln_compiler.frontends.graph import dims
 from tensorkiln_compiler.frontends.graph.dims import Dim, Operation, Size, Symbol
 from tensorkiln_compiler.frontends.graph.value import DTYPES, Invalid, Unsupported, Value, constant
 from tensorkiln_compiler.frontends.limits import Guard
-from tensorkiln_compiler.frontends.model import STORED, Traits
+from tensorkiln_compiler.frontends.model import STORED, SeparateWeights, Traits
 
 # A constant may grow to this many elements by folding; beyond it, it is computed at run time.
 FOLD_LIMIT = 1 << 22
@@ -46,8 +47,9 @@ class Learned(Exception):
 
 
 class Graph:
-    def __init__(self, on_gpu: bool, guard: Guard) -> None:
+    def __init__(self, on_gpu: bool, guard: Guard, weights: SeparateWeights | None = None) -> None:
         self.on_gpu = on_gpu
+        self.weights = weights
         self.guard = guard
         self.traits = Traits()
         self.node = ""
@@ -79,6 +81,19 @@ class Graph:
         self.visible.add(symbol)
         return symbol
 
+    def named_tensor(self, names: Sequence[str], array: np.ndarray, replaceable: bool) -> Value:
+        """A constant, or with separate weights a parameter, whose value conversion never sees."""
+        if self.weights is None:
+            return constant(array)
+        if not replaceable or not array.size:
+            self.weights.fixed.update(dict.fromkeys(names, digest(array)))
+            return constant(array)
+        param = relax.Var(
+            f"weight_{len(self.weights.params)}", tensor_type(array.shape, array.dtype.name)
+        )
+        self.weights.params[param] = list(names), array
+        return self.wrap(param, array.shape)
+
     def scope(self, params: Sequence[relax.Var], body: Callable[[], relax.Expr]) -> relax.SeqExpr:
         """The body of a function or of a branch."""
         outer = self.memo, set(self.visible)
@@ -106,7 +121,7 @@ class Graph:
         return function
 
     def finish(self, params: Sequence[relax.Var], body: relax.SeqExpr) -> tvm.IRModule:
-        main = self.function(params, body)
+        main = self.function([*params, *(self.weights.params if self.weights else ())], body)
         self.blocks.add_func(main.with_attr("global_symbol", "main"), "main")
         steps = [relax.transform.ConvertToDataflow(1), relax.transform.DeadCodeElimination()]
         return tvm.transform.Sequential(steps)(self.blocks.finalize())

@@ -28,6 +28,7 @@ from tensorkiln_compiler.frontends.onnx import (  # noqa: F401  (each fills the 
     tensors,
 )
 from tensorkiln_compiler.frontends.onnx.file import OnnxFile, describe, opsets_of, subgraphs
+from tensorkiln_compiler.frontends.onnx.replaceable import replaceable_weights
 from tensorkiln_compiler.frontends.onnx.table import CONVERTERS, Node
 
 _WAYS_OUT = {
@@ -87,6 +88,7 @@ class Interpreter:
         self.functions = {(f.domain, f.name, f.overload): f for f in self.model.functions}
         self.obstacles: list[Obstacle] = []
         self.values: dict[str, Any] = {}
+        self._replaceable: set[str] = set()
 
     def _local(self, node: onnx.NodeProto) -> onnx.FunctionProto | None:
         return self.functions.get((node.domain, node.op_type, node.overload))
@@ -112,6 +114,7 @@ class Interpreter:
     def run(self, inputs: list[Value]) -> list[tuple[str, Value]]:
         graph = self.model.graph
         self.obstacles = []
+        self._replaceable = replaceable_weights(self.model) if current().weights else set()
         self.values = dict(zip([tensor.name for tensor in self.file.inputs()], inputs, strict=True))
         try:
             results = self._graph(graph, _Scope(opsets_of(self.model), self.values))
@@ -160,13 +163,20 @@ class Interpreter:
         value = scope.values[name]
         if value is _Abandoned:
             raise _Abandoned
-        if isinstance(value, onnx.TensorProto | onnx.SparseTensorProto):
+        if isinstance(value, onnx.TensorProto) and self.values.get(name) is value:
+            value = self.values[name] = self._tensor(value, name)
+        elif isinstance(value, onnx.TensorProto | onnx.SparseTensorProto):
             value = scope.values[name] = self._tensor(value)
         return value
 
-    def _tensor(self, tensor: onnx.TensorProto | onnx.SparseTensorProto) -> Value:
+    def _tensor(self, tensor: onnx.TensorProto | onnx.SparseTensorProto, name: str = "") -> Value:
+        """`name` is given for an initializer of the main graph."""
         array = self.file.array(tensor)
-        return Value(array.shape, "string") if array.dtype == object else constant(array)
+        if array.dtype == object:
+            return Value(array.shape, "string")
+        if name:
+            return current().named_tensor([name], array, name in self._replaceable)
+        return constant(array)
 
     def _node(self, node: onnx.NodeProto, operands: list[Any], scope: _Scope) -> Sequence[Any]:
         attributes = {}

@@ -11,6 +11,7 @@ import pickle
 import struct
 import zipfile
 import zlib
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -92,7 +93,7 @@ class Archive:
         config = f"data/{kind}/{model}_{kind}_config.json"
         if config not in self._members:
             return self._unpickle(f"data/{kind}/{model}.pt")
-        tensors = {}
+        tensors, raw = {}, cache(self._raw)  # Tied weights share a member.
         for name, entry in json.loads(self._bytes(config))["config"].items():
             member, meta = f"data/{kind}/{entry['path_name']}", entry["tensor_meta"]
             if entry["use_pickle"]:
@@ -106,7 +107,7 @@ class Archive:
             if 0 in sizes:
                 tensors[name] = torch.empty(sizes, dtype=dtype)
             else:
-                flat = torch.from_numpy(self._raw(member)).view(dtype)
+                flat = torch.from_numpy(raw(member)).view(dtype)
                 tensors[name] = flat.as_strided(sizes, strides, meta["storage_offset"]["as_int"])
         return tensors
 

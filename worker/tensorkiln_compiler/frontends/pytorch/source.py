@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -15,8 +15,9 @@ from tensorkiln.report import ModelInfo, TensorInfo
 from tensorkiln.spec import DimRange
 from tensorkiln_compiler.frontends.conversion import Inputs, Obstacle, refusal
 from tensorkiln_compiler.frontends.graph import dims
+from tensorkiln_compiler.frontends.graph.builder import current
 from tensorkiln_compiler.frontends.graph.signal import Complex
-from tensorkiln_compiler.frontends.graph.value import DTYPES, HALVES, Value, as_value
+from tensorkiln_compiler.frontends.graph.value import DTYPES, FLOATS, HALVES, Value, as_value
 from tensorkiln_compiler.frontends.limits import Guard
 from tensorkiln_compiler.frontends.model import Reference, Traits
 from tensorkiln_compiler.frontends.pytorch import lowering
@@ -134,6 +135,8 @@ class TorchSource:
             key: Complex.from_pairs(value) if example.is_complex() else value
             for (key, example), value in zip(self.examples.items(), inputs, strict=True)
         }
+        if current().weights:
+            given |= self._named_tensors()
         stored, interpreter, results = stored_tensors(self.program), Interpreter(), []
         operands = [
             given[key] if key in given else to_value(stored[key])
@@ -144,6 +147,28 @@ class TorchSource:
         if interpreter.obstacles:
             raise refusal(dict.fromkeys(interpreter.obstacles))
         return interpreter, results
+
+    def _named_tensors(self) -> dict[str, Value]:
+        """What a `state_dict` holds. A checkpoint may have a tied weight under one name only."""
+        state, tied = self.program.state_dict, defaultdict(list)
+        for key, tensor in state.items():
+            if key not in self.examples and not tensor.is_complex():
+                tied[tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype].append(key)
+        used = {
+            key
+            for key, node in zip(
+                input_keys(self.program),
+                self.program.graph.find_nodes(op="placeholder", sort=True),
+                strict=True,
+            )
+            if node.users
+        }
+        found: dict[str, Value] = {}
+        for keys in filter(used.intersection, tied.values()):
+            array, names = to_numpy(state[keys[0]]), list(map(self._name, keys))
+            value = current().named_tensor(names, array, array.dtype.name in FLOATS)
+            found |= dict.fromkeys(keys, value)
+        return found
 
     def convert(self, inputs: list[Value]) -> list[tuple[str, Value]]:
         returned, written = split_outputs(self.program, self._run(inputs)[1])
