@@ -26,10 +26,10 @@ class _AtomicChannel(filesystem.Channel):
     # Fanout keeps its bindings in a file, which a full disk leaves empty and unreadable for good.
     supports_fanout = False
 
-    def _put(self, queue: str, payload: Any, **_: Any) -> None:
+    def _put(self, queue: str, message: Any, **_: Any) -> None:  # type: ignore[override, unused-ignore]
         draft = Path(self.data_folder_out, f"{time.time_ns()}_{uuid.uuid4().hex}")
         try:
-            draft.write_text(dumps(payload))
+            draft.write_text(dumps(message))
             draft.rename(f"{draft}.{queue}.msg")
         finally:
             draft.unlink(missing_ok=True)

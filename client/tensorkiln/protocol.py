@@ -69,6 +69,7 @@ class Heartbeat(BaseModel):
     log: str = ""
     records: list[TuningRecord] = Field(default_factory=list)
     tuning_seconds: float = Field(0, ge=0, allow_inf_nan=False, description="Spent in `tune`")
+    tuning_trials: int = Field(0, ge=0, lt=2**31, description="Those behind its records")
 
 
 class Verdict(BaseModel):

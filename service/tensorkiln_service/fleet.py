@@ -32,8 +32,9 @@ class Member:
         self.document, self.seen = document, seen
         self.worker = Worker.model_validate(document)
         self.toolchain = digest_of(self.worker.toolchain)
-        # Workers with the same hardware share their queues.
-        self.pool = digest_of(self.worker.hardware.model_dump())[:16]
+        self.has_torch = "torch" in self.worker.toolchain
+        # Workers that can take the same jobs share their queues.
+        self.pool = digest_of([self.worker.hardware.model_dump(), self.has_torch])[:16]
 
     def queue(self, lane: Lane) -> str:
         return f"{lane}-{self.pool}"
@@ -125,6 +126,7 @@ class Fleet:
     def route(self, job: JobRow) -> Route:
         """Tuning and verification go to the target's hardware if any is here; the rest anywhere."""
         spec, members = Spec.model_validate(job.spec), self.members()
+        members = [member for member in members if member.has_torch or not job.needs_torch]
         tunes = spec.tuning.mode == "tune" and not awaits_parts(job)
         lane: Lane = "tune" if tunes else "build"
         if job.kind == "inspect":  # It is brief, and someone is waiting.
@@ -144,7 +146,10 @@ class Fleet:
         route = self.route(job)
         if route.members:
             return None
-        if route.on_target and self.members():
+        if job.needs_torch and not any(member.has_torch for member in self.members()):
+            detail = "No connected worker has PyTorch, which this model needs."
+            fix = "Start a worker that has the `torch` extra."
+        elif route.on_target and self.members():
             detail = f"No worker with a {route.lane} lane can run {job.target['name']}."
             fix = "Start `tensorkiln worker` on that hardware"
             fix += ', or set "verify" to "auto".' if job.spec["verify"] == "require" else "."

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, ClassVar
 
-from sqlalchemy import JSON, BigInteger, Double, ForeignKey, Index, MetaData, Text
+from sqlalchemy import JSON, BigInteger, Double, ForeignKey, Index, MetaData, Text, false
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
 
 Json = dict[str, Any]
@@ -69,6 +69,9 @@ class JobRow(Table):
     lease_ends: Mapped[float | None]
     deadline: Mapped[float | None]
     tuned_seconds: Mapped[float] = mapped_column(default=0)
+    tuned_trials: Mapped[int] = mapped_column(default=0, server_default="0")
+    # The service never opens a model, so it learns this from a worker that lacks PyTorch.
+    needs_torch: Mapped[bool] = mapped_column(default=False, server_default=false())
 
     verification: Mapped[str | None]
     toolchain: Mapped[str | None]

@@ -2,6 +2,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tensorkiln.problem import KilnError
 from tests.servers import until
 from tests.service.driver import H100, problem, record
 
@@ -60,12 +61,13 @@ def test_the_service_ends_a_job_whose_worker_ignores_the_deadline(start):
 def test_a_released_job_keeps_its_records_its_attempts_and_the_rest_of_its_budget(start):
     api = start(max_attempts=1)
     api.join("gpu", H100)
-    job = api.submit(tuning=TUNE)
+    job = api.submit(tuning=TUNE | {"trials": 50})
     lease = api.claim(job, "gpu", "tune")
-    api.beat(lease, records=[record(), record("cuda/sm_80")], tuning_seconds=70)
+    api.beat(lease, records=[record(), record("cuda/sm_80")], tuning_seconds=70, tuning_trials=8)
     api.conclude(lease, "released")
     again = api.claim(job, "gpu", "tune")
-    assert (again.records, again.spec.tuning.seconds) == ([record()], 30)
+    budget = again.spec.tuning
+    assert (again.records, budget.seconds, budget.trials) == ([record()], 30, 42)
     assert len(api.ok("GET", "/v1/tuning")) == 1
 
 
@@ -103,6 +105,19 @@ def test_jobs_go_to_the_hardware_and_the_lane_that_they_need(api):
     assert takers(verify="off") == ["cpu build", "gpu build"]
     assert takers(target="rtx 4090", tuning=TUNE) == ["cpu build", "gpu build"]
     assert takers(target="rtx 4090", verify="require") == []
+
+
+def test_a_program_moves_on_to_a_worker_with_pytorch_if_there_is_one(api):
+    error = KilnError("torch_not_installed", "No PyTorch.", "Install it.").problem.model_dump()
+    api.join("bare")
+    api.conclude(api.claim(alone := api.submit(), "bare"), "failed", error=error)
+    assert api.job(alone)["error"]["code"] == "torch_not_installed"
+
+    api.join("full", toolchain={"compiler": "1", "torch": "2.13.0"})
+    api.conclude(api.claim(job := api.submit(), "bare"), "failed", error=error)
+    assert api.try_claim(job, "bare").status_code == 409
+    api.succeed(api.claim(job, "full"))
+    assert api.job(job)["status"] == "succeeded"
 
 
 def test_a_job_that_nobody_can_take_says_so_and_does_not_wait_for_ever(start):

@@ -1,15 +1,18 @@
 """A real worker, on Redis, with real compiles that are crashed, stopped and cancelled."""
 
+import gzip
 import itertools
 import json
 import signal
 
 import pytest
 
+from tests.compiler.building import save_model
 from tests.servers import Api, Redis, Worker, is_alive, until
 from tests.tiny_models import linear
 
 SECRET = "a-token-that-the-child-must-not-see"
+CHAIN = " ".join(f"v{n + 1} = Neg(v{n})" for n in range(2000))
 seeds = itertools.count()
 
 
@@ -22,7 +25,7 @@ def broker():
 @pytest.fixture(scope="module")
 def api(tmp_path_factory, broker):
     settings = {"broker_url": broker, "tuning_url": broker, "max_attempts": 2}
-    settings["max_tensor_bytes"] = "1MB"
+    settings |= {"max_tensor_bytes": "1MB", "max_unpacked_bytes": "8MB", "max_nodes": 1000}
     with Api(tmp_path_factory.mktemp("api"), admin_token=SECRET, **settings) as server:
         yield server
 
@@ -30,7 +33,8 @@ def api(tmp_path_factory, broker):
 @pytest.fixture(scope="module")
 def running(api, broker, tmp_path_factory):
     scratch = tmp_path_factory.mktemp("scratch")
-    with Worker(api, token=SECRET, broker_url=broker, scratch_dir=scratch) as server:
+    settings = {"token": SECRET, "broker_url": broker, "max_job_memory": "3GB"}
+    with Worker(api, scratch_dir=scratch, **settings) as server:
         server.scratch = scratch
         yield server
 
@@ -80,10 +84,21 @@ def test_a_crash_fails_that_job_alone_with_its_stage_and_leaves_no_process(api, 
     assert build(api).status == "succeeded"
 
 
-def test_the_services_limits_reach_the_compiler(api, worker):
-    model = linear(inputs=1024, outputs=512).model
-    error = api.client.wait(api.client.submit(model, {"target": "native"}), 120).error
-    assert error.stage == "import" and "TENSORKILN_MAX_TENSOR_BYTES" in error.fix
+def test_a_model_that_asks_for_too_much_is_refused_within_the_caps(api, worker, tmp_path):
+    """The worker's caps on memory and time would end these with another code."""
+    endless = """(T[1] x) => (T[1] y) { y = local.F(x) }
+        <domain: "local", opset_import: ["local" : 1]>
+        F (a) => (b) { c = local.F(a)  b = local.F(c) }"""
+    huge = "(T[1] x) => (T[1] y) { z = ConstantOfShape(s)  y = Add(x, z) }"
+    uploads = {
+        "MAX_TENSOR_BYTES": save_model(tmp_path, huge, s=[10**6, 10**6]).read_bytes(),
+        "MAX_NESTING": save_model(tmp_path, endless).read_bytes(),
+        "MAX_UNPACKED_BYTES": gzip.compress(bytes(1 << 24)) * 256,
+        "MAX_NODES": save_model(tmp_path, f"(T[1] v0) => (T[1] v2000) {{ {CHAIN} }}").read_bytes(),
+    }
+    for setting, model in uploads.items():
+        error = api.client.wait(api.client.submit(model, {"target": "native"}), 60).error
+        assert (error.code, error.stage) == ("model_too_large", "import") and setting in error.fix
 
 
 def test_a_job_that_is_killed_every_time_gives_up_with_the_reason(api, worker):
@@ -109,6 +124,18 @@ def test_a_short_build_passes_a_tuning_job_and_cancel_keeps_its_records(api, wor
     later = api.client.wait(api.client.http.post("/v1/jobs", json=request).json()["id"], 120)
     tuning = api.client.report(later).tuning
     assert (tuning.reused, tuning.trials) == (1, 0)
+
+
+def test_two_workers_share_one_jobs_kernels(api, broker, worker, tmp_path):
+    graph = "(T[32, 48] x) => (T[32, 24] y) { h = MatMul(x, a)  y = MatMul(h, b) }"
+    model = save_model(tmp_path, graph, a=(48, 40), b=(40, 24))
+    with Worker(api, token=SECRET, broker_url=broker):
+        api.await_workers(2)
+        spec = {"target": "native", "tuning": {"trials": 4, "workers": 2}}
+        job = api.client.wait(api.client.submit(model, spec), 180)
+    assert (job.status, job.verification) == ("succeeded", "passed")
+    tuning = api.client.report(job).tuning
+    assert ([kernel.trials for kernel in tuning.kernels], tuning.reused) == ([2, 2], 2)
 
 
 def test_a_hang_ends_at_the_deadline_also_across_a_restart_of_the_service(api, worker):

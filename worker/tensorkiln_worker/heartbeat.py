@@ -26,6 +26,7 @@ class Pulse:
         self._steps: list[Step] = []
         self._log: list[str] = []
         self._records: list[TuningRecord] = []
+        self._trials = {(each.device, each.kernel): each.trials for each in lease.records}
         self._number = 0
         self._answered = self._counted = time.monotonic()
         self._give_up_at = float("inf")
@@ -89,10 +90,18 @@ class Pulse:
                 log="".join(self._log),
                 records=self._records[:_MAX_RECORDS],
                 tuning_seconds=now - self._counted if self.stage == "tune" else 0,
+                tuning_trials=min(sum(map(self._new_trials, self._records[:_MAX_RECORDS])), 10**6),
             )
             self._steps, self._log, self._counted = [], [], now
             del self._records[:_MAX_RECORDS]
         return beat
+
+    def _new_trials(self, record: TuningRecord) -> int:
+        """A record counts all the trials that its kernel has ever had on its device."""
+        key = record.device, record.kernel
+        before = self._trials.get(key, 0)
+        self._trials[key] = max(before, record.trials)
+        return self._trials[key] - before
 
     def _send(self, beat: Heartbeat) -> None:
         if not persist(lambda: self._uplink.heartbeat(self._lease, beat), lambda: self.in_touch):

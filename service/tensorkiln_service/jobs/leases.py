@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from contextlib import suppress
 
-from sqlalchemy import exists, select, update
+from sqlalchemy import delete, exists, select, update
 from sqlalchemy.orm import Session, aliased
 
 from tensorkiln.hardware import Target
@@ -108,8 +108,10 @@ def _remaining(job: JobRow) -> Spec:
     spec = Spec.model_validate(job.spec)
     if awaits_parts(job):
         spec.tuning = Tuning()
-    elif spec.tuning.seconds and job.tuned_seconds:
+    if spec.tuning.seconds and job.tuned_seconds:
         spec.tuning.seconds = max(spec.tuning.seconds - job.tuned_seconds, 1)
+    if spec.tuning.trials:
+        spec.tuning.trials = max(spec.tuning.trials - job.tuned_trials, 1)
     return spec
 
 
@@ -139,7 +141,7 @@ def heartbeat(service: Service, identifier: str, attempt: int, beat: Heartbeat) 
     if records := [r for r in beat.records if (r.target, r.toolchain) == scope and is_storable(r)]:
         service.records.put(job.project, records)
     renewal = service.settings.lease_seconds
-    quiet = not (beat.steps or beat.log or beat.tuning_seconds)
+    quiet = not (beat.steps or beat.log or beat.tuning_seconds or beat.tuning_trials)
     # Most heartbeats only ask whether the job is cancelled, and need no write.
     if quiet and (job.lease_ends or 0) > time.time() + renewal * 0.75:
         return job.status == "running"
@@ -157,6 +159,7 @@ def heartbeat(service: Service, identifier: str, attempt: int, beat: Heartbeat) 
         job.lease_ends = time.time() + renewal
         if is_new:
             job.tuned_seconds += beat.tuning_seconds
+            job.tuned_trials += beat.tuning_trials
             for step in beat.steps:
                 job.stage, job.progress = step.stage, max(job.progress, step.progress)
                 lifecycle.announce(session, job, step.message)
@@ -188,6 +191,10 @@ def _conclude(service: Service, session: Session, job: JobRow, outcome: Outcome)
         lifecycle.requeue(session, job, "Its worker was stopped. Trying again.")
     elif outcome.status == "interrupted":
         lifecycle.interrupt(session, job, cause, service.settings.max_attempts)
+    elif cause.code == "torch_not_installed" and _may_move_to_torch(service, job):
+        job.needs_torch = True
+        session.execute(delete(FileRow).where(FileRow.job == job.id, FileRow.name == REPORT))
+        lifecycle.requeue(session, job, "The model needs a worker with PyTorch. Trying again.")
     elif outcome.status == "failed":
         lifecycle.end(session, job, "failed", cause)
     else:
@@ -200,6 +207,10 @@ def _conclude(service: Service, session: Session, job: JobRow, outcome: Outcome)
         if job.provisional:
             job.provisional = False
             job.request_key = request_key(job)
+
+
+def _may_move_to_torch(service: Service, job: JobRow) -> bool:
+    return not job.needs_torch and any(member.has_torch for member in service.fleet.members())
 
 
 def worker_lost(job: JobRow) -> KilnError:
