@@ -7,10 +7,8 @@ import numpy as np
 import onnx
 from onnx.backend.test.case.node import collect_testcases
 
-from tensorkiln_compiler import pipeline
+import tensorkiln
 from tensorkiln_compiler.frontends.onnx.interpreter import operator_name
-from tensorkiln_compiler.verify.library import load_runner
-from tests.compiler.building import request_for
 
 # Repeats of other tests, training, chance, and operators that are not on numeric tensors.
 _SKIPPED = ("_expanded", "training", "adam", "adagrad", "momentum", "bernoulli", "random",
@@ -66,17 +64,15 @@ def all_cases():
     ]
 
 
-def judge(case, folder, target="native"):
-    """Gives "passed", "refused" or "wrong", and the reason."""
-    onnx.save(case.model, folder / "model.onnx")
+def judge(case, client, folder, target="native"):
+    """Gives "passed", "refused", "crashed" or "wrong", and the reason."""
     np.savez(folder / "inputs.npz", **case.inputs)
-    request = request_for(folder / "model.onnx", target)
-    request.inputs = folder / "inputs.npz"
-    build = pipeline.Build(request, pipeline.Listener())
-    report = pipeline.compile_model(request)
-    if report.error:
-        return "refused", f"{report.error.code}: {report.error.detail}"
-    outputs = load_runner(build.library, build.device)(list(case.inputs.values()))
+    job = client.wait(client.submit(case.model, target, inputs=folder / "inputs.npz"))
+    if job.error:
+        outcome = "crashed" if job.error.status >= 500 else "refused"
+        return outcome, f"{job.error.code}: {job.error.detail}"
+    library = tensorkiln.load(client.download(job, folder / "model.so"))
+    outputs = library.run(case.inputs).values()
     half = any(array.dtype == np.float16 for array in case.expected)
     for got, want in zip(outputs, case.expected, strict=True):
         try:

@@ -53,7 +53,7 @@ def write_page(path, cases, results, device):
     sections = [
         "# Operators",
         _paragraph(
-            f"`make conformance` writes this page. It compiles the {total:,} "
+            f"`make conformance` writes this page. Through the HTTP API, it compiles the {total:,} "
             "operator tests of "
             f"onnx {onnx.__version__} that are deterministic inference on numeric tensors, with "
             "small settings such as axes made constants, and compares each library's outputs with "

@@ -6,11 +6,11 @@ from tests.conformance.cases import all_cases, judge
 REFUSED = {"DequantizePacked", "TfIdfVectorizer"}
 
 
-def test_a_sample_of_onnxs_operator_tests_passes(tmp_path):
+def test_a_sample_of_onnxs_operator_tests_passes(service, tmp_path):
     outcomes = {}
     for case in all_cases()[7::30]:
         (tmp_path / case.name).mkdir()
-        outcome, reason = judge(case, tmp_path / case.name)
+        outcome, reason = judge(case, service, tmp_path / case.name)
         if outcome != ("refused" if REFUSED.intersection(case.operators) else "passed"):
             outcomes[case.name] = outcome, reason
     assert outcomes == {}
