@@ -59,7 +59,9 @@ class Recipe(BaseModel):
 def digest(array: Any) -> str:
     import numpy as np
 
-    return hashlib.sha256(np.ascontiguousarray(array).reshape(-1).view("uint8")).hexdigest()[:16]
+    return hashlib.sha256(np.ascontiguousarray(array).reshape(-1).view("uint8").data).hexdigest()[
+        :16
+    ]
 
 
 def perform(operation: str, operands: list[Any], options: list[Any]) -> Any:

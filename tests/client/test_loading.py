@@ -55,6 +55,26 @@ def refusal(call, *arguments, **named):
     return caught.value.problem.code, str(caught.value)
 
 
+def test_a_buffer_that_pytorch_changes_in_place_is_kept_between_calls(tmp_path):
+    import torch
+
+    from tests.compiler.building import compile_ok
+
+    class Running(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("total", torch.tensor([10.0, 20.0]))
+
+        def forward(self, x):
+            return self.total.add_(x) * 2
+
+    torch.export.save(torch.export.export(Running(), (torch.ones(2),)), tmp_path / "model.pt2")
+    compile_ok(tmp_path / "model.pt2")
+    model, original = tensorkiln.load(next(tmp_path.glob("*/model.so"))), Running()
+    for step in np.float32([[1, 2], [3, 4]]):
+        np.testing.assert_array_equal(model(step), original(torch.from_numpy(step)))
+
+
 def test_inputs_go_by_position_or_name(library):
     model = tensorkiln.load(str(library))
     for result in (model(X, 2 * X), model(X, y=2 * X), model.run({"y": X, "x": 2 * X})["z"]):

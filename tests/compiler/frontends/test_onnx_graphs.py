@@ -254,6 +254,54 @@ def test_quantized_models(tmp_path, form, target):
     }[form] in report.model.operators
 
 
+def quantized_dynamically(folder, text, **weights):
+    quantization.quantize_dynamic(
+        save_onnx(folder, text, **weights),
+        folder / "quantized.onnx",
+        weight_type=quantization.QuantType.QUInt8,
+        extra_options={"DefaultTensorType": 1},
+    )
+    return folder / "quantized.onnx"
+
+
+def test_a_quantized_text_encoder_with_fused_layers(tmp_path):
+    path = quantized_dynamically(
+        tmp_path,
+        """(int32[n, 5] ids, int32[n, 5] attention_mask) => (float y) {
+            x, lengths = com.microsoft.EmbedLayerNormalization(ids, , words, places, , g, b,
+                attention_mask)
+            y = com.microsoft.Attention <num_heads = 2> (x, w, bias, lengths)
+        }""",
+        words=(20, 8), places=(6, 8), g=(8,), b=(8,), w=(8, 24), bias=(24,),
+    )  # fmt: skip
+    report, _ = verified(path)
+    assert {"com.microsoft::QAttention", "com.microsoft::QEmbedLayerNormalization"} <= set(
+        report.model.operators
+    )
+
+
+def test_a_quantized_lstm_whose_second_loop_sees_the_sizes_of_the_first(tmp_path):
+    path = quantized_dynamically(
+        tmp_path,
+        """(float[steps, 1, 6] x) => (float y, float h, float c) {
+            y, h, c = LSTM <hidden_size = 4, direction = "bidirectional"> (x, w, r, b)
+        }""",
+        w=(2, 16, 6), r=(2, 16, 4), b=(2, 32),
+    )  # fmt: skip
+    report, _ = verified(path)
+    assert "com.microsoft::DynamicQuantizeLSTM" in report.model.operators
+    assert max(o.relative_l2 for run in report.verification.runs for o in run.outputs) < 2e-3
+
+
+@pytest.mark.parametrize(("dtype", "columns"), [("uint8", 16), ("int4", 32)])
+def test_an_embedding_table_in_four_bits(tmp_path, dtype, columns):
+    table = np.random.default_rng(0).integers(-8, 8, (9, columns)).astype(dtype)
+    text = """(int64[n, 3] ids) => (float y) {
+        y = com.microsoft.GatherBlockQuantized <block_size = 16> (table, ids, scales)
+    }"""
+    verified(save_onnx(tmp_path, text, 21, table=table, scales=(9, 2)))
+
+
 def test_a_model_saved_by_onnx_runtimes_optimizer(tmp_path):
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED

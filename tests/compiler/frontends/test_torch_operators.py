@@ -152,12 +152,22 @@ def test_complex_numbers_and_fourier_transforms(agrees):
     agrees(model, torch.randn(2, 1024) / 8)
 
 
+def test_window_functions(agrees):
+    def model(x):
+        return (x * torch.hann_window(6, False), x * torch.hamming_window(6, True, 0.6, 0.3),
+                x * torch.blackman_window(6), x * torch.hann_window(1))  # fmt: skip
+
+    agrees(model, torch.randn(6))
+
+
 def test_recurrent_layers(agrees):
-    def model(x, lstm, gru, rnn):
-        return lstm(x), gru(x), rnn(x)
+    def model(x, lstm, gru, rnn, narrow):
+        first = x[:, :, :2], x.mean().expand(2, 6, 5)
+        return lstm(x), gru(x), rnn(x), narrow(x, first)
 
     layers = {
         "lstm": nn.LSTM(3, 4, 2, batch_first=True, bidirectional=True),
+        "narrow": nn.LSTM(3, 5, bidirectional=True, proj_size=2),
         "gru": nn.GRU(3, 5),
         "rnn": nn.RNN(3, 2, nonlinearity="relu", bias=False),
     }

@@ -60,6 +60,7 @@ class Graph:
         self.visible: set[Symbol] = set()
         self.blocks = relax.BlockBuilder()
         self._symbols: dict[tirx.Var, Symbol] = {}
+        self._matched: dict[relax.Expr, relax.Expr] = {}
         self._constants: dict[Value, relax.Expr] = {}
         # Results that can be used again within the scope where they were emitted.
         self.memo: dict[Any, Any] = {}
@@ -156,6 +157,13 @@ class Graph:
             expr = tvm.ir.Call(expr.op, expr.args, expr.attrs, expr.ty_args, span)
         return self.blocks.emit(expr)
 
+    def match(self, tensor: relax.Expr, ty: relax.TensorType) -> relax.Var:
+        """Never a match_cast of another: TVM may drop the first, and the symbols it defines."""
+        source = self._matched.get(tensor, tensor)
+        result = self.blocks.match_cast(source, ty)
+        self._matched[result] = source
+        return result
+
     def wrap(self, var: relax.Expr, shape: Sequence[Dim] | None = None) -> Value:
         if shape is None:
             shape = [self.from_tvm(size) for size in var.ty.shape.values]
@@ -250,7 +258,7 @@ def conform(value: Value, shape: Sequence[Dim]) -> Value:
         tirx.Min(size, tirx.IntImm("int64", dims.LARGEST)) if is_bare else size
         for size, is_bare in zip(shape_expr(shape).values, bare, strict=True)
     ]
-    checked = graph.blocks.match_cast(graph.expr(value), relax.TensorType(sizes, value.dtype))
+    checked = graph.match(graph.expr(value), relax.TensorType(sizes, value.dtype))
     if any(bare):
         checked = graph.bind(relax.op.reshape(checked, shape_expr(shape)))
     return _inherit(graph.wrap(checked, shape), [value])

@@ -69,9 +69,7 @@ def _unpack(result: relax.Expr, patterns: Sequence[_Pattern]) -> list[Value]:
     for index, pattern in enumerate(patterns):
         shape = pattern.fresh_shape()
         field = graph.bind(relax.TupleGetItem(results, index))
-        values.append(
-            graph.wrap(graph.blocks.match_cast(field, tensor_type(shape, pattern.dtype)), shape)
-        )
+        values.append(graph.wrap(graph.match(field, tensor_type(shape, pattern.dtype)), shape))
     return values
 
 

@@ -3,16 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tvm import tirx
 
 from tensorkiln_compiler.frontends.graph import program
 from tensorkiln_compiler.frontends.graph.builder import conform, current
-from tensorkiln_compiler.frontends.graph.movement import full, swap_axes
+from tensorkiln_compiler.frontends.graph.elementwise import where
+from tensorkiln_compiler.frontends.graph.movement import (
+    along,
+    concat,
+    full,
+    iota,
+    swap_axes,
+    unsqueeze,
+)
 from tensorkiln_compiler.frontends.graph.program import Array, Program
-from tensorkiln_compiler.frontends.graph.reductions import linear
+from tensorkiln_compiler.frontends.graph.reductions import linear, matmul
 from tensorkiln_compiler.frontends.graph.value import Value
 
 Activation = Callable[[tirx.Expr], tirx.Expr]
@@ -70,6 +78,25 @@ def run_cell(
 
     results = program.run(cell.kind, write, inputs, [(shape, dtype) for shape in shapes])
     return [result.to(x.dtype) for result in results[:3]]
+
+
+def run_projected(
+    cell: Cell, projection: Value, x: Value, hidden: Any, memory: Value | None, reverse: bool
+) -> list[Value]:
+    """An LSTM whose hidden state is narrowed by a matrix at each step.
+
+    The matrix is folded into the hidden weights. The first hidden state is narrow already, so it
+    enters as further features of the first step's input.
+    """
+    is_first = along(iota(x.shape[0]).equals(x.shape[0] - 1 if reverse else 0), 0, 3)
+    wide = replace(
+        cell,
+        input_weights=concat([cell.input_weights, cell.hidden_weights], 1),
+        hidden_weights=matmul(cell.hidden_weights, projection),
+    )
+    x = concat([x, where(is_first, unsqueeze(hidden, 0), 0)], 2)
+    outputs, last, memory = run_cell(wide, x, None, memory, None, reverse)
+    return [linear(outputs, projection), linear(last, projection), memory]
 
 
 @dataclass

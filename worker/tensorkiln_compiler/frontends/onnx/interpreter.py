@@ -23,6 +23,7 @@ from tensorkiln_compiler.frontends.onnx import (  # noqa: F401  (each fills the 
     layers,
     microsoft,
     quantized,
+    quantized_layers,
     randomness,
     signals,
     tensors,
@@ -163,7 +164,7 @@ class Interpreter:
         value = scope.values[name]
         if value is _Abandoned:
             raise _Abandoned
-        if isinstance(value, onnx.TensorProto) and self.values.get(name) is value:
+        if self.values.get(name) is value and isinstance(value, onnx.TensorProto):
             value = self.values[name] = self._tensor(value, name)
         elif isinstance(value, onnx.TensorProto | onnx.SparseTensorProto):
             value = scope.values[name] = self._tensor(value)

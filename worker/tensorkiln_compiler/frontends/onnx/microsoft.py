@@ -125,7 +125,7 @@ def _skip_rms_norm(
 
 
 @converts("com.microsoft::EmbedLayerNormalization")
-def _embed_layer_norm(
+def embed_layer_norm(
     ids: Value,
     segments: Maybe,
     words: Value,
@@ -175,11 +175,18 @@ def _attend(
     return merge_heads(attention.attend(query, key, value, masks, scale)), key, value
 
 
-@converts("com.microsoft::Attention")
+@converts(
+    "com.microsoft::Attention",
+    passes_on=("num_heads", "mask_filter_value", "qkv_hidden_sizes", "scale", "unidirectional"),
+)
 def _attention(
-    x: Value,
-    weight: Value,
-    bias: Maybe = None,
+    x: Value, weight: Value, bias: Maybe = None, *others: Maybe, **rest: Any
+) -> tuple[Value, Value]:
+    return packed_attention(_total(matmul(x, weight), bias), *others, **rest)
+
+
+def packed_attention(
+    packed: Value,
     mask: Maybe = None,
     past: Maybe = None,
     extra: Maybe = None,
@@ -190,7 +197,6 @@ def _attention(
     scale: float = 0.0,
     unidirectional: int = 0,
 ) -> tuple[Value, Value]:
-    packed = _total(matmul(x, weight), bias)
     parts = split(packed, 2, qkv_hidden_sizes) if qkv_hidden_sizes else chunk(packed, 2, 3)
     heads = [split_heads(part, num_heads) for part in parts]
     cache = [past and select(past, 0, side) for side in range(2)]

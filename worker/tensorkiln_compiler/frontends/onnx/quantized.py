@@ -163,7 +163,7 @@ def _qlinear_conv(
 
 
 @converts("com.microsoft::MatMulIntegerToFloat")
-def _matmul_integer_to_float(
+def matmul_integer_to_float(
     a: Value,
     b: Value,
     a_scale: Value,
@@ -178,11 +178,11 @@ def _matmul_integer_to_float(
 
 
 @converts("com.microsoft::DynamicQuantizeMatMul")
-def _dynamic_quantize_matmul(
+def dynamic_quantize_matmul(
     a: Value, b: Value, b_scale: Value, b_zero: Maybe = None, bias: Maybe = None
 ) -> Value:
     steps, scale, zero = _dynamic_quantize(a)
-    return _matmul_integer_to_float(steps, b, scale, b_scale, zero, b_zero, bias)
+    return matmul_integer_to_float(steps, b, scale, b_scale, zero, b_zero, bias)
 
 
 @converts("com.microsoft::QGemm")
@@ -208,7 +208,7 @@ def _qgemm(
     return _requantize(total, factor, scale, zero) if scale else total.to("float32") * factor
 
 
-def _unpack_bits(packed: Value, bits: int) -> np.ndarray:
+def unpack_bits(packed: Value, bits: int) -> np.ndarray:
     fields = packed.array("its weights")[..., None] >> np.arange(0, 8, bits, dtype=np.uint8)
     return (fields & (2**bits - 1)).reshape(packed.shape[0], -1)
 
@@ -234,10 +234,10 @@ def _matmul_n_bits(
     centres = constant(2 ** (bits - 1), "float32")
     if zeros:
         rows = reshape(zeros, [N, -1])
-        centres = take(rows if rows.is_float else constant(_unpack_bits(rows, bits)), blocks, 1).to(
+        centres = take(rows if rows.is_float else constant(unpack_bits(rows, bits)), blocks, 1).to(
             "float32"
         )
-    steps = narrow(constant(_unpack_bits(reshape(packed, [N, -1]), bits), "float32"), 1, 0, K)
+    steps = narrow(constant(unpack_bits(reshape(packed, [N, -1]), bits), "float32"), 1, 0, K)
     weight = (steps - centres) * take(reshape(scales, [N, -1]).to("float32"), blocks, 1)
     return linear(a, weight.to(a.dtype), bias)
 

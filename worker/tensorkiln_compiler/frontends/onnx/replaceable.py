@@ -12,7 +12,16 @@ from tensorkiln_compiler.frontends.onnx.table import dtype_of
 
 # For each operator, the first of its real-valued inputs that decide a size.
 _SIZES_FROM = {"Resize": 1, "Upsample": 1, "OneHot": 1, "Range": 0, "NonMaxSuppression": 2}
-_QUANTIZED = ("Quantize", "Dequantize", "QLinear", "Integer", "NBits", "QGemm")
+_QUANTIZED = (
+    "Quantize",
+    "Dequantize",
+    "QLinear",
+    "Integer",
+    "NBits",
+    "QGemm",
+    "QAttention",
+    "QEmbed",
+)
 # Elsewhere one number is a constant of a formula, by which activations and norms are recognised.
 _TAKE_ONE_NUMBER = frozenset(
     {

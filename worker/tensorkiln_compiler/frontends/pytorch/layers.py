@@ -361,18 +361,22 @@ def _recurrent(
         both_ways: bool,
         batch_first: bool,
     ) -> list[Value]:
-        each, ways = 4 if has_bias else 2, 1 + both_ways
-        if len(weights) != each * layers * ways:
-            raise Unsupported("projects its hidden state (proj_size)")
+        ways = 1 + both_ways
+        each, cells = len(weights) // (layers * ways), 4 if has_bias else 2
         states = first if isinstance(first, list) else [first]
         x, last = swap_axes(_dropout(x, dropout, training and layers > 1), 0, int(batch_first)), []
         for layer in range(layers):
             for way in range(ways):
                 place = layer * ways + way
-                own: list[Any] = [reordered(w) for w in weights[place * each : (place + 1) * each]]
-                cell = recurrent.Cell(kind, activations, *own)
+                own: list[Any] = weights[place * each : (place + 1) * each]
+                cell = recurrent.Cell(kind, activations, *map(reordered, own[:cells]))
                 hidden, memory, *_ = *[select(state, 0, place) for state in states], None
-                last.append(recurrent.run_cell(cell, x, hidden, memory, None, bool(way)))
+                if own[cells:]:
+                    last.append(
+                        recurrent.run_projected(cell, own[-1], x, hidden, memory, bool(way))
+                    )
+                else:
+                    last.append(recurrent.run_cell(cell, x, hidden, memory, None, bool(way)))
             x = concat([result[0] for result in last[-ways:]], 2)
         finals = [stack([result[1 + i] for result in last], 0) for i in range(len(states))]
         return [swap_axes(x, 0, int(batch_first)), *finals]

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 from tensorkiln_compiler.frontends.graph import dims, indexing, movement, ordering, signal
 from tensorkiln_compiler.frontends.graph.builder import read_signed, read_sizes
 from tensorkiln_compiler.frontends.graph.dims import Dim
-from tensorkiln_compiler.frontends.graph.elementwise import bit_cast, maximum, where
+from tensorkiln_compiler.frontends.graph.elementwise import bit_cast, maximum, unary, where
 from tensorkiln_compiler.frontends.graph.movement import (
     along,
     concat,
@@ -249,6 +250,26 @@ def _arange(*numbers: Any, out: str) -> Value:
     return movement.arange(
         *(typed(n, "int64" if is_whole else "float64") for n in (start, stop, step))
     )
+
+
+def _cosine_window(length: Any, periodic: bool, *terms: float) -> Value:
+    """Older PyTorch has no decomposition for these."""
+    steps = movement.arange(*(typed(n, "int64") for n in (0, length, 1))).to("float64")
+    span = typed(length, "float64") - (not periodic)
+    angle = steps * (2 * math.pi) / maximum(span, 1)
+    waves = [unary("cos", angle * k) * term for k, term in enumerate(terms)]
+    return where(typed(length, "int64").equals(1), 1, sum(waves[1:], waves[0]))
+
+
+convert_all(
+    {
+        "hann_window": lambda n, periodic=True: _cosine_window(n, periodic, 0.5, -0.5),
+        "hamming_window": lambda n, periodic=True, alpha=0.54, beta=0.46: _cosine_window(
+            n, periodic, alpha, -beta
+        ),
+        "blackman_window": lambda n, periodic=True: _cosine_window(n, periodic, 0.42, -0.5, 0.08),
+    }
+)
 
 
 @converts("_local_scalar_dense item")
