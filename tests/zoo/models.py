@@ -1,6 +1,7 @@
 """Published models, each with inputs of a realistic size. Needs the `zoo` extra."""
 
 import shutil
+import sys
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -9,6 +10,17 @@ import transformers
 from huggingface_hub import hf_hub_download
 
 FREE = torch.export.Dim.DYNAMIC
+
+try:
+    import torchvision
+except RuntimeError:
+    # PyPI's torchvision finds none of its operators beside a CPU-only PyTorch. timm imports it and
+    # calls none, so declaring them is enough.
+    for name in [name for name in sys.modules if name.startswith("torchvision")]:
+        del sys.modules[name]
+    for name in ("nms", "qnms"):
+        torch.library.define(f"torchvision::{name}", "(Tensor a, Tensor b, float c) -> Tensor")
+    import torchvision  # noqa: F401
 
 
 class Wrapped(torch.nn.Module):

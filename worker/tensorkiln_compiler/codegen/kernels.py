@@ -21,6 +21,7 @@ from tensorkiln.probe.cpu import usable_cores
 from tensorkiln.problem import KilnError
 from tensorkiln_compiler.codegen import host_source, rocm, serialization, source_kernel, webgpu
 from tensorkiln_compiler.codegen.cuda import CudaCompiler
+from tensorkiln_compiler.codegen.divisions import call_divisions
 from tensorkiln_compiler.codegen.math_functions import lower_math
 from tensorkiln_compiler.codegen.plain_loops import has_plain_loops, plain_pipeline
 from tensorkiln_compiler.codegen.serialization import DeviceModule
@@ -114,7 +115,9 @@ def _lower(unit: tvm.IRModule, target: tvm.target.Target) -> Lowered:
     if has_plain_loops(unit):
         pipeline = plain_pipeline()
     host, devices = split_host_device_mods(pipeline(tirx.transform.BindTarget(target)(unit)))
-    if target.kind.name not in ("cuda", "llvm"):
+    if target.kind.name == "llvm":
+        host = call_divisions(host)
+    elif target.kind.name != "cuda":
         devices = {on: lower_math(code, target.kind.name) for on, code in devices.items()}
     return finish_host()(host), [(finish_device()(code), on) for on, code in devices.items()]
 
