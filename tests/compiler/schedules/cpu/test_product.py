@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from tvm import relax
 from tvm.relax import op
 
 from tests.compiler.schedules.cpu import formulas
@@ -27,6 +28,18 @@ def test_constant_weights(target, rows, depth, columns):
     model, x = build(make, (rows, depth), target=target), sample(rows, depth)
     assert model.sources == {"cpu.product"}
     assert_close(model(x), formula(x))
+
+
+def test_an_epilogue_that_compares():
+    weights, x = sample(40, 64), sample(7, 40)
+
+    def leaky(x):
+        y = op.matmul(x, constant(weights))
+        return op.where(op.less(y, relax.const(0.0)), y * relax.const(0.1), y)
+
+    model, y = build(leaky, x.shape), x.astype("float64") @ weights
+    assert model.sources == {"cpu.product"}
+    assert_close(model(x), np.where(y < 0, 0.1 * y, y))
 
 
 @on_each_vector_width

@@ -19,6 +19,8 @@ class Bindings:
         self._bound: list[tuple[tirx.Var, Expr]] = []
 
     def __call__(self, value: Expr) -> Expr:
+        if str(value.ty.dtype) == "bool":  # TVM's simplifier fails on a named vector of them.
+            return value
         if _is_bfloat16(value):
             return self(value.astype("float32")).astype("bfloat16")
         name = tirx.Var(f"t{len(self._bound)}", value.ty)
