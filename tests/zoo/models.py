@@ -70,8 +70,8 @@ class Published:
         return self.inputs
 
 
-def _load(kind, name):
-    return getattr(transformers, kind).from_pretrained(name, dtype=torch.float32)
+def _load(kind, name, **options):
+    return getattr(transformers, kind).from_pretrained(name, dtype=torch.float32, **options)
 
 
 def _tokens(length, batch=2):
@@ -115,7 +115,8 @@ def t5():
     def call(model, ids, mask, answer):
         return model(ids, mask, answer, use_cache=False).logits
 
-    model = _load("T5ForConditionalGeneration", "google-t5/t5-small")
+    # With the default attention, PyTorch's ONNX exporter stops at an invalid view.
+    model = _load("T5ForConditionalGeneration", "google-t5/t5-small", attn_implementation="eager")
     return Exportable(Wrapped(model, call), (*_tokens(24), _tokens(9)[0]), [[1]] * 3)
 
 

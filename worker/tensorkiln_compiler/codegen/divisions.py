@@ -32,4 +32,6 @@ def _with_calls(func: tirx.PrimFunc) -> tirx.PrimFunc:
     body = tvm_ffi.structural_map(func.body, (tuple(_FUNCTIONS), call))
     if body.same_as(func.body):
         return func
-    return func.with_body(tirx.AttrStmt(0, "pragma_import_llvm", tvm.ir.StringImm(_DEFINITIONS), body))
+    return func.with_body(
+        tirx.AttrStmt(0, "pragma_import_llvm", tvm.ir.StringImm(_DEFINITIONS), body)
+    )

@@ -49,6 +49,9 @@ class Source(Protocol):
         """The original's runtimes, the most trusted first. With `traced`, they give the values
         that the last `trace` did."""
 
+    def nudged_references(self, outputs: Sequence[TensorInfo], traits: Traits) -> list[Reference]:
+        """See `ImportedModel.nudged`."""
+
 
 def _open(path: Path, info: ModelInfo, folder: Path, limits: Limits) -> Source:
     guard = Guard(limits)
@@ -110,6 +113,7 @@ def import_model(request: Request, info: ModelInfo) -> ImportedModel:
         inputs.diagnostics,
         converted.traits,
         others,
+        nudged=source.nudged_references(converted.signature.outputs, converted.traits),
         trace=trace,
         weights=converted.weights,
     )

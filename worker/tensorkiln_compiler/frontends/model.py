@@ -84,6 +84,8 @@ class ImportedModel:
     traits: Traits = field(default_factory=Traits)
     # Asked in turn when `reference` cannot run the model or disagrees with the library.
     second_opinions: list[Reference] = field(default_factory=list)
+    # For a quantized model, the original with its quantizers' inputs moved by a few roundings.
+    nudged: list[Reference] = field(default_factory=list)
     # Set when `module` holds kernels that are already bound to GPU threads, or may be let go.
     convert_for_cpu: Callable[[], tvm.IRModule] | None = None
     # Converts again for finding a fault; the argument says whether for a CPU.

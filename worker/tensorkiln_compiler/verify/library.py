@@ -26,6 +26,8 @@ from tensorkiln_compiler.verify.inputs import (
 
 Runner = Callable[[Sequence[np.ndarray]], list[np.ndarray]]
 _NEARBY_RUNS = 6
+_FURTHER_SEEDS = 8
+_ROUNDS_APART = "is within what rounding errors before its quantizers do to the reference itself"
 
 
 @dataclass
@@ -91,7 +93,10 @@ def verify_library(
             result.reason = f"On {sample.origin} inputs{sizes and f' with {sizes}'}, {failure}."
             break
     else:
-        result.reason = _caveats(model, expectations)
+        loose = [any(c.detail == _ROUNDS_APART for c in each.outputs) for each in result.runs]
+        result.reason = _caveats(model, expectations, any(loose))
+        if all(loose):
+            _seek_close_match(result, run, model, expectations[-1], tolerance)
     result.reference = " and ".join(dict.fromkeys(each.reference.name for each in expectations))
     return result
 
@@ -167,10 +172,35 @@ def _judge(
                 expectation.reference = reference
                 return against(other.outputs)
     lenient = against(expectation.outputs, *_nearby(expectation, model, tolerance))
+    if model.nudged and not all(check.passed for check in lenient):
+        others = (_run_original(model, expectation.sample, [], each) for each in model.nudged)
+        lenient = against(expectation.outputs, *(each.outputs for each in others if each))
+        lenient = [check.model_copy(update={"detail": _ROUNDS_APART}) for check in lenient]
     return [
         retry if retry.passed and not check.passed else check
         for check, retry in zip(checks, lenient, strict=True)
     ]
+
+
+def _seek_close_match(
+    result: Verification, run: Runner, model: ImportedModel, last: Expectation, tolerance: Tolerance
+) -> None:
+    """That allowance can be wide enough to hide a fault, so some input must pass without it."""
+    for seed in range(1, _FURTHER_SEEDS + 1):
+        sample = seeded_sample(model, last.sample.dims, seed=seed)
+        if wanted := _run_original(model, sample, [], last.reference):
+            outputs = zip(model.signature.outputs, run(sample.arrays), wanted.outputs, strict=True)
+            checks = [compare(info.name, got, want, tolerance) for info, got, want in outputs]
+            if all(check.passed for check in checks):
+                result.runs.append(
+                    VerificationRun(inputs="seeded", dims=sample.dims, outputs=checks)
+                )
+                return
+    result.status = "failed"
+    result.reason = (
+        "The quantized model is so sensitive to rounding that no input matched closely. The library "
+        'may still be right: check it on your own data, built with "verify": "off".'
+    )
 
 
 def _nearby(
@@ -201,8 +231,13 @@ def _unvaried(expectations: list[Expectation]) -> list[str]:
     return [name for name in first if all(e.sample.dims[name] == first[name] for e in expectations)]
 
 
-def _caveats(model: ImportedModel, expectations: list[Expectation]) -> str | None:
+def _caveats(model: ImportedModel, expectations: list[Expectation], loose: bool) -> str | None:
     notes = []
+    if loose:
+        notes.append(
+            "On some inputs this quantized model is very sensitive to rounding, and the library "
+            "matches only as closely as the original matches itself."
+        )
     if unvaried := _unvaried(expectations):
         notes.append(
             f"Only one size of {', '.join(unvaried)} was compared: the original model ran at no "

@@ -101,6 +101,26 @@ def _make_weights_unsigned(model: onnx.ModelProto, file: OnnxFile) -> None:
                 model.graph.initializer.append(onnx.numpy_helper.from_array(shifted, name))
 
 
+_QUANTIZERS = (
+    "QuantizeLinear",
+    "DynamicQuantizeLinear",
+    "DynamicQuantizeMatMul",
+    "DynamicQuantizeLSTM",
+)
+
+
+def nudge_quantizers(roundings: int, model: onnx.ModelProto) -> None:
+    """Moves what each quantizer reads by so many roundings, as another order of sums would."""
+    factor = np.float32(1 + roundings * 2.0**-24)
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.asarray(factor), ":nudge"))
+    model.ir_version = max(model.ir_version, 4)
+    for place, node in reversed(list(enumerate(model.graph.node))):
+        if node.op_type in _QUANTIZERS:
+            source, node.input[0] = node.input[0], f":nudged{place}"
+            nudge = onnx.helper.make_node("Mul", [source, ":nudge"], node.input[:1])
+            model.graph.node.insert(place, nudge)
+
+
 class _Original:
     def __init__(
         self, name: str, file: OnnxFile, edits: Sequence[Edit], dtypes: Sequence[str]

@@ -69,11 +69,20 @@ class OnnxSource:
     def references(
         self, outputs: Sequence[TensorInfo], traits: Traits, traced: bool
     ) -> list[Reference]:
-        edits: list[reference.Edit] = [reference.forget_shapes]
-        if traits.random:
-            edits.insert(0, use_library_noise)
-        if traced:
-            edits.append(partial(_return_values, self.traced))
+        last = [partial(_return_values, self.traced)] if traced else []
+        return self._edited(outputs, traits, *last)
+
+    def nudged_references(self, outputs: Sequence[TensorInfo], traits: Traits) -> list[Reference]:
+        return [
+            self._edited(outputs, traits, partial(reference.nudge_quantizers, roundings))[0]
+            for roundings in (-4, -2, -1, 2, 4)
+            if traits.quantized
+        ]
+
+    def _edited(
+        self, outputs: Sequence[TensorInfo], traits: Traits, *last: reference.Edit
+    ) -> list[Reference]:
+        edits = [*([use_library_noise] if traits.random else []), reference.forget_shapes, *last]
         return list(reference.references(self.file, edits, [output.dtype for output in outputs]))
 
 

@@ -190,6 +190,9 @@ class TorchSource:
         self.traced = [name for name, _ in found]
         return found
 
+    def nudged_references(self, outputs: Sequence[TensorInfo], traits: Traits) -> list[Reference]:
+        return []
+
     def references(
         self, outputs: Sequence[TensorInfo], traits: Traits, traced: bool
     ) -> list[Reference]:
