@@ -22,6 +22,7 @@ from tensorkiln_compiler.frontends.graph.movement import (
     iota,
     move_axis,
     pad,
+    move_axis,
     permute,
     positions,
     replaced,
@@ -164,20 +165,22 @@ def convolve_transposed(
     sizes = [(length - 1) * w.stride + w.span - w.before - w.after for w, length in spans]
 
     def element(index: list[Any], data: te.Tensor, offsets: list[Any]) -> tirx.Expr:
-        channel, places, inside = index[1], [], []
+        channel, places, inside = index[-1], [], []
         for i, offset, window, length in zip(
-            index[2:], offsets, windows, data.shape[2:], strict=True
+            index[1:-1], offsets, windows, data.shape[1:-1], strict=True
         ):
             channel = channel * window.stride + (i + offset) % window.stride
             places.append((i + offset) // window.stride)
             inside += [places[-1] >= 0, places[-1] < length]
-        picked = data(index[0], channel, *places)
+        picked = data(index[0], *places, channel)
         if all(dims.at_most(0, w.before) and dims.at_most(0, w.after) for w in windows):
             return picked
         return tirx.if_then_else(tirx.all(*inside), picked, tirx.const(0, x.dtype))
 
     offsets = [window.before for window in windows]
-    result = compute("interleave", [x.shape[0], channels, *sizes], element, phases, offsets)
+    # Channels-last, so that the transposes cancel with those of the convolutions on either side.
+    shape, phases = [x.shape[0], *sizes, channels], move_axis(phases, 1, -1)
+    result = move_axis(compute("interleave", shape, element, phases, offsets), -1, 1)
     return result if bias is None else result + along(bias, 1, x.rank)
 
 
