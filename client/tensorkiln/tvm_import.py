@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import os
 import sys
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ def import_tvm() -> Any:
     tvm-ffi imports PyTorch if it is installed, which takes seconds, and then calls
     `torch.cuda.is_available()`. That starts the driver, which a forked child cannot use.
     """
+    _choose_threads()
     if "tvm" in sys.modules:
         return sys.modules["tvm"]
     os.environ["TVM_FFI_DISABLE_TORCH_C_DLPACK"] = "1"
@@ -35,3 +37,12 @@ def import_tvm() -> Any:
         if hide_torch:
             del sys.modules["torch"]
     return tvm
+
+
+@cache
+def _choose_threads() -> None:
+    """By itself TVM starts a thread for every two logical CPUs, whatever a container's quota is."""
+    from tensorkiln.probe.cpu import physical_cores  # Its package imports this module.
+
+    if "OMP_NUM_THREADS" not in os.environ and (cores := physical_cores()):
+        os.environ.setdefault("TVM_NUM_THREADS", str(cores))

@@ -65,6 +65,16 @@ def read_cpuinfo(text: str, arch: str, cores: int) -> Cpu:
     return Cpu(name=name, arch=arch, mcpu=mcpu, features=sorted(features), cores=cores)
 
 
+def physical_cores() -> int | None:
+    """How many of the usable CPUs are not hyper-threads of another, where Linux says."""
+    try:
+        topology = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+        cores = {Path(topology.format(cpu)).read_text() for cpu in os.sched_getaffinity(0)}
+    except (OSError, AttributeError):
+        return None
+    return min(len(cores), usable_cores())
+
+
 def usable_cores() -> int:
     """The CPUs that this process may run on, less what its container's quota denies."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
