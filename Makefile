@@ -1,6 +1,7 @@
 PYTHON ?= python3
 EXTRAS ?= torch,old-cuda,dev
 BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 INSTALLED := .venv/.installed
 
 .PHONY: conformance zoo bench-cpu bench-gpu demo serve test test-integrations lint format openapi install-check chaos bench-service
@@ -40,9 +41,11 @@ install-check: $(INSTALLED)
 conformance: $(INSTALLED)
 	$(BIN)/python -m tests.conformance --page docs/operators.md $(ARGS)
 
+# Beside a CPU-only PyTorch, PyPI's torchvision would break every other use of transformers.
 zoo: $(INSTALLED)
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[torch,zoo]"
-	$(BIN)/python -m tests.zoo $(ARGS)
+	$(PIP) --editable ".[torch,zoo]"
+	test -d .venv/vision || $(PIP) --no-deps --target .venv/vision timm torchvision
+	PYTHONPATH=.venv/vision $(BIN)/python -m tests.zoo $(ARGS)
 
 chaos: $(INSTALLED)
 	$(BIN)/python -m tests.chaos --jobs 200 $(ARGS)
@@ -55,10 +58,10 @@ bench-gpu: $(INSTALLED)
 	$(BIN)/python -m benchmarks.gpu $(ARGS)
 
 bench-cpu: $(INSTALLED)
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[torch,bench-cpu]"
+	$(PIP) --editable ".[torch,bench-cpu]"
 	$(BIN)/python -m benchmarks.cpu $(ARGS)
 
 $(INSTALLED): pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[$(EXTRAS)]"
+	$(PIP) --editable ".[$(EXTRAS)]"
 	touch $@

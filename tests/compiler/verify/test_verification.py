@@ -67,7 +67,8 @@ def test_inputs_that_the_original_rejects_leave_it_unverified(tmp_path):
 def quantized_chain(folder, last):
     """Each layer multiplies a difference by 20, so one step of the first changes everything."""
     layers = "".join(
-        f"""q{n}, s{n}, z{n} = DynamicQuantizeLinear(v{n})  d{n} = DequantizeLinear(q{n}, s{n}, z{n})
+        f"""q{n}, s{n}, z{n} = DynamicQuantizeLinear(v{n})
+        d{n} = DequantizeLinear(q{n}, s{n}, z{n})
         m{n} = Mul(d{n}, gain)  v{n + 1} = Sin(m{n})  """
         for n in range(3)
     )

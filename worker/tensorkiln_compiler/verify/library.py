@@ -198,8 +198,8 @@ def _seek_close_match(
                 return
     result.status = "failed"
     result.reason = (
-        "The quantized model is so sensitive to rounding that no input matched closely. The library "
-        'may still be right: check it on your own data, built with "verify": "off".'
+        "The quantized model is so sensitive to rounding that no input matched closely. The "
+        'library may still be right: check it on your own data, built with "verify": "off".'
     )
 
 

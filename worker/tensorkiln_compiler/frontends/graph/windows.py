@@ -22,7 +22,6 @@ from tensorkiln_compiler.frontends.graph.movement import (
     iota,
     move_axis,
     pad,
-    move_axis,
     permute,
     positions,
     replaced,
