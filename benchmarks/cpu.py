@@ -93,11 +93,16 @@ def measure(name, folder, peak, options):
     files |= dict.fromkeys(PEERS, cpu_models.model_file(case.file))
     if name == "matmul512":
         files["stock"] = files["onnxruntime"]
+    baseline = folder / f"{case.baseline}.so"
     with ExitStack() as stack:
         runners = {
             runtime: stack.enter_context(closing(Runner(runtime, path, case, options.threads)))
             for runtime, path in files.items()
         }
+        if case.baseline and baseline.exists():
+            runners["baseline"] = stack.enter_context(
+                closing(Runner("tensorkiln", baseline, case, options.threads))
+            )
         for _ in range(options.turns):
             for runner in runners.values():
                 runner.take_turn(0.15)
@@ -106,8 +111,12 @@ def measure(name, folder, peak, options):
     ratios = [ms["tensorkiln"] / ms["onnxruntime"], ms["tensorkiln"] / min(map(ms.get, PEERS))]
     error = np.linalg.norm(ours.output - reference.output) / np.linalg.norm(reference.output)
     flops = sum(kernel.flops * kernel.calls for kernel in report.kernels)
+    if "stock" in ms:
+        name += f" (stock TVM: {ms['stock']:.0f} ms)"
+    if "baseline" in ms:
+        name += f" ({ms['tensorkiln'] / ms['baseline']:.2f} of {case.baseline} in the same turns)"
     cells = [
-        name + (f" (stock TVM: {ms['stock']:.0f} ms)" if "stock" in ms else ""),
+        name,
         *(f"{ms[runtime]:.4g}" for runtime in ("tensorkiln", *PEERS)),
         *(f"{ratio:.2f}" for ratio in ratios),
         f"{error:.0e}",

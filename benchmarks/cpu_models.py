@@ -21,6 +21,7 @@ class Case:
     batch: int = 1
     symbolic: bool = False
     group: str = field(default="main", kw_only=True)
+    baseline: str | None = field(default=None, kw_only=True)
 
 
 CASES = {
@@ -31,8 +32,8 @@ CASES = {
     "minilm-b16": Case("minilm", batch=16),
     "convnext": Case("convnext", group="unseen"),
     "distilbert": Case("distilbert", group="unseen"),
-    "minilm-symbolic": Case("minilm", symbolic=True, group="variant"),
-    "minilm-int8": Case("minilm-int8", group="variant"),
+    "minilm-symbolic": Case("minilm", symbolic=True, group="variant", baseline="minilm"),
+    "minilm-int8": Case("minilm-int8", group="variant", baseline="minilm"),
     "matmul512": Case("matmul512", group="variant"),
 }
 _PUBLISHED = {"minilm": "onnx/model.onnx", "minilm-int8": "onnx/model_quantized.onnx"}
