@@ -31,7 +31,7 @@ class PanelMatmul(Matmul):
 
 @dataclass(frozen=True, kw_only=True)
 class IntegerMatmul(PanelMatmul):
-    """int16 rows times int8 or int16 weights, summed exactly in int32.
+    """int16 or uint8 rows times int8 or int16 weights, summed exactly in int32.
 
     Weights are `[panels, K / run, width, run]`: one instruction multiplies and adds a run of them.
     """

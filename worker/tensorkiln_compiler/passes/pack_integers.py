@@ -8,6 +8,7 @@ import math
 import numpy as np
 from tvm import relax
 
+from tensorkiln_compiler import extents
 from tensorkiln_compiler.operators import IntegerConv, IntegerMatmul, PadChannels
 from tensorkiln_compiler.passes.graph import Graph, Node
 from tensorkiln_compiler.passes.pack_weights import cut_panels
@@ -32,12 +33,31 @@ class PackIntegers:
             return self._conv(graph, node, weights)
         if weights.ndim < 2 or math.prod(weights.shape[:-2]) > 1 or source.rank != node.rank:
             return None
-        return self._matmul(graph, source, weights.reshape(weights.shape[-2:]))
+        matrix = weights.reshape(weights.shape[-2:])
+        return self._of_bytes(graph, source, matrix) or self._matmul(graph, source, matrix)
 
-    def _matmul(self, graph: Graph, rows: Node, matrix: np.ndarray) -> Node:
+    def _of_bytes(self, graph: Graph, rows: Node, matrix: np.ndarray) -> Node | None:
+        """(x - zero) @ w as x @ w - zero * sum(w), so that x stays a byte wide."""
+        stored, zero = rows.inputs if rows.op == "subtract" else (rows, None)
+        if not self.machine.multiplies_bytes or not _fits_int8(matrix) or stored.op != "astype":
+            return None
+        if stored.inputs[0].dtype != "uint8" or not extents.same_shape(stored.shape, rows.shape):
+            return None
+        if stored.dtype not in ("int16", "int32"):
+            return None
+        if zero and (_magnitude(zero) > 255 or not all(map(extents.is_one, zero.shape[-1:]))):
+            return None
+        product = self._matmul(graph, stored.inputs[0], matrix, in_bytes=True)
+        if zero is None:
+            return product
+        sums = graph.constant(matrix.sum(0, "int32"))
+        offset = graph.call(relax.op.multiply, graph.cast(zero, "int32"), sums)
+        return graph.call(relax.op.subtract, product, offset)
+
+    def _matmul(self, graph: Graph, rows: Node, matrix: np.ndarray, in_bytes: bool = False) -> Node:
         columns = matrix.shape[1]
         matmul = IntegerMatmul(transposed=False, constant_right=True, columns=columns)
-        operands = self._operands(graph, rows, matrix)
+        operands = self._operands(graph, rows, matrix, in_bytes)
         return graph.apply(matmul, operands, [*rows.shape[:-1], columns], "int32")
 
     def _conv(self, graph: Graph, node: Node, weights: np.ndarray) -> Node | None:
@@ -62,18 +82,25 @@ class PackIntegers:
         sums = graph.apply(conv, self._operands(graph, image, taps), shape, "int32")
         return graph.permute(sums, TO_NCHW)
 
-    def _operands(self, graph: Graph, source: Node, weights: np.ndarray) -> list[Node]:
-        """The source in int16, and weights `[..., K, N]` as `[panels, ..., runs, width, run]`."""
-        run, source = 2 if self.machine.is_x86 else 1, graph.cast(source, "int16")
+    def _operands(
+        self, graph: Graph, source: Node, weights: np.ndarray, in_bytes: bool = False
+    ) -> list[Node]:
+        """The source, and weights `[..., K, N]` as `[panels, ..., runs, width, run]`."""
+        run = 4 if in_bytes else 2 if self.machine.is_x86 else 1
+        source = source if in_bytes else graph.cast(source, "int16")
         *outer, depth, columns = weights.shape
         if spare := -depth % run:
             weights = np.pad(weights, [(0, 0)] * len(outer) + [(0, spare), (0, 0)])
             shape = [*source.shape[:-1], depth + spare]
-            source = graph.apply(PadChannels(depth + spare), [source], shape, "int16")
-        dtype = "int8" if np.array_equal(weights.astype("int8"), weights) else "int16"
+            source = graph.apply(PadChannels(depth + spare), [source], shape, source.dtype)
+        dtype = "int8" if _fits_int8(weights) else "int16"
         runs = weights.astype(dtype).reshape(*outer, -1, run, columns)
         panels = cut_panels(self.machine.for_integers(), runs).swapaxes(-2, -1)
         return [source, graph.constant(panels)]
+
+
+def _fits_int8(weights: np.ndarray) -> bool:
+    return np.array_equal(weights.astype("int8"), weights)
 
 
 def _magnitude(node: Node) -> float:

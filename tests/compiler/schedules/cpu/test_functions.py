@@ -3,6 +3,7 @@ import pytest
 from scipy import special
 from tvm.relax import op
 
+from tests.compiler.frontends.models import save_onnx, verified
 from tests.compiler.schedules.cpu.building import (
     BASELINE,
     NATIVE,
@@ -61,3 +62,9 @@ def test_behind_a_guard():
     x = sample(3, 16)
     model = build(lambda x: op.concat([op.exp(op.nn.pad(op.tanh(x), [0, 0, 8, 0])), x], 1), x.shape)
     assert_close(model(x), np.hstack([np.exp(np.pad(np.tanh(x), [(0, 0), (8, 0)])), x]))
+
+
+def test_rounding_in_vectors_takes_ties_to_even(tmp_path):
+    x = np.float32([*np.arange(-15, 15) / 2, 8388607.5, 1e30])
+    _, run = verified(save_onnx(tmp_path, "(float[32] x) => (float y) { y = Round(x) }"))
+    np.testing.assert_array_equal(run(x)[0], np.round(x))

@@ -3,13 +3,18 @@ import pytest
 from tvm import relax
 from tvm.relax import op
 
+from tensorkiln.probe import probe
+from tensorkiln.targets import can_run, resolve
 from tests.compiler.schedules.cpu import formulas
 from tests.compiler.schedules.cpu.building import (
     assert_close,
     build,
+    choose,
     constant,
+    load,
     on_each_vector_width,
     sample,
+    write_library,
 )
 
 
@@ -196,6 +201,26 @@ def test_integer_convolutions_are_exact(shape, filters, options):
     )
     assert model.sources & {"cpu.product", "cpu.window"}
     np.testing.assert_array_equal(model(x), formulas.conv(x - 3.0, weights, **options))
+
+
+@pytest.mark.parametrize("name", ["native", "alderlake", "cascadelake"])
+@pytest.mark.parametrize("zeros", [(), (5, 1)])
+def test_bytes_are_multiplied_as_bytes_where_the_cpu_can(tmp_path, name, zeros):
+    rng, target = np.random.default_rng(0), resolve(name, [probe()])
+    weights = rng.choice(np.array([-128, 5, 127], "int16"), (67, 37))
+    x, zero = (rng.choice(np.array([0, 9, 255], "uint8"), shape) for shape in ((5, 67), zeros))
+
+    def make(x, zero):
+        return op.matmul(x.astype("int16") - zero.astype("int16"), constant(weights), "int32")
+
+    module, choices = choose(make, [x.shape, zeros], "uint8", target)
+    (product,) = (choice.func for choice in choices if choice.option.source == "cpu.product")
+    assert name == "native" or "vpdpbusd" in product.script()
+    if can_run(target, probe()):
+        got = load(module, choices, target)(x, np.asarray(zero))
+        np.testing.assert_array_equal(got, (x.astype("int32") - zero) @ weights)
+    else:
+        write_library(tmp_path / "model.so", module, choices, target)
 
 
 def test_integers_too_large_for_16_bits_stay_exact():

@@ -68,8 +68,13 @@ def sigmoid(let: Bindings, x: Expr) -> Expr:
     return _number(1) / (_number(1) + exp(let, x * _number(-1)))
 
 
+def nearbyint(let: Bindings, x: Expr) -> Expr:
+    """TVM leaves a loop with this one scalar. In LLVM its `round` takes ties to even too."""
+    return tirx.round(x)
+
+
 _FUNCTIONS: dict[str, Callable[[Bindings, Expr], Expr]] = {
-    f"tirx.{function.__name__}": function for function in (exp, erf, tanh, sigmoid)
+    f"tirx.{function.__name__}": function for function in (exp, erf, tanh, sigmoid, nearbyint)
 }
 _BRANCH = "if_then_else"
 

@@ -53,6 +53,12 @@ class Machine:
         lanes = 16 if "avx512bw" in self.features else 8 if "avx2" in self.features else 4
         return replace(self, lanes=min(lanes, self.lanes))
 
+    @property
+    def multiplies_bytes(self) -> bool:
+        """Whether one instruction sums four products of unsigned and signed bytes, exactly."""
+        needed = {16: "avx512vnni", 8: "avxvnni"}.get(self.for_integers().lanes)
+        return needed in self.features
+
     def widens_cheaply(self, dtype: str) -> bool:
         """Whether a vector of this type becomes fp32 without a call for each element."""
         return dtype != "float16" or not self.is_x86 or "f16c" in self.features

@@ -151,7 +151,7 @@ class Tile:
 
 @dataclass(frozen=True)
 class IntegerTile(Tile):
-    """Sums products of 16-bit integers exactly. x86 multiplies and adds pairs of them at once."""
+    """Sums products of integers exactly. x86 takes two of 16 bits at once, or four of 8."""
 
     sum_type: ClassVar[str] = "int32"
     # LLVM would regroup the additions of several steps, and run out of registers.
@@ -164,15 +164,23 @@ class IntegerTile(Tile):
             return load(buffer, tirx.Ramp(index(start), index(1), count))
 
         shorts, words = f"int16x{self.lanes * self.run}", f"int32x{self.lanes}"
-        weights = vector(right, j * self.run, self.lanes * self.run).astype(shorts)
+        weights = vector(right, j * self.run, self.lanes * self.run)
+        total = vector(sums, at, self.lanes)
+
+        def repeated(dtype: str) -> Value:
+            word = tirx.reinterpret("int32", vector(left, i * self.run, self.run))
+            return tirx.reinterpret(dtype, tirx.Broadcast(word, self.lanes))
+
         if self.run == 1:
             row = tirx.Broadcast(load(left, i), self.lanes)
-            products = row.astype(words) * weights.astype(words)
+            total += row.astype(words) * weights.astype(words)
+        elif self.run == 2:
+            operands = repeated(shorts), weights.astype(shorts)
+            total += tirx.call_llvm_pure_intrin(words, _PAIR_PRODUCTS[self.lanes], *operands)
         else:
-            pair = tirx.reinterpret("int32", vector(left, i * 2, 2))
-            row = tirx.reinterpret(shorts, tirx.Broadcast(pair, self.lanes))
-            products = tirx.call_llvm_pure_intrin(words, _PAIR_PRODUCTS[self.lanes], row, weights)
-        total = vector(sums, at, self.lanes) + products
+            instruction = f"llvm.x86.avx512.vpdpbusd.{32 * self.lanes}"
+            operands = repeated(f"int8x{4 * self.lanes}"), weights
+            total = tirx.call_llvm_pure_intrin(words, instruction, total, *operands)
         code.store(sums, tirx.Ramp(index(at), index(1), self.lanes), total)
 
 
