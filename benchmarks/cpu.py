@@ -85,8 +85,8 @@ def fma_peak(threads):
     return 2 * threads * vectors * lanes * steps / min(times)
 
 
-def measure(name, folder, peak, options):
-    """One row of the table, and the library's time over ONNX Runtime's and the faster peer's."""
+def measure(name, folder, options):
+    """A row of the table, its operations a second, and its time over ORT's and the faster peer's."""
     case = cpu_models.CASES[name]
     report = Report.model_validate_json((folder / f"{name}.json").read_text())
     files = {"tensorkiln": folder / f"{name}.so"}
@@ -122,9 +122,8 @@ def measure(name, folder, peak, options):
         f"{error:.0e}",
         f"{sum(stage.seconds for stage in report.stages):.0f}",
         *(runner.peak_bytes >> 20 for runner in (ours, reference)),
-        f"{flops / (ms['tensorkiln'] / 1e3) / peak:.0%}",
     ]
-    return cells, ratios
+    return cells, flops / (ms["tensorkiln"] / 1e3), ratios
 
 
 def print_row(cells):
@@ -152,14 +151,16 @@ def main():
                     build(client, name, folder, options.tune)
         if not options.turns:
             return
-        peak, main_ratios = fma_peak(options.threads), []
-        print(f"{probe().cpu.name}, {options.threads} threads, FMA peak {peak / 1e9:.0f} GFLOP/s\n")
-        print_row(HEADINGS)
-        print_row(["---"] * len(HEADINGS))
+        peak, rows = 0, {}
         for name in names:
-            cells, ratios = measure(name, folder, peak, options)
-            print_row(cells)
-            main_ratios += [ratios] if cpu_models.CASES[name].group == "main" else []
+            peak = max(peak, fma_peak(options.threads))  # A shared machine's speed comes and goes.
+            rows[name] = measure(name, folder, options)
+    print(f"{probe().cpu.name}, {options.threads} threads, FMA peak {peak / 1e9:.0f} GFLOP/s\n")
+    print_row(HEADINGS)
+    print_row(["---"] * len(HEADINGS))
+    for cells, rate, _ in rows.values():
+        print_row([*cells, f"{rate / peak:.0%}"])
+    main_ratios = [row[2] for name, row in rows.items() if cpu_models.CASES[name].group == "main"]
     for peer, ratios in zip(
         ("ONNX Runtime", "the faster peer"), zip(*main_ratios, strict=True), strict=False
     ):
