@@ -86,7 +86,7 @@ def fma_peak(threads):
 
 
 def measure(name, folder, options):
-    """A row of the table, its operations a second, and its time over ORT's and the faster peer's."""
+    """A row of the table, its operations a second, and its time over ORT's and the best peer's."""
     case = cpu_models.CASES[name]
     report = Report.model_validate_json((folder / f"{name}.json").read_text())
     files = {"tensorkiln": folder / f"{name}.so"}

@@ -10,8 +10,31 @@ from tensorkiln.cli import build_parser
 from tests.workspace import REPOSITORY, Workspace
 
 PAGES = [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))]
-# The others need a GPU, Docker, another machine or a model of the reader's own.
-RUNNABLE = ["api", "build-systems", "cli", "pipelines", "python"]
+# A block with one of these needs a GPU, Docker, another machine or a new environment.
+ELSEWHERE = re.compile(r"--target cuda |make bench|docker compose|tensorkiln worker|pip install")
+# What a page takes the reader to have already.
+GIVEN = {
+    "README": "import numpy; inputs = [numpy.ones((2, 8), 'float32')]\n",
+    "models": """
+import torch
+class Model(torch.nn.Module):
+    def forward(self, x):
+        return x.relu()
+model, x = Model(), torch.ones(2, 8)
+""",
+    "deploying": """
+import numpy, tvm, tensorkiln, safetensors.numpy as files, types
+from tvm import relax
+x, device = numpy.ones((2, 8), "float32"), tvm.cpu()
+numpy.savez("x.npz", x=x)
+state = {"weight": numpy.ones((8, 16), "float32"), "bias": numpy.ones(16, "float32")}
+files.save_file(state, "retrained.safetensors")
+module = types.SimpleNamespace(state_dict=lambda: state)
+stored = files.load_file("weights.safetensors")
+names = [each.name for each in tensorkiln.load("model.so").signature.weights]
+inputs, separate_weights = [tvm.runtime.tensor(x)], [tvm.runtime.tensor(stored[n]) for n in names]
+""",
+}
 
 
 def blocks(page):
@@ -19,19 +42,28 @@ def blocks(page):
     return re.findall(r"^```(\w+) ?(\S*)\n(.*?)^```", page.read_text(), re.M | re.S)
 
 
-@pytest.mark.parametrize("name", RUNNABLE)
-def test_a_page_works_from_top_to_bottom(service, tmp_path, name):
-    user, ran = Workspace(tmp_path, service), 0
+def runs_here(language, text):
+    return language in ("sh", "python") and not ELSEWHERE.search(text)
+
+
+@pytest.mark.parametrize(
+    "page",
+    [page for page in PAGES if any(runs_here(kind, text) for kind, _, text in blocks(page))],
+    ids=lambda page: page.name,
+)
+def test_a_page_works_from_top_to_bottom(service, tmp_path, page):
+    user = Workspace(tmp_path, service)
+    user.variables["TENSORKILN_DATA_DIR"] = str(tmp_path / "data")  # For the tokens made here.
     user.write_model(840, rows="batch")
-    for language, file, text in blocks(REPOSITORY / f"docs/{name}.md"):
+    if page.stem in ("README", "deploying"):
+        user.run("tensorkiln", "compile", "model.onnx", "--target=native", "--weights=separate")
+    for language, file, text in blocks(page):
         text = re.sub(r"(http://)?(localhost|127\.0\.0\.1):8000", service.url, text)
         if file:
             (tmp_path / file).write_text(text)
-        elif language in ("sh", "python"):
+        elif runs_here(language, text):
             runner = ["bash", "-euo", "pipefail"] if language == "sh" else [sys.executable]
-            user.run(*runner, "-c", text)
-            ran += 1
-    assert ran
+            user.run(*runner, "-c", GIVEN.get(page.stem, "") * (language == "python") + text)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import statistics
-import time
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -73,12 +72,11 @@ def time_reference(
     """Milliseconds in the model's original runtime."""
     if sum((kernel.flops or 0) * kernel.calls for kernel in kernels) > _REFERENCE_FLOPS:
         return None
-    start = time.perf_counter()
+    reference = reference.for_timing()
     reference.run(inputs)
-    first = time.perf_counter() - start
-    more = time_calls(lambda: reference.run(inputs), tvm.cpu(), 0.2, 20) if first < 3 else []
+    times = time_calls(lambda: reference.run(inputs), tvm.cpu(), 0.3, 200)
     # Its best time: its threads suffer most from a busy worker, which would flatter the library.
-    return round(min([first, *more]) * 1e3, 4)
+    return round(min(times) * 1e3, 4)
 
 
 def assess(report: Report, spec: Spec, fused: Sequence[FusedKernel]) -> None:

@@ -24,6 +24,9 @@ class Reference(Protocol):
 
     def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]: ...
 
+    def for_timing(self) -> Reference:
+        """The runtime as its users set it up, with nothing turned off for exactness."""
+
 
 @dataclass
 class Traits:

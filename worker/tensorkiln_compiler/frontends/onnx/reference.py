@@ -123,10 +123,20 @@ def nudge_quantizers(roundings: int, model: onnx.ModelProto) -> None:
 
 class _Original:
     def __init__(
-        self, name: str, file: OnnxFile, edits: Sequence[Edit], dtypes: Sequence[str]
+        self,
+        name: str,
+        file: OnnxFile,
+        edits: Sequence[Edit],
+        dtypes: Sequence[str],
+        exact: bool = True,
     ) -> None:
+        self.exact = exact
         self.name, self.file, self.edits, self.dtypes = name, file, edits, dtypes
         self.inputs = [tensor.name for tensor in file.inputs()]
+
+    def for_timing(self) -> _Original:
+        self.__dict__.pop("_session", None)  # It holds a copy of the weights.
+        return _Runtime(self.name, self.file, self.edits, self.dtypes, exact=False)
 
     def _edited(self) -> onnx.ModelProto:
         model = onnx.ModelProto()
@@ -167,13 +177,15 @@ class _Runtime(_Original):
     def _load(self) -> onnxruntime.InferenceSession:
         options = onnxruntime.SessionOptions()
         options.log_severity_level = 4
-        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         options.add_session_config_entry(
             "session.model_external_initializers_file_folder_path", str(self.file.folder)
         )
         model = self._edited()
-        _make_weights_unsigned(model, self.file)
-        if any("Quant" in node.op_type for node in every_node(model)):
+        if self.exact:
+            # Idle threads that spin would slow the library, which runs in turns with this.
+            options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+            _make_weights_unsigned(model, self.file)
+        if self.exact and any("Quant" in node.op_type for node in every_node(model)):
             # Its fused integer kernels round, and on some CPUs saturate, unlike the standard.
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         # The onnx package stamps its own newest IR version on files that use nothing of it.

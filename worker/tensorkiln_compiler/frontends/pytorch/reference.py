@@ -117,6 +117,9 @@ class TorchReference:
     def __post_init__(self) -> None:
         self.name = f"PyTorch {torch.__version__}{' in float32' * self.widen}"
 
+    def for_timing(self) -> TorchReference:
+        return self
+
     def _widened(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.float() if self.widen and tensor.dtype in _HALVES else tensor
 
