@@ -1,5 +1,6 @@
 PYTHON ?= python3
 EXTRAS ?= torch,old-cuda,dev
+TEST_JOBS ?= 2
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 INSTALLED := .venv/.installed
@@ -13,7 +14,7 @@ serve: $(INSTALLED)
 	$(BIN)/tensorkiln serve $(ARGS)
 
 test: $(INSTALLED)
-	$(BIN)/pytest -ra $(ARGS)
+	$(BIN)/pytest -ra -n $(TEST_JOBS) --dist loadfile $(ARGS)
 
 # MLflow and the generator pin other versions than ours, so they get an environment of their own.
 test-integrations: $(INSTALLED)

@@ -22,6 +22,8 @@ def own_folders(tmp_path_factory):
                 patch.delenv(name)
         patch.setenv("TENSORKILN_DATA_DIR", str(tmp_path_factory.mktemp("data")))
         patch.setenv("TENSORKILN_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        # It holds the lock by which tuning waits for other builds, those of parallel tests too.
+        patch.setenv("TENSORKILN_SCRATCH_DIR", str(tmp_path_factory.mktemp("scratch")))
         yield
 
 
