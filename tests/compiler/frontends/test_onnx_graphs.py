@@ -62,6 +62,34 @@ def test_a_loop_runs_until_the_data_says_stop_and_its_state_may_grow(check):
     np.testing.assert_array_equal(sums, np.arange(1, 3001))
 
 
+def test_a_branch_is_fused_and_may_find_sizes_in_the_data(check):
+    report, _ = check(
+        """(float[n] x) => (float y) {
+            zero = Constant <value = float {0}> ()
+            most = ReduceMax <keepdims = 0> (x)
+            any = Greater(most, zero)
+            y = If (any) <
+                then_branch = yes () => (float kept) {
+                    positive = Greater(x, zero)  picked = Compress(x, positive)
+                    root = Sqrt(picked)  kept = Neg(root)
+                },
+                else_branch = no () => (float all) { all = Identity(x) }
+            >
+        }"""
+    )
+    assert any({"root", "kept"} <= set(kernel.nodes) for kernel in report.kernels)
+
+
+def test_pools_that_round_up_on_an_image_of_any_size(tmp_path):
+    pool = "MaxPool <kernel_shape = [3, 3], strides = [2, 2], ceil_mode = 1>"
+    text = f"""(float[1, 3, h, w] x) => (float y) {{
+        a = Conv <strides = [2, 2]> (x, first)  b = {pool} (a)
+        c = Conv(b, point)  d = Conv <pads = [1, 1, 1, 1]> (b, wide)
+        e = Concat <axis = 1> (c, d)  y = {pool} (e)
+    }}"""
+    verified(save_onnx(tmp_path, text, first=(4, 3, 3, 3), point=(4, 4, 1, 1), wide=(4, 4, 3, 3)))
+
+
 def test_a_scan_over_a_symbolic_length_with_a_branch_inside(check):
     check(
         """(float[b, 4] start, float[b, t, 4] x) => (float last, float all) {

@@ -1,4 +1,4 @@
-"""Corrects the two kinds of case where TVM's guess at what may fuse makes slow kernels."""
+"""Corrects TVM's guess at what may fuse, where that makes slow kernels or none."""
 
 from __future__ import annotations
 
@@ -35,6 +35,22 @@ def correct_fusion_patterns(module: tvm.IRModule, bindings: Iterable[relax.Bindi
             epilogues.add(binding.var)
         elif (pattern == _ELEMENTWISE and fed) or (pattern == _OPAQUE and _is_gather(func)):
             module[call.args[0]] = func.with_attr("op_pattern", INJECTIVE)
+
+
+def isolate_respelled(module: tvm.IRModule, bindings: Iterable[relax.Binding]) -> None:
+    """FuseTIR fails where two kernels spell one tensor's size differently, as max(a, b) and
+    max(b, a). The later one then stays alone."""
+    spellings: dict[Any, str] = {}
+    for binding in bindings:
+        call = binding.value
+        if op_name(call) != "call_tir":
+            continue
+        func = module[call.args[0]]
+        for value, param in zip([*call.args[1].fields, binding.var], func.params, strict=False):
+            if isinstance(value, relax.Var) and isinstance(value.ty, relax.TensorType):
+                spelling = str(list(param.shape))
+                if spellings.setdefault(value, spelling) != spelling:
+                    module[call.args[0]] = func.with_attr("op_pattern", _OPAQUE)
 
 
 def _same_shape(left: Any, right: Any) -> bool:

@@ -9,7 +9,10 @@ from typing import Any
 import tvm
 from tvm import relax
 
-from tensorkiln_compiler.passes.correct_fusion_patterns import correct_fusion_patterns
+from tensorkiln_compiler.passes.correct_fusion_patterns import (
+    correct_fusion_patterns,
+    isolate_respelled,
+)
 from tensorkiln_compiler.passes.graph import op_name, operands
 from tensorkiln_compiler.passes.limit_buffers import fuse_within_limit, split_wide_concats
 from tensorkiln_compiler.passes.merge_size_params import merge_size_params
@@ -33,11 +36,22 @@ def fuse_kernels(
         )(split_wide_concats(module, target.kind.name))
         for function in [f for f in legal.functions.values() if isinstance(f, relax.Function)]:
             correct_fusion_patterns(legal, bindings(function.body))
-        grouped = merge_size_params(fuse_within_limit(legal, target.kind.name))
-        nodes = _trace_origins(legal, grouped, origins)
-        fused = relax.transform.FuseTIR()(grouped)
-        fused = relax.transform.RewriteDataflowReshape()(fused)
-        return relax.transform.DeadCodeElimination()(fused), nodes
+        try:
+            return _fuse(legal, target, origins)
+        except tvm.error.InternalError:
+            for function in [f for f in legal.functions.values() if isinstance(f, relax.Function)]:
+                isolate_respelled(legal, bindings(function.body))
+            return _fuse(legal, target, origins)
+
+
+def _fuse(
+    legal: tvm.IRModule, target: tvm.target.Target, origins: Mapping[str, tuple[str, ...]]
+) -> tuple[tvm.IRModule, Origins]:
+    grouped = merge_size_params(fuse_within_limit(legal, target.kind.name))
+    nodes = _trace_origins(legal, grouped, origins)
+    fused = relax.transform.FuseTIR()(grouped)
+    fused = relax.transform.RewriteDataflowReshape()(fused)
+    return relax.transform.DeadCodeElimination()(fused), nodes
 
 
 def bindings(body: relax.SeqExpr) -> Iterator[relax.Binding]:

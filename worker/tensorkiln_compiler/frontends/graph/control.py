@@ -90,6 +90,17 @@ def _choose(
     return graph.bind(relax.If(test, graph.scope([], yes), graph.scope([], no)))
 
 
+def _outline(
+    name: str, params: list[relax.Var], body: relax.SeqExpr
+) -> tuple[tvm.ir.GlobalVar, list[relax.Var]]:
+    """A function of the module, and the outer values that it takes after `params`."""
+    graph = current()
+    closure = graph.function(params, body)
+    captured = list(relax.analysis.free_vars(closure))
+    function = relax.Function([*params, *captured], closure.body, closure.ret_ty, is_pure=False)
+    return graph.blocks.add_func(relax.utils.copy_with_new_vars(function), name), captured
+
+
 def branch(condition: Value, yes: Branch, no: Branch) -> list[Value]:
     if condition.scalar is not None:
         return list(yes() if condition.scalar else no())
@@ -102,7 +113,15 @@ def branch(condition: Value, yes: Branch, no: Branch) -> list[Value]:
             raise Unsupported("gives a sequence from a branch that is chosen at run time")
         return _pack(seen[-1])
 
-    result = _choose(condition, lambda: take(yes), lambda: take(no))
+    def call(path: Branch) -> relax.Expr:
+        """Inside an If, TVM fuses nothing, and fails on a binding that only defines a symbol."""
+        graph = current()
+        sizes = shape_expr([symbol.size for symbol in sorted(visible, key=lambda s: s.order)])
+        params = [relax.Var("sizes", relax.ShapeType(sizes.values))] if visible else []
+        function, captured = _outline("branch", params, graph.scope(params, lambda: take(path)))
+        return graph.bind(relax.Call(function, [sizes] * len(params) + captured))
+
+    result = _choose(condition, lambda: call(yes), lambda: call(no))
     return _unpack(result, [_Pattern.of(a).joined(b, visible) for a, b in zip(*seen, strict=True)])
 
 
@@ -183,10 +202,7 @@ class _Loop:
         graph.visible = outer
         if self.carried != before:
             return False
-        step = graph.function(params, block)
-        self.captured = list(relax.analysis.free_vars(step))
-        step = relax.Function([*params, *self.captured], step.body, step.ret_ty, is_pure=False)
-        self.step = graph.blocks.add_func(relax.utils.copy_with_new_vars(step), "loop_step")
+        self.step, self.captured = _outline("loop_step", params, block)
         return True
 
     def _call(
