@@ -35,6 +35,7 @@ class Recipe(BaseModel):
     fixed: dict[str, str] = Field(
         default_factory=dict, description="Digests of the model's tensors that cannot be replaced"
     )
+    names: list[str] = Field(default_factory=list, description="Of all the model's tensors")
 
     def follow(self, result: str, read: Callable[[Step], Any]) -> Any:
         """Computes one tensor. `read` gives the array of a step that is a weight."""

@@ -130,7 +130,7 @@ def legalize(build: Build) -> None:
     if separate:
         files = build.request.folder / FILES_FOLDER
         module, build.model.signature.weights, formulas = separate_weights(module, weights, files)
-        build.recipe, build.weights = write_recipe(formulas, separate.fixed), None
+        build.recipe, build.weights = write_recipe(formulas, separate.fixed, separate.names), None
     # A graph would replay the addresses of the first call's weights, whatever later calls pass.
     build.cuda_graph = target.kind == "cuda" and not separate and allows_cuda_graph(module, dims)
     build.module = stage_inputs(module) if build.cuda_graph else module

@@ -68,6 +68,7 @@ class Preparation:
             steps = [step for step in self._recipe.steps if step.weight]
             if absent := [_names(step)[0] for step in steps if self._name(step) is None]:
                 raise _missing(absent, len(steps))
+        self._check_strangers()
 
     def __iter__(self) -> Iterator[tuple[TensorInfo, Any]]:
         for info in self._wanted:
@@ -96,6 +97,17 @@ class Preparation:
                     f"{name!r} differs from the value that is compiled into the library.",
                     "Compile the new model: integers, the scalars of an ONNX file and the weights "
                     "of a quantized model cannot be replaced.",
+                )
+
+    def _check_strangers(self) -> None:
+        """Exporters merge equal weights and drop zero ones, so a later export may have more."""
+        known = {*self._recipe.names, *(each.name for each in self._wanted)}
+        for name in sorted(self._names - known):
+            if "float" in _on_host(self._given[name]).dtype.name:
+                raise KilnError(
+                    _CODE,
+                    f"The model that was compiled has no weight called {name!r}.",
+                    "Compile the new model, or leave that tensor out if nothing reads it.",
                 )
 
     def _compute(self, result: str) -> np.ndarray:

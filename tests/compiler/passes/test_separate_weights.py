@@ -133,6 +133,7 @@ def test_the_command_writes_what_a_new_build_would(library, tmp_path):
     ("changes", "words"),
     [
         ({"low": 0.25}, "'low' differs from the value that is compiled into the library"),
+        ({"second_bias": np.ones(6)}, "has no weight called 'second_bias'"),
         ({"head": np.ones((6, 2))}, "has the shape [6, 2]"),
         ({"variance": np.full(6, -1.0)}, "do not stay finite"),
     ],

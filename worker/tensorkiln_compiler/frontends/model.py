@@ -59,6 +59,8 @@ class SeparateWeights:
     params: dict[relax.Var, tuple[list[str], np.ndarray]] = field(default_factory=dict)
     # Digests of those that became constants.
     fixed: dict[str, str] = field(default_factory=dict)
+    # Every name, also of those that the graph does not read.
+    names: list[str] = field(default_factory=list)
 
 
 @dataclass

@@ -98,8 +98,8 @@ def derive(operation: str, operands: Sequence[Array], *options: Any) -> Replacea
     return Replaceable(result, Formula(Step(operation=operation, options=list(options)), formulas))
 
 
-def write_recipe(results: Mapping[str, Formula], fixed: Mapping[str, str]) -> Recipe:
-    recipe = Recipe(fixed=dict(fixed))
+def write_recipe(results: Mapping[str, Formula], fixed: dict[str, str], names: list[str]) -> Recipe:
+    recipe = Recipe(fixed=fixed, names=names)
     numbers: dict[Formula, int] = {}
 
     def number(formula: Formula) -> int:

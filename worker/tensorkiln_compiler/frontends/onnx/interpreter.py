@@ -115,7 +115,9 @@ class Interpreter:
     def run(self, inputs: list[Value]) -> list[tuple[str, Value]]:
         graph = self.model.graph
         self.obstacles = []
-        self._replaceable = replaceable_weights(self.model) if current().weights else set()
+        if weights := current().weights:
+            weights.names = [tensor.name for tensor in graph.initializer]
+            self._replaceable = replaceable_weights(self.model)
         self.values = dict(zip([tensor.name for tensor in self.file.inputs()], inputs, strict=True))
         try:
             results = self._graph(graph, _Scope(opsets_of(self.model), self.values))

@@ -135,7 +135,8 @@ class TorchSource:
             key: Complex.from_pairs(value) if example.is_complex() else value
             for (key, example), value in zip(self.examples.items(), inputs, strict=True)
         }
-        if current().weights:
+        if weights := current().weights:
+            weights.names = list(self.document.stored_names.values())
             given |= self._named_tensors()
         stored, interpreter, results = stored_tensors(self.program), Interpreter(), []
         operands = [
