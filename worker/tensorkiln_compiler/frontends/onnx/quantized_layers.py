@@ -80,7 +80,7 @@ def _gather_blocks(
 
         def unpacked(packed: Value) -> Value:
             fields = unpack_bits(packed, one_of("bits", bits, 2, 4, 8))
-            return constant(fields.reshape(*packed.shape[:-1], -1))
+            return reshape(constant(fields), [*packed.shape[:-1], -1])
 
         middle = full(scales.shape, 2 ** (bits - 1), "uint8")
         data, zeros = unpacked(data), unpacked(zeros) if zeros else middle

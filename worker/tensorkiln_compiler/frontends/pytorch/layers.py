@@ -369,7 +369,8 @@ def _recurrent(
             for way in range(ways):
                 place = layer * ways + way
                 own: list[Any] = weights[place * each : (place + 1) * each]
-                cell = recurrent.Cell(kind, activations, *map(reordered, own[:cells]))
+                own[:cells] = map(reordered, own[:cells])
+                cell = recurrent.Cell(kind, activations, *own[:cells])
                 hidden, memory, *_ = *[select(state, 0, place) for state in states], None
                 if own[cells:]:
                     last.append(

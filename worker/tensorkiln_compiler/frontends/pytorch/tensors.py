@@ -261,15 +261,19 @@ def _cosine_window(length: Any, periodic: bool, *terms: float) -> Value:
     return where(typed(length, "int64").equals(1), 1, sum(waves[1:], waves[0]))
 
 
-convert_all(
-    {
-        "hann_window": lambda n, periodic=True: _cosine_window(n, periodic, 0.5, -0.5),
-        "hamming_window": lambda n, periodic=True, alpha=0.54, beta=0.46: _cosine_window(
-            n, periodic, alpha, -beta
-        ),
-        "blackman_window": lambda n, periodic=True: _cosine_window(n, periodic, 0.42, -0.5, 0.08),
-    }
-)
+@converts("hann_window")
+def _hann_window(length: Any, periodic: bool = True) -> Value:
+    return _cosine_window(length, periodic, 0.5, -0.5)
+
+
+@converts("hamming_window")
+def _hamming_window(length: Any, periodic: bool = True, a: float = 0.54, b: float = 0.46) -> Value:
+    return _cosine_window(length, periodic, a, -b)
+
+
+@converts("blackman_window")
+def _blackman_window(length: Any, periodic: bool = True) -> Value:
+    return _cosine_window(length, periodic, 0.42, -0.5, 0.08)
 
 
 @converts("_local_scalar_dense item")
