@@ -15,6 +15,7 @@ import pytest
 import tensorkiln
 from tensorkiln.problem import KilnError
 from tensorkiln.report import Report
+from tests.compiler.building import compile_ok, save_model
 from tests.compiler.codegen.models import Case, build, case, parse
 from tests.servers import program
 
@@ -85,6 +86,13 @@ def test_another_process_in_another_folder_builds_the_same_bytes(service, tmp_pa
     )
     here = build(tmp_path / "out", case("decoder").model, target)
     assert service.report(job).artifact.sha256 == hashlib.sha256(here.read_bytes()).hexdigest()
+
+
+def test_sizes_that_kernels_take_as_scalars_keep_the_bytes_the_same(tmp_path):
+    layers = " ".join(f"v{n + 1} = Conv <strides = [2, 2]> (r{n}, w) r{n + 1} = Relu(v{n + 1})"
+                      for n in range(5))  # fmt: skip
+    model = save_model(tmp_path, f"(T[1, 4, h, b] r0) => (T[] r5) {{ {layers} }}", w=(4, 4, 2, 2))
+    assert len({compile_ok(model, verify="off").artifact.sha256 for _ in range(3)}) == 1
 
 
 def test_a_job_can_repeat_an_earlier_one_whatever_the_store_has_learned(service):

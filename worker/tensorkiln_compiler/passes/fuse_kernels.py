@@ -16,6 +16,9 @@ from tensorkiln_compiler.passes.correct_fusion_patterns import (
 from tensorkiln_compiler.passes.graph import op_name, operands
 from tensorkiln_compiler.passes.limit_buffers import fuse_within_limit, split_wide_concats
 from tensorkiln_compiler.passes.merge_size_params import merge_size_params
+from tensorkiln_compiler.passes.order_size_params import order_size_params, order_when_legalizing
+
+order_when_legalizing()
 
 Origins = dict[str, list[str]]
 """The model's nodes, by kernel name."""
@@ -49,7 +52,7 @@ def _fuse(
 ) -> tuple[tvm.IRModule, Origins]:
     grouped = merge_size_params(fuse_within_limit(legal, target.kind.name))
     nodes = _trace_origins(legal, grouped, origins)
-    fused = relax.transform.FuseTIR()(grouped)
+    fused = order_size_params(relax.transform.FuseTIR()(grouped))
     fused = relax.transform.RewriteDataflowReshape()(fused)
     return relax.transform.DeadCodeElimination()(fused), nodes
 
