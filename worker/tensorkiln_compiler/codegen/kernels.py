@@ -98,16 +98,7 @@ def _split(module: tvm.IRModule) -> list[tvm.IRModule]:
     # A private function is called by another, so the two cannot be compiled apart.
     if any("global_symbol" not in func.attrs for _, func in functions):
         return [tvm.IRModule(dict(functions))]
-    return [tvm.IRModule({name: _in_fixed_order(name, func)}) for name, func in functions]
-
-
-def _in_fixed_order(name: tvm.ir.GlobalVar, func: tirx.PrimFunc) -> tirx.PrimFunc:
-    """TVM orders a shape function's independent stores by address, so its bytes vary by run."""
-    computes_shapes = name.name_hint.startswith("shape_func") and "tirx.is_host_func" in func.attrs
-    if not computes_shapes or not isinstance(func.body, tirx.SeqStmt):
-        return func
-    stores = sorted(func.body.seq, key=lambda store: store.indices[0].value)
-    return func.with_body(tirx.SeqStmt(stores))
+    return [tvm.IRModule({name: func}) for name, func in functions]
 
 
 def _lower(unit: tvm.IRModule, target: tvm.target.Target) -> Lowered:

@@ -13,6 +13,7 @@ from tensorkiln_compiler import extents
 from tensorkiln_compiler.passes.check_sizes import check_sizes
 from tensorkiln_compiler.passes.fuse_kernels import bindings
 from tensorkiln_compiler.passes.graph import op_name
+from tensorkiln_compiler.passes.order_shape_functions import order_shape_functions
 from tensorkiln_compiler.passes.stage_inputs import MIN_LAUNCHES
 
 
@@ -66,6 +67,7 @@ def lower_to_vm(module: tvm.IRModule, dims: Mapping[str, DimRange], cuda_graph: 
             tvm.transform.module_pass(lambda module, _: check_sizes(module, dims), opt_level=0),
             transform.ComputePrimValue(),
             transform.VMShapeLower(),
+            tvm.transform.module_pass(lambda module, _: order_shape_functions(module), opt_level=0),
             transform.AttachGlobalSymbol(),
         ]
     )(captured)
