@@ -1,4 +1,5 @@
 import hashlib
+import os
 
 import numpy as np
 import pytest
@@ -34,3 +35,12 @@ def test_a_file_that_is_no_model_fails_with_its_stage_and_a_report(service):
     assert service.report(job).error == job.error
     with pytest.raises(tensorkiln.KilnError, match="no library"):
         service.download(job, "never.so")
+
+
+@pytest.mark.parametrize("target", ["native", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_confined_child_runs_the_library_on_its_hardware(service, target):
+    job = service.wait(service.submit(linear(seed=102).model, {"target": target}))
+    (worker,) = service.workers()
+    if worker.sandbox == "none" and target == "native" and not os.environ.get("CI"):
+        pytest.skip("this kernel has neither Landlock nor user namespaces")
+    assert worker.sandbox != "none" and job.verification == "passed"
