@@ -5,19 +5,15 @@ from __future__ import annotations
 import hashlib
 import os
 import random
-import secrets
 import time
 from collections.abc import Callable, Generator, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
 import httpx
 
 from tensorkiln.errors import UnavailableError
 from tensorkiln.job import ACTIVE, JobEvent
-from tensorkiln.problem import KilnError
 
 T = TypeVar("T")
 # Is told the bytes so far, and the total.
@@ -25,21 +21,6 @@ Progress = Callable[[int, int], None]
 _CHUNK_BYTES = 1 << 20
 # A service that has never answered is more likely misnamed than restarting.
 _FIRST_CONTACT_SECONDS = 2
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` only if the block ends well."""
-    draft = path.with_name(f".{path.name[:200]}.{secrets.token_hex(4)}.part")
-    try:
-        with draft.open("wb") as file:
-            yield file
-        draft.replace(path)
-    except OSError as error:
-        fix = "Name a file in a folder that exists, is writable and has room."
-        raise KilnError("file_unwritable", f"Cannot write {path}: {error.strerror}.", fix) from None
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 class Download:

@@ -15,7 +15,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from tensorkiln.calls import replacing
 from tensorkiln.cli_jobs import save_report
 from tensorkiln.cli_service import EXIT_GATE_FAILED, EXIT_JOB_FAILED, connect, print_json
 from tensorkiln.client import Client
@@ -24,6 +23,7 @@ from tensorkiln.job import ACTIVE, Job, JobEvent
 from tensorkiln.model_files import is_url, open_source
 from tensorkiln.operations import timed_out
 from tensorkiln.problem import Diagnostic, KilnError
+from tensorkiln.replacing import replacing
 from tensorkiln.report import Report
 from tensorkiln.sarif import sarif_log
 from tensorkiln.spec import Spec

@@ -102,7 +102,7 @@ def _report(options: argparse.Namespace) -> None:
 
 
 def save_report(client: Client, job: Job | str, path: Path) -> None:
-    from tensorkiln.calls import replacing
+    from tensorkiln.replacing import replacing
 
     as_page = path.suffix.lower() in (".html", ".htm")
     text = client.report_html(job) if as_page else client.report(job).model_dump_json(indent=2)

@@ -16,7 +16,7 @@ import httpx
 from pydantic import TypeAdapter, ValidationError
 
 from tensorkiln import model_files
-from tensorkiln.calls import Call, Download, Outage, Plan, Progress, T, replacing
+from tensorkiln.calls import Call, Download, Outage, Plan, Progress, T
 from tensorkiln.errors import (
     JobError,
     NotFoundError,
@@ -28,6 +28,7 @@ from tensorkiln.job import Job, JobRequest, Status, StoredFile
 from tensorkiln.model_files import Source
 from tensorkiln.problem import KilnError, validated
 from tensorkiln.protocol import LIBRARY
+from tensorkiln.replacing import replacing
 from tensorkiln.report import Inspection, Report
 from tensorkiln.sources import SOURCES
 from tensorkiln.spec import Spec

@@ -14,6 +14,7 @@ from tensorkiln.loading.tensors import Checker, is_dlpack, read_arrays
 from tensorkiln.manifest import WEIGHTS_FILE, Manifest, read_manifest
 from tensorkiln.problem import KilnError
 from tensorkiln.recipe import Step, digest
+from tensorkiln.replacing import replacing
 from tensorkiln.report import TensorInfo
 from tensorkiln.tvm_import import import_tvm
 
@@ -35,15 +36,11 @@ def write_weights(library: Path, checkpoint: Path, output: Path) -> int:
     for info, array in Preparation(library, read_manifest(library), checkpoint):
         checker.check(info, array)
         arrays[info.name] = np.asarray(array, order="C")
-    draft = output.with_name(f".{output.name}.{os.getpid()}")
-    try:
-        save_file(arrays, draft)
-        draft.replace(output)
-    except (OSError, SafetensorError) as error:
-        detail = f"{output} cannot be written: {error}."
-        raise KilnError("invalid_request", detail, "Give another path to -o.") from error
-    finally:
-        draft.unlink(missing_ok=True)
+    with replacing(output) as draft:
+        try:
+            save_file(arrays, draft.name)  # By path: its other form first copies every tensor.
+        except SafetensorError as error:
+            raise OSError(None, str(error)) from error
     return len(arrays)
 
 
