@@ -18,7 +18,7 @@ from tensorkiln.hardware import Target
 from tensorkiln.targets import cpus
 from tensorkiln_compiler.codegen import serialization
 from tensorkiln_compiler.codegen.serialization import Piece
-from tensorkiln_compiler.passes.graph import as_array
+from tensorkiln_compiler.passes.graph import as_array, rewrite_functions
 
 _FUNCTION = "tensorkiln.weight"
 _LEAST_BYTES = 16 << 10
@@ -61,11 +61,7 @@ class MappedWeights:
         # Nothing aligns the payload of a Mach-O library.
         if self._target.kind != "llvm" or cpus.is_macos(self._target.resolved):
             return module
-        rewriter = _LookUpWeights(module, self)
-        for name, function in module.functions_items():
-            if isinstance(function, relax.Function):
-                rewriter.builder_.update_func(name, rewriter.visit_expr(function))
-        return rewriter.builder_.get()
+        return rewrite_functions(module, _LookUpWeights(module, self))
 
     def number(self, array: np.ndarray) -> int:
         """Equal weights share one."""

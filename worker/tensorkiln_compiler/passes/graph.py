@@ -110,6 +110,14 @@ def operands(expression: Any) -> list[Any]:
     return found
 
 
+def rewrite_functions(module: tvm.IRModule, mutator: relax.PyExprMutator) -> tvm.IRModule:
+    """Runs a mutator that was made for `module` over each of its Relax functions."""
+    for name, function in module.functions_items():
+        if isinstance(function, relax.Function):
+            mutator.builder_.update_func(name, mutator.visit_expr(function))
+    return mutator.builder_.get()
+
+
 def op_name(expression: Any) -> str:
     if isinstance(expression, relax.Call) and isinstance(expression.op, tvm.ir.Op):
         return str(expression.op.name).removeprefix("relax.")

@@ -13,7 +13,7 @@ import tvm_ffi
 from tvm import relax, s_tir, tirx
 
 from tensorkiln_compiler import extents
-from tensorkiln_compiler.passes.graph import op_name
+from tensorkiln_compiler.passes.graph import op_name, rewrite_functions
 from tensorkiln_compiler.schedules.gpu import statements, with_root
 
 SUFFIX = "_planned"
@@ -24,11 +24,7 @@ def lift_workspaces(module: tvm.IRModule) -> tvm.IRModule:
     functions = module.functions.values()
     if not any(isinstance(f, tirx.PrimFunc) and _shared_buffers(f) for f in functions):
         return module
-    rewriter = _AddOutputs(module)
-    for name, function in module.functions_items():
-        if isinstance(function, relax.Function):
-            rewriter.builder_.update_func(name, rewriter.visit_expr(function))
-    return relax.transform.DeadCodeElimination()(rewriter.builder_.get())
+    return relax.transform.DeadCodeElimination()(rewrite_functions(module, _AddOutputs(module)))
 
 
 @relax.expr_functor.mutator

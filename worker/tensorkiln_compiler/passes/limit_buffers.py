@@ -5,6 +5,8 @@ from __future__ import annotations
 import tvm
 from tvm import relax
 
+from tensorkiln_compiler.passes.graph import rewrite_functions
+
 # Metal binds 31, one of which holds the scalars.
 MAX_BUFFERS = {"webgpu": 8, "metal": 30}
 _DEPTHS = (256, 32, 16, 8, 6, 4, 3, 2, 1)
@@ -13,11 +15,7 @@ _DEPTHS = (256, 32, 16, 8, 6, 4, 3, 2, 1)
 def split_wide_concats(module: tvm.IRModule, kind: str) -> tvm.IRModule:
     if kind not in MAX_BUFFERS:
         return module
-    splitter = _ConcatSplitter(module, MAX_BUFFERS[kind] - 1)
-    for name, function in module.functions_items():
-        if isinstance(function, relax.Function):
-            splitter.builder_.update_func(name, splitter.visit_expr(function))
-    return splitter.builder_.get()
+    return rewrite_functions(module, _ConcatSplitter(module, MAX_BUFFERS[kind] - 1))
 
 
 def fuse_within_limit(module: tvm.IRModule, kind: str) -> tvm.IRModule:

@@ -9,6 +9,8 @@ from __future__ import annotations
 import tvm
 from tvm import relax, tirx
 
+from tensorkiln_compiler.passes.graph import rewrite_functions
+
 
 def order_shape_functions(module: tvm.IRModule) -> tvm.IRModule:
     found = {
@@ -21,11 +23,7 @@ def order_shape_functions(module: tvm.IRModule) -> tvm.IRModule:
     others = module.clone()
     for name in found:
         del others[name]
-    rewriter = _Calls(others, found)
-    for name, function in others.functions_items():
-        if isinstance(function, relax.Function):
-            rewriter.builder_.update_func(name, rewriter.visit_expr(function))
-    return rewriter.builder_.get()
+    return rewrite_functions(others, _Calls(others, found))
 
 
 def _ordered(func: tirx.PrimFunc) -> tirx.PrimFunc:

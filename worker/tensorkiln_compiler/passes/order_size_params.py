@@ -14,7 +14,7 @@ from tvm import relax, tirx
 from tvm.relax import block_builder
 from tvm.relax.utils import gen_call_tir_inputs
 
-from tensorkiln_compiler.passes.graph import op_name
+from tensorkiln_compiler.passes.graph import op_name, rewrite_functions
 
 
 def order_when_legalizing() -> None:
@@ -28,11 +28,7 @@ def order_when_legalizing() -> None:
 
 
 def order_size_params(module: tvm.IRModule) -> tvm.IRModule:
-    rewriter = _Calls(module)
-    for name, function in module.functions_items():
-        if isinstance(function, relax.Function):
-            rewriter.builder_.update_func(name, rewriter.visit_expr(function))
-    return rewriter.builder_.get()
+    return rewrite_functions(module, _Calls(module))
 
 
 @relax.expr_functor.mutator

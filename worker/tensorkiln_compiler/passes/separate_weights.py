@@ -46,10 +46,8 @@ def separate_weights(
     params = [*main.params, *lifter.params.values()]
     module = module.clone()
     module["main"] = relax.Function(params, body, main.ret_ty, main.is_pure, main.attrs)
-    tensors: dict[str, Array] = {}
-    for array in [*weights, *(as_array(constant.value) for constant in lifter.params)]:
-        name = _name(array, len(tensors))
-        tensors[f"{name}@{len(tensors)}" if name in tensors else name] = array
+    stored = [*weights, *(as_array(constant.value) for constant in lifter.params)]
+    tensors = {_name(array, number): array for number, array in enumerate(stored)}
     arrays = {name: np.asarray(values(array), order="C") for name, array in tensors.items()}
     folder.mkdir(exist_ok=True)
     safetensors.numpy.save_file(arrays, folder / WEIGHTS_FILE)

@@ -310,6 +310,10 @@ def _activation(
     return apply
 
 
+# For each pass of a recurrent layer, whether it runs backwards.
+DIRECTIONS = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
+
+
 def _recurrent(kind: str, defaults: list[str]) -> Callable[..., tuple[Value, ...]]:
     def convert(
         x: Value,
@@ -331,11 +335,7 @@ def _recurrent(kind: str, defaults: list[str]) -> Callable[..., tuple[Value, ...
         layout: int = 0,
         linear_before_reset: int = 0,
     ) -> tuple[Value, ...]:
-        ways = choice(
-            "direction",
-            direction,
-            {"forward": [False], "reverse": [True], "bidirectional": [False, True]},
-        )
+        ways = choice("direction", direction, DIRECTIONS)
         if hidden_size not in (None, r.shape[2]):
             raise Invalid(f"hidden_size is {hidden_size}, but the weights are {r}")
         names, supplies = (

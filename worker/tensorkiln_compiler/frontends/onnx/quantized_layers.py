@@ -18,6 +18,7 @@ from tensorkiln_compiler.frontends.graph.movement import (
     unsqueeze,
 )
 from tensorkiln_compiler.frontends.graph.value import Unsupported, Value, constant
+from tensorkiln_compiler.frontends.onnx.layers import DIRECTIONS
 from tensorkiln_compiler.frontends.onnx.microsoft import embed_layer_norm, packed_attention
 from tensorkiln_compiler.frontends.onnx.quantized import (
     Maybe,
@@ -121,7 +122,6 @@ def _lstm(
     """A loop of its own, since the hidden state is quantized anew at every step."""
     if peepholes:
         raise Unsupported("has peepholes")
-    ways = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
     steps, batch = x.shape[:2]
     ends = lengths.to("int64") if lengths else full([batch], steps, "int64")
     running = unsqueeze(unsqueeze(iota(steps), 1) < ends, 2)
@@ -147,6 +147,6 @@ def _lstm(
         last, (outputs,) = control.scan(state, lines, step)
         return [flip(outputs, 0) if reverse else outputs, *last]
 
-    results = [run(*each) for each in enumerate(choice("direction", direction, ways))]
+    results = [run(*each) for each in enumerate(choice("direction", direction, DIRECTIONS))]
     outputs, *last = zip(*results, strict=True)
     return stack(outputs, 1), *(stack(state, 0) for state in last)

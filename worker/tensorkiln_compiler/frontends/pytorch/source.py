@@ -37,6 +37,11 @@ from tensorkiln_compiler.frontends.pytorch.reference import (
 )
 
 
+def _placeholders(program: torch.export.ExportedProgram) -> dict[str, torch.fx.Node]:
+    nodes = program.graph.find_nodes(op="placeholder", sort=True)
+    return dict(zip(input_keys(program), nodes, strict=True))
+
+
 class TorchSource:
     resizable = False
 
@@ -62,13 +67,7 @@ class TorchSource:
             self.original = self.archive.program()
             self.program, obstacles = lowering.lower(self.original)
         graph = self.original.graph
-        fakes = dict(
-            zip(
-                input_keys(self.original),
-                graph.find_nodes(op="placeholder", sort=True),
-                strict=True,
-            )
-        )
+        fakes = _placeholders(self.original)
         self.results = [
             node.meta.get("val")
             for node in split_outputs(self.original, graph.output_node().args[0])[0]
@@ -155,15 +154,7 @@ class TorchSource:
         for key, tensor in state.items():
             if key not in self.examples and not tensor.is_complex():
                 tied[tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype].append(key)
-        used = {
-            key
-            for key, node in zip(
-                input_keys(self.program),
-                self.program.graph.find_nodes(op="placeholder", sort=True),
-                strict=True,
-            )
-            if node.users
-        }
+        used = {key for key, node in _placeholders(self.program).items() if node.users}
         found: dict[str, Value] = {}
         for keys in filter(used.intersection, tied.values()):
             array, names = to_numpy(state[keys[0]]), list(map(self._name, keys))
