@@ -4,6 +4,8 @@ TEST_JOBS ?= 2
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 INSTALLED := .venv/.installed
+# Tests and benchmarks import ONNX Runtime themselves.
+export ORT_DISABLE_TELEMETRY := 1
 
 .PHONY: conformance zoo bench-cpu bench-gpu demo serve test test-integrations lint format openapi install-check chaos bench-service
 
