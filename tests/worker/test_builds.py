@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import tensorkiln
+from tensorkiln_worker.sandbox import LEVELS
 from tests.tiny_models import linear
 
 
@@ -35,6 +36,15 @@ def test_a_file_that_is_no_model_fails_with_its_stage_and_a_report(service):
     assert service.report(job).error == job.error
     with pytest.raises(tensorkiln.KilnError, match="no library"):
         service.download(job, "never.so")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("level", LEVELS[:-1])
+def test_the_gpu_works_at_each_level_of_confinement(level, tmp_path, monkeypatch):
+    monkeypatch.setenv("TENSORKILN_SANDBOX", level)
+    with tensorkiln.embedded_service(data_dir=tmp_path) as service:
+        job = service.wait(service.submit(linear(seed=103).model, {"target": "cuda"}))
+        assert (job.verification, service.workers()[0].sandbox) == ("passed", level)
 
 
 @pytest.mark.parametrize("target", ["native", pytest.param("cuda", marks=pytest.mark.gpu)])
