@@ -8,7 +8,6 @@ import onnx
 from onnx.backend.test.case.node import collect_testcases
 
 import tensorkiln
-from tensorkiln_compiler.frontends.onnx.interpreter import operator_name
 
 # Repeats of other tests, training, chance, and operators that are not on numeric tensors.
 _SKIPPED = ("_expanded", "training", "adam", "adagrad", "momentum", "bernoulli", "random",
@@ -24,6 +23,9 @@ class Case:
 
     @property
     def operators(self):
+        # Not at the top: the processes that run libraries are to have only what a user has.
+        from tensorkiln_compiler.frontends.onnx.interpreter import operator_name
+
         return sorted({operator_name(node) for node in self.model.graph.node})
 
 

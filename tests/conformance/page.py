@@ -1,13 +1,76 @@
-"""Writes the page that lists the operators."""
+"""Writes the page that lists the operators, from the latest run on each kind of device."""
 
+import json
 import re
 import textwrap
 from collections import Counter, defaultdict
+from pathlib import Path
 
 import onnx
 
 from tensorkiln_compiler.frontends.onnx.interpreter import has_body
 from tensorkiln_compiler.frontends.onnx.table import CONVERTERS
+
+_RUNS = Path(__file__).with_name("runs")
+
+
+def keep_run(kind, device, cases, results):
+    failures = {
+        case.name: [outcome, re.sub(r" \(nodes? '.*", "", reason)[:240]]
+        for case in cases
+        for outcome, reason in [results[case.name]]
+        if outcome != "passed"
+    }
+    run = {"device": device, "onnx": onnx.__version__, "failures": failures}
+    _RUNS.mkdir(exist_ok=True)
+    (_RUNS / f"{kind}.json").write_text(json.dumps(run, indent=1) + "\n")
+
+
+def _runs():
+    """Another version of onnx has other tests."""
+    runs = [json.loads(path.read_text()) for path in sorted(_RUNS.glob("*.json"))]
+    return [run for run in runs if run["onnx"] == onnx.__version__]
+
+
+def _table(header, rows):
+    lines = [header, ["---"] * len(header), *rows]
+    return "\n".join(f"| {' | '.join(str(c).replace('|', '/') for c in line)} |" for line in lines)
+
+
+def _totals(cases, runs):
+    rows = []
+    for run in runs:
+        tally = Counter(outcome for outcome, _ in run["failures"].values())
+        passed = f"{len(cases) - tally.total():,}"
+        rows.append([run["device"], passed, tally["refused"], tally["wrong"], tally["crashed"]])
+    return _table(["Device", "Passed", "Refused", "Wrong", "Crashed"], rows)
+
+
+def _failures(runs):
+    devices, tests = defaultdict(list), defaultdict(list)
+    for run in runs:
+        for name, (outcome, reason) in run["failures"].items():
+            devices[name, outcome, reason].append(run["device"])
+    for (name, outcome, reason), where in devices.items():
+        tests["all" if len(where) == len(runs) else ", ".join(where), outcome, reason].append(name)
+    rows = [[", ".join(names), *finding] for finding, names in tests.items()]
+    return _table(["Tests", "Devices", "Outcome", "Reason"], rows)
+
+
+def _operators(names, cases, runs):
+    failed, passes = {name for run in runs for name in run["failures"]}, defaultdict(list)
+    for case in cases:
+        for operator in case.operators:
+            passes[operator].append(case.name not in failed)
+    rows = [
+        [
+            name,
+            "converter" if name in CONVERTERS else "function body",
+            f"{sum(passes[name])} of {len(passes[name])}" if passes[name] else "none run",
+        ]
+        for name in sorted(names)
+    ]
+    return _table(["Operator", "Compiled by", "Tests passed on every device"], rows)
 
 
 def _paragraph(text):
@@ -24,55 +87,28 @@ def _torch_operators():
     return {name.partition(".")[0] for name in table.CONVERTERS if not name.startswith("prims.")}
 
 
-def write_page(path, cases, results, device):
-    total, cases = len(cases), [case for case in cases if case.name in results]
-    tally, by_operator = Counter(results[case.name][0] for case in cases), defaultdict(list)
-    for case in cases:
-        for operator in case.operators:
-            by_operator[operator].append(results[case.name][0] == "passed")
+def write_page(path, cases):
+    runs = _runs()
     schemas = {
         s.name if not s.domain else f"{s.domain}::{s.name}": s for s in onnx.defs.get_all_schemas()
     }
     supported = {name for name, schema in schemas.items() if name in CONVERTERS or has_body(schema)}
-    rows = [
-        f"| {name} | {'converter' if name in CONVERTERS else 'function body'} | "
-        + (
-            f"{sum(by_operator[name])} of {len(by_operator[name])} |"
-            if by_operator[name]
-            else "none run |"
-        )
-        for name in sorted(supported)
-    ]
-    failures = defaultdict(list)
-    for case in cases:
-        outcome, reason = results[case.name]
-        if outcome != "passed":
-            failures[outcome, re.sub(r" \(nodes? '.*", "", reason).replace("|", "/")[:240]].append(
-                case.name
-            )
     sections = [
         "# Operators",
         _paragraph(
-            f"`make conformance` writes this page. Through the HTTP API, it compiles the {total:,} "
-            "operator tests of "
+            '`make conformance` writes this page, and with `ARGS="--target cuda"` its row for a '
+            f"GPU. Through the HTTP API, it compiles the {len(cases):,} operator tests of "
             f"onnx {onnx.__version__} that are deterministic inference on numeric tensors, with "
             "small settings such as axes made constants, and compares each library's outputs with "
             "the test's (relative tolerance 1e-3, or 1e-2 in half precision)."
         ),
-        "| Device | Passed | Refused | Wrong | Crashed | Not run |\n| --- | --- | --- | --- | "
-        "--- | --- |\n"
-        f"| {device} | {tally['passed']:,} | {tally['refused']} | {tally['wrong']} | "
-        f"{tally['crashed']} | {total - len(cases)} |",
+        _totals(cases, runs),
         "## Tests that do not pass",
-        "| Tests | Outcome | Reason |\n| --- | --- | --- |\n"
-        + "\n".join(
-            f"| {', '.join(names)} | {outcome} | {reason} |"
-            for (outcome, reason), names in failures.items()
-        ),
+        _failures(runs),
         "## ONNX operators",
         "An operator with no converter is compiled from the definition that the standard "
         "gives for it.",
-        "| Operator | Compiled by | Tests passed |\n| --- | --- | --- |\n" + "\n".join(rows),
+        _operators(supported, cases, runs),
         "Not supported, besides the `ai.onnx.ml` and training domains:",
         _listing(name for name in schemas.keys() - supported if "::" not in name),
         "## ONNX Runtime's operators",
