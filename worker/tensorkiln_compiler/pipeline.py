@@ -15,6 +15,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from itertools import chain
 from pathlib import Path
 
@@ -28,7 +29,7 @@ from tensorkiln.spec import Tuning
 from tensorkiln.targets import can_run, device_name, resolve
 from tensorkiln_compiler import cpu_lock, frontends, listings, profiling
 from tensorkiln_compiler.assemble import Assembly
-from tensorkiln_compiler.frontends.model import ImportedModel, SeparateWeights
+from tensorkiln_compiler.frontends.model import ImportedModel, Runner, SeparateWeights
 from tensorkiln_compiler.passes import sequence
 from tensorkiln_compiler.passes.fuse_kernels import fuse_kernels
 from tensorkiln_compiler.passes.lower_precision import precision_cost
@@ -45,9 +46,11 @@ from tensorkiln_compiler.targets import to_tvm
 from tensorkiln_compiler.tuning.plan import choose_schedules, note_records_used
 from tensorkiln_compiler.tuning.starting import with_starting_records
 from tensorkiln_compiler.verify import typical_inputs, verify_library
+from tensorkiln_compiler.verify.compare import tolerance_for
 from tensorkiln_compiler.verify.departure import first_departure
 from tensorkiln_compiler.verify.inputs import given_sample
-from tensorkiln_compiler.verify.library import Runner, load_runner, read_weights
+from tensorkiln_compiler.verify.library import load_runner, read_weights
+from tensorkiln_compiler.verify.stepwise import Stepwise
 from tensorkiln_compiler.versions import toolchain
 
 _log = logging.getLogger(__name__)
@@ -190,7 +193,7 @@ def verify(build: Build) -> None:
     if request.spec.verify == "off":
         report.verification = Verification(reason='The spec has "verify": "off".')
     elif build.device is not None:
-        report.verification = verify_library(build.library, build.device, build.model, request)
+        report.verification = _verify_on_device(build, for_cpu=False)
         report.verification.device = build.device_name
     elif request.spec.verify == "require":
         fix = 'Start a worker on that hardware, or set "verify" to "auto".'
@@ -324,13 +327,16 @@ def _run_stage(
 
 
 @contextmanager
-def _rebuilt(build: Build, module: tvm.IRModule, for_cpu: bool) -> Iterator[Build]:
-    """An untuned build of another form of the model, in a scratch folder."""
+def _rebuilt(
+    build: Build, module: tvm.IRModule, for_cpu: bool, tuned: bool = False
+) -> Iterator[Build]:
+    """A build of another form of the model, in a scratch folder. `tuned` uses the same records."""
     request = build.request
-    spec = request.spec.model_copy(update={"tuning": Tuning(mode="off"), "weights": "embedded"})
+    tuning = Tuning(mode="reuse" if tuned and request.spec.tuning.mode != "off" else "off")
+    spec = request.spec.model_copy(update={"tuning": tuning, "weights": "embedded"})
     target = resolve("native", [request.hardware]) if for_cpu else request.target
     with tempfile.TemporaryDirectory(dir=request.folder) as folder:
-        changes = {"target": target, "spec": spec, "folder": Path(folder)}
+        changes = {"target": target, "spec": spec, "folder": Path(folder), "records": build.records}
         twin = Build(request.model_copy(update=changes), Listener())
         twin.model, twin.module = build.model, module
         for stage in (normalize, optimize, legalize, schedule, generate_code):
@@ -338,13 +344,26 @@ def _rebuilt(build: Build, module: tvm.IRModule, for_cpu: bool) -> Iterator[Buil
         yield twin
 
 
+def _runner(build: Build, for_cpu: bool, tuned: bool, module: tvm.IRModule) -> Runner:
+    with _rebuilt(build, module, for_cpu, tuned) as twin:
+        return load_runner(twin.library, twin.device)
+
+
+def _verify_on_device(build: Build, for_cpu: bool) -> Verification:
+    model, request = build.model, build.request
+    stepwise = None
+    if model.trace_quantizers:
+        stepwise = Stepwise(
+            partial(model.trace_quantizers, for_cpu),
+            partial(_runner, build, for_cpu, True),
+            tolerance_for(model.traits, request.spec.precision, stepwise=True),
+        )
+    return verify_library(build.library, build.device, model, request, stepwise)
+
+
 def _locate_fault(build: Build) -> Diagnostic | None:
     for_cpu = build.device is None
-
-    def runner(module: tvm.IRModule) -> Runner:
-        with _rebuilt(build, module, for_cpu) as twin:
-            return load_runner(twin.library, twin.device)
-
+    runner = partial(_runner, build, for_cpu, False)
     return first_departure(build.model, build.request, build.report.verification, runner, for_cpu)
 
 
@@ -358,7 +377,7 @@ def _dump_ir(build: Build, stage: str) -> None:
 def _verify_graph(build: Build, absent: str) -> Verification:
     """Builds the same model for this machine's CPU, and verifies that."""
     with _rebuilt(build, build.model.module_for_cpu(), for_cpu=True) as twin:
-        result = verify_library(twin.library, tvm.cpu(), twin.model, twin.request)
+        result = _verify_on_device(twin, for_cpu=True)
     result.device = twin.device_name
     if result.status == "passed":
         note = f"{absent}, so the library was not run. The same graph matched on the CPU."

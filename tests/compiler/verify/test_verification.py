@@ -64,39 +64,6 @@ def test_inputs_that_the_original_rejects_leave_it_unverified(tmp_path):
     assert (verification.status, "the given inputs" in verification.reason) == ("not_run", True)
 
 
-def quantized_chain(folder, last):
-    """Each layer multiplies a difference by 20, so one step of the first changes everything."""
-    layers = "".join(
-        f"""q{n}, s{n}, z{n} = DynamicQuantizeLinear(v{n})
-        d{n} = DequantizeLinear(q{n}, s{n}, z{n})
-        m{n} = Mul(d{n}, gain)  v{n + 1} = Sin(m{n})  """
-        for n in range(3)
-    )
-    text = f"""(int64[n] ids) => (float y) {{ v0 = Gather(table, ids)  {layers} y = {last}(v3) }}"""
-    # With the ends, which set the scale, most rows lie on the edge between two steps.
-    table = np.float32([[0, 1, (step + 0.5) / 255] for step in range(100, 140)])
-    return save_onnx(folder, text, table=table, gain=np.float32(20))
-
-
-def test_a_quantized_model_is_allowed_its_own_noise_but_must_match_once_without(tmp_path):
-    path = quantized_chain(tmp_path, "Identity")
-    model, request = imported(path), request_with(path)
-    assert pipeline.compile_model(request).verification.status == "passed"
-    ids = [np.arange(40)]
-    moved = [each.run(ids)[0] - model.reference.run(ids)[0] for each in model.nudged]
-    assert np.abs(moved).max() > 0.5
-
-    # A reference that rounds each edge the other way stands in for a library that does.
-    model.reference, model.second_opinions = model.nudged.pop(0), []
-    model.signature.dims["n"].min = 100
-    result = verify_library(request.folder / "model.so", tvm.cpu(), model, request)
-    assert "before its quantizers" in result.runs[0].outputs[0].detail
-    assert result.status == "failed" and "no input matched closely" in result.reason
-
-    wrong = imported(quantized_chain(tmp_path, "Neg"))
-    assert verify_library(request.folder / "model.so", tvm.cpu(), wrong, request).status == "failed"
-
-
 def test_separate_weights_are_verified_and_loaded_from_their_file(tmp_path):
     request = request_with(save_onnx(tmp_path, CHAIN, w=(16, 16)), weights="separate")
     report = pipeline.compile_model(request)

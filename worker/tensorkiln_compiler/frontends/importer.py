@@ -49,8 +49,12 @@ class Source(Protocol):
         """The original's runtimes, the most trusted first. With `traced`, they give the values
         that the last `trace` did."""
 
-    def nudged_references(self, outputs: Sequence[TensorInfo], traits: Traits) -> list[Reference]:
-        """See `ImportedModel.nudged`."""
+    def trace_quantizers(self, inputs: list[Value]) -> list[tuple[str, Value]]:
+        """Converts, and gives the outputs and then the value at each quantizer."""
+
+    def pinned_references(self, outputs: Sequence[TensorInfo], traits: Traits) -> list[Reference]:
+        """Runtimes that give what the last `trace_quantizers` did. After the inputs they take a
+        value for each quantizer, and go on from that in place of their own."""
 
 
 def _open(path: Path, info: ModelInfo, folder: Path, limits: Limits) -> Source:
@@ -106,6 +110,12 @@ def import_model(request: Request, info: ModelInfo) -> ImportedModel:
             source.references(outputs, traced.traits, True),
         )
 
+    def trace_quantizers(for_cpu: bool) -> Trace:
+        traced = convert(inputs, source.trace_quantizers, request, on_gpu and not for_cpu)
+        outputs = traced.signature.outputs
+        pinned = source.pinned_references(outputs, traced.traits)
+        return Trace(traced.module, [o.name for o in outputs], pinned)
+
     model = ImportedModel(
         converted.module,
         converted.signature,
@@ -113,8 +123,8 @@ def import_model(request: Request, info: ModelInfo) -> ImportedModel:
         inputs.diagnostics,
         converted.traits,
         others,
-        nudged=source.nudged_references(converted.signature.outputs, converted.traits),
         trace=trace,
+        trace_quantizers=trace_quantizers if converted.traits.quantized else None,
         weights=converted.weights,
     )
     if converted.bound_to_threads or separate:

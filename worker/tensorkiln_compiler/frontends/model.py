@@ -16,6 +16,8 @@ from tensorkiln.report import Signature
 # A PrimFunc with this attribute exists to store its result, and must not be fused.
 STORED = "tensorkiln.stored"
 
+Runner = Callable[[Sequence[np.ndarray]], list[np.ndarray]]
+
 
 class Reference(Protocol):
     """The original model in its own runtime."""
@@ -89,12 +91,12 @@ class ImportedModel:
     traits: Traits = field(default_factory=Traits)
     # Asked in turn when `reference` cannot run the model or disagrees with the library.
     second_opinions: list[Reference] = field(default_factory=list)
-    # For a quantized model, the original with its quantizers' inputs moved by a few roundings.
-    nudged: list[Reference] = field(default_factory=list)
     # Set when `module` holds kernels that are already bound to GPU threads, or may be let go.
     convert_for_cpu: Callable[[], tvm.IRModule] | None = None
     # Converts again for finding a fault; the argument says whether for a CPU.
     trace: Callable[[bool], Trace] | None = None
+    # The same for a quantized model's quantizers: see `Source.pinned_references`.
+    trace_quantizers: Callable[[bool], Trace] | None = None
     weights: SeparateWeights | None = None
 
     def module_for_cpu(self) -> tvm.IRModule:

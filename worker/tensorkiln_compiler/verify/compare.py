@@ -28,8 +28,11 @@ class Tolerance:
     off_by_one: float = 0
 
 
-def tolerance_for(traits: Traits, precision: Precision) -> Tolerance:
-    """Set by the narrowest type that the build computes in, and by the model's depth."""
+def tolerance_for(traits: Traits, precision: Precision, *, stepwise: bool = False) -> Tolerance:
+    """Set by the narrowest type that the build computes in, and by the model's depth.
+
+    `stepwise` is for what lies between two quantizers, where their errors do not add up.
+    """
     types = {*traits.float_types, _COMPUTES_IN.get(precision, "float64")}
     rounding = max(_ROUNDING[name] for name in types)
     if rounding > _ROUNDING["float32"]:
@@ -41,7 +44,8 @@ def tolerance_for(traits: Traits, precision: Precision) -> Tolerance:
         bound = 1e-6  # ONNX attributes are single precision even in a double-precision model.
     if traits.quantized:
         # A value on the edge between two steps may round either way, and later layers spread it.
-        return Tolerance(max(bound, min(0.01 + 0.002 * traits.layers, 0.1)), rounding, 0.02)
+        spread = 0 if stepwise else 0.002 * traits.layers
+        return Tolerance(max(bound, min(0.01 + spread, 0.1)), rounding, 0.02)
     return Tolerance(bound, rounding)
 
 

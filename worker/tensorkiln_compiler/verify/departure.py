@@ -10,11 +10,11 @@ import tvm
 
 from tensorkiln.problem import Diagnostic
 from tensorkiln.report import Verification
-from tensorkiln_compiler.frontends.model import ImportedModel, Trace
+from tensorkiln_compiler.frontends.model import ImportedModel, Runner, Trace
 from tensorkiln_compiler.frontends.samples import Sample
 from tensorkiln_compiler.request import Request
 from tensorkiln_compiler.verify.compare import compare, tolerance_for
-from tensorkiln_compiler.verify.library import Runner, expect
+from tensorkiln_compiler.verify.library import expect
 
 _log = logging.getLogger(__name__)
 

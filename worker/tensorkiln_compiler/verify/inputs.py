@@ -72,11 +72,9 @@ def _allowed(model: ImportedModel, name: str, wanted: int, avoid: int) -> int:
     return next((size for size in near if low <= size <= high and size != avoid), avoid)
 
 
-def seeded_sample(
-    model: ImportedModel, dims: Mapping[str, int], *, gentle: bool = False, seed: int = 0
-) -> Sample:
+def seeded_sample(model: ImportedModel, dims: Mapping[str, int], *, gentle: bool = False) -> Sample:
     """`gentle` keeps numbers small and positive, for a model that rejects the usual ones."""
-    rng = np.random.default_rng([2 * seed + gentle, *dims.values()])
+    rng = np.random.default_rng([int(gentle), *dims.values()])
     shapes = [
         tuple(dims[size] if isinstance(size, str) else size for size in tensor.shape or [])
         for tensor in model.signature.inputs

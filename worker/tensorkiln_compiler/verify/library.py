@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,7 +13,7 @@ from tvm import relax
 
 from tensorkiln.manifest import WEIGHTS_FILE, read_manifest
 from tensorkiln.report import OutputCheck, Verification, VerificationRun
-from tensorkiln_compiler.frontends.model import ImportedModel, Reference
+from tensorkiln_compiler.frontends.model import ImportedModel, Reference, Runner
 from tensorkiln_compiler.request import FILES_FOLDER, Request
 from tensorkiln_compiler.verify.compare import Tolerance, compare, tolerance_for
 from tensorkiln_compiler.verify.inputs import (
@@ -23,11 +23,9 @@ from tensorkiln_compiler.verify.inputs import (
     seeded_sample,
     typical_sizes,
 )
+from tensorkiln_compiler.verify.stepwise import Stepwise
 
-Runner = Callable[[Sequence[np.ndarray]], list[np.ndarray]]
 _NEARBY_RUNS = 6
-_FURTHER_SEEDS = 8
-_ROUNDS_APART = "is within what rounding errors before its quantizers do to the reference itself"
 
 
 @dataclass
@@ -59,7 +57,11 @@ def load_runner(library: Path, device: tvm.runtime.Device) -> Runner:
 
 
 def verify_library(
-    library: Path, device: tvm.runtime.Device, model: ImportedModel, request: Request
+    library: Path,
+    device: tvm.runtime.Device,
+    model: ImportedModel,
+    request: Request,
+    stepwise: Stepwise | None = None,
 ) -> Verification:
     """Compares on the given or seeded inputs, and again with other sizes of the symbols."""
     rejections: list[str] = []
@@ -85,6 +87,8 @@ def verify_library(
             failure = f"the library stopped with an error: {_last_line(error)}"
         else:
             record.outputs = _judge(outputs, expectation, model, tolerance)
+            if stepwise and not all(check.passed for check in record.outputs):
+                record.outputs = stepwise.judge(sample.arrays, outputs, record.outputs)
             failures = [check for check in record.outputs if not check.passed]
             failure = "; ".join(f"output {check.name!r} {check.detail}" for check in failures[:3])
         if failure:
@@ -93,10 +97,7 @@ def verify_library(
             result.reason = f"On {sample.origin} inputs{sizes and f' with {sizes}'}, {failure}."
             break
     else:
-        loose = [any(c.detail == _ROUNDS_APART for c in each.outputs) for each in result.runs]
-        result.reason = _caveats(model, expectations, any(loose))
-        if all(loose):
-            _seek_close_match(result, run, model, expectations[-1], tolerance)
+        result.reason = _caveats(model, expectations, bool(stepwise and stepwise.used))
     result.reference = " and ".join(dict.fromkeys(each.reference.name for each in expectations))
     return result
 
@@ -172,35 +173,10 @@ def _judge(
                 expectation.reference = reference
                 return against(other.outputs)
     lenient = against(expectation.outputs, *_nearby(expectation, model, tolerance))
-    if model.nudged and not all(check.passed for check in lenient):
-        others = (_run_original(model, expectation.sample, [], each) for each in model.nudged)
-        lenient = against(expectation.outputs, *(each.outputs for each in others if each))
-        lenient = [check.model_copy(update={"detail": _ROUNDS_APART}) for check in lenient]
     return [
         retry if retry.passed and not check.passed else check
         for check, retry in zip(checks, lenient, strict=True)
     ]
-
-
-def _seek_close_match(
-    result: Verification, run: Runner, model: ImportedModel, last: Expectation, tolerance: Tolerance
-) -> None:
-    """That allowance can be wide enough to hide a fault, so some input must pass without it."""
-    for seed in range(1, _FURTHER_SEEDS + 1):
-        sample = seeded_sample(model, last.sample.dims, seed=seed)
-        if wanted := _run_original(model, sample, [], last.reference):
-            outputs = zip(model.signature.outputs, run(sample.arrays), wanted.outputs, strict=True)
-            checks = [compare(info.name, got, want, tolerance) for info, got, want in outputs]
-            if all(check.passed for check in checks):
-                result.runs.append(
-                    VerificationRun(inputs="seeded", dims=sample.dims, outputs=checks)
-                )
-                return
-    result.status = "failed"
-    result.reason = (
-        "The quantized model is so sensitive to rounding that no input matched closely. The "
-        'library may still be right: check it on your own data, built with "verify": "off".'
-    )
 
 
 def _nearby(
@@ -231,12 +207,12 @@ def _unvaried(expectations: list[Expectation]) -> list[str]:
     return [name for name in first if all(e.sample.dims[name] == first[name] for e in expectations)]
 
 
-def _caveats(model: ImportedModel, expectations: list[Expectation], loose: bool) -> str | None:
+def _caveats(model: ImportedModel, expectations: list[Expectation], stepwise: bool) -> str | None:
     notes = []
-    if loose:
+    if stepwise:
         notes.append(
-            "On some inputs this quantized model is very sensitive to rounding, and the library "
-            "matches only as closely as the original matches itself."
+            "On some inputs, values on the edge between two integer steps round apart, and the "
+            "outputs with them. There the library was compared from each quantizer to the next."
         )
     if unvaried := _unvaried(expectations):
         notes.append(

@@ -101,26 +101,6 @@ def _make_weights_unsigned(model: onnx.ModelProto, file: OnnxFile) -> None:
                 model.graph.initializer.append(onnx.numpy_helper.from_array(shifted, name))
 
 
-_QUANTIZERS = (
-    "QuantizeLinear",
-    "DynamicQuantizeLinear",
-    "DynamicQuantizeMatMul",
-    "DynamicQuantizeLSTM",
-)
-
-
-def nudge_quantizers(roundings: int, model: onnx.ModelProto) -> None:
-    """Moves what each quantizer reads by so many roundings, as another order of sums would."""
-    factor = np.float32(1 + roundings * 2.0**-24)
-    model.graph.initializer.append(onnx.numpy_helper.from_array(np.asarray(factor), ":nudge"))
-    model.ir_version = max(model.ir_version, 4)
-    for place, node in reversed(list(enumerate(model.graph.node))):
-        if node.op_type in _QUANTIZERS:
-            source, node.input[0] = node.input[0], f":nudged{place}"
-            nudge = onnx.helper.make_node("Mul", [source, ":nudge"], node.input[:1])
-            model.graph.node.insert(place, nudge)
-
-
 class _Original:
     def __init__(
         self,
@@ -128,15 +108,15 @@ class _Original:
         file: OnnxFile,
         edits: Sequence[Edit],
         dtypes: Sequence[str],
+        inputs: Sequence[str],
         exact: bool = True,
     ) -> None:
-        self.exact = exact
+        self.inputs, self.exact = inputs, exact
         self.name, self.file, self.edits, self.dtypes = name, file, edits, dtypes
-        self.inputs = [tensor.name for tensor in file.inputs()]
 
     def for_timing(self) -> _Original:
         self.__dict__.pop("_session", None)  # It holds a copy of the weights.
-        return _Runtime(self.name, self.file, self.edits, self.dtypes, exact=False)
+        return _Runtime(self.name, self.file, self.edits, self.dtypes, self.inputs, exact=False)
 
     def _edited(self) -> onnx.ModelProto:
         model = onnx.ModelProto()
@@ -206,8 +186,11 @@ class _Evaluator(_Original):
         return ReferenceEvaluator(model)
 
 
-def references(file: OnnxFile, edits: list[Edit], dtypes: Sequence[str]) -> list[_Original]:
+def references(
+    file: OnnxFile, edits: list[Edit], dtypes: Sequence[str], added_inputs: Sequence[str] = ()
+) -> list[_Original]:
     """The runtimes to compare with, the most trusted first. `dtypes` are the outputs'."""
+    inputs = [*(tensor.name for tensor in file.inputs()), *added_inputs]
     runtimes = [(_Runtime, f"ONNX Runtime {onnxruntime.__version__}")]
     if file.weight_bytes <= _SMALL_MODEL:
         runtimes.append((_Evaluator, f"ONNX {onnx.__version__} reference evaluator"))  # type: ignore[arg-type]
@@ -215,7 +198,7 @@ def references(file: OnnxFile, edits: list[Edit], dtypes: Sequence[str]) -> list
     if uses_half_precision(file.model):
         variants.insert(0, (" in float32", [*edits, widen]))
     return [
-        kind(name + note, file, steps, dtypes)
+        kind(name + note, file, steps, dtypes, inputs)
         for kind, name in runtimes
         for note, steps in variants
     ]

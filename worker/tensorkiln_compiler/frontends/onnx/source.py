@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 
 import onnx
@@ -15,7 +15,7 @@ from tensorkiln_compiler.frontends.files import ModelFile
 from tensorkiln_compiler.frontends.graph.value import DTYPES, Value
 from tensorkiln_compiler.frontends.limits import Guard
 from tensorkiln_compiler.frontends.model import Reference, Traits
-from tensorkiln_compiler.frontends.onnx import reference
+from tensorkiln_compiler.frontends.onnx import quantizers, reference
 from tensorkiln_compiler.frontends.onnx.file import OnnxFile, describe
 from tensorkiln_compiler.frontends.onnx.interpreter import Interpreter, node_name, operator_name
 from tensorkiln_compiler.frontends.onnx.randomness import use_library_noise
@@ -55,35 +55,44 @@ class OnnxSource:
 
     def trace(self, inputs: list[Value]) -> list[tuple[str, Value]]:
         self.interpreter.run(inputs)
-        found = [
-            (node_name(node), name, value)
-            for node in self.file.model.graph.node
-            for name in node.output
-            if isinstance(value := self.interpreter.values.get(name), Value)
-            and value.data is None
-            and value.dtype in DTYPES
-        ]
-        self.traced = [name for _, name, _ in found]
-        return [(node, value) for node, _, value in found]
+        nodes = self.file.model.graph.node
+        return self._watch((node, name) for node in nodes for name in node.output)
+
+    def trace_quantizers(self, inputs: list[Value]) -> list[tuple[str, Value]]:
+        outputs = self.interpreter.run(inputs)
+        return [*outputs, *self._watch(quantizers.quantized_values(self.file.model))]
+
+    def _watch(self, places: Iterable[tuple[onnx.NodeProto, str]]) -> list[tuple[str, Value]]:
+        found: dict[str, tuple[str, Value]] = {}
+        for node, name in places:
+            value = self.interpreter.values.get(name)
+            if isinstance(value, Value) and value.data is None and value.dtype in DTYPES:
+                found.setdefault(name, (node_name(node), value))
+        self.traced = list(found)
+        return list(found.values())
 
     def references(
         self, outputs: Sequence[TensorInfo], traits: Traits, traced: bool
     ) -> list[Reference]:
         last = [partial(_return_values, self.traced)] if traced else []
-        return self._edited(outputs, traits, *last)
+        return self._edited(outputs, traits, last)
 
-    def nudged_references(self, outputs: Sequence[TensorInfo], traits: Traits) -> list[Reference]:
-        return [
-            self._edited(outputs, traits, partial(reference.nudge_quantizers, roundings))[0]
-            for roundings in (-4, -2, -1, 2, 4)
-            if traits.quantized
-        ]
+    def pinned_references(self, outputs: Sequence[TensorInfo], traits: Traits) -> list[Reference]:
+        values = outputs[len(self.file.model.graph.output) :]
+        dtypes = {name: value.dtype for name, value in zip(self.traced, values, strict=True)}
+        added = list(map(quantizers.pinned_name, dtypes))
+        return self._edited(outputs, traits, [partial(quantizers.pin, dtypes)], added)
 
     def _edited(
-        self, outputs: Sequence[TensorInfo], traits: Traits, *last: reference.Edit
+        self,
+        outputs: Sequence[TensorInfo],
+        traits: Traits,
+        last: list[reference.Edit],
+        added_inputs: Sequence[str] = (),
     ) -> list[Reference]:
         edits = [*([use_library_noise] if traits.random else []), reference.forget_shapes, *last]
-        return list(reference.references(self.file, edits, [output.dtype for output in outputs]))
+        dtypes = [output.dtype for output in outputs]
+        return list(reference.references(self.file, edits, dtypes, added_inputs))
 
 
 def _return_values(names: list[str], model: onnx.ModelProto) -> None:

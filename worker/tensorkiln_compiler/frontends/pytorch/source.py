@@ -182,8 +182,11 @@ class TorchSource:
         self.traced = [name for name, _ in found]
         return found
 
-    def nudged_references(self, outputs: Sequence[TensorInfo], traits: Traits) -> list[Reference]:
-        return []
+    def trace_quantizers(self, inputs: list[Value]) -> list[tuple[str, Value]]:
+        return self.convert(inputs)
+
+    def pinned_references(self, outputs: Sequence[TensorInfo], traits: Traits) -> list[Reference]:
+        return self.references(outputs, traits, False)
 
     def references(
         self, outputs: Sequence[TensorInfo], traits: Traits, traced: bool

@@ -1,0 +1,77 @@
+"""A quantized model that spreads one rounding over its outputs is verified all the same."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from tensorkiln_compiler import pipeline
+from tensorkiln_compiler.frontends.onnx.interpreter import CONVERTERS
+from tensorkiln_compiler.frontends.onnx.source import OnnxSource
+from tests.compiler.frontends.models import TARGETS, request_with, save_onnx
+
+QUANTIZERS = {
+    "static": "q{n} = QuantizeLinear(v{n}, step)  d{n} = DequantizeLinear(q{n}, step)",
+    "dynamic": """q{n}, s{n}, z{n} = DynamicQuantizeLinear(v{n})
+        d{n} = DequantizeLinear(q{n}, s{n}, z{n})""",
+}
+
+
+def skew(patch, operator, change):
+    """Changes what the library computes for an operator."""
+    right = CONVERTERS[operator]
+    patch.setitem(
+        CONVERTERS, operator, replace(right, function=lambda x: change(right.function(x)))
+    )
+
+
+@pytest.fixture(params=QUANTIZERS)
+def model(request, tmp_path, monkeypatch):
+    """One value in a hundred lies just under the edge between two steps, and the library's is a
+    few roundings larger. Each layer multiplies a difference by 20."""
+    layers = "".join(
+        QUANTIZERS[request.param].format(n=n)
+        + f"  m{n} = Mul(d{n}, gain)  w{n} = Sin(m{n})  v{n + 1} = Abs(w{n})  "
+        for n in range(3)
+    )
+    text = f"""(int64[n] ids) => (float y) {{
+        rows = Gather(table, ids)  v0 = Relu(rows)  {layers}  y = Neg(v3)
+    }}"""
+    steps = np.random.default_rng(0).integers(0, 255, (40, 100)).astype("float64")
+    steps[:, :3] = 0, 255, 100.49998
+    skew(monkeypatch, "Relu", lambda x: x + (x < 0.5).to("float32") * x * 1e-6)
+    weights = {"table": np.float32(steps / 255), "step": np.float32(1 / 255)}
+    return save_onnx(tmp_path, text, gain=np.float32(20), **weights)
+
+
+@pytest.mark.parametrize("target", [*TARGETS, "graviton3"])
+def test_a_right_library_passes_and_its_distance_is_still_reported(model, target):
+    verification = pipeline.compile_model(request_with(model, target=target)).verification
+    assert verification.status == ("graph_only" if target == "graviton3" else "passed")
+    assert "from each quantizer to the next" in verification.reason
+    (check,) = verification.runs[0].outputs
+    assert check.relative_l2 > 0.02 and "rounds the same way" in check.detail
+
+
+def test_a_fault_between_quantizers_is_named_though_smaller_than_the_noise(model, monkeypatch):
+    skew(monkeypatch, "Sin", lambda x: x * 1.02)
+    verification = pipeline.compile_model(request_with(model)).verification
+    assert verification.status == "failed"
+    assert "the first quantizer to depart is 'q1'" in verification.reason
+
+
+def test_a_fault_after_the_last_quantizer_fails(model, monkeypatch):
+    skew(monkeypatch, "Neg", lambda x: x * 1.02)
+    assert pipeline.compile_model(request_with(model)).verification.status == "failed"
+
+
+def test_a_right_second_build_does_not_cover_for_a_wrong_library(model, monkeypatch):
+    convert = OnnxSource.convert
+
+    def convert_wrongly(self, inputs):
+        with monkeypatch.context() as patch:
+            skew(patch, "Sin", lambda x: x * 1.002)
+            return convert(self, inputs)
+
+    monkeypatch.setattr(OnnxSource, "convert", convert_wrongly)
+    assert pipeline.compile_model(request_with(model)).verification.status == "failed"

@@ -1,0 +1,79 @@
+"""Compares a quantized model from one quantizer to the next.
+
+A value on the edge between two steps may round either way, and each later quantizer spreads the
+difference until two right results are far apart. So the original is made to round as the library
+does, and is itself asked at each quantizer whether the library's value there is right.
+"""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import tvm
+
+from tensorkiln.report import OutputCheck
+from tensorkiln_compiler.frontends.model import Runner, Trace
+from tensorkiln_compiler.verify.compare import Tolerance, compare
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass
+class Stepwise:
+    convert: Callable[[], Trace]
+    build: Callable[[tvm.IRModule], Runner]
+    tolerance: Tolerance
+    used: bool = False
+
+    @cached_property
+    def _twin(self) -> tuple[Trace, Runner]:
+        trace = self.convert()
+        return trace, self.build(trace.module)
+
+    def judge(
+        self, inputs: list[np.ndarray], outputs: list[np.ndarray], plain: list[OutputCheck]
+    ) -> list[OutputCheck]:
+        """`outputs` are the exported library's, and `plain` their failed comparison.
+
+        The values at the quantizers come from a second build. If that one rounds unlike the
+        library, the library's outputs do not match, so a fault in either is a failure.
+        """
+        try:
+            trace, run = self._twin
+            values = run(inputs)[len(outputs) :]
+            wanted = trace.references[0].run([*inputs, *values])
+        except Exception:
+            _log.exception("The model could not be compared at its quantizers")
+            return plain
+        for node, got, want in zip(
+            trace.nodes[len(outputs) :], values, wanted[len(outputs) :], strict=True
+        ):
+            if not (step := compare(node, got, want, self.tolerance)).passed:
+                where = f"the first quantizer to depart is {node!r}, whose value {step.detail}"
+                return [
+                    check if check.passed else _amended(check, False, f"{check.detail}; {where}")
+                    for check in plain
+                ]
+        self.used = True
+        return [
+            check if check.passed else self._retried(check, got, want)
+            for check, got, want in zip(plain, outputs, wanted, strict=False)
+        ]
+
+    def _retried(self, check: OutputCheck, got: np.ndarray, want: np.ndarray) -> OutputCheck:
+        retry = compare(check.name, got, want, self.tolerance)
+        if not retry.passed:
+            return check
+        distance = f", to {retry.relative_l2:.1e}," if retry.relative_l2 is not None else ""
+        return _amended(
+            check, True, f"matches{distance} the original when that rounds the same way"
+        )
+
+
+def _amended(check: OutputCheck, passed: bool, detail: str) -> OutputCheck:
+    """Its errors stay those against the original as it rounds by itself."""
+    return check.model_copy(update={"passed": passed, "detail": detail})
