@@ -83,8 +83,11 @@ def _listing(names):
 
 def _torch_operators():
     from tensorkiln_compiler.frontends.pytorch import source, table  # noqa: F401
+    from tensorkiln_compiler.frontends.pytorch.vision_reference import NAMESPACE
 
-    return {name.partition(".")[0] for name in table.CONVERTERS if not name.startswith("prims.")}
+    names = [name.replace(NAMESPACE, "torchvision").split(".") for name in table.CONVERTERS]
+    libraries = ("torchvision", "quantized_decomposed")
+    return {"::".join(name[: 1 + (name[0] in libraries)]) for name in names if name[0] != "prims"}
 
 
 def write_page(path, cases):
@@ -115,7 +118,7 @@ def write_page(path, cases):
         _listing(
             name.removeprefix("com.microsoft::") for name in CONVERTERS.keys() - schemas.keys()
         ),
-        "## ATen operators",
+        "## PyTorch's operators",
         "These have a converter. PyTorch's own decompositions reduce most others to them.",
         _listing(_torch_operators()),
     ]

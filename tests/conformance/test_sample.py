@@ -1,4 +1,5 @@
 import onnx
+from onnxruntime.capi.onnxruntime_pybind11_state import get_all_operator_schema
 
 from tensorkiln_compiler.frontends.onnx.table import CONVERTERS
 from tests.conformance.cases import all_cases, judge
@@ -27,3 +28,15 @@ def test_converters_take_every_attribute_of_their_operators_since_opset_7():
         if attribute not in CONVERTERS[schema.name].keywords
     }
     assert missing == {("Constant", "value_string"), ("Constant", "value_strings")}
+
+
+def test_converters_take_the_defaults_that_onnx_runtime_writes_into_a_saved_model():
+    missing = set()
+    for schema in get_all_operator_schema():
+        if converter := CONVERTERS.get(f"{schema.domain}::{schema.name}"):
+            for name, attribute in schema.attributes.items():
+                if attribute._default_value and name not in converter.keywords:
+                    default = onnx.AttributeProto.FromString(attribute._default_value)
+                    if converter.only.get(name) != onnx.helper.get_attribute_value(default):
+                        missing.add((schema.name, name))
+    assert missing == set()

@@ -361,3 +361,36 @@ def test_formulas_become_operators_only_when_they_are_exactly_those(tmp_path, ha
     )  # fmt: skip
     assert operators(imported(path))[:3] == wanted
     verified(path)
+
+
+def test_operators_that_left_the_standard(check):
+    check(
+        """(float[n, 3, 6, 7] x) => (float y, float z) {
+            a = ImageScaler <scale = 0.5, bias = [1.0, 2.0, 3.0]> (x)
+            b = Crop <border = [1, 2, 0, 1]> (a)
+            c = Affine <alpha = 2.0, beta = -3.0> (b)
+            d = ScaledTanh <alpha = 2.0, beta = 0.3> (c)
+            e = ParametricSoftplus <alpha = 0.5, beta = 3.0> (d)
+            f = Scale <scale = 3.0> (e)
+            y = DynamicSlice(f, starts, ends, axes)
+            z = Crop <border = [2, 1, 0, 0], scale = [3, 4]> (x)
+        }""",
+        opset=9, starts=ints(1), ends=ints(-1), axes=ints(3),
+    )  # fmt: skip
+
+
+def test_classes_are_drawn_with_their_chances(check):
+    _, run = check("(float[n, 3] x) => (int32 y) { y = Multinomial <sample_size = 9000> (x) }")
+    (drawn,) = run(np.log(np.float32([[0.2, 0.7, 0.1]])) + 5)
+    np.testing.assert_allclose(np.bincount(drawn[0]) / 9000, [0.2, 0.7, 0.1], atol=0.02)
+
+
+def test_regions_that_overhang_the_image_or_miss_it(check):
+    image = np.random.default_rng(0).normal(size=(2, 3, 9, 11)).astype("float32")
+    regions = np.float32(
+        [[0, 1, 3, 14, 12], [1, -5, 4, 30, 9], [1, 40, 40, 50, 50], [0, 4, 4, 4, 4]]
+    )
+    text = """(float[2, 3, 9, 11] x, float[4, 5] r) => (float y) {
+        y = MaxRoiPool <pooled_shape = [2, 3], spatial_scale = 0.5> (x, r)
+    }"""
+    check(text, inputs=[image, regions])

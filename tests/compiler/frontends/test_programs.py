@@ -13,7 +13,7 @@ import pytest
 import torch
 from torch import nn
 
-from tests.compiler.frontends.models import imported, refusal, save_program, verified
+from tests.compiler.frontends.models import TARGETS, imported, refusal, save_program, verified
 
 GRAPH = "models/model.json"
 
@@ -93,6 +93,30 @@ def test_random_operators_are_compared_on_the_librarys_numbers(tmp_path):
         tmp_path, lambda x: x + torch.randn_like(x) * torch.rand(4), torch.ones(3, 4)
     )
     assert "random numbers" in verified(path)[0].verification.reason
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_sampling_follows_its_distribution(tmp_path, target):
+    def model(chances):
+        many = chances.expand(20000, 4)
+        return (torch.multinomial(chances, 20000, True), torch.multinomial(many, 2),
+                torch.randint(-2, 2, (20000,)), torch.randint(2**40, (20000,)),
+                torch.normal(many, 2.0), torch.randperm(50))  # fmt: skip
+
+    chances = torch.tensor([0.1, 0.0, 0.6, 0.3])
+    _, run = verified(save_program(tmp_path, model, chances), [chances], target)
+    drawn, pairs, small, large, normal, order = run(chances)
+    for sample in (drawn, pairs[:, 0]):
+        np.testing.assert_allclose(np.bincount(sample) / 20000, chances, atol=0.015)
+    assert (pairs[:, 0] != pairs[:, 1]).all() and sorted(order) == list(range(50))
+    np.testing.assert_allclose(np.bincount(small + 2) / 20000, [0.25] * 4, atol=0.015)
+    np.testing.assert_allclose([large.mean() / 2**40, normal[:, 0].std()], [0.5, 2], rtol=0.02)
+
+
+def test_an_operator_that_checks_its_errors_is_refused_by_name(tmp_path):
+    path = save_program(tmp_path, lambda x: torch.linalg.lu_factor(x)[0], torch.ones(2, 2))
+    (diagnostic,) = refusal(path).diagnostics
+    assert "linalg_lu_factor" in diagnostic.message
 
 
 def test_every_unsupported_operator_is_reported_at_once(tmp_path):

@@ -206,3 +206,55 @@ def test_sizes_that_come_from_the_data(agrees):
 
     x = torch.randn(2, 6)
     agrees(model, x, torch.tensor([2, 4]), others=[[x, torch.tensor([5, 1])]])
+
+
+def test_linear_systems(agrees):
+    def model(a, b):
+        square, linalg = a @ a.mT + torch.eye(3), torch.linalg
+        return (linalg.inv(a), a[0].inverse(), linalg.solve(a, b), linalg.solve(a, b[..., 0]),
+                linalg.solve(a[0], b.mT, left=False), linalg.cholesky(square),
+                linalg.cholesky(square, upper=True), linalg.solve_triangular(square, b, upper=True),
+                linalg.solve_triangular(a, b, upper=False, unitriangular=True))  # fmt: skip
+
+    def inputs(count):  # With zeros on the diagonal, rows must be swapped.
+        cycle = torch.eye(3).roll(1, 0)
+        return cycle * 3 + torch.rand(count, 3, 3) * (1 - torch.eye(3)), torch.randn(count, 3, 2)
+
+    agrees(model, *inputs(4), dynamic=[{0: FREE}] * 2, others=[inputs(7)])
+
+
+def test_embedding_bags_with_empty_bags_and_padding(agrees):
+    def model(table, ids, offsets, factors):
+        return (*[F.embedding_bag(ids, table, offsets, mode=m, padding_idx=p)
+                  for m in ("sum", "mean", "max") for p in (None, 2)],
+                F.embedding_bag(ids, table, offsets, mode="sum", per_sample_weights=factors),
+                F.embedding_bag(ids, table, F.pad(offsets, (0, 1), value=9),
+                                include_last_offset=True),
+                F.embedding_bag(ids.view(3, 3), table))  # fmt: skip
+
+    ids, offsets = torch.tensor([1, 2, 4, 2, 2, 0, 3, 3, 1]), torch.tensor([0, 3, 3, 5])
+    agrees(model, torch.randn(5, 300), ids, offsets, torch.randn(9))
+
+
+def test_counts_runs_and_rarer_products(agrees):
+    def model(x, n):
+        small, some = n.to(torch.int8), torch.tensor([0, 1, 1, 3])
+        return (torch.histc(x, 5, -1, 1), torch.histc(n.float(), 3), x.logcumsumexp(1),
+                x.masked_fill(n < 2, -torch.inf).logcumsumexp(1), F.pdist(x),
+                torch.unique_consecutive(n, return_inverse=True, return_counts=True),
+                torch.unique_consecutive(n[:, :1] > 0, dim=0), torch.nonzero_static(n, size=5),
+                torch.nonzero_static(n > 1, size=30), x.index_reduce(0, some, x, "amax"),
+                x.put(some * 5, x[0, :4], accumulate=True), torch._int_mm(small, small.T),
+                F.bilinear(x, x[:, :2], x.view(2, 6, 2), x[0, :2]))  # fmt: skip
+
+    agrees(model, torch.randn(4, 6), torch.randint(3, (4, 6)))
+
+
+def test_rounding_for_quantization_aware_training(agrees):
+    def model(x, scales, zeros):
+        return (
+            torch.fake_quantize_per_tensor_affine(x, 0.01, 3, -128, 127),
+            torch.fake_quantize_per_channel_affine(x, scales, zeros, 1, 0, 255),
+        )
+
+    agrees(model, torch.randn(4, 3), torch.rand(3) / 20 + 0.01, torch.tensor([0, 90, 200]).int())

@@ -327,6 +327,10 @@ def _convert_once(graph: Graph, inputs: Inputs, body: Body, request: Request) ->
         if size and not request.spec.dims.get(name, DimRange()).typical:
             typical[name] = size
     typical = traits.complete(typical)
+    for name, usual in graph.usual.items():
+        traits.derived[name] = partial(dims.substitute, usual)  # type: ignore[assignment]
+        if not given and not ranges[name].typical:
+            typical[name] = traits.derived[name](typical)
     signature.dims = {
         name: r.model_copy(update={"typical": typical[name]}) for name, r in ranges.items()
     }

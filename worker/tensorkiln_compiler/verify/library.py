@@ -68,10 +68,10 @@ def verify_library(
     expectations = expect(model, request, rejections)
     if not expectations:
         inputs = "the given inputs" if request.inputs else "seeded inputs"
-        reason = (
-            f"The original model does not run on {inputs}: {rejections[0]} "
-            "Give sample inputs that it accepts."
-        )
+        advice = "Give sample inputs that it accepts."
+        if "NOT_IMPLEMENTED" in rejections[0]:
+            advice = "If it was prepared for a GPU, upload the model from before it was optimized."
+        reason = f"The original model does not run on {inputs}: {rejections[0]} {advice}"
         return Verification(status="not_run", reason=reason)
 
     tolerance = tolerance_for(model.traits, request.spec.precision)

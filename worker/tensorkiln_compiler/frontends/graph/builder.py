@@ -58,6 +58,8 @@ class Graph:
         self.open_symbols: set[Symbol] = set()
         # The symbols that have a size at the point being emitted.
         self.visible: set[Symbol] = set()
+        # For a symbol of the inputs, the size that it has in ordinary use.
+        self.usual: dict[str, Dim] = {}
         self.blocks = relax.BlockBuilder()
         self._symbols: dict[tirx.Var, Symbol] = {}
         self._matched: dict[relax.Expr, relax.Expr] = {}
@@ -81,6 +83,14 @@ class Graph:
         self._symbols[symbol.var] = symbol
         self.visible.add(symbol)
         return symbol
+
+    def expect(self, size: Dim, usual: Dim) -> None:
+        """Has seeded inputs keep to a relation that the library does not require."""
+        symbol = dims.atom_of(size)
+        if not isinstance(symbol, Symbol) or symbol not in self.open_symbols:
+            return
+        if dims.symbols_in(usual) <= self.open_symbols - {symbol}:
+            self.usual[symbol.name] = dims.minimum(usual, symbol.high)
 
     def named_tensor(self, names: Sequence[str], array: np.ndarray, replaceable: bool) -> Value:
         """A constant, or with separate weights a parameter, whose value conversion never sees."""

@@ -20,7 +20,7 @@ from tensorkiln_compiler.frontends.graph.value import Value
 
 _PRIME = 2**31 - 1
 _MULTIPLIERS = (1583458089, 784588716, 1954369643)
-_LEVELS = 2**23
+LEVELS = 2**23
 
 # Applies "float32", "log", "sqrt" or "cos" to a tensor.
 Apply = Callable[[str, Any], Any]
@@ -31,7 +31,7 @@ def _uniform(positions: Any, seed: str, apply: Apply) -> Any:
     for multiplier in _MULTIPLIERS:
         positions = (positions * multiplier + stream) % _PRIME
         positions = (positions * positions + positions // 7) % _PRIME
-    return (apply("float32", positions % _LEVELS) + 0.5) * (1 / _LEVELS)
+    return (apply("float32", positions % LEVELS) + 0.5) * (1 / LEVELS)
 
 
 def formula(normal: bool, positions: Any, seed: str, apply: Apply) -> Any:

@@ -28,11 +28,19 @@ from tensorkiln_compiler.frontends.graph.program import Array, Program
 from tensorkiln_compiler.frontends.graph.reductions import reduce
 from tensorkiln_compiler.frontends.graph.value import Value, constant
 
+
+def _log_add_exp(a: Any, b: Any) -> Any:
+    # Equal operands may be infinite, and then have no difference.
+    gap = tirx.Select(a == b, tirx.const(0, a.ty.dtype), tirx.min(a, b) - tirx.max(a, b))
+    return tirx.max(a, b) + tirx.log(tirx.exp(gap) + 1)
+
+
 _STEPS: dict[str, Callable[[Any, Any], Any]] = {
     "sum": lambda a, b: a + b,
     "prod": lambda a, b: a * b,
     "max": tirx.max,
     "min": tirx.min,
+    "logsumexp": _log_add_exp,
 }
 # A longer line is scanned in pieces of this length, so that a GPU has many threads at work.
 _PIECE = 256
@@ -48,7 +56,7 @@ def _rows(x: Value, axis: int, work: Callable[[Value], Value]) -> Value:
 def cumulate(
     name: str, x: Value, axis: int, exclusive: bool = False, reverse: bool = False
 ) -> Value:
-    """The running sum, prod, max or min."""
+    """The running sum, prod, max, min or logsumexp."""
     if x.rank == 0 or x.size == 0:
         return x
     if reverse:
@@ -238,37 +246,3 @@ def suppress_overlaps(
     chosen = true_positions(keep.differs(0) & (cumulate("sum", keep, 2).to("int64") <= settings[0]))
     line = chosen // boxes
     return stack([line // classes, line % classes, take(flatten(order), chosen, 0)], 1)
-
-
-def determinant(x: Value) -> Value:
-    """By Gaussian elimination with row pivoting."""
-    size = x.shape[-1]
-    matrices = reshape(x.widened(), [dims.product(x.shape[:-2]), size, size])
-
-    def write(p: Program, given: Array, out: Array, m: Array) -> None:
-        n = p.size(size)
-        with p.each(given.shape[0]) as b:
-            with p.serial(n) as i, p.serial(n) as j:
-                m[b, i, j] = given[b, i, j]
-            out[b] = 1
-            with p.serial(n) as k:
-                pivot = p.variable(k)
-                with (
-                    p.serial(n - k) as i,
-                    p.when(tirx.abs(m[b, k + i, k]) > tirx.abs(m[b, pivot[0], k])),
-                ):
-                    pivot[0] = k + i
-                with p.serial(n) as j:
-                    held = p.variable(m[b, k, j], m.dtype)
-                    m[b, k, j] = m[b, pivot[0], j]
-                    m[b, pivot[0], j] = held[0]
-                out[b] = out[b] * tirx.Select(pivot[0] == k, m[b, k, k], -m[b, k, k])
-                with p.when(m[b, k, k] != 0), p.serial(n - k - 1) as i:
-                    factor = p.variable(m[b, k + 1 + i, k] / m[b, k, k], m.dtype)
-                    with p.serial(n) as j:
-                        m[b, k + 1 + i, j] = m[b, k + 1 + i, j] - factor[0] * m[b, k, j]
-
-    outputs = [(matrices.shape[:1], matrices.dtype), (matrices.shape, matrices.dtype)]
-    return reshape(program.run("determinant", write, [matrices], outputs)[0], x.shape[:-2]).to(
-        x.dtype
-    )

@@ -22,8 +22,9 @@ from tensorkiln_compiler.frontends.graph.movement import (
     select,
     unsqueeze,
 )
-from tensorkiln_compiler.frontends.graph.reductions import reduce
-from tensorkiln_compiler.frontends.graph.value import Value, constant
+from tensorkiln_compiler.frontends.graph.reductions import matmul, reduce
+from tensorkiln_compiler.frontends.graph.value import Value, constant, lowest
+from tensorkiln_compiler.frontends.graph.windows import Window
 
 _RADIUS = {"linear": 1, "cubic": 2}
 
@@ -176,6 +177,59 @@ def roi_align(
     if not largest:
         values = values / unsqueeze(totals[0] * totals[1], -1)
     return permute(reduce("max" if largest else "sum", values, [3, 4]), [0, 3, 1, 2]).to(x.dtype)
+
+
+def roi_pool(x: Value, boxes: Value, images: Value, sizes: Sequence[Dim], scale: float) -> Value:
+    """The largest pixel in each of `sizes` bins of each box (x1, y1, x2, y2), or zero if none."""
+    scaled = boxes.widened() * scale
+    corners = (unary("floor", unary("abs", scaled) + 0.5) * unary("sign", scaled)).to("int64")
+    places, valid = [], []
+    # The axes are: box, row, column, pixel in the row, pixel in the column.
+    for axis, bins in enumerate(sizes):
+        start, end = (reshape(select(corners, 1, c - axis), [-1, 1, 1, 1, 1]) for c in (1, 3))
+        step = maximum(end - start + 1, 1).to(scaled.dtype) / bins
+        number, length = along(iota(bins), 1 + axis, 5).to(scaled.dtype), x.shape[2 + axis]
+        first = clip(unary("floor", number * step).to("int64") + start, 0, length)
+        last = clip(unary("ceil", (number + 1) * step).to("int64") + start, 0, length)
+        (most,) = read_sizes(clip(reduce("max", last - first, None), 1, None))
+        places.append(first + along(iota(most), 3 + axis, 5))
+        valid.append(places[-1] < last)
+    pixels = _read(move_axis(x, 1, -1), reshape(images, [-1, 1, 1, 1, 1]), places, False)
+    inside = unsqueeze(valid[0] & valid[1], -1)
+    largest = reduce("max", where(inside, pixels, lowest(x.dtype)), [3, 4])
+    return permute(where(reduce("max", inside, [3, 4]), largest, 0), [0, 3, 1, 2])
+
+
+def convolve_deformed(
+    x: Value,
+    weight: Value,
+    offset: Value,
+    bias: Value | None,
+    mask: Value | None,
+    found: Sequence[Window],
+    group: int,
+    offset_group: int,
+) -> Value:
+    """A convolution whose every tap is moved by `offset` and weighted by `mask`."""
+    rank, batch, steps = len(found), x.shape[0], offset.shape[2:]
+    taps = [window.size for window in found]
+    # The axes are: each image's group of offsets, the taps, the places in the output.
+    offset = reshape(offset.widened(), [batch * offset_group, *taps, rank, *steps])
+    places = []
+    for axis, window in enumerate(found):
+        moved = select(offset, 1 + rank, axis)
+        start = positions(moved, 1 + rank + axis) * window.stride - window.before
+        places.append(
+            moved + (start + positions(moved, 1 + axis) * window.dilation).to(moved.dtype)
+        )
+    images = reshape(x.widened(), [batch * offset_group, -1, *x.shape[2:]])
+    columns = sample_points(images, positions(places[0], 0), places).to(x.dtype)
+    if mask:
+        columns = columns * reshape(mask, [*places[0].shape, 1])
+    columns = reshape(move_axis(columns, -1, 1), [batch, group, -1, dims.product(steps)])
+    result = matmul(reshape(weight, [group, weight.shape[0] // group, -1]), columns)
+    result = reshape(result, [batch, weight.shape[0], *steps])
+    return result + along(bias, 1, x.rank) if bias else result
 
 
 def scaled_size(size: Dim, scale: Value) -> Dim:

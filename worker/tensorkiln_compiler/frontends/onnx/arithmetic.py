@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorkiln_compiler.frontends.graph import ordering, reductions
+from tensorkiln_compiler.frontends.graph import matrices, ordering, reductions
 from tensorkiln_compiler.frontends.graph.elementwise import (
     binary,
     bit_cast,
@@ -82,7 +82,8 @@ convert_all(
         ),
         "MatMul": lambda a, b: matmul(a, b),
         "Einsum": lambda *operands, equation: reductions.einsum(equation, operands),
-        "Det": lambda x: ordering.determinant(x),
+        "Det": lambda x: matrices.determinant(x),
+        "com.microsoft::Inverse": lambda x: matrices.inverse(x),
     }
 )
 

@@ -22,9 +22,11 @@ from tensorkiln_compiler.frontends.onnx import (  # noqa: F401  (each fills the 
     control,
     layers,
     microsoft,
+    microsoft_attention,
     quantized,
     quantized_layers,
     randomness,
+    retired,
     signals,
     tensors,
 )
@@ -325,6 +327,9 @@ def _obstacle(node: onnx.NodeProto, schema: onnx.defs.OpSchema | None) -> Obstac
     for attribute in node.attribute:
         known = schema.attributes.get(attribute.name) if schema else None
         is_default = known is not None and known.default_value == attribute
+        if attribute.name in converter.only:
+            given = onnx.helper.get_attribute_value(attribute)
+            is_default = given == converter.only[attribute.name]
         if attribute.name not in converter.keywords and not is_default:
             reason = f"has the attribute {attribute.name!r}, which is not supported"
             return Obstacle(operator, node_name(node), reason, fix)

@@ -5,34 +5,27 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tensorkiln_compiler.frontends.graph import attention, reductions
-from tensorkiln_compiler.frontends.graph.attention import merge_heads, split_heads
+from tensorkiln_compiler.frontends.graph import dims, reductions, windows
 from tensorkiln_compiler.frontends.graph.elementwise import (
     clip,
     hard_sigmoid,
     leaky_relu,
     unary,
-    where,
 )
 from tensorkiln_compiler.frontends.graph.indexing import take
 from tensorkiln_compiler.frontends.graph.movement import (
     chunk,
-    concat,
     cut,
     full,
-    iota,
     move_axis,
     reshape,
-    select,
-    split,
-    stack,
     swap_axes,
     unsqueeze,
 )
 from tensorkiln_compiler.frontends.graph.reductions import matmul, reduce
 from tensorkiln_compiler.frontends.graph.value import Unsupported, Value
 from tensorkiln_compiler.frontends.onnx.arithmetic import gemm
-from tensorkiln_compiler.frontends.onnx.layers import SLIDING, conv
+from tensorkiln_compiler.frontends.onnx.layers import SLIDING, conv, sliding
 from tensorkiln_compiler.frontends.onnx.table import Node, choice, convert_all, converts
 
 Maybe = Value | None
@@ -47,7 +40,7 @@ _ACTIVATIONS: dict[str, Callable[..., Value]] = {
 }
 
 
-def _total(*terms: Maybe) -> Value:
+def total_of(*terms: Maybe) -> Value:
     first, *others = (term for term in terms if term)
     return sum(others, first)
 
@@ -63,8 +56,23 @@ def _fused_conv(
     activation_params: Sequence[float] = (),
     **rest: Any,
 ) -> Value:
-    total = _total(conv(x, weight, bias, **rest), residual)
+    total = total_of(conv(x, weight, bias, **rest), residual)
     return choice("activation", activation, _ACTIVATIONS)(total, *activation_params)
+
+
+def channels_first(function: Callable[[Value], Value], x: Value, channels_last: int) -> Value:
+    return move_axis(function(move_axis(x, -1, 1)), 1, -1) if channels_last else function(x)
+
+
+@converts("com.microsoft::NhwcConv", passes_on=(*SLIDING, "group"))
+def _channels_last_conv(x: Value, weight: Value, bias: Maybe = None, **rest: Any) -> Value:
+    return channels_first(lambda image: conv(image, move_axis(weight, -1, 1), bias, **rest), x, 1)
+
+
+@converts("com.microsoft::NhwcMaxPool", passes_on=SLIDING)
+def _channels_last_max_pool(x: Value, *, ceil_mode: int = 0, **rest: Any) -> Value:
+    found = sliding(x.shape[1:-1], **rest)
+    return channels_first(lambda image: windows.max_pool(image, found, bool(ceil_mode)), x, 1)
 
 
 @converts("com.microsoft::FusedGemm", passes_on=("alpha", "beta", "transA", "transB"))
@@ -112,7 +120,7 @@ def _skip_layer_norm(
     epsilon: float = 1e-12,
     node: Node,
 ) -> tuple[Any, ...]:
-    total = _total(x, bias, skip)
+    total = total_of(x, bias, skip)
     return _with_sum(reductions.layer_norm(total, -1, scale, shift, epsilon), total, node)
 
 
@@ -120,7 +128,7 @@ def _skip_layer_norm(
 def _skip_rms_norm(
     x: Value, skip: Value, scale: Value, bias: Maybe = None, *, epsilon: float = 1e-12, node: Node
 ) -> tuple[Any, ...]:
-    total = _total(x, bias, skip)
+    total = total_of(x, bias, skip)
     return _with_sum(reductions.rms_norm(total, -1, scale, epsilon), total, node)
 
 
@@ -140,121 +148,9 @@ def embed_layer_norm(
     mask_index_type: int = 1,
 ) -> tuple[Value, ...]:
     placed = take(places, positions, 0) if positions else cut(places, 0, 0, ids.shape[1])
-    total = _total(take(words, ids, 0), placed, kinds and segments and take(kinds, segments, 0))
+    total = total_of(take(words, ids, 0), placed, kinds and segments and take(kinds, segments, 0))
     lengths = reduce("sum", mask.to("int32"), [1]) if mask else full(ids.shape[:1], 0, "int32")
     return reductions.layer_norm(total, -1, scale, shift, epsilon), lengths, total
-
-
-def _key_mask(mask: Value, batch: Any, keys: Any) -> Value:
-    if mask.rank == 1 and mask.shape[0] == batch:
-        mask = iota(keys) < unsqueeze(mask.to("int64"), 1)
-    if mask.rank not in (2, 3):
-        raise Unsupported(f"has a mask of {mask}; lengths, and masks of rank 2 or 3, are supported")
-    return (unsqueeze(mask, 1, 2) if mask.rank == 2 else unsqueeze(mask, 1)).to("bool")
-
-
-def _attend(
-    heads: list[Value],
-    past: Sequence[Maybe],
-    mask: Maybe,
-    bias: Maybe,
-    causal: int,
-    scale: float,
-    fill: float,
-) -> tuple[Value, Value, Value]:
-    query = heads[0]
-    key, value = (
-        concat([old, new], 2) if old else new for old, new in zip(past, heads[1:], strict=True)
-    )
-    queries, keys = query.shape[2], key.shape[2]
-    masks = [bias] if bias else []
-    if mask:
-        masks.append(where(_key_mask(mask, query.shape[0], keys), 0, fill, query.dtype))
-    if causal:
-        masks.append(attention.causal_mask(queries, keys, keys - queries))
-    return merge_heads(attention.attend(query, key, value, masks, scale)), key, value
-
-
-@converts(
-    "com.microsoft::Attention",
-    passes_on=("num_heads", "mask_filter_value", "qkv_hidden_sizes", "scale", "unidirectional"),
-)
-def _attention(
-    x: Value, weight: Value, bias: Maybe = None, *others: Maybe, **rest: Any
-) -> tuple[Value, Value]:
-    return packed_attention(_total(matmul(x, weight), bias), *others, **rest)
-
-
-def packed_attention(
-    packed: Value,
-    mask: Maybe = None,
-    past: Maybe = None,
-    extra: Maybe = None,
-    *,
-    num_heads: int,
-    mask_filter_value: float = -10000.0,
-    qkv_hidden_sizes: list[int] | None = None,
-    scale: float = 0.0,
-    unidirectional: int = 0,
-) -> tuple[Value, Value]:
-    parts = split(packed, 2, qkv_hidden_sizes) if qkv_hidden_sizes else chunk(packed, 2, 3)
-    heads = [split_heads(part, num_heads) for part in parts]
-    cache = [past and select(past, 0, side) for side in range(2)]
-    result, key, value = _attend(
-        heads, cache, mask, extra, unidirectional, scale, mask_filter_value
-    )
-    return result, stack([key, value], 0) if key.shape == value.shape else key
-
-
-@converts("com.microsoft::MultiHeadAttention")
-def _multi_head_attention(
-    query: Value,
-    key: Maybe = None,
-    value: Maybe = None,
-    bias: Maybe = None,
-    mask: Maybe = None,
-    extra: Maybe = None,
-    past_key: Maybe = None,
-    past_value: Maybe = None,
-    *,
-    num_heads: int,
-    mask_filter_value: float = -10000.0,
-    scale: float = 0.0,
-    unidirectional: int = 0,
-) -> tuple[Value, ...]:
-    if key is None or value is None:
-        raise Unsupported("has its keys or values packed into another input")
-    parts = [query, key, value]
-    if bias:
-        shifts = split(bias, 0, [query.shape[2], query.shape[2], bias.size - 2 * query.shape[2]])
-        parts = [
-            part + shift if part.rank == 3 else part
-            for part, shift in zip(parts, shifts, strict=True)
-        ]
-    heads = [split_heads(part, num_heads) for part in parts]
-    return _attend(
-        heads, [past_key, past_value], mask, extra, unidirectional, scale, mask_filter_value
-    )
-
-
-@converts("com.microsoft::RotaryEmbedding")
-def _rotary_embedding(
-    x: Value,
-    positions: Value,
-    cos: Value,
-    sin: Value,
-    *,
-    interleaved: int = 0,
-    num_heads: int = 0,
-    rotary_embedding_dim: int = 0,
-) -> Value:
-    # The tables' width already says what rotary_embedding_dim does.
-    heads = split_heads(x, num_heads or x.shape[-1] // (2 * cos.shape[1]))
-    if positions.rank < 2:
-        positions = unsqueeze(iota(heads.shape[2]) + reshape(positions, []), 0)
-    cos, sin = (unsqueeze(take(table, positions, 0), 1) for table in (cos, sin))
-    turned = attention.rotate(heads, cos, sin, bool(interleaved))
-    return turned if x.rank == 4 else merge_heads(turned)
 
 
 @converts("com.microsoft::GroupNorm")
@@ -268,11 +164,32 @@ def _group_norm(
     channels_last: int = 1,
     epsilon: float = 1e-5,
 ) -> Value:
-    axis = -1 if channels_last else 1
-    result = move_axis(
-        reductions.group_norm(move_axis(x, axis, 1), groups, scale, shift, epsilon), 1, axis
+    result = channels_first(
+        lambda image: reductions.group_norm(image, groups, scale, shift, epsilon), x, channels_last
     )
     return unary("silu", result) if activation else result
+
+
+@converts(
+    "com.microsoft::SkipGroupNorm",
+    passes_on=("activation", "epsilon", "groups"),
+    only={"channels_last": 1},
+)
+def _skip_group_norm(
+    x: Value, scale: Value, shift: Value, skip: Value, bias: Maybe = None, **rest: Any
+) -> tuple[Value, Value]:
+    total = total_of(x, unsqueeze(skip, 1, 2) if skip.rank == 2 else skip, bias)
+    return _group_norm(total, scale, shift, **rest), total
+
+
+@converts("com.microsoft::BiasSoftmax")
+def _bias_softmax(x: Value, bias: Value, *, is_inner_broadcast: int, axis: int = 1) -> Value:
+    """Each row of the bias serves neighbouring rows of `x`, or else every so many."""
+    width = dims.product(x.shape[x.axis(axis) :])
+    rows = bias.size // width
+    own, given = ([rows, -1], [rows, 1]) if is_inner_broadcast else ([-1, rows], [1, rows])
+    total = reshape(x, [*own, width]) + reshape(bias, [*given, width])
+    return reshape(reductions.softmax(total, -1), x.shape)
 
 
 @converts("com.microsoft::BiasSplitGelu")
@@ -285,7 +202,8 @@ convert_all(
     {
         "Gelu": lambda x: unary("gelu", x),
         "BiasGelu": lambda x, bias: unary("gelu", x + bias),
-        "FastGelu": lambda x, bias=None: unary("gelu_tanh", _total(x, bias)),
+        "FastGelu": lambda x, bias=None: unary("gelu_tanh", total_of(x, bias)),
+        "GemmFastGelu": lambda x, w, bias=None: unary("gelu_tanh", total_of(matmul(x, w), bias)),
         "QuickGelu": lambda x, *, alpha=1.702: x * unary("sigmoid", x * alpha),
         "BiasAdd": lambda x, bias, skip: x + bias + skip,
     },

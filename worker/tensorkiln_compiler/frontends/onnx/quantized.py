@@ -23,7 +23,6 @@ from tensorkiln_compiler.frontends.graph.movement import (
     concat,
     flatten,
     iota,
-    move_axis,
     narrow,
     reshape,
     swap_axes,
@@ -31,7 +30,8 @@ from tensorkiln_compiler.frontends.graph.movement import (
 from tensorkiln_compiler.frontends.graph.reductions import linear, matmul, reduce, softmax
 from tensorkiln_compiler.frontends.graph.value import DTYPES, Unsupported, Value, constant
 from tensorkiln_compiler.frontends.onnx.layers import SLIDING, average_pool, conv
-from tensorkiln_compiler.frontends.onnx.table import convert_all, converts, dtype_of, one_of
+from tensorkiln_compiler.frontends.onnx.microsoft import channels_first
+from tensorkiln_compiler.frontends.onnx.table import choice, convert_all, converts, dtype_of, one_of
 
 Maybe = Value | None
 
@@ -136,10 +136,6 @@ def _qlinear_matmul(
     return _requantize(_matmul_integer(a, b, a_zero, b_zero), factor, scale, zero)
 
 
-def _channels_first(function: Callable[[Value], Value], x: Value, channels_last: int) -> Value:
-    return move_axis(function(move_axis(x, -1, 1)), 1, -1) if channels_last else function(x)
-
-
 @converts("QLinearConv", "com.microsoft::QLinearConv", passes_on=(*SLIDING, "group"))
 def _qlinear_conv(
     x: Value,
@@ -159,7 +155,7 @@ def _qlinear_conv(
         total = conv(_centred(image, x_zero, 1), _centred(w, w_zero, 0), bias, **rest)
         return _requantize(total, x_scale * along(w_scale, 1, x.rank), scale, zero)
 
-    return _channels_first(convolve, x, channels_last)
+    return channels_first(convolve, x, channels_last)
 
 
 @converts("com.microsoft::MatMulIntegerToFloat")
@@ -213,7 +209,7 @@ def unpack_bits(packed: Value, bits: int) -> np.ndarray:
     return (fields & (2**bits - 1)).reshape(packed.shape[0], -1)
 
 
-@converts("com.microsoft::MatMulNBits")
+@converts("com.microsoft::MatMulNBits", only={"weight_prepacked": 0})
 def _matmul_n_bits(
     a: Value,
     packed: Value,
@@ -242,6 +238,26 @@ def _matmul_n_bits(
     return linear(a, weight.to(a.dtype), bias)
 
 
+# What each code of four bits stands for, in bitsandbytes' FP4 and NF4.
+_FOUR_BIT_FLOATS = {
+    0: [sign * twelfths / 12 for sign in (1, -1) for twelfths in (0, 1 / 16, 8, 12, 4, 6, 2, 3)],
+    1: [
+        -1.0, -0.6961928, -0.52507305, -0.39491749, -0.28444138, -0.18477343, -0.09105004, 0.0,
+        0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1.0,
+    ],
+}  # fmt: skip
+
+
+@converts("com.microsoft::MatMulBnb4", only={"training_mode": 0, "transB": 1})
+def _matmul_bnb4(
+    a: Value, packed: Value, scales: Value, *, K: int, N: int, block_size: int, quant_type: int
+) -> Value:
+    codes = unpack_bits(reshape(packed, [-1, 1]), 4)[:, ::-1].ravel()[: N * K]
+    levels = np.array(choice("quant_type", quant_type, _FOUR_BIT_FLOATS), np.float32)
+    factors = scales.array("its scales").astype(np.float32).repeat(block_size)[: N * K]
+    return linear(a, constant((levels[codes] * factors).reshape(N, K), a.dtype))
+
+
 def _around(function: Callable[..., Value], x: Value, *rest: Any) -> Value:
     """Runs a real function on triples of tensor, scale and zero; the result's two come last."""
     operands = [x, *rest, *[None] * ((1 - len(rest)) % 3)]
@@ -254,7 +270,7 @@ def _around(function: Callable[..., Value], x: Value, *rest: Any) -> Value:
 )
 def _qlinear_average_pool(*operands: Any, channels_last: int = 0, **rest: Any) -> Value:
     return _around(
-        lambda x: _channels_first(lambda y: average_pool(y, **rest), x, channels_last), *operands
+        lambda x: channels_first(lambda y: average_pool(y, **rest), x, channels_last), *operands
     )
 
 
@@ -272,6 +288,7 @@ def _qlinear_softmax(*operands: Any, opset: int, axis: int = -1) -> Value:
 
 convert_all(
     {
+        "MatMulInteger16": lambda a, b: matmul(a.to("int32"), b.to("int32")),
         "QLinearAdd": lambda *operands: _around(Value.__add__, *operands),
         "QLinearMul": lambda *operands: _around(Value.__mul__, *operands),
         "QLinearSigmoid": lambda *operands: _around(lambda x: unary("sigmoid", x), *operands),

@@ -19,7 +19,8 @@ from tensorkiln_compiler.frontends.graph.movement import (
 )
 from tensorkiln_compiler.frontends.graph.value import Unsupported, Value, constant
 from tensorkiln_compiler.frontends.onnx.layers import DIRECTIONS
-from tensorkiln_compiler.frontends.onnx.microsoft import embed_layer_norm, packed_attention
+from tensorkiln_compiler.frontends.onnx.microsoft import embed_layer_norm
+from tensorkiln_compiler.frontends.onnx.microsoft_attention import PLAIN_ATTENTION, packed_attention
 from tensorkiln_compiler.frontends.onnx.quantized import (
     Maybe,
     dequantize,
@@ -33,6 +34,7 @@ from tensorkiln_compiler.frontends.onnx.table import choice, converts, one_of
 @converts(
     "com.microsoft::QAttention",
     passes_on=("num_heads", "mask_filter_value", "scale", "unidirectional"),
+    only=PLAIN_ATTENTION,
 )
 def _attention(
     x: Value,
@@ -101,7 +103,7 @@ def _gather_blocks(
     return (steps * take(picked(scales), blocks, later)).to(scales.dtype)
 
 
-@converts("com.microsoft::DynamicQuantizeLSTM")
+@converts("com.microsoft::DynamicQuantizeLSTM", only={"input_forget": 0})
 def _lstm(
     x: Value,
     w: Value,

@@ -10,11 +10,21 @@ import numpy as np
 import onnx
 
 from tensorkiln_compiler.frontends.graph import noise
+from tensorkiln_compiler.frontends.graph.elementwise import unary
+from tensorkiln_compiler.frontends.graph.movement import unsqueeze
+from tensorkiln_compiler.frontends.graph.reductions import arg_extreme
 from tensorkiln_compiler.frontends.graph.value import Value
 from tensorkiln_compiler.frontends.onnx.file import every_graph
 from tensorkiln_compiler.frontends.onnx.table import Node, converts, dtype_of
 
-_OPERATORS = ("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli")
+_OPERATORS = (
+    "RandomNormal",
+    "RandomNormalLike",
+    "RandomUniform",
+    "RandomUniformLike",
+    "Bernoulli",
+    "Multinomial",
+)
 
 
 def _seed(seed: float | None, output: str) -> str:
@@ -60,6 +70,22 @@ def _bernoulli(
     return drawn.to(dtype_of(dtype) if dtype else chance.dtype)
 
 
+@converts("Multinomial")
+def _multinomial(
+    logits: Value,
+    *,
+    dtype: int = onnx.TensorProto.INT32,
+    sample_size: int = 1,
+    seed: float | None = None,
+    node: Node,
+) -> Value:
+    """With Gumbel noise added, each class is the largest with its own chance."""
+    shape = [logits.shape[0], sample_size, logits.shape[1]]
+    drawn = noise.draw(False, shape, _seed(seed, node.outputs[0]))
+    scores = unsqueeze(logits.to("float32"), 1) - unary("log", -unary("log", drawn))
+    return arg_extreme("max", scores, 2, False).to(dtype_of(dtype))
+
+
 def _emitting(operator: str) -> Callable[[_Wire, Any], _Wire]:
     return lambda self, other: self.then(operator, other)
 
@@ -96,6 +122,9 @@ def _apply(name: str, x: _Wire) -> _Wire:
 def _replacement(node: onnx.NodeProto) -> list[onnx.NodeProto]:
     settings = {a.name: onnx.helper.get_attribute_value(a) for a in node.attribute}
     like = _Wire(next(iter(node.input), ""), [], node.output[0])
+    if node.op_type == "Multinomial":
+        like = like.then("Unsqueeze", [1]).then("Expand", [settings.get("sample_size", 1), 1])
+        settings.setdefault("dtype", onnx.TensorProto.INT32)
     shape = like.then("Shape") if node.input else like.constant(settings["shape"])
     positions = like.node("Range", 0, shape.then("ReduceProd", keepdims=0), 1).then(
         "Reshape", shape
@@ -104,6 +133,9 @@ def _replacement(node: onnx.NodeProto) -> list[onnx.NodeProto]:
     result = noise.formula(normal, positions, _seed(settings.get("seed"), node.output[0]), _apply)
     if node.op_type == "Bernoulli":
         result = result.then("Less", _apply("float32", like))
+    elif node.op_type == "Multinomial":
+        scores = _apply("float32", like).then("Sub", result.then("Log").then("Neg").then("Log"))
+        result = scores.then("ArgMax", axis=2, keepdims=0)
     else:
         result = _shaped(normal, result, settings)
     if "dtype" in settings or not node.input:

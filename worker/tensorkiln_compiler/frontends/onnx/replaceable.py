@@ -18,6 +18,7 @@ _QUANTIZED = (
     "QLinear",
     "Integer",
     "NBits",
+    "Bnb4",
     "QGemm",
     "QAttention",
     "QEmbed",

@@ -12,13 +12,11 @@ from tensorkiln_compiler.frontends.graph.elementwise import binary, clip, maximu
 from tensorkiln_compiler.frontends.graph.movement import (
     along,
     iota,
-    move_axis,
-    positions,
+    narrow,
     reshape,
     select,
     unsqueeze,
 )
-from tensorkiln_compiler.frontends.graph.reductions import matmul
 from tensorkiln_compiler.frontends.graph.signal import Complex
 from tensorkiln_compiler.frontends.graph.value import Invalid, Value, constant, highest, lowest
 from tensorkiln_compiler.frontends.onnx.layers import sliding
@@ -200,6 +198,14 @@ def _roi_align(
     )
 
 
+@converts("MaxRoiPool")
+def _max_roi_pool(
+    x: Value, regions: Value, *, pooled_shape: list[int], spatial_scale: float = 1.0
+) -> Value:
+    images, boxes = select(regions, 1, 0).to("int64"), narrow(regions, 1, 1, 4)
+    return resampling.roi_pool(x, boxes, images, pooled_shape, spatial_scale)
+
+
 @converts("DeformConv", passes_on=("dilations", "kernel_shape", "pads", "strides"))
 def _deform_conv(
     x: Value,
@@ -213,25 +219,7 @@ def _deform_conv(
     **rest: Any,
 ) -> Value:
     found = sliding(x.shape[2:], weight.shape[2:], **rest)
-    rank, batch, steps = len(found), x.shape[0], offset.shape[2:]
-    taps = [window.size for window in found]
-    # The axes are: each image's group of offsets, the taps, the places in the output.
-    offset = reshape(offset.widened(), [batch * offset_group, *taps, rank, *steps])
-    places = []
-    for axis, window in enumerate(found):
-        moved = select(offset, 1 + rank, axis)
-        start = positions(moved, 1 + rank + axis) * window.stride - window.before
-        places.append(
-            moved + (start + positions(moved, 1 + axis) * window.dilation).to(moved.dtype)
-        )
-    images = reshape(x.widened(), [batch * offset_group, -1, *x.shape[2:]])
-    columns = resampling.sample_points(images, positions(places[0], 0), places).to(x.dtype)
-    if mask:
-        columns = columns * reshape(mask, [*places[0].shape, 1])
-    columns = reshape(move_axis(columns, -1, 1), [batch, group, -1, dims.product(steps)])
-    result = matmul(reshape(weight, [group, weight.shape[0] // group, -1]), columns)
-    result = reshape(result, [batch, weight.shape[0], *steps])
-    return result + along(bias, 1, x.rank) if bias else result
+    return resampling.convolve_deformed(x, weight, offset, bias, mask, found, group, offset_group)
 
 
 def _signal(x: Value) -> Value | Complex:

@@ -87,7 +87,7 @@ class OnnxSource:
         self,
         outputs: Sequence[TensorInfo],
         traits: Traits,
-        last: list[reference.Edit],
+        last: Sequence[reference.Edit],
         added_inputs: Sequence[str] = (),
     ) -> list[Reference]:
         edits = [*([use_library_noise] if traits.random else []), reference.forget_shapes, *last]

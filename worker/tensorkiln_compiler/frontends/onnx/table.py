@@ -8,7 +8,7 @@ with any other is refused. A parameter called `node` receives a `Node`.
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -34,15 +34,19 @@ class Node:
 class Converter:
     function: Callable[..., Any]
     keywords: frozenset[str]
+    only: Mapping[str, Any]
 
 
 CONVERTERS: dict[str, Converter] = {}
 
 
-def converts(*names: str, passes_on: tuple[str, ...] = ()) -> Callable[[Function], Function]:
+def converts(
+    *names: str, passes_on: tuple[str, ...] = (), only: Mapping[str, Any] | None = None
+) -> Callable[[Function], Function]:
     """An operator outside the default domain is named as `domain::Operator`.
 
-    `passes_on` lists the attributes that the converter takes as `**rest`.
+    `passes_on` lists the attributes that the converter takes as `**rest`. `only` has those that
+    it honours at one value: ONNX Runtime writes its defaults into the files that it saves.
     """
 
     def register(function: Function) -> Function:
@@ -50,7 +54,7 @@ def converts(*names: str, passes_on: tuple[str, ...] = ()) -> Callable[[Function
         keywords = frozenset(p.name for p in parameters if p.kind is p.KEYWORD_ONLY).union(
             passes_on
         )
-        CONVERTERS.update(dict.fromkeys(names, Converter(function, keywords)))
+        CONVERTERS.update(dict.fromkeys(names, Converter(function, keywords, only or {})))
         return function
 
     return register

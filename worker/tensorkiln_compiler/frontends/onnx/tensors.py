@@ -122,7 +122,7 @@ def _split(
     return tuple(movement.chunk(x, axis, num_outputs or len(node.outputs)))
 
 
-@converts("Slice")
+@converts("Slice", "DynamicSlice")
 def _slice(
     x: Value,
     first: Value | None = None,

@@ -12,9 +12,11 @@ import torch
 
 from tensorkiln_compiler.frontends.graph import elementwise, ordering, reductions
 from tensorkiln_compiler.frontends.graph.elementwise import binary, clip, hard_sigmoid, unary, where
+from tensorkiln_compiler.frontends.graph.indexing import take
 from tensorkiln_compiler.frontends.graph.movement import (
     along,
     flatten,
+    iota,
     narrow,
     positions,
     reshape,
@@ -159,7 +161,6 @@ convert_all(
         "mm.default bmm.default matmul mv dot": matmul,
         "linear": reductions.linear,
         "einsum": lambda equation, operands, *, path=None: reductions.einsum(equation, operands),
-        "linalg_det": ordering.determinant,
     }
 )
 
@@ -234,6 +235,13 @@ def _search(
     return ordering.search_sorted(table.to(dtype), x.to(dtype), right or side == "right")
 
 
+@converts("pdist _pdist_forward")
+def _pairwise_distances(x: Value, order: float) -> Value:
+    rows = iota(x.shape[0])
+    a, b = ordering.nonzero(unsqueeze(rows, 1) < rows)
+    return reductions.norm(take(x, a, 0) - take(x, b, 0), order, [-1], False)
+
+
 convert_all({"sum": _reduction("sum"), "mean": _reduction("mean")}, by_parts=True)
 convert_all(
     {
@@ -266,6 +274,7 @@ convert_all(
         ),
         "cumsum": lambda x, axis, *, out: ordering.cumulate("sum", x.to(out), axis),
         "cumprod": lambda x, axis, *, out: ordering.cumulate("prod", x.to(out), axis),
+        "logcumsumexp": lambda x, axis: ordering.cumulate("logsumexp", x, axis),
         "cummax": _running_extreme("max"),
         "cummin": _running_extreme("min"),
         "topk.default": lambda x, k, axis, largest, _: ordering.top_k(x, k, axis, largest),

@@ -16,6 +16,7 @@ from typing import Any
 
 from tensorkiln.problem import KilnError
 from tensorkiln_compiler.frontends.limits import Guard
+from tensorkiln_compiler.frontends.pytorch.vision_reference import STAND_INS
 
 _NAME = re.compile(r"(?!\d)\w*")
 _TARGET = re.compile(
@@ -185,6 +186,7 @@ def _check(item: Any, document: Document, guard: Guard, depth: int) -> None:
     if "target" in item and "inputs" in item:
         document.nodes.append((item["target"], item.get("name") or f"node_{len(document.nodes)}"))
         guard.check_nodes(len(document.nodes))
+        item["target"] = STAND_INS.get(item["target"], item["target"])
     for key, value in item.items():
         if not _NAME.fullmatch(key):
             raise unsafe(f"the name {key[:80]!r}")

@@ -17,10 +17,11 @@ from tensorkiln_compiler.frontends.graph.builder import read_signed
 from tensorkiln_compiler.frontends.graph.elementwise import binary, unary, where
 from tensorkiln_compiler.frontends.graph.signal import Complex
 from tensorkiln_compiler.frontends.graph.value import Unsupported, Value, constant
-from tensorkiln_compiler.frontends.pytorch import layers, tensors  # noqa: F401  (they fill the table)
+from tensorkiln_compiler.frontends.pytorch import layers, linear_algebra, quantized, tensors, vision  # noqa: F401  (each fills the table)
 from tensorkiln_compiler.frontends.pytorch.arithmetic import typed
 from tensorkiln_compiler.frontends.pytorch.complex_numbers import ON_COMPLEX, TAKE_COMPLEX
 from tensorkiln_compiler.frontends.pytorch.table import Converter, converter_for
+from tensorkiln_compiler.frontends.pytorch.vision_reference import NAMESPACE
 
 # They say where and how a result is stored, or are covered by the cast to the node's type.
 _STORAGE_OPTIONS = {"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking"}
@@ -120,9 +121,8 @@ class Interpreter:
                 self.values[node] = Abandoned
                 try:
                     args, kwargs = self._read(node.args), self._read(node.kwargs)
-                    with converting(
-                        operator_name(node.target), node.name, args, self.obstacles, Abandoned
-                    ):
+                    name = operator_name(node.target).replace(NAMESPACE, "torchvision")
+                    with converting(name, node.name, args, self.obstacles, Abandoned):
                         self.values[node] = self._call(node, args, kwargs)
                 except Abandoned:
                     pass

@@ -13,6 +13,7 @@ from torch.export import ExportedProgram
 
 from tensorkiln.problem import KilnError
 from tensorkiln_compiler.frontends.conversion import Obstacle
+from tensorkiln_compiler.frontends.pytorch import quantized
 from tensorkiln_compiler.frontends.pytorch.interpreter import (
     HIGHER_ORDER,
     ON_NUMBERS,
@@ -21,6 +22,7 @@ from tensorkiln_compiler.frontends.pytorch.interpreter import (
     operator_name,
 )
 from tensorkiln_compiler.frontends.pytorch.table import converter_for
+from tensorkiln_compiler.frontends.pytorch.vision_reference import STAND_INS
 
 _REWRITE = "Rewrite it with other operators, move it out of the model, or export the model as ONNX."
 _CUSTOM = (
@@ -42,6 +44,10 @@ def foreign_operators(nodes: list[tuple[str, str]]) -> list[Obstacle]:
             known = last in ("getitem", *ON_NUMBERS)
         elif path[2:] == ["higher_order"]:
             known = last in (*HIGHER_ORDER, "wrap_with_autocast")
+        elif target in STAND_INS:
+            known = True
+        elif name.startswith(quantized.NAMESPACE):
+            known = quantized.is_available(name)
         else:
             known = (
                 len(path) == 4 and path[2] in ("aten", "prims") and path[3] not in _TOUCH_THE_HOST
@@ -132,9 +138,11 @@ def lower(program: ExportedProgram) -> tuple[ExportedProgram, list[Obstacle]]:
             f"PyTorch could not rewrite the model's in-place operations: {_first_line(error)}",
             "Write them out of place, or export the model as ONNX.",
         ) from error
+    left = _unsupported(lowered)
+    # Those that raise errors for another operator, as in torch.linalg, would only distract from it.
+    left = [n for n in left if operator_name(n.target) != "with_effects"] or left
     return lowered, [
-        Obstacle(operator_name(n.target), n.name, "is not supported", _REWRITE)
-        for n in _unsupported(lowered)
+        Obstacle(operator_name(n.target), n.name, "is not supported", _REWRITE) for n in left
     ]
 
 

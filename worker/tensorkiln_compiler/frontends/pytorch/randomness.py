@@ -1,49 +1,122 @@
-"""ATen's random operators, for the library and, with the same numbers, for the reference."""
+"""ATen's random operators, for the library and, with the same numbers, for the reference.
+
+Each is one formula, which takes either the library's values or PyTorch's tensors.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from tensorkiln_compiler.frontends.graph import noise
+from tensorkiln_compiler.frontends.graph import noise, ordering, reductions
 from tensorkiln_compiler.frontends.graph.builder import current
+from tensorkiln_compiler.frontends.graph.elementwise import unary
+from tensorkiln_compiler.frontends.graph.movement import unsqueeze
 from tensorkiln_compiler.frontends.graph.value import Value
 from tensorkiln_compiler.frontends.pytorch.table import converts
 
-# For each operator: whether it starts from normal numbers, and what it makes of them and its
-# arguments. The first argument is the result's shape, or a tensor of that shape.
-_DRAWS: dict[str, tuple[bool, Callable[..., Any]]] = {
-    "rand.default": (False, lambda drawn, _: drawn),
-    "rand_like.default": (False, lambda drawn, _: drawn),
-    "randn.default": (True, lambda drawn, _: drawn),
-    "randn_like.default": (True, lambda drawn, _: drawn),
-    "uniform.default": (False, lambda drawn, _, low=0, high=1: drawn * (high - low) + low),
-    "normal_functional.default": (True, lambda drawn, _, mean=0, spread=1: drawn * spread + mean),
-    "bernoulli.p": (False, lambda drawn, _, chance: drawn < chance),
+
+class _InLibrary:
+    def draw(self, normal: bool, shape: Sequence[Any]) -> Any:
+        return noise.draw(normal, shape, current().node)
+
+    def whole(self, x: Any) -> Any:
+        return x.to("int64")
+
+    def race(self, chances: Any, shape: Sequence[Any]) -> Any:
+        """Scores of which the largest falls on each entry with its chance."""
+        return chances.to("float32") / -unary("log", self.draw(False, shape))
+
+    def rows(self, x: Any) -> Any:
+        return unsqueeze(x, -2)
+
+    def best(self, x: Any) -> Any:
+        return reductions.arg_extreme("max", x, -1, False)
+
+    def ranked(self, x: Any, count: Any) -> Any:
+        return ordering.top_k(x, count, -1, True)[1]
+
+
+class _InPytorch:
+    def __init__(self, seed: str) -> None:
+        self.seed = seed
+
+    def draw(self, normal: bool, shape: Sequence[Any]) -> Any:
+        positions = torch.arange(math.prod(shape)).reshape(shape)
+        return noise.formula(
+            normal, positions, self.seed, lambda name, x: getattr(x, name.removesuffix("32"))()
+        )
+
+    def whole(self, x: Any) -> Any:
+        return x.long()
+
+    def race(self, chances: Any, shape: Sequence[Any]) -> Any:
+        return chances.float() / -self.draw(False, shape).log()
+
+    def rows(self, x: Any) -> Any:
+        return x.unsqueeze(-2)
+
+    def best(self, x: Any) -> Any:
+        return x.argmax(-1)
+
+    def ranked(self, x: Any, count: Any) -> Any:
+        return x.argsort(dim=-1, descending=True, stable=True)[..., :count]
+
+
+def _integers(on: _InLibrary | _InPytorch, low: Any, high: Any, shape: Sequence[Any]) -> Any:
+    """In two parts, so that the product fits in 64 bits."""
+    level, span = on.whole(on.draw(False, shape) * noise.LEVELS), high - low
+    return level * (span // noise.LEVELS) + level * (span % noise.LEVELS) // noise.LEVELS + low
+
+
+def _multinomial(
+    on: _InLibrary | _InPytorch, chances: Any, count: Any, replacement: bool = False
+) -> Any:
+    if not replacement:
+        return on.ranked(on.race(chances, chances.shape), count)
+    return on.best(on.race(on.rows(chances), [*chances.shape[:-1], count, chances.shape[-1]]))
+
+
+_FORMULAS: dict[str, Callable[..., Any]] = {
+    "rand.default": lambda on, shape: on.draw(False, shape),
+    "rand_like.default": lambda on, x: on.draw(False, x.shape),
+    "randn.default": lambda on, shape: on.draw(True, shape),
+    "randn_like.default": lambda on, x: on.draw(True, x.shape),
+    "uniform.default": lambda on, x, low=0, high=1: on.draw(False, x.shape) * (high - low) + low,
+    "normal_functional.default": lambda on, x, mean=0, std=1: on.draw(True, x.shape) * std + mean,
+    "prims.normal.default": lambda on, shape, *, mean, std: on.draw(True, shape) * std + mean,
+    "bernoulli.p": lambda on, x, chance: on.draw(False, x.shape) < chance,
+    "randint.default": lambda on, high, shape: _integers(on, 0, high, shape),
+    "randint.low": _integers,
+    "randint_like.default": lambda on, x, high: _integers(on, 0, high, x.shape),
+    "randint_like.low_dtype": lambda on, x, low, high: _integers(on, low, high, x.shape),
+    "randperm.default": lambda on, count: on.ranked(on.draw(False, [count]), count),
+    "multinomial.default": _multinomial,
 }
+_OPTIONS = ("mean", "std")
 
 
-def _converter(normal: bool, finish: Callable[..., Value]) -> Callable[..., Value]:
-    def convert(like: Any, *rest: Any, generator: None = None) -> Value:
-        return finish(noise.draw(normal, getattr(like, "shape", like), current().node), like, *rest)
-
-    return convert
+def _converter(formula: Callable[..., Value]) -> Callable[..., Value]:
+    return lambda *operands, **options: formula(_InLibrary(), *operands, **_settings(options))
 
 
-for _name, _draw in _DRAWS.items():
-    converts(_name)(_converter(*_draw))
+def _settings(options: Any) -> dict[str, Any]:
+    """Without those that say where a result is stored, or which generator draws it."""
+    return {name: options[name] for name in _OPTIONS if name in options}
 
 
-def with_library_noise(node: torch.fx.Node, args: Any, result: Any) -> Any:
-    """The node's result, or what the library draws in its place."""
-    entry = _DRAWS.get(str(node.target).removeprefix("aten."))
-    if entry is None:
-        return result
-    positions = torch.arange(math.prod(result.shape)).reshape(result.shape)
-    drawn = noise.formula(
-        entry[0], positions, node.name, lambda name, x: getattr(x, name.removesuffix("32"))()
-    )
-    return entry[1](drawn, *args).to(result.dtype)
+for _name, _formula in _FORMULAS.items():
+    converts(_name)(_converter(_formula))
+
+
+def is_random(node: torch.fx.Node) -> bool:
+    return str(node.target).removeprefix("aten.") in _FORMULAS
+
+
+def library_draw(node: torch.fx.Node, args: Any, own: torch.Tensor) -> torch.Tensor:
+    """What the library draws in place of the node's own result."""
+    formula = _FORMULAS[str(node.target).removeprefix("aten.")]
+    return formula(_InPytorch(node.name), *args, **_settings(node.kwargs)).to(own.dtype)

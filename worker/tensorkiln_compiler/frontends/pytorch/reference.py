@@ -14,7 +14,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
 from tensorkiln_compiler.frontends.pytorch.interpreter import to_numpy
-from tensorkiln_compiler.frontends.pytorch.randomness import with_library_noise
+from tensorkiln_compiler.frontends.pytorch.randomness import is_random, library_draw
 
 _HALVES = (torch.float16, torch.bfloat16)
 
@@ -36,7 +36,9 @@ def split_outputs(
     pairs = list(zip(program.graph_signature.output_specs, results, strict=True))
     returned = [result for spec, result in pairs if spec.kind == OutputKind.USER_OUTPUT]
     return returned, {
-        spec.target: result for spec, result in pairs if spec.kind != OutputKind.USER_OUTPUT
+        spec.target: result
+        for spec, result in pairs
+        if spec.kind not in (OutputKind.USER_OUTPUT, OutputKind.TOKEN)
     }
 
 
@@ -45,12 +47,15 @@ class _Walker(fx.Interpreter):
         super().__init__(module)
         self.extra_traceback = False
         self.widen, self.seen = widen, dict.fromkeys(watched)
+        self.pinned: dict[str, torch.Tensor] = {}
 
     def run_node(self, node: fx.Node) -> Any:
-        result = with_library_noise(node, node.args, super().run_node(node))
+        result = super().run_node(node)
+        if is_random(node):
+            result = library_draw(node, self.fetch_args_kwargs_from_env(node)[0], result)
         if node.name in self.seen:
             self.seen[node.name] = result.clone()
-        return result
+        return self.pinned.get(node.name, result)
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
         if "_assert_tensor_metadata" in str(target):
@@ -113,6 +118,8 @@ class TorchReference:
     widen: bool
     # The nodes whose values to give in place of the outputs.
     watched: Sequence[str] = ()
+    # Whether those follow the outputs instead, and later nodes read further inputs in their place.
+    pinned: bool = False
 
     def __post_init__(self) -> None:
         self.name = f"PyTorch {torch.__version__}{' in float32' * self.widen}"
@@ -129,27 +136,25 @@ class TorchReference:
             name: self._widened(tensor) for name, tensor in stored_tensors(self.program).items()
         }
 
+    def _tensor(self, array: np.ndarray) -> torch.Tensor:
+        if array.dtype.name == "bfloat16":
+            return self._widened(torch.tensor(array.view(np.int16)).view(torch.bfloat16))
+        return self._widened(torch.tensor(array))
+
     def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
-        given = dict(self._weights)
-        for key, array in zip(self.inputs, inputs, strict=True):
-            is_bfloat = array.dtype.name == "bfloat16"
-            tensor = (
-                torch.tensor(array.view(np.int16)).view(torch.bfloat16)
-                if is_bfloat
-                else torch.tensor(array)
-            )
-            tensor = self._widened(tensor)
+        given, tensors = dict(self._weights), map(self._tensor, inputs)
+        for key, tensor in zip(self.inputs, tensors, strict=False):
             given[key] = torch.view_as_complex(tensor) if key in self.complex_inputs else tensor
         walker = _Walker(self.program.graph_module, self.widen, self.watched)
+        walker.pinned = dict(zip(self.watched if self.pinned else (), tensors, strict=True))
         with torch.no_grad():
             results = walker.run(
                 *[given[key] for key in input_keys(self.program)], enable_io_processing=False
             )
         returned, written = split_outputs(self.program, results)
-        outputs = list(walker.seen.values()) or [
-            *returned,
-            *[written.get(key, given[key]) for key in self.changed],
-        ]
+        outputs = [*returned, *[written.get(key, given[key]) for key in self.changed]]
+        if self.watched:
+            outputs = [*(outputs if self.pinned else ()), *walker.seen.values()]
         arrays = [to_numpy(torch.as_tensor(output)) for output in outputs]
         with np.errstate(over="ignore"):
             return [

@@ -29,6 +29,7 @@ from tensorkiln_compiler.frontends.pytorch.interpreter import (
     to_numpy,
     to_value,
 )
+from tensorkiln_compiler.frontends.pytorch.quantized import is_quantizer
 from tensorkiln_compiler.frontends.pytorch.reference import (
     TorchReference,
     input_keys,
@@ -163,7 +164,10 @@ class TorchSource:
         return found
 
     def convert(self, inputs: list[Value]) -> list[tuple[str, Value]]:
-        returned, written = split_outputs(self.program, self._run(inputs)[1])
+        return self._outputs(self._run(inputs)[1])
+
+    def _outputs(self, given: list[Any]) -> list[tuple[str, Value]]:
+        returned, written = split_outputs(self.program, given)
         names = [*self.document.output_names, *self.state().values()]
         results = [*returned, *[written[key] for key in self.changed]]
         return [
@@ -172,9 +176,17 @@ class TorchSource:
         ]
 
     def trace(self, inputs: list[Value]) -> list[tuple[str, Value]]:
+        return self._watch(self._run(inputs)[0].values)
+
+    def trace_quantizers(self, inputs: list[Value]) -> list[tuple[str, Value]]:
+        interpreter, results = self._run(inputs)
+        values = {n: v for n, v in interpreter.values.items() if is_quantizer(str(n.target))}
+        return [*self._outputs(results), *self._watch(values)]
+
+    def _watch(self, values: dict[torch.fx.Node, Any]) -> list[tuple[str, Value]]:
         found = [
             (node.name, value)
-            for node, value in self._run(inputs)[0].values.items()
+            for node, value in values.items()
             if node.graph is self.program.graph and node.op == "call_function"
             and isinstance(node.meta.get("val"), torch.Tensor)
             and isinstance(value, Value) and value.data is None and value.dtype in DTYPES
@@ -182,14 +194,11 @@ class TorchSource:
         self.traced = [name for name, _ in found]
         return found
 
-    def trace_quantizers(self, inputs: list[Value]) -> list[tuple[str, Value]]:
-        return self.convert(inputs)
-
     def pinned_references(self, outputs: Sequence[TensorInfo], traits: Traits) -> list[Reference]:
-        return self.references(outputs, traits, False)
+        return self.references(outputs, traits, traced=True, pinned=True)
 
     def references(
-        self, outputs: Sequence[TensorInfo], traits: Traits, traced: bool
+        self, outputs: Sequence[TensorInfo], traits: Traits, traced: bool, pinned: bool = False
     ) -> list[Reference]:
         stored = stored_tensors(self.original)
         for key in self.examples:
@@ -207,6 +216,7 @@ class TorchSource:
                 [output.dtype for output in outputs],
                 widen,
                 self.traced if traced else (),
+                pinned,
             )
             for widen in ((True, False) if traits.float_types.intersection(HALVES) else (False,))
         ]

@@ -6,10 +6,10 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from tensorkiln_compiler.frontends.graph import dims, indexing, movement, ordering, signal
+from tensorkiln_compiler.frontends.graph import bags, dims, indexing, movement, ordering, signal
 from tensorkiln_compiler.frontends.graph.builder import read_signed, read_sizes
 from tensorkiln_compiler.frontends.graph.dims import Dim
-from tensorkiln_compiler.frontends.graph.elementwise import bit_cast, maximum, unary, where
+from tensorkiln_compiler.frontends.graph.elementwise import bit_cast, clip, maximum, unary, where
 from tensorkiln_compiler.frontends.graph.movement import (
     along,
     concat,
@@ -234,6 +234,38 @@ def _scatter_reduce(
     return total / maximum(counts, 1) if x.is_float else total // maximum(counts, 1)
 
 
+@converts("index_reduce")
+def _index_reduce(
+    x: Value, axis: int, index: Value, source: Value, how: str, *, include_self: bool = True
+) -> Value:
+    places = expand(along(index, x.axis(axis), x.rank), source.shape)
+    return _scatter_reduce(x, axis, places, source, how, include_self=include_self)
+
+
+@converts("put")
+def _put(x: Value, places: Value, source: Value, accumulate: bool) -> Value:
+    return reshape(_index_put(flatten(x), [flatten(places)], flatten(source), accumulate), x.shape)
+
+
+@converts("embedding_bag _embedding_bag _embedding_bag_forward_only")
+def _embedding_bag(
+    table: Value,
+    ids: Value,
+    offsets: Value,
+    _by_frequency: bool,
+    mode: int,
+    _sparse: bool,
+    factors: Value | None,
+    includes_end: bool,
+    padding: int | None = None,
+) -> list[Value]:
+    edges = offsets if includes_end else movement.pad(offsets, [(0, 1)], fill=ids.size)
+    starts, ends = (movement.narrow(edges, 0, first, edges.size - 1) for first in range(2))
+    kept = ids.differs(-1 if padding is None else padding)
+    factors = factors or full(ids.shape, 1, table.dtype)
+    return [bags.pool_rows(("sum", "mean", "max")[mode], table, ids, starts, ends, factors, kept)]
+
+
 @converts("masked_scatter")
 def _masked_scatter(x: Value, mask: Value, source: Value) -> Value:
     mask = expand(mask, x.shape)
@@ -297,6 +329,43 @@ def _repeated_indices(counts: Value, *, output_size: Dim | None = None) -> Value
 def _unique(x: Value, *_: bool) -> list[Value]:
     values, _first, inverse, counts = ordering.unique(x, None)
     return [values, reshape(inverse, x.shape), counts]
+
+
+@converts("unique_consecutive")
+def _unique_consecutive(x: Value, _inverse: bool, _counts: bool, axis: int | None) -> list[Value]:
+    items = flatten(x) if axis is None else move_axis(x, axis, 0)
+    places = iota(items.shape[0])
+    changed = items.differs(indexing.take(items, places - 1, 0))
+    is_first = reduce("max", flatten(unsqueeze(changed, 1), 1), [1]) | places.equals(0)
+    starts = ordering.true_positions(is_first)
+    runs = ordering.cumulate("sum", is_first.to("int64"), 0) - 1
+    ends = movement.narrow(movement.pad(starts, [(0, 1)], fill=places.size), 0, 1, starts.size)
+    if axis is None:
+        return [indexing.take(items, starts, 0), reshape(runs, x.shape), ends - starts]
+    return [indexing.take(x, starts, axis), runs, ends - starts]
+
+
+@converts("nonzero_static")
+def _nonzero_static(x: Value, *, size: Dim, fill_value: int = -1) -> Value:
+    flags = flatten(x.to("bool"))
+    turns = where(flags, ordering.cumulate("sum", flags.to("int64"), 0, exclusive=True), size)
+    flat = indexing.put_points(full([size], -1, "int64"), [turns], iota(x.size))
+    steps = [dims.product(x.shape[axis + 1 :]) for axis in range(x.rank)]
+    places = [flat // step % length for step, length in zip(steps, x.shape, strict=True)]
+    return where(unsqueeze(flat, 1) < 0, fill_value, stack(places, 1))
+
+
+@converts("histc")
+def _histogram(x: Value, bins: int, low: float, high: float) -> Value:
+    numbers = flatten(x.widened() if x.is_float else x.to("float32"))
+    first, last = typed(low, numbers.dtype), typed(high, numbers.dtype)
+    if low == high:
+        first, last = reduce("min", numbers, None), reduce("max", numbers, None)
+        margin = first.equals(last).to(numbers.dtype)
+        first, last = first - margin, last + margin
+    places = clip(((numbers - first) * bins / (last - first)).to("int64"), 0, bins - 1)
+    inside = ((numbers >= first) & (numbers <= last)).to("int64")
+    return _scatter(full([bins], 0, "int64"), 0, places, inside, reduce="sum")
 
 
 @converts("bincount")

@@ -1,0 +1,106 @@
+"""Determinants, linear systems and factors. Each matrix of a batch gets one thread."""
+
+from __future__ import annotations
+
+from tvm import tirx
+
+from tensorkiln_compiler.frontends.graph import dims, program
+from tensorkiln_compiler.frontends.graph.elementwise import broadcast_shape
+from tensorkiln_compiler.frontends.graph.movement import (
+    concat,
+    expand,
+    iota,
+    narrow,
+    reshape,
+    unsqueeze,
+)
+from tensorkiln_compiler.frontends.graph.program import Array, Program
+from tensorkiln_compiler.frontends.graph.value import Value
+
+
+def _batch(x: Value) -> Value:
+    return reshape(x.widened(), [dims.product(x.shape[:-2]), *x.shape[-2:]])
+
+
+def _eliminate(x: Value, upwards: bool) -> list[Value]:
+    """Gaussian elimination with row pivoting, of matrices that may have further columns.
+
+    Gives the determinants and what is left. With `upwards`, the square part is left diagonal and
+    each row is divided by its pivot.
+    """
+    matrices = _batch(x)
+
+    def write(p: Program, given: Array, out: Array, m: Array) -> None:
+        rows, columns = map(p.size, matrices.shape[1:])
+
+        def clear(b: tirx.Expr, row: tirx.Expr, k: tirx.Expr) -> None:
+            factor = p.variable(m[b, row, k] / m[b, k, k], m.dtype)
+            with p.serial(columns - k) as j:
+                m[b, row, k + j] = m[b, row, k + j] - factor[0] * m[b, k, k + j]
+
+        with p.each(given.shape[0]) as b:
+            with p.serial(rows) as i, p.serial(columns) as j:
+                m[b, i, j] = given[b, i, j]
+            out[b] = 1
+            with p.serial(rows) as k:
+                pivot = p.variable(k)
+                with (
+                    p.serial(rows - k) as i,
+                    p.when(tirx.abs(m[b, k + i, k]) > tirx.abs(m[b, pivot[0], k])),
+                ):
+                    pivot[0] = k + i
+                with p.serial(columns) as j:
+                    held = p.variable(m[b, k, j], m.dtype)
+                    m[b, k, j] = m[b, pivot[0], j]
+                    m[b, pivot[0], j] = held[0]
+                out[b] = out[b] * tirx.Select(pivot[0] == k, m[b, k, k], -m[b, k, k])
+                with p.when(m[b, k, k] != 0), p.serial(rows - k - 1) as i:
+                    clear(b, k + 1 + i, k)
+            if upwards:
+                with p.serial(rows) as done:
+                    k = rows - 1 - done
+                    with p.serial(k) as i:
+                        clear(b, i, k)
+                    with p.serial(columns - rows) as j:
+                        m[b, k, rows + j] = m[b, k, rows + j] / m[b, k, k]
+
+    outputs = [(matrices.shape[:1], matrices.dtype), (matrices.shape, matrices.dtype)]
+    return program.run("eliminate", write, [matrices], outputs)
+
+
+def determinant(x: Value) -> Value:
+    return reshape(_eliminate(x, False)[0], x.shape[:-2]).to(x.dtype)
+
+
+def solve(a: Value, b: Value) -> Value:
+    """The x for which a @ x is b. A singular `a` gives numbers that are not finite."""
+    batch = broadcast_shape([a.shape[:-2], b.shape[:-2]])
+    a, b = (expand(x, [*batch, *x.shape[-2:]]) for x in (a, b))
+    solved = narrow(_eliminate(concat([a, b], -1), True)[1], 2, a.shape[-1], b.shape[-1])
+    return reshape(solved, b.shape).to(b.dtype)
+
+
+def identity(x: Value) -> Value:
+    return unsqueeze(iota(x.shape[-1]), 1).equals(iota(x.shape[-1])).to(x.dtype)
+
+
+def inverse(x: Value) -> Value:
+    return solve(x, identity(x))
+
+
+def cholesky(x: Value) -> Value:
+    """The lower factor, from the lower triangle."""
+    matrices = _batch(x)
+
+    def write(p: Program, given: Array, out: Array) -> None:
+        size = p.size(x.shape[-1])
+        with p.each(given.shape[0]) as b, p.serial(size) as i, p.serial(size) as j:
+            out[b, i, j] = 0
+            with p.when(j <= i):
+                rest = p.variable(given[b, i, j], out.dtype)
+                with p.serial(j) as k:
+                    rest[0] = rest[0] - out[b, i, k] * out[b, j, k]
+                out[b, i, j] = tirx.if_then_else(i == j, tirx.sqrt(rest[0]), rest[0] / out[b, j, j])
+
+    (factor,) = program.run("cholesky", write, [matrices], [(matrices.shape, matrices.dtype)])
+    return reshape(factor, x.shape).to(x.dtype)
