@@ -78,7 +78,7 @@ def test_an_attribute_that_is_honoured_at_one_value_is_refused_at_another(tmp_pa
 @pytest.mark.parametrize("kind", ["NBits", "FP4", "NF4"])
 def test_four_bit_weights_after_the_optimizer_has_saved_them(tmp_path, kind):
     node = "MatMulNBits" if kind == "NBits" else "MatMulBnb4"
-    setting = "bits = 4" if kind == "NBits" else f"quant_type = {int(kind == 'NF4')}"
+    setting = "accuracy_level = 4" if kind == "NBits" else f"quant_type = {int(kind == 'NF4')}"
     text = f"""(float[n, 32] x) => (float y) {{
         y = com.microsoft.{node} <K = 32, N = 8, block_size = 16, {setting}> (x, packed, scales)
     }}"""

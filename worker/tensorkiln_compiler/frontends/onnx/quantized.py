@@ -23,7 +23,6 @@ from tensorkiln_compiler.frontends.graph.movement import (
     concat,
     flatten,
     iota,
-    narrow,
     reshape,
     swap_axes,
 )
@@ -226,16 +225,17 @@ def _matmul_n_bits(
 ) -> Value:
     # accuracy_level permits a runtime less precision than this, and demands nothing.
     bits = one_of("bits", bits, 2, 4, 8)
-    blocks = groups or iota(K) // block_size
-    centres = constant(2 ** (bits - 1), "float32")
+    # In NumPy, since conversion would leave a large matrix to be worked out in every call.
+    blocks = groups.array("its groups") if groups else np.arange(K) // block_size
+    weight = unpack_bits(reshape(packed, [N, -1]), bits)[:, :K].astype(np.float32)
     if zeros:
         rows = reshape(zeros, [N, -1])
-        centres = take(rows if rows.is_float else constant(unpack_bits(rows, bits)), blocks, 1).to(
-            "float32"
-        )
-    steps = narrow(constant(unpack_bits(reshape(packed, [N, -1]), bits), "float32"), 1, 0, K)
-    weight = (steps - centres) * take(reshape(scales, [N, -1]).to("float32"), blocks, 1)
-    return linear(a, weight.to(a.dtype), bias)
+        centres = rows.array("its zero points") if rows.is_float else unpack_bits(rows, bits)
+        weight -= centres[:, blocks].astype(np.float32)
+    else:
+        weight -= 2 ** (bits - 1)
+    weight *= scales.array("its scales").reshape(N, -1).astype(np.float32)[:, blocks]
+    return linear(a, constant(weight, a.dtype), bias)
 
 
 # What each code of four bits stands for, in bitsandbytes' FP4 and NF4.

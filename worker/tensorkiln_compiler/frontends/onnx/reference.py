@@ -101,6 +101,14 @@ def _make_weights_unsigned(model: onnx.ModelProto, file: OnnxFile) -> None:
                 model.graph.initializer.append(onnx.numpy_helper.from_array(shifted, name))
 
 
+def _demand_accuracy(model: onnx.ModelProto) -> None:
+    """MatMulNBits may permit a runtime to round its input to bytes, which a library never does."""
+    for node in every_node(model):
+        for attribute in node.attribute:
+            if node.op_type == "MatMulNBits" and attribute.name == "accuracy_level":
+                attribute.i = 0
+
+
 class _Original:
     def __init__(
         self,
@@ -165,6 +173,7 @@ class _Runtime(_Original):
             # Idle threads that spin would slow the library, which runs in turns with this.
             options.add_session_config_entry("session.intra_op.allow_spinning", "0")
             _make_weights_unsigned(model, self.file)
+            _demand_accuracy(model)
         if self.exact and any("Quant" in node.op_type for node in every_node(model)):
             # Its fused integer kernels round, and on some CPUs saturate, unlike the standard.
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
