@@ -70,6 +70,13 @@ def test_grouped_attention_through_a_whole_generation(tmp_path, variant, target)
             np.testing.assert_allclose(got, want, atol=1e-4, strict=True, err_msg=step)
 
 
+@pytest.mark.gpu
+def test_grouped_attention_in_half_precision_is_one_kernel(tmp_path):
+    path = save_decoder(tmp_path, *VARIANTS["packed"])
+    report, _ = verified(path, target="cuda", precision="fp16")
+    assert "cuda.attention" in {kernel.source for kernel in report.kernels}
+
+
 def test_an_attribute_that_is_honoured_at_one_value_is_refused_at_another(tmp_path):
     path = save_decoder(tmp_path, ", qk_output = 1", "x, k, v", "")
     assert "'qk_output'" in refusal(path).problem.detail

@@ -60,7 +60,7 @@ def attend(
     """A boolean mask says what may be seen, and any other is added to the scores.
 
     With `safe`, a query that may see nothing gives zeros, where a softmax gives NaN. `sinks`
-    has for each head the score of one more key, whose value is zero.
+    has for each query the score of one more key, whose value is zero.
     """
     if query.rank > 3:
         key, value = _share_heads(key, query.shape[-3]), _share_heads(value, query.shape[-3])
@@ -75,7 +75,7 @@ def attend(
     if sinks is None:
         chances = softmax(scores, -1)
     else:
-        column = expand(reshape(sinks, [-1, 1, 1]), [*scores.shape[:-1], 1])
+        column = expand(sinks, [*scores.shape[:-1], 1])
         chances = narrow(softmax(concat([scores, column], -1), -1), -1, 0, scores.shape[-1])
     if safe and not all(map(_leaves_something, masks)):
         chances = where(unary("isnan", chances), 0, chances)

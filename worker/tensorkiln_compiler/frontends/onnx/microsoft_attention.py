@@ -210,10 +210,9 @@ def _group_query_attention(
 
     ends = reshape(last_places.to("int64") + 1, [-1, 1, 1, 1])
     starts = maximum(ends - length, 0)
-    own = along(iota(length), 2, 4) + starts
     if do_rotary:
         assert cos and sin
-        places = select(own, 3, 0)
+        places = select(starts, 3, 0) + iota(length)
         if positions:  # In a first prompt, every item counts on from the very first position.
             counted = narrow(flatten(positions), 0, 0, 1) + iota(length)
             places = unsqueeze(where(constant(longest).equals(length), counted, positions), 1)
@@ -221,12 +220,21 @@ def _group_query_attention(
         query, key = (attention.rotate(x, cos, sin, bool(rotary_interleaved)) for x in (query, key))
     key, value = _appended(past_key, key, starts, room), _appended(past_value, value, starts, room)
 
-    newest = minimum(own, ends - 1)  # A row of padding sees what the last real one does.
+    # The heads that share keys become further rows of one head, so the cache is not repeated.
+    def grouped(x: Value) -> Value:
+        spread = expand(x, [x.shape[0], num_heads, length, x.shape[3]])
+        return reshape(spread, [x.shape[0], kv_num_heads, -1, x.shape[3]])
+
+    rows = along(iota(num_heads // kv_num_heads * length) % length, 2, 4)
+    newest = minimum(rows + starts, ends - 1)  # A row of padding sees what the last real one does.
     visible = iota(room) <= newest
     if local_window_size >= 0:
         visible = visible & (iota(room) > newest - local_window_size)
-    masks = [take(bias, minimum(iota(room), bias.shape[3] - 1), 3)] if bias else []
+    masks = [grouped(take(bias, minimum(iota(room), bias.shape[3] - 1), 3))] if bias else []
     if sinks is None and smooth_softmax == 1:
         sinks = full([num_heads], 0, query.dtype)
-    result = attention.attend(query, key, value, [*masks, visible], scale, softcap, sinks=sinks)
-    return merge_heads(result), key, value
+    sinks = sinks and grouped(reshape(sinks, [1, -1, 1, 1]))
+    result = attention.attend(
+        grouped(query), key, value, [*masks, visible], scale, softcap, sinks=sinks
+    )
+    return merge_heads(reshape(result, query.shape)), key, value
