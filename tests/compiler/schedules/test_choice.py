@@ -77,6 +77,17 @@ def test_odd_kernels_are_bound_and_compile(compute, first, tmp_path):
     build_kernel(choice.func, H100, tmp_path / "kernel.so", None)
 
 
+@pytest.mark.parametrize(("leading", "source"), [((), "block_reduction"), ((12,), "generic")])
+def test_a_reduction_that_tvm_would_let_threads_race_on_is_not_shared(leading, source, tmp_path):
+    n = tirx.Var("n", "int64")
+    x, k = te.placeholder((*leading, n, n), "float32"), te.reduce_axis((0, n), "k")
+    peak = te.compute((*leading, n), lambda *row: te.max(x[(*row, k)], k), "peak")
+    choice = Choice(Kernel("peak", te.create_prim_func([x, n, peak]), {"n": 49}), H100)
+    assert choice.option.source == source
+    assert ("race" in choice.rejected[-1][1]) == (source == "generic")
+    build_kernel(choice.func, H100, tmp_path / "kernel.so", None)
+
+
 def test_dlight_is_kept_from_loops_of_varying_length():
     assert Choice(kernel_of(uneven_windows), H100).option.source == "generic"
 

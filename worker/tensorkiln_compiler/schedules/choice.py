@@ -41,7 +41,9 @@ _CUDA: list[Candidate] = [
     streaming.Window(),
     streaming.Mean(),
     streaming.Elementwise(),
-    *_GPU,
+    *_GPU[:-2],
+    gpu.BlockReduction(),
+    *_GPU[-2:],
 ]
 
 

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import tvm
 import tvm_ffi
 from tvm import s_tir, tirx
 from tvm.s_tir import dlight
@@ -14,7 +15,9 @@ from tvm.s_tir import dlight
 from tensorkiln.hardware import Target
 from tensorkiln_compiler import extents
 from tensorkiln_compiler.schedules.blocks import (
+    Block,
     inline_producers,
+    is_spatial,
     new_schedule,
     split_loops,
     top_blocks,
@@ -69,17 +72,54 @@ class GenericBinding:
             loops = schedule.get_loops(block)
             if _launches(schedule.get(loops[0] if loops else block)):
                 continue
-            spatial, inner = split_loops(schedule, block)
-            outer = (
-                schedule.fuse(*spatial) if spatial else schedule.add_unit_loop((*loops, block)[0])
-            )
-            threads = settings["threads"] if spatial else 1
-            grid, thread = schedule.split(outer, [None, threads])
-            schedule.bind(grid, "blockIdx.x")
-            schedule.bind(thread, "threadIdx.x")
-            if inner and schedule.get(block).init is not None:
-                schedule.decompose_reduction(block, inner[0])
+            self.bind(kernel, schedule, block, settings["threads"])
         return schedule.mod["main"]
+
+    def bind(self, kernel: Kernel, schedule: s_tir.Schedule, block: Block, threads: int) -> None:
+        spatial, inner = split_loops(schedule, block)
+        outer = schedule.fuse(*spatial) if spatial else schedule.add_unit_loop((*inner, block)[0])
+        grid, thread = schedule.split(outer, [None, threads if spatial else 1])
+        schedule.bind(grid, "blockIdx.x")
+        schedule.bind(thread, "threadIdx.x")
+        if inner and schedule.get(block).init is not None:
+            schedule.decompose_reduction(block, inner[0])
+
+
+class BlockReduction(GenericBinding):
+    """For a kernel that ends in its only reduction, a block of threads for each result. DLight
+    takes only sums, and not every one."""
+
+    source = "block_reduction"
+
+    def space(self, kernel: Kernel, target: Target) -> Sequence[Settings]:
+        if not kernel.blocks or not all(map(is_spatial, kernel.blocks[:-1])):
+            return []
+        length = _shared_length(kernel, kernel.blocks[-1])
+        if not length or not _is_rectangular(kernel):
+            return []
+        sizes = sorted((64, 128, 256, 1024), key=lambda n: abs(math.log(4 * n / length)))
+        return [{"threads": threads} for threads in sizes]
+
+    def bind(self, kernel: Kernel, schedule: s_tir.Schedule, block: Block, threads: int) -> None:
+        if not _shared_length(kernel, schedule.get(block)):
+            return super().bind(kernel, schedule, block, 256)
+        spatial, inner = split_loops(schedule, block)
+        outer = schedule.fuse(*spatial) if spatial else schedule.add_unit_loop(inner[0])
+        schedule.bind(outer, "blockIdx.x")
+        schedule.bind(schedule.split(schedule.fuse(*inner), [None, threads])[1], "threadIdx.x")
+
+
+def _shared_length(kernel: Kernel, block: s_tir.SBlock) -> int:
+    """The length of the block's reduction, or zero if a thread for each result does as well."""
+    reduced, results = 1, 1
+    for axis in block.iter_vars:
+        if axis.iter_type == tirx.IterVar.CommReduce:
+            # A symbolic length may be far above its typical one.
+            least = 1 if extents.is_static(axis.dom.extent) else 64
+            reduced *= max(kernel.size(axis.dom.extent), least)
+        else:
+            results *= kernel.size(axis.dom.extent)
+    return reduced if reduced > 32 and results <= 16 * reduced else 0
 
 
 class SingleThread:
@@ -108,6 +148,7 @@ class SingleThread:
 
 def check_bindings(func: tirx.PrimFunc, target: Target) -> None:
     """Raises unless every store runs in a GPU thread, within the device's launch limits."""
+    _check_shared_reductions(func)
     nests: list[Any] = []
     unbound: list[tirx.BufferStore] = []
 
@@ -128,6 +169,31 @@ def check_bindings(func: tirx.PrimFunc, target: Target) -> None:
             raise Unsuitable(f"{threads} threads a block are more than the device has")
         if max(launch.get("blockIdx.y", 1), launch.get("blockIdx.z", 1)) > _MAX_GRID_Y_Z:
             raise Unsuitable("the grid is larger than the device allows")
+
+
+def _check_shared_reductions(func: tirx.PrimFunc) -> None:
+    """Where TVM cannot prove a block's indices affine, as after fusing loops of symbolic length,
+    it does not combine the threads' parts of a reduction, and silently lets them race."""
+    if _shares_a_result(func):
+        lowered = s_tir.transform.LowerCrossThreadReduction()(tvm.IRModule({"main": func}))
+        if _shares_a_result(lowered["main"]):
+            raise Unsuitable("threads would race on the result of a reduction")
+
+
+def _shares_a_result(func: tirx.PrimFunc) -> bool:
+    loops: list[tirx.For] = []
+    realized: list[s_tir.SBlockRealize] = []
+    callbacks = [(tirx.For, loops.append), (s_tir.SBlockRealize, realized.append)]
+    tvm_ffi.structural_walk(func.body, callbacks)
+    threads = {
+        loop.loop_var for loop in loops if _binding(loop) and not extents.is_one(loop.extent)
+    }
+    return any(
+        axis.iter_type == tirx.IterVar.CommReduce and threads.intersection(extents.symbols(value))
+        for each in realized
+        if each.block.init is not None  # The blocks that the lowering makes have none.
+        for axis, value in zip(each.block.iter_vars, each.iter_values, strict=True)
+    )
 
 
 def statements(body: Any) -> list[Any]:
