@@ -6,10 +6,12 @@ import tvm
 
 from tensorkiln.targets import resolve
 from tensorkiln_compiler.assemble import Assembly
+from tensorkiln_compiler.extents import is_one
 from tensorkiln_compiler.schedules.anchor import find_anchor
 from tensorkiln_compiler.schedules.choice import Choice, Option
 from tensorkiln_compiler.verify import verify_library
 from tests.compiler.building import compile_ok, hardware, legalized, save_model
+from tests.compiler.frontends.models import verified
 from tests.compiler.schedules.cuda.families import FAMILIES
 
 
@@ -126,3 +128,57 @@ def test_an_input_used_throughout_does_not_split_the_cuda_graph(tmp_path):
     unbounded = compile_ok(model, "h100", verify="off")
     assert not unbounded.artifact.cuda_graph
     assert "no_cuda_graph" in {item.code for item in unbounded.diagnostics}
+
+
+def test_integer_products_reach_the_fp16_kernels_only_where_that_is_exact(tmp_path):
+    """The second's sums pass 2^24, so it takes two products; the third's would even so."""
+    rng, depths = np.random.default_rng(0), {"a": 64, "b": 1024, "c": 12000}
+    inputs = ", ".join(f"uint8[n, {depth}] {name}" for name, depth in depths.items())
+    text = f"""({inputs}, uint8[1, 8, 6, 6] image) => (int32[n, 8] ya, int32[n, 8] yb,
+        int32[n, 8] yc, int32[1, 8, 6, 6] z) {{
+        ya = MatMulInteger(a, wa, zero)  yb = MatMulInteger(b, wb)  yc = MatMulInteger(c, wc)
+        z = ConvInteger <pads = [1, 1, 1, 1]> (image, filters, zero) }}"""
+    weights = {f"w{name}": rng.choice([217, 233, 247], (k, 8)) for name, k in depths.items()}
+    weights |= {"filters": rng.integers(0, 256, (8, 8, 3, 3)), "zero": 131}
+    launches, _ = checked_kernels(tmp_path, text, {k: np.uint8(v) for k, v in weights.items()})
+    assert [launch for launch in launches if launch != "copy"] == ["conv", *["dense"] * 3]
+
+
+AXES = {"zero": [0], "one": [1]}
+WHOLE_REDUCTIONS = """(T[n, 40, 96] x, T[m] line, T[300, 200] fixed, int64[k, 70] whole)
+    => (T[1, 1, 1] a, T[1] b, T[1, 1] c, T[1, 1] d, int64[1, 1] e, T[n, 40, 96] y,
+        int64[k, 1] first, int64[k, 1] last, T[300, 1] rows, T[1, 200] columns) {
+    a = ReduceMax(x)  b = ReduceMin(line)  squares = Mul(fixed, fixed)  c = ReduceMean(squares)
+    d = ReduceL2(fixed)  e = ReduceSum(whole)  y = Sub(x, a)
+    first = ArgMax <axis = 1> (whole)  last = ArgMin <axis = 1, select_last_index = 1> (whole)
+    rows = ReduceMax(fixed, one)  columns = ReduceMin(fixed, zero) }"""
+
+
+def test_no_long_reduction_is_left_to_one_thread_nor_a_large_one_to_one_block(tmp_path):
+    _, build = checked_kernels(tmp_path, WHOLE_REDUCTIONS, AXES)
+    reductions = [k for k in build.kernels if any(block.init is not None for block in k.blocks)]
+    report = compile_ok(tmp_path / "model.onnx", "h100", verify="off")
+    sources = {kernel.name: kernel.source for kernel in report.kernels}
+    assert not {"generic", "single_thread"} & {sources[kernel.name] for kernel in reductions}
+    to_one_number = [k for k in reductions if all(map(is_one, k.buffers[-1].shape))]
+    assert max(kernel.flops for kernel in to_one_number) < 1000
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_reductions_of_whole_tensors_on_a_gpu(tmp_path, dtype):
+    report = compile_ok(save_model(tmp_path, WHOLE_REDUCTIONS, dtype, **AXES), "cuda")
+    assert report.verification.status == "passed"
+    assert "block_reduction" in {kernel.source for kernel in report.kernels}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("depth", [256, 2048])
+def test_tensor_cores_add_integers_exactly_up_to_the_limit(tmp_path, depth):
+    text = f"(uint8[n, {depth}] x) => (int32[n, 64] y) {{ y = MatMulInteger(x, w) }}"
+    rng = np.random.default_rng(0)
+    weights, x = (rng.integers(250, 256, shape, "uint8") for shape in ((depth, 64), (130, depth)))
+    weights[::7], x[:, ::5] = 1, 1
+    report, run = verified(save_model(tmp_path, text, w=weights), target="cuda")
+    assert "cuda.gemm" in {kernel.source for kernel in report.kernels}
+    np.testing.assert_array_equal(run(x)[0], x.astype("int64") @ weights)

@@ -11,12 +11,12 @@ from tvm import relax
 from tensorkiln_compiler import extents
 from tensorkiln_compiler.operators import IntegerConv, IntegerMatmul, PadChannels
 from tensorkiln_compiler.passes.graph import Graph, Node
+from tensorkiln_compiler.passes.integer_ranges import EXACT_IN_FP32, magnitude
 from tensorkiln_compiler.passes.pack_weights import cut_panels
 from tensorkiln_compiler.passes.sink_layouts import TO_NCHW, TO_NHWC
 from tensorkiln_compiler.schedules.cpu.machine import Machine
 
 _INT16_MAX = 2**15 - 1
-_EXACT_IN_FP32 = 2**24
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,7 +27,7 @@ class PackIntegers:
         if node.op not in ("matmul", "nn.conv2d") or node.dtype != "int32":
             return None
         source, weights = node.inputs[0], node.inputs[1].array
-        if weights is None or not weights.size or max(map(_magnitude, node.inputs)) > _INT16_MAX:
+        if weights is None or not weights.size or max(map(magnitude, node.inputs)) > _INT16_MAX:
             return None
         if node.op == "nn.conv2d":
             return self._conv(graph, node, weights)
@@ -45,7 +45,7 @@ class PackIntegers:
             return None
         if stored.dtype not in ("int16", "int32"):
             return None
-        if zero and (_magnitude(zero) > 255 or not all(map(extents.is_one, zero.shape[-1:]))):
+        if zero and (magnitude(zero) > 255 or not all(map(extents.is_one, zero.shape[-1:]))):
             return None
         product = self._matmul(graph, stored.inputs[0], matrix, in_bytes=True)
         if zero is None:
@@ -69,7 +69,7 @@ class PackIntegers:
         if attrs.groups > 1:
             # A group has so few weights that fp32 usually holds its sum.
             largest = np.abs(weights.astype("int64")).reshape(filters, -1).sum(axis=1).max()
-            if largest * _magnitude(node.inputs[0]) > _EXACT_IN_FP32:
+            if largest * magnitude(node.inputs[0]) > EXACT_IN_FP32:
                 return None
             wide = [graph.cast(item, "float32") for item in node.inputs]
             sums = graph.call(relax.op.nn.conv2d, *wide, strides, padding, dilation, attrs.groups)
@@ -101,18 +101,3 @@ class PackIntegers:
 
 def _fits_int8(weights: np.ndarray) -> bool:
     return np.array_equal(weights.astype("int8"), weights)
-
-
-def _magnitude(node: Node) -> float:
-    """A bound on the absolute values of an integer tensor."""
-    if node.array is not None:
-        return max(-float(node.array.min(initial=0)), float(node.array.max(initial=0)))
-    if not node.has_shape or not node.dtype.startswith(("int", "uint")):
-        return math.inf
-    of_type = float(np.iinfo(node.dtype).max)
-    if node.op == "subtract" and node.dtype.startswith("int"):
-        return min(of_type, sum(map(_magnitude, node.inputs)))
-    if node.op in ("astype", "reshape", "permute_dims") and node.dtype.startswith("int"):
-        return min(of_type, _magnitude(node.inputs[0]))
-    # The least int8 is one further from zero than the greatest.
-    return of_type + (node.dtype == "int8")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from tensorkiln.hardware import Target
 from tensorkiln.spec import Precision
+from tensorkiln_compiler.passes.float_integers import float_integers
 from tensorkiln_compiler.passes.fold_scales import fold_scales
 from tensorkiln_compiler.passes.fold_weights import fold_weights
 from tensorkiln_compiler.passes.fuse_attention import fuse_attention
@@ -21,6 +22,7 @@ from tensorkiln_compiler.passes.simplify_views import (
     skip_broadcasts,
 )
 from tensorkiln_compiler.passes.sink_layouts import sink_permute, sink_reshape
+from tensorkiln_compiler.passes.split_reductions import split_reductions
 from tensorkiln_compiler.passes.use_channels_last import use_channels_last
 from tensorkiln_compiler.schedules.choice import has_attention_kernel
 from tensorkiln_compiler.schedules.cpu.machine import Machine
@@ -50,6 +52,8 @@ def optimize(program: Program, target: Target, precision: Precision) -> None:
     if target.kind == "llvm":
         integers = PackIntegers(Machine.of(target))
         program.rewrite(integers, unfold_depth, use_channels_last, *_TIDY)
+    if target.kind == "cuda":
+        program.rewrite(float_integers, use_channels_last, *_TIDY)
     program.rewrite(reshape_unit_permutes, simplify_views, sink_reshape)
     if target.kind == "llvm":
         program.rewrite(expand_batches, simplify_views)
@@ -58,5 +62,6 @@ def optimize(program: Program, target: Target, precision: Precision) -> None:
     program.rewrite(selection, simplify_views)
     if is_cuda:
         program.rewrite(narrow_biases)
+        program.rewrite(split_reductions)
     if target.kind == "llvm":
         program.rewrite(PackWeights(Machine.of(target)))

@@ -35,6 +35,7 @@ _FUNCTIONS = {
     "exp": "math::exp", "erf": "math::erf", "tanh": "math::tanh", "sigmoid": "math::sigmoid",
     "sqrt": "sqrtf", "rsqrt": "rsqrtf", "log": "logf", "fabs": "fabsf", "pow": "powf",
     "sin": "sinf", "cos": "cosf", "floor": "floorf", "ceil": "ceilf", "isnan": "isnan",
+    "nearbyint": "rintf",
 }  # fmt: skip
 _LONGEST = 20_000
 

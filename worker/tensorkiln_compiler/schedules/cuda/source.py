@@ -22,6 +22,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import tvm
+import tvm_ffi
 from tvm import tirx
 
 from tensorkiln.hardware import Target
@@ -112,6 +114,13 @@ class Source:
     def members(self, *lines: str) -> None:
         self._members += lines
 
+    def _is_coarse(self) -> bool:
+        """Whether the result hides small errors. Rounding to whole numbers would magnify them."""
+        calls: list[tvm.ir.Call] = []
+        tvm_ffi.structural_walk(self.kernel.func.body, (tvm.ir.Call, calls.append))
+        names = {str(getattr(call.op, "name", "")).split(".")[-1] for call in calls}
+        return str(self.result.dtype) in HALF_TYPES and not names & {"nearbyint", "floor", "ceil"}
+
     def launch(
         self,
         name: str,
@@ -142,7 +151,7 @@ class Source:
             template("common.cuh"),
             f"using Index = {'int' if small else 'long long'};",
             f"using UnsignedIndex = unsigned {'int' if small else 'long long'};",
-            f"namespace math = {'quick' if str(self.result.dtype) in HALF_TYPES else 'exact'};",
+            f"namespace math = {'quick' if self._is_coarse() else 'exact'};",
             *self._header,
             "struct Arguments {",
             *(f"  {member};" for member in declared),
