@@ -123,6 +123,15 @@ def test_a_quantized_network_that_the_optimizer_made_channels_last(tmp_path, tar
     assert "com.microsoft::NhwcMaxPool" in report.model.operators
 
 
+def test_an_inverse_and_a_product_of_16_bit_integers(tmp_path):
+    text = """(float[n, 3, 3] x, int16[n, 4] a) => (float y, int32 z) {
+        shifted = Add(x, diagonal)  y = com.microsoft.Inverse(shifted)
+        z = com.microsoft.MatMulInteger16(a, b)
+    }"""
+    weights = {"diagonal": np.eye(3, dtype="float32") * 9, "b": np.int16([[30000, -7]] * 4)}
+    verified(save_onnx(tmp_path, text, **weights))
+
+
 # ONNX Runtime runs these only on a GPU, so each is beside what it stands for.
 FOR_GPUS = """(float[2, 4, 4, 8] x, float[2, 5, 2, 3, 4] qkv) => (float conv, float norm,
     float soft, float outer, float gelu, float own, float cross) {"""

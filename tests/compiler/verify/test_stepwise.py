@@ -4,11 +4,13 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 
 from tensorkiln_compiler import pipeline
 from tensorkiln_compiler.frontends.onnx.interpreter import CONVERTERS
 from tensorkiln_compiler.frontends.onnx.source import OnnxSource
-from tests.compiler.frontends.models import TARGETS, request_with, save_onnx
+from tensorkiln_compiler.frontends.pytorch import interpreter, table  # noqa: F401  (fills it)
+from tests.compiler.frontends.models import TARGETS, request_with, save_onnx, save_program
 
 QUANTIZERS = {
     "static": "q{n} = QuantizeLinear(v{n}, step)  d{n} = DequantizeLinear(q{n}, step)",
@@ -75,3 +77,25 @@ def test_a_right_second_build_does_not_cover_for_a_wrong_library(model, monkeypa
 
     monkeypatch.setattr(OnnxSource, "convert", convert_wrongly)
     assert pipeline.compile_model(request_with(model)).verification.status == "failed"
+
+
+@pytest.mark.parametrize(("factor", "status"), [(1, "passed"), (1.03, "failed")])
+def test_a_pytorch_model_is_compared_in_the_same_way(tmp_path, monkeypatch, factor, status):
+    def chain(x):
+        x = x.relu()
+        for _ in range(3):
+            x = (torch.fake_quantize_per_tensor_affine(x, 1 / 255, 0, 0, 255) * 20).sin().abs()
+        return x
+
+    x = torch.randint(255, (40, 100), generator=torch.Generator().manual_seed(0)) / 255
+    x[:, 0] = 100.49998 / 255
+    for name, change in (("relu", 1 + 1e-6), ("sin", factor)):
+        right = table.CONVERTERS[name]
+
+        def skewed(*operands, right=right, change=change, **options):
+            return right.function(*operands, **options) * change
+
+        monkeypatch.setitem(table.CONVERTERS, name, replace(right, function=skewed))
+    report = pipeline.compile_model(request_with(save_program(tmp_path, chain, x), [x]))
+    assert report.verification.status == status
+    assert "quantizer" in report.verification.reason
