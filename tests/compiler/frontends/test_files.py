@@ -195,7 +195,7 @@ def test_every_unsupported_operator_is_reported_at_once(tmp_path):
     path = save_onnx(
         tmp_path,
         """(float[2, 2] x) => (float y) {
-            a = local.Magic(x)  b = local.Magic(a)  c = Multinomial(b)
+            a = local.Magic(x)  b = local.Magic(a)  c = TfIdfVectorizer(b)
             y = Relu <leak = 0.5> (c)  unused = local.Idle(x)
         }""",
     )

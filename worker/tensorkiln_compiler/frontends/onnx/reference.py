@@ -80,6 +80,7 @@ _INTEGER_PRODUCTS = {
     **dict.fromkeys(("ConvInteger", "MatMulInteger"), (2, 1, 3)),
     "MatMulIntegerToFloat": (4, 1, 5),
     "DynamicQuantizeMatMul": (0, 1, 3),
+    "DynamicQuantizeLSTM": (0, 1, 9, 2, 11),
 }
 
 
