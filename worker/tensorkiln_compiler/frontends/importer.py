@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import importlib.util
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Protocol
 
 from tensorkiln.limits import Limits
 from tensorkiln.problem import Diagnostic, KilnError
 from tensorkiln.report import Inspection, ModelInfo, TensorInfo
-from tensorkiln_compiler.frontends.conversion import Inputs, Obstacle, convert, refusal
+from tensorkiln_compiler.frontends.conversion import Body, Inputs, Obstacle, convert, refusal
 from tensorkiln_compiler.frontends.files import find_model
 from tensorkiln_compiler.frontends.graph.value import Value
 from tensorkiln_compiler.frontends.limits import Guard
@@ -101,20 +102,10 @@ def import_model(request: Request, info: ModelInfo) -> ImportedModel:
     converted.signature.state = source.state()
     first, *others = source.references(converted.signature.outputs, converted.traits, False)
 
-    def trace(for_cpu: bool) -> Trace:
-        traced = convert(inputs, source.trace, request, on_gpu and not for_cpu)
+    def trace(body: Body, references: Callable[..., list[Reference]], for_cpu: bool) -> Trace:
+        traced = convert(inputs, body, request, on_gpu and not for_cpu)
         outputs = traced.signature.outputs
-        return Trace(
-            traced.module,
-            [o.name for o in outputs],
-            source.references(outputs, traced.traits, True),
-        )
-
-    def trace_quantizers(for_cpu: bool) -> Trace:
-        traced = convert(inputs, source.trace_quantizers, request, on_gpu and not for_cpu)
-        outputs = traced.signature.outputs
-        pinned = source.pinned_references(outputs, traced.traits)
-        return Trace(traced.module, [o.name for o in outputs], pinned)
+        return Trace(traced.module, [o.name for o in outputs], references(outputs, traced.traits))
 
     model = ImportedModel(
         converted.module,
@@ -123,10 +114,11 @@ def import_model(request: Request, info: ModelInfo) -> ImportedModel:
         inputs.diagnostics,
         converted.traits,
         others,
-        trace=trace,
-        trace_quantizers=trace_quantizers if converted.traits.quantized else None,
+        trace=partial(trace, source.trace, partial(source.references, traced=True)),
         weights=converted.weights,
     )
+    if converted.traits.quantized:
+        model.trace_quantizers = partial(trace, source.trace_quantizers, source.pinned_references)
     if converted.bound_to_threads or separate:
         model.convert_for_cpu = lambda: convert(inputs, source.convert, request, False).module
     if converted.traits.random:

@@ -161,7 +161,11 @@ def true_positions(mask: Value) -> Value:
 
 def nonzero(x: Value) -> list[Value]:
     """For each axis, the indices of the elements that are not zero."""
-    flat = true_positions(x)
+    return unravel(true_positions(x), x)
+
+
+def unravel(flat: Value, x: Value) -> list[Value]:
+    """For each axis of `x`, the indices that flat ones stand for."""
     return [flat // dims.product(x.shape[axis + 1 :]) % x.shape[axis] for axis in range(x.rank)]
 
 

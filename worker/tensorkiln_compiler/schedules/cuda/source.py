@@ -116,10 +116,12 @@ class Source:
 
     def _is_coarse(self) -> bool:
         """Whether the result hides small errors. Rounding to whole numbers would magnify them."""
+        if str(self.result.dtype) not in HALF_TYPES:
+            return False
         calls: list[tvm.ir.Call] = []
         tvm_ffi.structural_walk(self.kernel.func.body, (tvm.ir.Call, calls.append))
         names = {str(getattr(call.op, "name", "")).split(".")[-1] for call in calls}
-        return str(self.result.dtype) in HALF_TYPES and not names & {"nearbyint", "floor", "ceil"}
+        return not names & {"nearbyint", "floor", "ceil"}
 
     def launch(
         self,
