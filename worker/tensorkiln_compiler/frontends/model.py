@@ -40,6 +40,8 @@ class Traits:
     strides: dict[str, tuple[int, int]] = field(default_factory=dict)
     # For a symbol that follows from the others, its size given theirs.
     derived: dict[str, Callable[[Mapping[str, int]], int]] = field(default_factory=dict)
+    # Whether the library takes these sizes of its symbols, given that each is within its range.
+    accepts: Callable[[Mapping[str, int]], bool] = lambda sizes: True
     # Values that the file itself suggests for an input.
     examples: dict[str, np.ndarray] = field(default_factory=dict)
     float_types: set[str] = field(default_factory=set)
