@@ -36,6 +36,10 @@ class Recipe(BaseModel):
         default_factory=dict, description="Digests of the model's tensors that cannot be replaced"
     )
     names: list[str] = Field(default_factory=list, description="Of all the model's tensors")
+    graph: str = Field("", description="For an ONNX model, the digest of its graph")
+    library_id: str = Field(
+        "", description="What a weights file for this library is stamped with; empty if none was"
+    )
 
     def follow(self, result: str, read: Callable[[Step], Any]) -> Any:
         """Computes one tensor. `read` gives the array of a step that is a weight."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -13,9 +14,12 @@ import tvm
 from tvm import relax
 
 from tensorkiln.manifest import WEIGHTS_FILE
+from tensorkiln.recipe import Recipe
 from tensorkiln.report import TensorInfo
+from tensorkiln.weights_file import Stamp, digest_of_tensors, write_stamped
+from tensorkiln_compiler.frontends.model import SeparateWeights
 from tensorkiln_compiler.passes.graph import as_array, is_tensor_constant
-from tensorkiln_compiler.passes.replaceable import Array, Formula, Replaceable, values
+from tensorkiln_compiler.passes.replaceable import Array, Formula, Replaceable, values, write_recipe
 
 # Smaller constants stay in the library.
 _LEAST_BYTES = 4 << 10
@@ -54,6 +58,38 @@ def separate_weights(
     infos = [TensorInfo(name=n, dtype=a.dtype.name, shape=list(a.shape)) for n, a in arrays.items()]
     formulas = {name: a.formula for name, a in tensors.items() if isinstance(a, Replaceable)}
     return module, infos, formulas
+
+
+def store_weights(
+    module: tvm.IRModule, weights: list[Replaceable], named: SeparateWeights, folder: Path
+) -> tuple[tvm.IRModule, list[TensorInfo], Recipe]:
+    """`weights` are the last parameters of `main` already; its large constants follow them."""
+    main, lifter = module["main"], _Lifter(module)
+    body = lifter.visit_expr(main.body)
+    params = [*main.params, *lifter.params.values()]
+    module = module.clone()
+    module["main"] = relax.Function(params, body, main.ret_ty, main.is_pure, main.attrs)
+    stored = [*weights, *(as_array(constant.value) for constant in lifter.params)]
+    tensors = {_name(array, number): array for number, array in enumerate(stored)}
+    arrays = {name: np.asarray(values(array), order="C") for name, array in tensors.items()}
+    infos = [TensorInfo(name=n, dtype=a.dtype.name, shape=list(a.shape)) for n, a in arrays.items()]
+    formulas = {name: a.formula for name, a in tensors.items() if isinstance(a, Replaceable)}
+    recipe = write_recipe(formulas, named.fixed, named.names)
+    digest = digest_of_tensors(arrays.values())
+    recipe.library_id = _library_id(recipe, infos, digest)
+    folder.mkdir(exist_ok=True)
+    write_stamped(arrays, Stamp(library=recipe.library_id, sha256=digest), folder / WEIGHTS_FILE)
+    return module, infos, recipe
+
+
+def _library_id(recipe: Recipe, infos: list[TensorInfo], digest: str) -> str:
+    """Follows from the build alone, so the same build gives the same bytes again.
+
+    The values count: two checkpoints of one model would otherwise give the same library, and a copy
+    that is kept for rollback would run the newer one's weights.
+    """
+    facts = [recipe.model_dump_json(), *(each.model_dump_json() for each in infos), digest]
+    return hashlib.sha256("".join(facts).encode()).hexdigest()[:32]
 
 
 def _name(array: Array, number: int) -> str:

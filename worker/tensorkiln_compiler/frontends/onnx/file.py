@@ -10,6 +10,7 @@ import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
+from tensorkiln.loading.onnx_graph import graph_digest
 from tensorkiln.problem import KilnError
 from tensorkiln.report import TensorInfo
 from tensorkiln_compiler.frontends.files import ModelFile, damaged
@@ -65,7 +66,7 @@ class OnnxFile:
     def __init__(self, source: ModelFile, name: str, guard: Guard) -> None:
         self.source, self.name, self.guard = source, name, guard
         self.folder = source.path.parent
-        self.model = self._parse()
+        self.model = self._as_given = self._parse()
         self.weight_bytes = 0
         missing = set()
         for tensor in every_tensor(self.model):
@@ -168,6 +169,10 @@ class OnnxFile:
         return onnx.numpy_helper.to_array(
             onnx.TensorProto(dims=tensor.dims, data_type=tensor.data_type, raw_data=packed)
         )
+
+    def graph_digest(self) -> str:
+        """Of the graph before any upgrade, as `load` will see a checkpoint's."""
+        return graph_digest(self._as_given, self.array)
 
     def inputs(self) -> list[TensorInfo]:
         """An initializer that is also listed as an input is a weight."""
