@@ -12,7 +12,7 @@ import pytest
 
 from tensorkiln.tvm_import import wheel_files
 from tests.compiler.codegen.binaries import elf
-from tests.compiler.codegen.models import WEIGHTS, build, case
+from tests.compiler.codegen.models import WEIGHTS, build, case, parse
 from tests.servers import program
 
 PACKAGES = ("apache-tvm", "apache-tvm-ffi")
@@ -82,6 +82,22 @@ def test_runs_on_the_oldest_cpu_that_the_target_names(tmp_path, emulate, target,
         )
         offset += like.nbytes
     case(name).check(outputs)
+
+
+@pytest.mark.parametrize(
+    ("target", "arch", "cpu"),
+    [("x86-64", "x86_64", "qemu64"), ("raspberry-pi-4", "aarch64", "cortex-a72")],
+)
+def test_nan_passes_through_each_extreme(tmp_path, emulate, target, arch, cpu):
+    model = parse("""extremes (float[1, 8, 4, 4] x) => (float[1, 8, 2, 1] y) {
+        r = Relu(x)  half = Cast<to = 10>(r)  low = Min(half, six)  wide = Cast<to = 1>(low)
+        p = MaxPool<kernel_shape = [2, 2], strides = [2, 2]>(wide)  y = ReduceMin(p, last) }""",
+        six=np.float16(6), last=np.int64([-1]))  # fmt: skip
+    x = np.arange(-16, 112, dtype="float32").reshape(1, 8, 4, 4) / 8
+    x.flat[::19] = np.nan
+    done = emulate(build(tmp_path / "out", model, target), arch, cpu, [x])
+    want = x.clip(0, 6).reshape(16, 2, 2, 2).max((1, 3)).min(1)
+    np.testing.assert_array_equal(np.frombuffer(done.stdout, "float32"), want)
 
 
 @pytest.mark.parametrize(("target", "cpu"), [("x86-64-v3", "Nehalem"), ("x86-64-v4", "Haswell")])

@@ -22,7 +22,9 @@ from tensorkiln.problem import KilnError
 from tensorkiln_compiler.codegen import host_source, rocm, serialization, source_kernel, webgpu
 from tensorkiln_compiler.codegen.cuda import CudaCompiler
 from tensorkiln_compiler.codegen.divisions import call_divisions
+from tensorkiln_compiler.codegen.falling_indices import hide_falling_indices, reveal_falling_indices
 from tensorkiln_compiler.codegen.math_functions import lower_math
+from tensorkiln_compiler.codegen.non_finite import lower_non_finite, protect_non_finite
 from tensorkiln_compiler.codegen.plain_loops import has_plain_loops, plain_pipeline
 from tensorkiln_compiler.codegen.serialization import DeviceModule
 from tensorkiln_compiler.targets import to_tvm
@@ -105,12 +107,14 @@ def _lower(unit: tvm.IRModule, target: tvm.target.Target) -> Lowered:
     pipeline, finish_host, finish_device = tirx.get_tir_pipeline("default")
     if has_plain_loops(unit):
         pipeline = plain_pipeline()
-    host, devices = split_host_device_mods(pipeline(tirx.transform.BindTarget(target)(unit)))
-    if target.kind.name == "llvm":
-        host = call_divisions(host)
-    elif target.kind.name != "cuda":
+    unit = protect_non_finite(hide_falling_indices(tirx.transform.BindTarget(target)(unit)), target)
+    host, devices = split_host_device_mods(reveal_falling_indices(pipeline(unit)))
+    host = call_divisions(host)
+    if target.kind.name not in ("llvm", "cuda"):
         devices = {on: lower_math(code, target.kind.name) for on, code in devices.items()}
-    return finish_host()(host), [(finish_device()(code), on) for on, code in devices.items()]
+    return lower_non_finite(finish_host()(host), target.host), [
+        (lower_non_finite(finish_device()(code), on), on) for on, code in devices.items()
+    ]
 
 
 def _lower_with_short_names(unit: tvm.IRModule, target: tvm.target.Target) -> Lowered:

@@ -41,8 +41,8 @@ def _copysign(x: Expr, sign: Expr) -> Expr:
     return tirx.Select(tirx.reinterpret("int32", sign) < 0, -tirx.abs(x), tirx.abs(x))
 
 
-def _isnan(x: Expr) -> Expr:
-    """By its bits: a shader's compiler assumes that `x != x` is false."""
+def is_nan_by_bits(x: Expr) -> Expr:
+    """A shader's compiler assumes that `x != x` is false."""
     return (tirx.reinterpret("int32", x) & 0x7FFFFFFF) > 0x7F800000
 
 
@@ -55,7 +55,7 @@ def _signed_pow(x: Expr, y: Expr) -> Expr:
 
 
 # What a shading language lacks.
-_METAL: dict[str, Callable[..., Expr]] = {"expm1": _expm1, "log1p": _log1p, "isnan": _isnan}
+_METAL: dict[str, Callable[..., Expr]] = {"expm1": _expm1, "log1p": _log1p, "isnan": is_nan_by_bits}
 _WGSL: dict[str, Callable[..., Expr]] = {"copysign": _copysign, "pow": _signed_pow, "fmod": _fmod}
 _FORMULAS = {"metal": _METAL, "webgpu": _METAL | _WGSL}
 

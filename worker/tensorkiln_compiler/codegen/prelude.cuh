@@ -33,5 +33,22 @@ THROUGH_FLOAT(floor) THROUGH_FLOAT(ceil) THROUGH_FLOAT(trunc) THROUGH_FLOAT(rint
 THROUGH_FLOAT(nearbyint)
 #undef THROUGH_FLOAT
 
+// A minimum and a maximum that are NaN if either operand is. CUDA's own give the other operand.
+#if __CUDA_ARCH__ >= 800
+#define FLOAT_EXTREME(name, beats) asm(#name ".NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b)); return a;
+#else
+#define FLOAT_EXTREME(name, beats) return a beats b || a != a ? a : b;
+#endif
+#define WITH_NAN(name, beats)                                                                \
+  inline float name##_nan(float a, float b) { FLOAT_EXTREME(name, beats) }                   \
+  inline double name##_nan(double a, double b) { return a beats b || a != a ? a : b; }       \
+  template <class T> T name##_nan(T a, T b) { return T(name##_nan(float(a), float(b))); }
+WITH_NAN(min, <) WITH_NAN(max, >)
+#undef WITH_NAN
+#undef FLOAT_EXTREME
+
+// Before sm_80 TVM rounds to bfloat16 by adding to the bits, which turns CUDA's usual NaN into -0.
+inline float quiet_nan(float x) { return x != x ? __int_as_float(0x7fc00000) : x; }
+
 // TVM reinterprets a value through its address, even a temporary's, which `&` refuses.
 template <class T> const T* address_of(const T& value) { return &value; }

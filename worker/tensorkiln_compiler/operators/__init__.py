@@ -10,7 +10,13 @@ from tensorkiln_compiler.operators.base import Operator
 from tensorkiln_compiler.operators.contraction import Conv, Depthwise, Matmul
 from tensorkiln_compiler.operators.layout import PadChannels, SpaceToDepth
 from tensorkiln_compiler.operators.panels import IntegerConv, IntegerMatmul, PanelConv, PanelMatmul
-from tensorkiln_compiler.operators.reduction import Normalize, Pool, Softmax, SpatialMean
+from tensorkiln_compiler.operators.reduction import (
+    Normalize,
+    Pool,
+    SafeSoftmax,
+    Softmax,
+    SpatialMean,
+)
 from tensorkiln_compiler.operators.winograd import WinogradConv
 
 __all__ = [
@@ -26,6 +32,7 @@ __all__ = [
     "PanelConv",
     "PanelMatmul",
     "Pool",
+    "SafeSoftmax",
     "ScoreStep",
     "Softmax",
     "SpaceToDepth",

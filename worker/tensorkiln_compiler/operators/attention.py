@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 from tvm import te, tirx
 
@@ -22,6 +23,7 @@ SCORE_OPS: dict[str, Callable[..., tirx.Expr]] = {
     "tanh": tirx.tanh,
     "where": tirx.Select,
 }
+Safety = bool | Literal["empty"]
 
 
 class ScoreStep(NamedTuple):
@@ -38,7 +40,8 @@ class Attention(Operator):
     `sources` places Q, K and V, each as an input's index and a first column: the input is
     `[batch, length, columns]`, so one merged projection can serve all three without a copy.
     Other inputs broadcast to `[batch, heads, queries, keys]`.
-    A row with every score at minus infinity gives zeros where `safe`, and otherwise NaN.
+    Where `safe` is "empty", a row with every score at minus infinity gives zeros and not NaN, as in
+    PyTorch. Where it is True, so does every row whose softmax is NaN, as in PyTorch's ONNX exports.
     """
 
     name: ClassVar[str] = "attention"
@@ -46,7 +49,7 @@ class Attention(Operator):
     depth: int
     sources: Sequence[Sequence[int]]
     steps: Sequence[ScoreStep]
-    safe: bool
+    safe: Safety
 
     def compute(self, *inputs: te.Tensor) -> te.Tensor:
         def head(which: int, b: Any, position: Any, column: Any) -> tirx.Expr:
@@ -79,6 +82,8 @@ class Attention(Operator):
         def element(b: Any, i: Any, c: Any) -> tirx.Expr:
             value, divisor = mixed[b, c // depth, i, c % depth], total[b, c // depth, i]
             zero = tirx.const(0, "float32")
+            if self.safe == "empty":
+                return tirx.Select(peak[b, c // depth, i].equal(-math.inf), zero, value / divisor)
             return tirx.Select(divisor > 0, value / divisor, zero) if self.safe else value / divisor
 
         return tensor([batch, queries, self.heads * depth], element, self.name, self.annotation())

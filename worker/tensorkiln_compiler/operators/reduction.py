@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -21,7 +22,7 @@ class Pool(Windowed):
 
     def compute(self, *inputs: te.Tensor) -> te.Tensor:
         (image,) = inputs
-        padded = self.padded(image, tirx.const(-float("inf") if self.maximum else 0, image.dtype))
+        padded = self.padded(image, tirx.const(-math.inf if self.maximum else 0, image.dtype))
         ky, kx = self.taps()
         reduce = te.max if self.maximum else te.sum
 
@@ -87,6 +88,7 @@ class Softmax(Operator):
     """Softmax over the last axis."""
 
     name: ClassVar[str] = "row_softmax"
+    safe: ClassVar[bool] = False
 
     def compute(self, *inputs: te.Tensor) -> te.Tensor:
         (rows,) = inputs
@@ -96,9 +98,23 @@ class Softmax(Operator):
             return tirx.exp(wide(rows(*index)) - peak(*index[:-1]))
 
         total = _over_rows(rows, te.sum, weight, "total")
-        return tensor(
-            rows.shape, lambda *i: weight(*i) / total(*i[:-1]), self.name, self.annotation()
-        )
+
+        def element(*index: Any) -> tirx.Expr:
+            share, is_empty = (
+                weight(*index) / total(*index[:-1]),
+                peak(*index[:-1]).equal(-math.inf),
+            )
+            return tirx.Select(is_empty, tirx.const(0, "float32"), share) if self.safe else share
+
+        return tensor(rows.shape, element, self.name, self.annotation())
+
+
+@dataclass(frozen=True)
+class SafeSoftmax(Softmax):
+    """Gives zeros, and not NaN, for a row that is all minus infinity."""
+
+    name: ClassVar[str] = "safe_softmax"
+    safe: ClassVar[bool] = True
 
 
 def _over_rows(rows: te.Tensor, reduce: Any, value: Any, name: str, attrs: Any = None) -> te.Tensor:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from itertools import pairwise
 
@@ -9,10 +10,10 @@ import numpy as np
 from tvm import relax
 
 from tensorkiln_compiler import extents
-from tensorkiln_compiler.operators import Attention, ScoreStep
-from tensorkiln_compiler.operators.attention import SCORE_OPS
+from tensorkiln_compiler.operators import Attention, ScoreStep, Softmax
+from tensorkiln_compiler.operators.attention import SCORE_OPS, Safety
 from tensorkiln_compiler.passes.fold_scales import find_layer, with_bias
-from tensorkiln_compiler.passes.graph import FLOAT_TYPES, Graph, Node, Rule
+from tensorkiln_compiler.passes.graph import FLOAT_TYPES, Graph, Node, Rule, reduced_axes
 from tensorkiln_compiler.passes.replaceable import Array, is_uniform
 from tensorkiln_compiler.passes.views import trace_view
 
@@ -28,8 +29,12 @@ def fuse_attention(accepts: Accepts) -> Rule:
     def rule(graph: Graph, node: Node) -> Node | None:
         if node.op != "matmul" or node.rank not in (3, 4) or node.dtype not in FLOAT_TYPES:
             return None
-        softmax, safe = _find_softmax(node.inputs[0])
-        chain = _score_chain(softmax.inputs[0], _MAX_STEPS) if softmax else None
+        softmax, safe = find_softmax(node.inputs[0])
+        if softmax is None:
+            return None
+        # The test for empty rows is a second user of the scores.
+        scores = _before_casts(softmax.inputs[0]) if safe == "empty" else softmax.inputs[0]
+        chain = _score_chain(scores, _MAX_STEPS, shared=safe == "empty")
         if chain is None:
             return None
         query, key = chain[0].inputs
@@ -46,18 +51,33 @@ def fuse_attention(accepts: Accepts) -> Rule:
     return rule
 
 
-def _find_softmax(node: Node) -> tuple[Node | None, bool]:
-    """The softmax behind the weights, and whether rows with nothing to attend to become zero."""
+def find_softmax(node: Node) -> tuple[Node | None, Safety]:
+    """The softmax over the last axis behind the weights, and which of its rows become zero."""
     node = _before_casts(node)
-    safe = node.op == "where"
-    if safe:
-        condition, zero, node = node.inputs
-        node = _before_casts(node)
-        is_guard = condition.op == "isnan" and _before_casts(condition.inputs[0]) is node
-        if not is_guard or zero.array is None or not is_uniform(zero.array, 0):
-            return None, False
-    is_softmax = node.op == "nn.softmax" and node.attrs.axis in (-1, node.rank - 1)
-    return (node if is_softmax else None), safe
+    if node.op != "where":
+        return (node if _is_softmax(node) else None), False
+    condition, zero, node = node.inputs
+    node = _before_casts(node)
+    if not _is_softmax(node) or zero.array is None or not is_uniform(zero.array, 0):
+        return None, False
+    if condition.op == "isnan" and _before_casts(condition.inputs[0]) is node:
+        return node, True
+    return (node, "empty") if _finds_empty_rows(condition, node.inputs[0]) else (None, False)
+
+
+def _is_softmax(node: Node) -> bool:
+    if node.op == "nn.softmax":
+        return node.attrs.axis in (-1, node.rank - 1)
+    return node.op == Softmax.name
+
+
+def _finds_empty_rows(condition: Node, scores: Node) -> bool:
+    if condition.op != "equal" or condition.inputs[1].scalar != -math.inf:
+        return False
+    peak = _before_casts(condition.inputs[0])
+    if peak.op != "max" or not peak.attrs.keepdims or reduced_axes(peak) != [scores.rank - 1]:
+        return False
+    return _before_casts(peak.inputs[0]) is _before_casts(scores)
 
 
 def _before_casts(node: Node) -> Node:
@@ -66,9 +86,9 @@ def _before_casts(node: Node) -> Node:
     return node
 
 
-def _score_chain(node: Node, steps: int) -> list[Node] | None:
+def _score_chain(node: Node, steps: int, shared: bool = False) -> list[Node] | None:
     """The nodes from Q Kᵀ to the scores."""
-    if not node.only_user or not node.has_shape or node.dtype not in FLOAT_TYPES:
+    if not (shared or node.only_user) or not node.has_shape or node.dtype not in FLOAT_TYPES:
         return None
     if node.op == "matmul":
         return [node] if all(item.has_shape for item in node.inputs) else None
@@ -81,7 +101,7 @@ def _score_chain(node: Node, steps: int) -> list[Node] | None:
     return None
 
 
-def _build(graph: Graph, node: Node, chain: list[Node], heads: int, safe: bool) -> Node:
+def _build(graph: Graph, node: Node, chain: list[Node], heads: int, safe: Safety) -> Node:
     rank, depth = node.rank, node.shape[-1]
     query, key = chain[0].inputs
     key = graph.permute(key, [*range(rank - 2), rank - 1, rank - 2])

@@ -14,10 +14,12 @@ from tensorkiln_compiler.operators import (
     Matmul,
     Normalize,
     PadChannels,
+    SafeSoftmax,
     Softmax,
     SpaceToDepth,
     SpatialMean,
 )
+from tensorkiln_compiler.passes.fuse_attention import find_softmax
 from tensorkiln_compiler.passes.graph import FLOAT_TYPES, HALF_TYPES, Graph, Node, reduced_axes
 
 _LOAD_BYTES = 16
@@ -38,6 +40,10 @@ class SelectOperators:
     tf32: bool = False
 
     def __call__(self, graph: Graph, node: Node) -> Node | None:
+        if node.op == "where":
+            return _safe_softmax(graph, node)
+        if node.op in ("multiply", "divide") and "float" in node.dtype:
+            return _keep_zero(graph, node)
         if not all(value.dtype in FLOAT_TYPES for value in (node, *node.inputs)):
             return None
         if any(extents.equal(size, 0) for value in node.inputs for size in value.shape):
@@ -166,6 +172,22 @@ def _softmax(graph: Graph, node: Node) -> Node | None:
     if node.attrs.axis % node.rank != node.rank - 1 or node.rank < 2:
         return None
     return graph.apply(Softmax(), node.inputs, node.shape, "float32")
+
+
+def _safe_softmax(graph: Graph, node: Node) -> Node | None:
+    softmax, safe = find_softmax(node)
+    if softmax is None or safe != "empty" or softmax.op != Softmax.name:
+        return None
+    return graph.cast(graph.apply(SafeSoftmax(), softmax.inputs, node.shape, "float32"), node.dtype)
+
+
+def _keep_zero(graph: Graph, node: Node) -> Node | None:
+    """TVM takes `x * 0` and `0 / x` for 0 though `x` may be NaN, and refuses `x / 0`. It cannot see
+    a zero that is in a vector."""
+    if not any(item.rank == 0 and item.scalar == 0 for item in node.inputs):
+        return None
+    vectors = [item if item.rank else graph.reshape(item, [1]) for item in node.inputs]
+    return graph.reshape(graph.like(node, vectors), node.shape)
 
 
 def _mean(graph: Graph, node: Node) -> Node | None:

@@ -105,6 +105,8 @@ char* swizzle(const void* address) {
 inline float __uint_as_float(unsigned bits) { float value; memcpy(&value, &bits, 4); return value; }
 inline unsigned __float_as_uint(float value) { unsigned bits; memcpy(&bits, &value, 4); return bits; }
 inline float __fdividef(float a, float b) { return a / b; }
+inline float min_nan(float a, float b) { return a < b || a != a ? a : b; }
+inline float max_nan(float a, float b) { return a > b || a != a ? a : b; }
 inline float rsqrtf(float x) { return 1 / sqrtf(x); }
 inline float quick_exp2(float x) { return exp2f(x); }
 inline float half_to_float(unsigned short bits) { _Float16 value; memcpy(&value, &bits, 2); return value; }
@@ -117,7 +119,7 @@ inline unsigned pack_pair(half_t, float low, float high) {
 }
 
 inline unsigned pack_pair(bfloat_t, float low, float high) {
-  auto round = [](unsigned bits) { return (bits + 0x7fff + (bits >> 16 & 1)) >> 16; };
+  auto round = [](unsigned bits) { return isnan(__uint_as_float(bits)) ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16; };
   return round(__float_as_uint(low)) | round(__float_as_uint(high)) << 16;
 }
 

@@ -42,6 +42,10 @@ _ATTENTION_WEIGHTS = {
     "scale": 0.4,
     "low": -1e4,
 }
+# PyTorch's softmax in attention: zeros for a row that the mask leaves nothing of.
+_SAFE_SOFTMAX = """u = Softmax<axis=-1>(m)  peak = ReduceMax(m, last)  blind = Equal(peak, low)
+    p = Where(blind, zero, u)"""
+_SAFE_WEIGHTS = {"last": [-1], "low": -np.inf, "zero": 0.0}
 _BOUNDED = {"dims": {"n": {"typical": 3, "max": 8}, "s": {"typical": 37, "max": 100}}}
 
 FAMILIES = {
@@ -129,6 +133,13 @@ FAMILIES = {
         ),
         _ATTENTION_WEIGHTS,
         spec=_BOUNDED,
+    ),
+    "safe attention": Family(
+        "cuda.attention",
+        _ATTENTION.format(
+            b=1, s=37, mask="bool[1, 1, 37, 1] mask", masking="Where(mask, s, low)"
+        ).replace("p = Softmax<axis=-1>(m)", _SAFE_SOFTMAX),
+        _ATTENTION_WEIGHTS | _SAFE_WEIGHTS,
     ),
     "layer norm": Family(
         "cuda.rows",

@@ -53,25 +53,43 @@ def run(kernel, func, target, arrays, path):
     return arguments[-1].numpy()
 
 
-def check(family, folder, target_name, result_of):
+def spoil(array):
+    """Puts in NaNs of either sign with every bit of the payload set, as CUDA's arithmetic does."""
+    bits = array.reshape(-1).view(f"int{8 * array.itemsize}")
+    bits[0], bits[len(bits) // 3] = np.iinfo(bits.dtype).max, -1
+
+
+def check(family, folder, target_name, result_of, with_nans=False):
     kernel, target, default = kernel_of(family, folder, target_name)
     arrays = operands_of(kernel)
+    if with_nans:
+        spoil(arrays[0])
     cpu = resolve("native", [hardware()])
     want = run(kernel, kernel.func, cpu, arrays, folder / "reference.so").astype("float64")
-    tolerance = TOLERANCES[family.spec.get("precision", family.dtype)] * np.abs(want).max()
+    tolerance = TOLERANCES[family.spec.get("precision", family.dtype)] * np.nanmax(np.abs(want))
+    assert np.isnan(want).any() == with_nans
     for number, change in enumerate(family.settings):
         got = result_of(kernel, target, default | change, arrays, number).astype("float64")
         np.testing.assert_allclose(got, want, rtol=0, atol=tolerance, err_msg=str(change))
 
 
-@each_family
-def test_emulated_kernel_matches_its_definition(family, tmp_path):
+def check_emulated(family, folder, **options):
     def emulated(kernel, target, settings, arrays, _):
         rule = next(item for item in candidates(target) if item.source == family.source)
         launch = rule.launch(kernel, find_anchor(kernel), target, settings)
-        return emulate(kernel, launch, arrays, tmp_path)[-1]
+        return emulate(kernel, launch, arrays, folder)[-1]
 
-    check(family, tmp_path, "h100", emulated)
+    check(family, folder, "h100", emulated, **options)
+
+
+@each_family
+def test_emulated_kernel_matches_its_definition(family, tmp_path):
+    check_emulated(family, tmp_path)
+
+
+@pytest.mark.parametrize("name", ["dense tf32", "conv", "max pool", "softmax", "safe attention"])
+def test_emulated_kernel_passes_nan_on(name, tmp_path):
+    check_emulated(FAMILIES[name]._replace(settings=({},)), tmp_path, with_nans=True)
 
 
 @pytest.mark.parametrize("architecture", ["sm_75", "sm_80", "sm_89", "sm_90"])

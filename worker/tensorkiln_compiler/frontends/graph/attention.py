@@ -20,7 +20,7 @@ from tensorkiln_compiler.frontends.graph.movement import (
     swap_axes,
     unsqueeze,
 )
-from tensorkiln_compiler.frontends.graph.reductions import matmul, softmax
+from tensorkiln_compiler.frontends.graph.reductions import matmul, reduce, softmax
 from tensorkiln_compiler.frontends.graph.value import Value, constant
 
 
@@ -72,14 +72,12 @@ def attend(
         scores = (
             where(mask, scores, -np.inf) if mask.dtype == "bool" else scores + mask.to(scores.dtype)
         )
-    if sinks is None:
-        chances = softmax(scores, -1)
-    else:
-        column = expand(sinks, [*scores.shape[:-1], 1])
-        chances = narrow(softmax(concat([scores, column], -1), -1), -1, 0, scores.shape[-1])
+    if sinks is not None:
+        scores = concat([scores, expand(sinks, [*scores.shape[:-1], 1])], -1)
+    chances = softmax(scores, -1)
     if safe and not all(map(_leaves_something, masks)):
-        chances = where(unary("isnan", chances), 0, chances)
-    return matmul(chances, value)
+        chances = where(reduce("max", scores, [-1], True).equals(-np.inf), 0, chances)
+    return matmul(chances if sinks is None else narrow(chances, -1, 0, key.shape[-2]), value)
 
 
 def _leaves_something(mask: Value) -> bool:

@@ -11,7 +11,7 @@ from tvm import tirx
 from tensorkiln_compiler.frontends.graph import dims, program
 from tensorkiln_compiler.frontends.graph.builder import read_sizes
 from tensorkiln_compiler.frontends.graph.dims import Dim
-from tensorkiln_compiler.frontends.graph.elementwise import unary, where
+from tensorkiln_compiler.frontends.graph.elementwise import unary
 from tensorkiln_compiler.frontends.graph.indexing import gather, put_points, take
 from tensorkiln_compiler.frontends.graph.movement import (
     flatten,
@@ -86,6 +86,13 @@ def cumulate(
     return _rows(x.widened(), axis, shifted if exclusive else scan).to(x.dtype)
 
 
+def _is_below(a: Any, b: Any) -> Any:
+    """A total order, in which NaN is above every number."""
+    if "float" not in str(a.ty.dtype):
+        return a < b
+    return tirx.all(tirx.Not(tirx.isnan(a)), tirx.any(tirx.isnan(b), a < b))
+
+
 def _merge_sort(
     p: Program, precedes: Callable[..., Any], count: Any, out: Array, work: Array
 ) -> None:
@@ -119,12 +126,12 @@ def argsort(x: Value, axis: int, descending: bool = False) -> Value:
     """Stable. A NaN counts as the largest number."""
     if x.rank == 0 or x.size == 0:
         return full(x.shape, 0, "int64")
-    keys = where(unary("isnan", x), np.inf, x).widened() if x.is_float else x
-    keys = keys.to("int32") if x.dtype == "bool" else keys
+    keys = x.to("int32") if x.dtype == "bool" else x.widened()
 
     def write(p: Program, rows: Array, out: Array, work: Array) -> None:
         def precedes(row: Any, a: Any, b: Any) -> Any:
-            return rows[row, a] > rows[row, b] if descending else rows[row, a] < rows[row, b]
+            a, b = (b, a) if descending else (a, b)
+            return _is_below(rows[row, a], rows[row, b])
 
         _merge_sort(p, precedes, rows.shape[0], out, work)
 
@@ -179,10 +186,11 @@ def unique(x: Value, axis: int | None, in_order: bool = True) -> list[Value]:
     def write(p: Program, table: Array, out: Array, work: Array) -> None:
         def precedes(_: Any, a: Any, b: Any) -> Any:
             column = p.variable(0)
-            tied = table[a, column[0]] == table[b, column[0]]
+            left, right = table[a, column[0]], table[b, column[0]]
+            tied = tirx.Not(tirx.any(_is_below(left, right), _is_below(right, left)))
             with p.repeat_while(tirx.all(column[0] < table.shape[1] - 1, tied)):
                 column[0] = column[0] + 1
-            return table[a, column[0]] < table[b, column[0]]
+            return _is_below(left, right)
 
         _merge_sort(p, precedes, 1, out, work)
 
@@ -203,10 +211,13 @@ def unique(x: Value, axis: int | None, in_order: bool = True) -> list[Value]:
 
 
 def search_sorted(table: Value, x: Value, right: bool) -> Value:
-    """How many entries along the table's last axis come before each element."""
+    """How many entries along the table's last axis come before each element, and all before NaN."""
     entries = table if table.rank == 1 else reshape(table, [*table.shape[:-1], 1, table.shape[-1]])
     items = reshape(x, [*x.shape, 1])
-    return reduce("sum", (entries <= items if right else entries < items).to("int64"), [-1])
+    before = entries <= items if right else entries < items
+    if x.is_float:
+        before = before | unary("isnan", items)
+    return reduce("sum", before.to("int64"), [-1])
 
 
 def suppress_overlaps(

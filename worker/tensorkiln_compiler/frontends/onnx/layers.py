@@ -265,7 +265,7 @@ def _dropout(
 convert_all(
     {
         "GlobalAveragePool": lambda x: reduce("mean", x, range(2, x.rank), True),
-        "GlobalMaxPool": lambda x: reductions.extreme("max", x, range(2, x.rank), True),
+        "GlobalMaxPool": lambda x: reductions.reduce("max", x, range(2, x.rank), True),
         "GlobalLpPool": lambda x, *, p=2: reductions.norm(x, p, range(2, x.rank), True),
         "InstanceNormalization": lambda x, scale, bias, *, epsilon=1e-5: reductions.group_norm(
             x, x.shape[1], scale, bias, epsilon

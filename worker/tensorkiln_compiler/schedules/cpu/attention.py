@@ -164,7 +164,8 @@ class _Writer:
             total = exponentiate(code, weights, row * self.stride, self.keys, self.strip, score)
             code.store(scales, row, 1.0 / total)
             if self.operator.safe:
-                with code.when(tirx.any(tirx.isnan(total), total < 1.0)):
+                blank = total.equal(0.0) if self.operator.safe == "empty" else tirx.Not(total > 0.0)
+                with code.when(blank):
                     code.store(scales, row, 0)
                     with code.loop(self.keys) as key:
                         code.store(weights, row * self.stride + key, 0)

@@ -1,7 +1,6 @@
 """exp, erf, tanh and sigmoid in plain arithmetic, which vectorizes where a call of libm does not.
 
-The coefficients are minimax fits of the relative error. A bound is always the first operand of
-`Max` and `Min`, which give their second if either is NaN.
+The coefficients are minimax fits of the relative error. A NaN passes through each clamp.
 """
 
 from __future__ import annotations

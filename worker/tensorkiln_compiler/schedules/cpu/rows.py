@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import math
 import operator
 from collections.abc import Callable, Sequence
 
+import numpy as np
 from tvm import tirx
 
 from tensorkiln.hardware import Target
@@ -21,6 +21,7 @@ from tensorkiln_compiler.schedules.kernel import Kernel, Settings
 
 Element = Callable[[Value], Value]
 """The value at a column."""
+_LOWEST = float(np.finfo("float32").min)
 
 
 class RowWise:
@@ -49,7 +50,7 @@ class RowWise:
             if isinstance(anchor.operator, Normalize):
                 result = _normalize(code, anchor.operator, length, width, element)
             else:
-                result = _softmax(code, length, width, element)
+                result = _softmax(code, anchor.operator, length, width, element)
             for column, _ in code.strips(length, width):
                 epilogue.store(row, column, result(column))
         return epilogue.finish()
@@ -68,7 +69,10 @@ def reduce_row(
 def exponentiate(
     code: Code, weights: Buffer, start: Value, length: Extent, width: int, score: Element
 ) -> Value:
-    """Stores a row's softmax weights before their division, and returns their sum."""
+    """Stores a row's softmax weights before their division, and returns their sum.
+
+    The sum is 0 if every score is minus infinity.
+    """
 
     def stored(value: Element) -> Element:
         def element(column: Value) -> Value:
@@ -77,9 +81,14 @@ def exponentiate(
 
         return element
 
-    peak = reduce_row(code, length, width, stored(score), tirx.Max, -math.inf)
+    peak = reduce_row(code, length, width, stored(score), _larger, _LOWEST)
     weight = stored(lambda column: exp_of_negative(load(weights, start + column) - peak))
     return reduce_row(code, length, width, weight, operator.add, 0)
+
+
+def _larger(a: Value, b: Value) -> Value:
+    """One instruction, as it may drop a NaN: that reaches every result through the sum."""
+    return tirx.Select(a > b, a, b)
 
 
 def _normalize(code: Code, norm: Normalize, length: Extent, width: int, value: Element) -> Element:
@@ -97,7 +106,10 @@ def _normalize(code: Code, norm: Normalize, length: Extent, width: int, value: E
     return lambda column: deviation(column) * scale
 
 
-def _softmax(code: Code, length: Extent, width: int, value: Element) -> Element:
+def _softmax(code: Code, softmax: Softmax, length: Extent, width: int, value: Element) -> Element:
     weights = code.workspace(length)
-    scale = code.keep(1.0 / exponentiate(code, weights, 0, length, width, value))
+    total = exponentiate(code, weights, 0, length, width, value)
+    scale = code.keep(
+        tirx.Select(total.equal(0.0), total, 1.0 / total) if softmax.safe else 1.0 / total
+    )
     return lambda column: load(weights, column) * scale

@@ -62,7 +62,8 @@ class FlashAttention(TemplateRule):
         source.constants(
             HEADS=operator.heads,
             DEPTH=operator.depth,
-            SAFE=operator.safe,
+            SAFE=bool(operator.safe),
+            HIDES_NAN=operator.safe is True,
             WARPS=warps,
             KEYS=step,
             WHOLE_TILES=extents.is_static(keys) and keys % step == 0,

@@ -136,7 +136,7 @@ class Printer:
             yes, no = part(node.true_value, True), part(node.false_value, True)
             return f"({part(node.condition)} ? {yes} : {no})"
         if kind in (tirx.Min, tirx.Max):
-            names = ("fminf", "fmaxf") if is_float else ("smaller", "larger")
+            names = ("min_nan", "max_nan") if is_float else ("smaller", "larger")
             return f"{names[kind is tirx.Max]}({part(node.a)}, {part(node.b)})"
         if kind is tirx.Div and is_float:
             return f"math::divide({part(node.a)}, {part(node.b)})"

@@ -53,6 +53,7 @@ class Rows(TemplateRule):
             LANES=lanes,
             THREADS=threads,
             SOFTMAX=isinstance(operator, Softmax),
+            SAFE=isinstance(operator, Softmax) and operator.safe,
             CENTRED=norm.centred,
             EPSILON=float(norm.epsilon),
         )

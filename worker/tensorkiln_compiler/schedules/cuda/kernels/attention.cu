@@ -75,7 +75,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) attention(PARAMETERS) {
     }
 
     UNROLL for (int half = 0; half < 2; ++half) {
-      float highest = peak[half];
+      float highest = peak[half];  // It may drop a NaN, which reaches the results through the total.
       UNROLL for (int j = 0; j < KEYS / 8; ++j)
         UNROLL for (int i = 0; i < 2; ++i) {
           float& score = scores[j][half * 2 + i];
@@ -113,7 +113,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) attention(PARAMETERS) {
   UNROLL for (int half = 0; half < 2; ++half) {
     total[half] += __shfl_xor_sync(~0u, total[half], 1);
     total[half] += __shfl_xor_sync(~0u, total[half], 2);
-    const bool empty = SAFE && !(total[half] > 0.0f);
+    const bool empty = HIDES_NAN ? !(total[half] > 0.0f) : SAFE && total[half] == 0.0f;
     const float scale = 1.0f / total[half];
     UNROLL for (int d = 0; d < PADDED / 8; ++d) {
       const float pair[2] = {empty ? 0.0f : mixed[d][half * 2] * scale, empty ? 0.0f : mixed[d][half * 2 + 1] * scale};

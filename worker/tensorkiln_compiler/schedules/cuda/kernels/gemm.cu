@@ -190,10 +190,15 @@ struct Math {
     start_wgmma(sums, stage + warpgroup * 64 * 128, stage + LEFT_BYTES);
   }
 #else
-  // Tensor cores cut fp32 short to TF32, which would shrink every layer's result a little.
+  // Tensor cores cut fp32 short to TF32, which would shrink every layer's result a little. This
+  // factor makes up for the mean loss, and is too small to move a number that TF32 holds exactly.
+  // Adding half a step to the bits would turn a NaN into zero, and a test for that doubles the cost.
+  static constexpr float MEAN_LOSS = 0.5f * LOG2_E / 2048;
+
   INLINE static void load(unsigned (&fragment)[4], const char* row) {
     load_matrices(fragment, row);
-    if (sizeof(Element) == 4) UNROLL for (unsigned& bits : fragment) bits += 0x1000;
+    if (sizeof(Element) == 4)
+      UNROLL for (unsigned& bits : fragment) bits = __float_as_uint(__uint_as_float(bits) * (1.0f + MEAN_LOSS));
   }
 
   INLINE void multiply(const char* stage) {

@@ -43,10 +43,13 @@ extern "C" __global__ void __launch_bounds__(THREADS) row_norm(PARAMETERS) {
 
   float centre = SOFTMAX ? -INFINITY : 0.0f, total = 0.0f, scale;
   if (SOFTMAX) {
+    // The peak may drop a NaN, which reaches every result through the total.
     each([&](float value) { centre = fmaxf(centre, value); });
     centre = across_row(centre, scratch, [](float a, float b) { return fmaxf(a, b); });
+    if (SAFE && centre == -INFINITY) centre = 0.0f;
     each([&](float& value) { total += value = math::exp(value - centre); });
-    scale = 1.0f / across_row(total, scratch + 32, add);
+    total = across_row(total, scratch + 32, add);
+    scale = SAFE && total == 0.0f ? 0.0f : 1.0f / total;
   } else {
     if (CENTRED) {
       each([&](float value) { centre += value; });

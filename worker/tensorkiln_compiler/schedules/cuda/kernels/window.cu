@@ -49,7 +49,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) window(PARAMETERS) {
           results[p][i] += value * widen(weights.at[i]);
 #else
           if (!MAXIMUM) results[p][i] += value;
-          else if (inside(x)) results[p][i] = fmaxf(results[p][i], value);
+          else if (inside(x)) results[p][i] = max_nan(results[p][i], value);
 #endif
         }
       }
