@@ -15,9 +15,8 @@ from tensorkiln.problem import KilnError
 from tensorkiln.report import TensorInfo
 from tensorkiln_compiler.frontends.files import ModelFile, damaged
 from tensorkiln_compiler.frontends.limits import Guard
+from tensorkiln_compiler.frontends.onnx.old_opsets import OLDEST_OPSET, upgrade
 from tensorkiln_compiler.frontends.onnx.table import dtype_of
-
-OLDEST_OPSET = 7
 
 
 def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
@@ -104,14 +103,18 @@ class OnnxFile:
         return model
 
     def _upgrade(self) -> None:
-        opset, newest = opsets_of(self.model).get("", OLDEST_OPSET), onnx.defs.onnx_opset_version()
+        if not self.model.opset_import:  # The first versions of the format had only opset 1.
+            self.model.opset_import.add(version=1)
+        holders: list[onnx.ModelProto | onnx.FunctionProto] = [self.model, *self.model.functions]
+        opsets = [opsets_of(holder).get("", OLDEST_OPSET) for holder in holders]
+        opset, newest = min(opsets), onnx.defs.onnx_opset_version()
         fix = f"Export the model with an opset from {OLDEST_OPSET} to {newest}."
-        if opset > newest:
-            raise KilnError("unsupported_opset", f"{self.name!r} uses opset {opset}.", fix)
+        if max(opsets) > newest:
+            raise KilnError("unsupported_opset", f"{self.name!r} uses opset {max(opsets)}.", fix)
         if opset < OLDEST_OPSET:
             try:
-                self.model = onnx.version_converter.convert_version(self.model, OLDEST_OPSET)
-            except (RuntimeError, onnx.version_converter.ConvertError) as error:
+                self.model = upgrade(self.model)
+            except ValueError as error:
                 detail = f"{self.name!r} uses opset {opset} and could not be upgraded: {error}"
                 raise KilnError("unsupported_opset", detail, fix) from error
 
