@@ -5,9 +5,11 @@ from __future__ import annotations
 import difflib
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 Precision = Literal["model", "tf32", "fp16", "bf16"]
+# In a shape, each of these is a size of its own, as -1 is.
+UNNAMED = ("?", "-1", "None", "*")
 Dimension = Annotated[int, Field(ge=0)] | Annotated[str, Field(min_length=1)]
 
 
@@ -85,3 +87,12 @@ class Spec(Strict):
     weights: Literal["embedded", "separate"] = "embedded"
     verify: Literal["auto", "require", "off"] = "auto"
     dump_ir: bool = Field(False, description="Keep the IR after each stage, for the report")
+
+    @field_validator("shapes", mode="before")
+    @classmethod
+    def _mark_unnamed_sizes(cls, shapes: Any) -> Any:
+        def marked(shape: Any) -> Any:
+            is_list = isinstance(shape, list | tuple)
+            return ["?" if size in (-1, None) else size for size in shape] if is_list else shape
+
+        return {n: marked(s) for n, s in shapes.items()} if isinstance(shapes, dict) else shapes

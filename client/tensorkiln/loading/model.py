@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from tensorkiln.loading import fit
+from tensorkiln.loading.seeding import Keys
 from tensorkiln.loading.tensors import Checker, is_dlpack
 from tensorkiln.loading.weights import Preparation, Weights, file_beside
 from tensorkiln.manifest import Manifest, read_manifest
@@ -21,12 +22,18 @@ from tensorkiln.tvm_import import import_tvm
 _modules: dict[tuple[int, int, int], Any] = {}
 
 
-def load(path: str | os.PathLike[str], *, weights: Weights | None = None, device: int = 0) -> Model:
+def load(
+    path: str | os.PathLike[str],
+    *,
+    weights: Weights | None = None,
+    device: int = 0,
+    seed: int | None = None,
+) -> Model:
     """Load a library that TensorKiln built, or say in a `KilnError` why it cannot run here.
 
     `weights` is for a library built with `weights: separate`: a checkpoint as a file or a mapping,
-    by default NAME.weights.safetensors or else weights.safetensors, beside the library NAME.so.
-    `device` is the number of the GPU.
+    by default the file that was saved beside the library. `device` is the number of the GPU.
+    Random operators draw new numbers in each call; with `seed`, the same sequence of them.
     """
     path = Path(path)
     manifest = read_manifest(path)
@@ -37,8 +44,9 @@ def load(path: str | os.PathLike[str], *, weights: Weights | None = None, device
     fit.check_runtime(manifest, tvm)
     kind = manifest.target.kind
     on = tvm.cpu() if kind == "llvm" else tvm.device(kind, device)
-    main = tvm.relax.VirtualMachine(_open(path), on)["main"]
-    model = Model(path.absolute(), manifest, manifest.signature, main, on)
+    module = _open(path)
+    main = tvm.relax.VirtualMachine(module, on)["main"]
+    model = Model(path.absolute(), manifest, manifest.signature, main, on, Keys(module, seed))
     if weights is not None or manifest.signature.weights:
         model.set_weights(file_beside(path) if weights is None else weights)
     return model
@@ -52,13 +60,19 @@ class Model:
     """
 
     def __init__(
-        self, path: Path, manifest: Manifest, signature: Signature, main: Any, device: Any
+        self,
+        path: Path,
+        manifest: Manifest,
+        signature: Signature,
+        main: Any,
+        device: Any,
+        keys: Keys,
     ) -> None:
         self.manifest, self.signature, self.device = manifest, signature, device
         self.inputs = [each for each in signature.inputs if each.name not in signature.state]
         following = signature.state.values()
         self.outputs = [each for each in signature.outputs if each.name not in following]
-        self._path, self._main = path, main
+        self._path, self._main, self._keys = path, main, keys
         self._weights: list[Any] = []
         self._state: dict[str, Any] = {}
         self._lock = threading.Lock()
@@ -88,8 +102,9 @@ class Model:
             }
 
     def reset(self) -> None:
-        """Put the state back as it was when the model was exported."""
+        """Put the state back as it was exported, and start a `seed`'s sequence again."""
         with self._lock:
+            self._keys.reset()
             self._state = self.manifest.read_initial_state()
 
     def set_weights(self, weights: Weights) -> None:
@@ -111,6 +126,7 @@ class Model:
             checker = Checker(signature.dims, self.device, "invalid_input")
             tensors = [checker.place(each, values[each.name]) for each in signature.inputs]
             try:
+                self._keys.advance()
                 result = self._main(*tensors, *self._weights)
                 self.device.sync()
             except (RuntimeError, ValueError, TypeError) as error:

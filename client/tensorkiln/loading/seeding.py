@@ -7,6 +7,7 @@ calling thread has just set one.
 from __future__ import annotations
 
 import hashlib
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -21,7 +22,19 @@ def key_setter(module: Any) -> Callable[[int], object]:
     return module[_SETTER] if module.implements_function(_SETTER) else lambda key: None
 
 
-def key_of(seed: int, call: int) -> int:
-    """Odd, as the generator needs, and within 63 bits."""
-    digest = hashlib.blake2b(f"{seed}/{call}".encode(), digest_size=8).digest()
-    return int.from_bytes(digest) >> 1 | 1
+class Keys:
+    """The keys of one loaded model. With no seed, the library picks its own."""
+
+    def __init__(self, module: Any, seed: int | None) -> None:
+        self._set, self._calls = key_setter(module), 0
+        self._seed = None if seed is None else operator.index(seed)
+
+    def reset(self) -> None:
+        self._calls = 0
+
+    def advance(self) -> None:
+        """Call it just before `main`, on the same thread."""
+        if self._seed is not None:
+            digest = hashlib.blake2b(f"{self._seed}/{self._calls}".encode(), digest_size=8).digest()
+            self._set(int.from_bytes(digest) >> 1 | 1)  # Odd, as the generator needs, in 63 bits.
+            self._calls += 1

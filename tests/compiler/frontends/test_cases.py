@@ -1,5 +1,6 @@
 """Small models of the kinds that people report, each with its inputs and the right outputs."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -20,3 +21,15 @@ def test_the_library_gives_the_expected_outputs(case, target, tmp_path):
     tolerance = (2e-2, 2e-2) if "fp16" in case.name or "int8" in case.name else (1e-3, 1e-4)
     for got, want in zip(run(*inputs), np.load(case / "expected.npz").values(), strict=True):
         np.testing.assert_allclose(got, want, *tolerance, strict=True)
+    for other in sorted(case.glob("other_*.npz")):
+        settings, arrays = (
+            json.loads((case / "case.json").read_text()),
+            list(np.load(other).values()),
+        )
+        given, wanted = arrays[: len(inputs)], arrays[len(inputs) :]
+        if other.stem in settings.get("must_raise", []):
+            with pytest.raises(RuntimeError, match=settings["message"]):
+                run(*given)
+            continue
+        for got, want in zip(run(*given), wanted, strict=True):
+            np.testing.assert_allclose(got, want, *tolerance, strict=True)

@@ -210,7 +210,6 @@ def test_random_operators_are_compared_on_the_librarys_numbers(check):
         opset=13,
     )
     assert "random numbers" in report.verification.reason
-    assert "random_numbers_fixed" in [diagnostic.code for diagnostic in report.diagnostics]
     y, u = run(np.zeros(50000, "float32"))
     assert np.allclose([y.mean(), y.std(), u.mean(), u.std()], [1, 2, 0, 3**-0.5], atol=0.03)
     assert abs(np.corrcoef(u[1:], u[:-1])[0, 1]) < 0.02

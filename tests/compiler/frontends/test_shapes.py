@@ -58,8 +58,9 @@ def test_a_table_of_positions_bounds_the_length_and_the_library_holds_to_it(tmp_
     path = save_onnx(tmp_path, text, table=(20,), zero=[0], first=np.int64(0), step=np.int64(1))
     report, run = verified(path)
     assert report.signature.dims["length"].max == 20
-    with pytest.raises(RuntimeError, match=r"length, .*20"):
+    with pytest.raises(RuntimeError, match="'length' is 21, outside 1 to 20"):
         run(np.ones(21, "float32"))
+    assert "' takes at most 20" in str(refusal(path, dims={"length": {"max": 21}}))
 
 
 def test_a_program_keeps_the_range_and_step_that_it_was_exported_with(tmp_path):
@@ -71,6 +72,42 @@ def test_a_program_keeps_the_range_and_step_that_it_was_exported_with(tmp_path):
     assert [run.dims["inputs_0_0"] % 4 for run in report.verification.runs] == [0, 0]
     assert "steps of 4" in str(refusal(path, shapes={"inputs_0": [10, 3]}))
     assert "dynamic_shapes" in str(refusal(path, shapes={"inputs_0": [12, "wide"]}))
+
+
+def test_a_range_beyond_the_exports_is_refused(tmp_path):
+    dynamic = [{0: torch.export.Dim("n", min=4, max=9)}]
+    path = save_program(tmp_path, torch.relu, torch.ones(5), dynamic=dynamic)
+    for asked, words in [({"max": 10}, "exported for at most 9"), ({"min": 3}, "for at least 4")]:
+        assert words in str(refusal(path, dims={"inputs_0_0": asked}))
+    size = imported(path, dims={"inputs_0_0": {"max": 8}}).signature.dims["inputs_0_0"]
+    assert (size.min, size.max) == (4, 8)
+
+
+@pytest.mark.parametrize(
+    ("body", "wanted"),
+    [
+        ("y = Reshape(x, whole)", ["n", 4, 6]),
+        ("y = Reshape(x, whole)", ["n", "m", 6]),
+        ("row = Reshape(x, rest)  y = MatMul(row, w)", ["n", 4, 6]),
+        ("y = Add(x, offsets)", [1, "m", 6]),
+    ],
+)
+def test_freeing_a_size_that_a_node_fixes_is_refused(tmp_path, body, wanted):
+    text = f"(float[1, 4, 6] x) => (float y) {{ {body} }}"
+    path = save_onnx(tmp_path, text, whole=[1, 24], rest=[1, -1], w=(24, 2), offsets=(4, 6))
+    error = refusal(path, shapes={"x": wanted})
+    assert error.problem.code == "bad_shape" and "ode 'y'" in error.problem.detail
+
+
+def test_a_symbol_of_the_file_that_a_node_fixes_becomes_that_number(tmp_path):
+    text = "(float[n, 6] x) => (float y) { y = Reshape(x, whole) }"
+    assert shapes(imported(save_onnx(tmp_path, text, whole=[3, 4]))) == [[2, 6], [3, 4]]
+
+
+@pytest.mark.parametrize("unnamed", ["?", -1, "-1", None])
+def test_each_unnamed_size_of_a_shape_is_its_own(tmp_path, unnamed):
+    path = save_onnx(tmp_path, "(float[1, 8, 8] x) => (float y) { y = Relu(x) }")
+    assert shapes(imported(path, shapes={"x": [1, unnamed, unnamed]})) == [[1, "x_1", "x_2"]] * 2
 
 
 def test_a_size_may_be_checked_against_a_formula_in_itself(tmp_path):

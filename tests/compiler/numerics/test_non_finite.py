@@ -70,6 +70,7 @@ REDUCTIONS = {
     "largest magnitude": lambda x: x.norm(inf, 1),
     "least magnitude": lambda x: x.norm(-inf, 1),
     "softmax": lambda x: x.softmax(1),
+    "max_pool1d": lambda x: F.max_pool1d(x[None], 3, 2, 1),
     "max_pool2d": lambda x: F.max_pool2d(x.view(1, -1, 8, 8), 3, 2, 1),
     "adaptive_max_pool2d": lambda x: F.adaptive_max_pool2d(x.view(1, -1, 8, 8), 3),
 }
@@ -81,6 +82,9 @@ ORDERS = {
     "sort down": lambda x: x.sort(descending=True, stable=True),
     "topk": lambda x: x.topk(3).values,
     "kthvalue": lambda x: x.kthvalue(63).values,
+    "median": lambda x: x.median(1).values,
+    "cummax": lambda x: x.cummax(1),
+    "cummin": lambda x: x.cummin(1),
     "logcumsumexp": lambda x: x.logcumsumexp(1),
     "bucketize": lambda x: torch.bucketize(x, torch.tensor([-1.0, 0, 1])),
     "scatter amax": lambda x: x[:, :4].scatter_reduce(

@@ -1,6 +1,10 @@
 ; Division that rounds down, and its remainder. See divisions.py.
+;
+; A divisor of 0 counts as 1. Sizes are worked out before they are checked, and must not trap.
 
-define i64 @tensorkiln_floordiv(i64 %a, i64 %b) {
+define i64 @tensorkiln_floordiv(i64 %a, i64 %divisor) {
+  %is_zero = icmp eq i64 %divisor, 0
+  %b = select i1 %is_zero, i64 1, i64 %divisor
   %quotient = sdiv i64 %a, %b
   %remainder = srem i64 %a, %b
   %signs = xor i64 %remainder, %b
@@ -12,7 +16,9 @@ define i64 @tensorkiln_floordiv(i64 %a, i64 %b) {
   ret i64 %result
 }
 
-define i64 @tensorkiln_floormod(i64 %a, i64 %b) {
+define i64 @tensorkiln_floormod(i64 %a, i64 %divisor) {
+  %is_zero = icmp eq i64 %divisor, 0
+  %b = select i1 %is_zero, i64 1, i64 %divisor
   %remainder = srem i64 %a, %b
   %signs = xor i64 %remainder, %b
   %opposite = icmp slt i64 %signs, 0

@@ -1,4 +1,4 @@
-"""C functions that a host PrimFunc calls. As with CUDA, the PrimFunc carries the source."""
+"""The C in a library: files of `runtime/`, and source that a host PrimFunc carries with it."""
 
 from __future__ import annotations
 
@@ -9,14 +9,17 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import tvm
-from tvm import tirx
+import tvm_ffi
+from tvm import relax, tirx
 
 from tensorkiln import toolchain
 from tensorkiln.hardware import Target
 from tensorkiln.problem import KilnError
 from tensorkiln.targets import cpus
 from tensorkiln.targets.tools import host_of
+from tensorkiln_compiler.host_calls import SOURCES
 
+_RUNTIME = Path(__file__).parents[1] / "runtime"
 _ATTRIBUTE = "tensorkiln.host_source"
 _OPTIONS = ("-c", "-O2", "-g0", "-fPIC", "-fvisibility=hidden", "-fno-stack-protector")
 
@@ -31,17 +34,33 @@ def libraries(module: tvm.IRModule) -> list[str]:
 
 
 def compile_attached(module: tvm.IRModule, target: Target, folder: Path) -> list[Path]:
-    objects = []
-    for index, (_, source) in enumerate(_attached(module)):
-        name = f"host{index}"
-        (folder / f"{name}.c").write_text(source)
-        command = [*_compiler(target), *_OPTIONS, f"{name}.c", "-o", f"{name}.o"]
-        done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
-        if done.returncode:
-            detail = f"The call of a vendor library does not compile: {done.stderr[:1500]}"
-            raise KilnError("codegen_failed", detail, 'Build with "libraries": false.')
-        objects.append(folder / f"{name}.o")
-    return objects
+    sources = [source for _, source in _attached(module)]
+    return [_compile(f"host{index}", text, target, folder) for index, text in enumerate(sources)]
+
+
+def runtime_sources(module: tvm.IRModule) -> list[str]:
+    """The files of `runtime/` that the module's Relax functions call."""
+    called: list[relax.ExternFunc] = []
+    for function in module.functions.values():
+        if isinstance(function, relax.Function):
+            tvm_ffi.structural_walk(function.body, (relax.ExternFunc, called.append))
+    return sorted({file for each in called for file in SOURCES.get(str(each.global_symbol), ())})
+
+
+def compile_runtime(files: Sequence[str], target: Target, folder: Path) -> list[Path]:
+    shutil.copyfile(_RUNTIME / "ffi.h", folder / "ffi.h")
+    return [_compile(Path(f).stem, (_RUNTIME / f).read_text(), target, folder) for f in files]
+
+
+def _compile(name: str, source: str, target: Target, folder: Path) -> Path:
+    (folder / f"{name}.c").write_text(source)
+    command = [*_compiler(target), *_OPTIONS, f"{name}.c", "-o", f"{name}.o"]
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
+    if done.returncode:
+        detail = f"The library's host code does not compile: {done.stderr[:1500]}"
+        fix = 'Run `tensorkiln doctor` on the worker. With "libraries", build without them.'
+        raise KilnError("codegen_failed", detail, fix)
+    return folder / f"{name}.o"
 
 
 def _attached(module: tvm.IRModule) -> list[tuple[str, str]]:
@@ -51,7 +70,9 @@ def _attached(module: tvm.IRModule) -> list[tuple[str, str]]:
 
 def _compiler(target: Target) -> Sequence[str]:
     try:
-        triple = f"{cpus.architecture(host_of(target))}-linux-gnu"
+        host = host_of(target)
+        system = "apple-macos11" if cpus.is_macos(host) else "linux-gnu"
+        triple = f"{cpus.architecture(host)}-{system}"
         return [str(toolchain.zig()), "clang", f"--target={triple}"]
     except KilnError:
         if found := shutil.which("cc"):

@@ -43,6 +43,7 @@ def build_library(
     from its value in `examples`.
     """
     builder, weights = relax.ExecBuilder(), MappedWeights(target)
+    runtime = host_source.runtime_sources(module)
     module = vm_build._vmcodegen(builder, weights.take_from(module))
     with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
         folder = Path(scratch)
@@ -67,7 +68,8 @@ def build_library(
             },
         )
         payload = serialization.pack_tree(program, code.modules)
-        objects = [*code.objects, *weights.append_to(payload, folder)]
+        objects = [*code.objects, *host_source.compile_runtime(runtime, target, folder)]
+        objects += weights.append_to(payload, folder)
         linker.link(target, objects, [*payload, manifest.framed()], folder, path)
     if target.kind in _SOURCE_FILES:
         listing = path.parent / FILES_FOLDER / _SOURCE_FILES[target.kind]

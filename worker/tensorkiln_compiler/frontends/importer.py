@@ -9,11 +9,12 @@ from pathlib import Path
 from typing import Protocol
 
 from tensorkiln.limits import Limits
-from tensorkiln.problem import Diagnostic, KilnError
+from tensorkiln.problem import KilnError
 from tensorkiln.report import Inspection, ModelInfo, TensorInfo
-from tensorkiln_compiler.frontends.conversion import Body, Inputs, Obstacle, convert, refusal
+from tensorkiln_compiler.frontends.conversion import Body, Obstacle, convert, refusal
 from tensorkiln_compiler.frontends.files import find_model
 from tensorkiln_compiler.frontends.graph.value import Value
+from tensorkiln_compiler.frontends.inputs import Inputs
 from tensorkiln_compiler.frontends.limits import Guard
 from tensorkiln_compiler.frontends.model import ImportedModel, Reference, Trace, Traits
 from tensorkiln_compiler.frontends.onnx.source import OnnxSource
@@ -121,15 +122,4 @@ def import_model(request: Request, info: ModelInfo) -> ImportedModel:
         model.trace_quantizers = partial(trace, source.trace_quantizers, source.pinned_references)
     if converted.bound_to_threads or separate:
         model.convert_for_cpu = lambda: convert(inputs, source.convert, request, False).module
-    if converted.traits.random:
-        model.diagnostics.append(
-            Diagnostic(
-                code="random_numbers_fixed",
-                severity="warning",
-                stage="import",
-                message="The model draws random numbers. A library keeps no state, so it draws "
-                "the same ones in every call.",
-                fix="For fresh numbers in each call, make the noise an input of the model.",
-            )
-        )
     return model

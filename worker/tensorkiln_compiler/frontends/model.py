@@ -65,6 +65,8 @@ class SeparateWeights:
     fixed: dict[str, str] = field(default_factory=dict)
     # Every name, also of those that the graph does not read.
     names: list[str] = field(default_factory=list)
+    # For an ONNX file, the digest of its graph.
+    graph: str = ""
 
 
 @dataclass

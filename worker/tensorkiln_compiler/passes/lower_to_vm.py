@@ -10,9 +10,9 @@ from tvm import relax
 
 from tensorkiln.spec import DimRange
 from tensorkiln_compiler import extents
-from tensorkiln_compiler.passes.check_sizes import check_sizes
 from tensorkiln_compiler.passes.fuse_kernels import bindings
 from tensorkiln_compiler.passes.graph import op_name
+from tensorkiln_compiler.passes.guard_main import guard_main
 from tensorkiln_compiler.passes.order_shape_functions import order_shape_functions
 from tensorkiln_compiler.passes.stage_inputs import MIN_LAUNCHES
 
@@ -64,13 +64,12 @@ def lower_to_vm(module: tvm.IRModule, dims: Mapping[str, DimRange], cuda_graph: 
             transform.LowerAllocTensor(),
             transform.KillAfterLastUse(),
             transform.LowerRuntimeBuiltin(),
-            tvm.transform.module_pass(lambda module, _: check_sizes(module, dims), opt_level=0),
             transform.ComputePrimValue(),
             transform.VMShapeLower(),
             tvm.transform.module_pass(lambda module, _: order_shape_functions(module), opt_level=0),
             transform.AttachGlobalSymbol(),
         ]
-    )(captured)
+    )(guard_main(captured, dims, marks=cuda_graph))
     has_graph = any("cuda_graph_capture" in name.name_hint for name in lowered.get_global_vars())
     return Lowered(lowered, _planned_bytes(planned), has_graph)
 

@@ -2,7 +2,7 @@
 
 A graph replays fixed addresses, so a kernel that reads one of the caller's tensors stays outside
 it and splits it in two. Such kernels are moved to the front or, where they also need a computed
-value, given a copy of the input.
+value, given a copy of the input. One that takes the call's random key goes to the front too.
 """
 
 from __future__ import annotations
@@ -13,6 +13,7 @@ import tvm
 from tvm import relax, te
 
 from tensorkiln_compiler.passes.graph import is_tensor_constant, map_operands, op_name, operands
+from tensorkiln_compiler.passes.guard_main import key_parameter
 
 # With fewer launches than this, a graph saves less than a copy costs.
 MIN_LAUNCHES = 4
@@ -28,7 +29,7 @@ def stage_inputs(module: tvm.IRModule) -> tvm.IRModule:
     if not isinstance(blocks[0], relax.DataflowBlock) or len(launches) < MIN_LAUNCHES:
         return module
     builder = relax.BlockBuilder(module)
-    external = set(main.params)
+    external, key = set(main.params), key_parameter(main)
     front: list[relax.VarBinding] = []
     rest: list[relax.VarBinding] = []
     copies: dict[Any, relax.Var] = {}
@@ -49,7 +50,8 @@ def stage_inputs(module: tvm.IRModule) -> tvm.IRModule:
     for binding in bindings:
         op = op_name(binding.value)
         computed = [value for value in operands(binding.value) if not is_tensor_constant(value)]
-        if op in ("call_tir", "reshape") and computed and external.issuperset(computed):
+        draws = key is not None and op == "call_tir" and _takes(binding.value, key.ty.values[0])
+        if op in ("call_tir", "reshape") and (computed or draws) and external.issuperset(computed):
             front.append(binding)
             if op == "reshape":
                 external.add(binding.var)
@@ -62,6 +64,10 @@ def stage_inputs(module: tvm.IRModule) -> tvm.IRModule:
     function = relax.Function(main.params, body, main.ret_ty, main.is_pure, main.attrs)
     builder.update_func(module.get_global_var("main"), builder.normalize(function))
     return builder.get()
+
+
+def _takes(call: relax.Call, scalar: Any) -> bool:
+    return any(map(scalar.same_as, call.args[1].fields))
 
 
 def _copy(source: te.Tensor) -> te.Tensor:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from tvm import tirx
 
-from tensorkiln_compiler.frontends.graph import program
+from tensorkiln_compiler.frontends.graph import faults, program
 from tensorkiln_compiler.frontends.graph.elementwise import clip, maximum, where
-from tensorkiln_compiler.frontends.graph.indexing import from_start, take
+from tensorkiln_compiler.frontends.graph.indexing import check_range, from_start, take
 from tensorkiln_compiler.frontends.graph.movement import concat, full, unsqueeze
 from tensorkiln_compiler.frontends.graph.ordering import cumulate
 from tensorkiln_compiler.frontends.graph.program import Array, Program
 from tensorkiln_compiler.frontends.graph.value import Value, lowest
+from tensorkiln_compiler.host_calls import NUMBER
 
 
 def pool_rows(
@@ -20,6 +21,9 @@ def pool_rows(
 
     A bag has the `ids` from its start to its end that are `kept`.
     """
+    check_range(ids, table.shape[0], wraps=False)
+    for edge in (starts, ends):
+        faults.check_between(edge, ids.size, f"has the offset {NUMBER}, outside 0 to {NUMBER}")
     starts, ends = (clip(edge.to("int64"), 0, ids.size) for edge in (starts, ends))
     wide = factors.widened().dtype
 

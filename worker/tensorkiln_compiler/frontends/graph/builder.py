@@ -2,22 +2,28 @@
 
 from __future__ import annotations
 
+import operator
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import tvm
+import tvm_ffi
 from tvm import relax, s_tir, te, tirx
 
 from tensorkiln.recipe import digest
+from tensorkiln_compiler import host_calls
 from tensorkiln_compiler.frontends.graph import dims
 from tensorkiln_compiler.frontends.graph.dims import Dim, Operation, Size, Symbol
+from tensorkiln_compiler.frontends.graph.requirements import Requirement, about, relation
 from tensorkiln_compiler.frontends.graph.value import DTYPES, Invalid, Unsupported, Value, constant
 from tensorkiln_compiler.frontends.limits import Guard
 from tensorkiln_compiler.frontends.model import STORED, SeparateWeights, Traits
+from tensorkiln_compiler.host_calls import NUMBER
 
 # A constant may grow to this many elements by folding; beyond it, it is computed at run time.
 FOLD_LIMIT = 1 << 22
@@ -46,14 +52,38 @@ class Learned(Exception):
         self.node = current().node
 
 
+class NeedsKey(Exception):
+    """The model draws random numbers; conversion starts again with a parameter for their key."""
+
+
+class PendingChecks(Protocol):
+    """See `faults.py`, which builds on this module."""
+
+    pending: list[Any]
+
+    def settle(self) -> None:
+        """Makes them, waits for the result, and raises if one failed."""
+
+
 class Graph:
-    def __init__(self, on_gpu: bool, guard: Guard, weights: SeparateWeights | None = None) -> None:
+    def __init__(
+        self, on_gpu: bool, guard: Guard, checks: PendingChecks, weights: SeparateWeights | None
+    ) -> None:
         self.on_gpu = on_gpu
+        self.checks = checks
         self.weights = weights
         self.guard = guard
         self.traits = Traits()
         self.node = ""
         self.bound_to_threads = False
+        self.input_symbols: set[Symbol] = set()
+        # What the sizes of the inputs must satisfy, tested before the first kernel.
+        self.requirements: list[Requirement] = []
+        # For random operators: the call's key, how often each has been emitted, and the numbers
+        # of the steps of the loops around the point being emitted.
+        self.key: Dim | None = None
+        self.draws: Counter[tuple[str, str]] = Counter()
+        self.steps: list[Dim] = []
         # The symbols of the inputs that conversion may tie to another, or to a number.
         self.open_symbols: set[Symbol] = set()
         # The symbols that have a size at the point being emitted.
@@ -106,7 +136,8 @@ class Graph:
         return self.wrap(param, array.shape)
 
     def scope(self, params: Sequence[relax.Var], body: Callable[[], relax.Expr]) -> relax.SeqExpr:
-        """The body of a function or of a branch."""
+        """The body of a function or of a branch. No path is chosen by data that is at fault."""
+        self.checks.settle()
         outer = self.memo, set(self.visible)
         self.memo = {}
         self._depth += 1
@@ -116,6 +147,7 @@ class Graph:
         self.blocks._begin_binding_block()
         try:
             result = body()
+            self.checks.settle()
         finally:
             block = self.blocks._end_block()
             self.blocks.end_scope()
@@ -179,6 +211,9 @@ class Graph:
             shape = [self.from_tvm(size) for size in var.ty.shape.values]
         value = Value(tuple(shape), str(var.ty.dtype.dtype), expr=var)
         self.guard.check_tensor(self.node, value.shape, value.dtype)
+        for size in value.shape:
+            if isinstance(size, Size) and self._is_known_on_entry(dims.symbols_in(size)):
+                self.require(0, size, f"would give a tensor with a size of {NUMBER}", size)
         if value.is_float:
             self.traits.float_types.add(value.dtype)
         if 0 in value.shape and is_static(value.shape):
@@ -200,6 +235,9 @@ class Graph:
             raise Invalid(f"sizes {a} and {b} must be equal")
         if self._depth == 1:
             self._learn(a, b)
+        if self._is_known_on_entry(dims.symbols_in(a) | dims.symbols_in(b)):
+            problem = f"needs two sizes to be equal, but they are {NUMBER} and {NUMBER}"
+            self.insist(relation(a, operator.eq, b, about(self.node, problem), [a, b]))
         return min(a, b, key=lambda size: (isinstance(size, Size), len(str(size))))
 
     def _learn(self, a: Dim, b: Dim) -> None:
@@ -214,6 +252,36 @@ class Graph:
                 limit = other.left if other.right == first else other.right
                 if first in (other.left, other.right) and isinstance(limit, int):
                     raise Learned(symbol.name, high=limit)
+        for symbol in dims.symbols_in(a - b) & self.open_symbols:
+            factor = dims.exact_quotient(a - b - (offset := _constant_term(a - b)), symbol.size)
+            if isinstance(factor, int) and offset % factor == 0:
+                raise Learned(symbol.name, same_as=-offset // factor)
+
+    def require(self, lesser: Dim, greater: Dim, problem: str, *numbers: Dim) -> None:
+        """Has a call fail unless one size is at most another.
+
+        `problem` completes "Node 'name' ...", and holds NUMBER for each of `numbers`.
+        """
+        if ("required", greater - lesser) in self.memo:
+            return
+        self.memo["required", greater - lesser] = True
+        if dims.at_most(lesser, greater):
+            return
+        if self._depth == 1 and not any(map(dims.symbols_in, (lesser, greater, *numbers))):
+            raise Invalid(
+                relation(lesser, operator.le, greater, f"it {problem}", numbers).complaint({})
+            )
+        self.insist(relation(lesser, operator.le, greater, about(self.node, problem), numbers))
+
+    def insist(self, requirement: Requirement) -> None:
+        if not self._is_known_on_entry(requirement.symbols):
+            self.bind(host_calls.check_sizes([requirement.size_test()]))
+        elif not any(tvm_ffi.structural_equal(requirement.test, r.test) for r in self.requirements):
+            self.requirements.append(requirement)
+
+    def _is_known_on_entry(self, symbols: set[Symbol]) -> bool:
+        """Whether every call gets to this point, with these sizes from its inputs."""
+        return self._depth == 1 and symbols <= self.input_symbols
 
     def require_below(self, size: Dim, limit: Dim) -> None:
         """Bounds a symbol of the inputs, if `size` is that symbol plus a number."""
@@ -231,6 +299,10 @@ class Graph:
 
 def current() -> Graph:
     return _current.get()
+
+
+def _constant_term(size: Dim) -> Any:
+    return size.terms.get((), 0) if isinstance(size, Size) else size
 
 
 def is_static(shape: Sequence[Dim]) -> bool:
@@ -280,7 +352,7 @@ def _inherit(result: Value, operands: Sequence[Value]) -> Value:
     return result
 
 
-def emit(operator: Callable[..., relax.Expr], *arguments: Any, **attributes: Any) -> Value:
+def emit(make: Callable[..., relax.Expr], *arguments: Any, **attributes: Any) -> Value:
     """Calls a Relax operator."""
     graph = current()
     operands: list[Value] = []
@@ -291,7 +363,7 @@ def emit(operator: Callable[..., relax.Expr], *arguments: Any, **attributes: Any
             return graph.expr(argument)
         return [lower(entry) for entry in argument] if isinstance(argument, list) else argument
 
-    call = operator(*map(lower, arguments), **attributes)
+    call = make(*map(lower, arguments), **attributes)
     if not isinstance(graph.blocks.normalize(call).ty.shape, relax.ShapeExpr):
         # TVM failed to see that two sizes are equal: spell every size the one canonical way.
         def respell(argument: Any) -> Any:
@@ -299,7 +371,7 @@ def emit(operator: Callable[..., relax.Expr], *arguments: Any, **attributes: Any
                 return graph.bind(relax.op.reshape(lower(argument), shape_expr(argument.shape)))
             return list(map(respell, argument)) if isinstance(argument, list) else lower(argument)
 
-        call = operator(*map(respell, arguments), **attributes)
+        call = make(*map(respell, arguments), **attributes)
     return _inherit(graph.wrap(graph.bind(call)), operands)
 
 
@@ -465,13 +537,17 @@ def read_sizes(value: Value, high: int = dims.LARGEST) -> list[Dim]:
         raise Unsupported("takes a list of sizes whose length is known only at run time")
     if ("sizes", value) not in graph.memo:
         flat = emit(relax.op.reshape, value.to("int64"), shape_expr([value.size]))
+        graph.checks.settle()
         symbols = [graph.symbol("n", 0, high).size for _ in range(value.size)]
         # Called as impure, so that it ends the dataflow block: within one, FuseOps moves a kernel
         # that needs a symbol ahead of the binding that defines it.
-        builtin = relax.ExternFunc("vm.builtin.tensor_to_shape")
-        read = relax.Call(builtin, [graph.expr(flat)], ty_args=[relax.ShapeType(ndim=value.size)])
+        shape = relax.ShapeType(ndim=value.size)
+        read = host_calls.call("vm.builtin.tensor_to_shape", graph.expr(flat), returns=shape)
         graph.blocks.match_cast(graph.bind(read), relax.ShapeType(shape_expr(symbols).values))
         known = value.entries or [None] * value.size
+        for size in (s for s, entry in zip(symbols, known, strict=True) if entry is None):
+            message = about(graph.node, f"is given a size of {NUMBER}")
+            graph.insist(relation(0, operator.le, size, message, [size]))
         graph.memo["sizes", value] = [
             symbol if entry is None else entry for symbol, entry in zip(symbols, known, strict=True)
         ]

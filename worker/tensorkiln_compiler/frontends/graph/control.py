@@ -190,7 +190,11 @@ class _Loop:
         before = self.carried
 
         def write() -> relax.Expr:
-            go, after, self.outputs = body(number, state[1:])
+            graph.steps.append(number)
+            try:
+                go, after, self.outputs = body(number, state[1:])
+            finally:
+                graph.steps.pop()
             self.always_goes = bool(go.scalar and self.initial[0].scalar)
             after = [reshape(go.to("bool"), []), *after]
             self.carried = [p.joined(value, outer) for p, value in zip(before, after, strict=True)]

@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 from tvm import relax, tirx
 
-from tensorkiln_compiler.frontends.graph import dims
+from tensorkiln_compiler.frontends.graph import dims, faults
 from tensorkiln_compiler.frontends.graph.builder import compute, conform, current, emit, may_fold
 from tensorkiln_compiler.frontends.graph.dims import Dim
+from tensorkiln_compiler.frontends.graph.spans import span
 from tensorkiln_compiler.frontends.graph.value import (
     DTYPES,
     FLOATS,
@@ -68,6 +69,7 @@ _ON_BOOLEANS = {
     **dict.fromkeys(("bitwise_or", "logical_or", "add", "maximum"), "logical_or"),
     "bitwise_xor": "not_equal",
 }
+_DIVISIONS = ("divide", "floor_divide", "floor_mod", "mod")
 _NEUTRAL = {"add": 0, "subtract": 0, "multiply": 1, "divide": 1, "logical_and": 1, "logical_or": 0}
 
 
@@ -179,6 +181,9 @@ def binary(name: str, left: Operand, right: Operand) -> Value:
         if name in _COMPARISONS:
             a, b = a.to("int8"), b.to("int8")
     dtype = "bool" if name in _COMPARISONS else a.dtype
+    divides_integers = name in _DIVISIONS and not a.is_float
+    if divides_integers:
+        _check_divisor(b, dims.product(shape))
     on_arrays, on_sizes = _BINARY[name]
     if may_fold(shape, a, b):
         if a.is_constant and b.is_constant:
@@ -197,6 +202,8 @@ def binary(name: str, left: Operand, right: Operand) -> Value:
         if b.shape == shape and a.scalar == _NEUTRAL[name] and name not in ("subtract", "divide"):
             return b
     a, b = fit(a, shape), fit(b, shape)
+    if divides_integers and _may_trap(b):
+        return _divide_without_trap(name, a, b)
     if name in _SPECIAL and (special := _SPECIAL[name](a, b)):
         return special
     if name in _COMPARISONS and a.dtype == "bfloat16":
@@ -204,6 +211,32 @@ def binary(name: str, left: Operand, right: Operand) -> Value:
     result = emit(getattr(relax.op, name), _tidy(a, b), _tidy(b, a))
     result.origin = (name, a, b)
     return result
+
+
+def _check_divisor(divisor: Value, count: Dim) -> None:
+    """`count` is the number of quotients: with none, nothing is divided."""
+    problem = "divides an integer by zero"
+    if divisor.is_constant:
+        current().require(dims.minimum(count, int(not divisor.array().all())), 0, problem)
+    elif divisor.data is not None:
+        for size in divisor.data.flat:
+            current().require(dims.minimum(count, 1), dims.maximum(size, -size), problem)
+    elif not dims.at_most(1, span(divisor).low):
+        faults.check(divisor, lambda entry, n: tirx.all(entry == 0, n > 0), problem, count)
+
+
+def _may_trap(divisor: Value) -> bool:
+    if divisor.is_constant:
+        return bool(np.isin(divisor.array(), (0, -1)).any())
+    return not dims.at_most(1 if divisor.data is None else 0, span(divisor).low)
+
+
+def _divide_without_trap(name: str, a: Value, b: Value) -> Value:
+    """x86 ends the process at a division by 0, and of the lowest integer by -1."""
+    is_signed = a.dtype.startswith("int")
+    safe = where(b.equals(0) | b.equals(-1) if is_signed else b.equals(0), 1, b)
+    result = emit(getattr(relax.op, name), _tidy(a, safe), _tidy(safe, a))
+    return where(b.equals(-1), -a, result) if is_signed and "divide" in name else result
 
 
 def _tidy(value: Value, other: Value) -> Value:

@@ -1,23 +1,25 @@
 """Reading and writing at indices that are themselves tensors.
 
-A negative index counts from the end. One that is out of range at run time is clamped when
-reading and skipped when writing: a kernel cannot raise, and must not touch foreign memory.
+A negative index counts from the end. One that is out of range is clamped when reading and skipped
+when writing, so that no kernel touches foreign memory. Indices that come from the model must also
+go through `check_range`, which then makes the call fail.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from tvm import relax, tirx
 
-from tensorkiln_compiler.frontends.graph import dims, program
+from tensorkiln_compiler.frontends.graph import dims, faults, program
 from tensorkiln_compiler.frontends.graph.builder import compute, current, emit, may_fold, settled
 from tensorkiln_compiler.frontends.graph.dims import Dim
 from tensorkiln_compiler.frontends.graph.elementwise import broadcast_shape, clip, unary, where
 from tensorkiln_compiler.frontends.graph.movement import (
+    OUT_OF_RANGE,
     expand,
     flatten,
     fold,
@@ -33,7 +35,9 @@ from tensorkiln_compiler.frontends.graph.movement import (
     unsqueeze,
 )
 from tensorkiln_compiler.frontends.graph.program import Array, Program
+from tensorkiln_compiler.frontends.graph.spans import span
 from tensorkiln_compiler.frontends.graph.value import Invalid, Value, constant
+from tensorkiln_compiler.host_calls import NUMBER
 
 _COMBINE: dict[str, Callable[[Any, Any], Any]] = {
     "set": lambda old, new: new,
@@ -44,59 +48,59 @@ _COMBINE: dict[str, Callable[[Any, Any], Any]] = {
 }
 
 
-def _extremes(indices: Value, depth: int = 12) -> tuple[Dim, Dim] | None:
-    """Bounds on the entries, for indices that come from sizes and constants alone."""
-    if indices.data is not None and not indices.is_float and indices.size != 0:
-        if indices.is_constant:
-            return int(indices.data.min()), int(indices.data.max())
-        return (indices.data.item(),) * 2 if indices.size == 1 else None
-    name, *operands = indices.origin or ("",)
-    if name == "iota":
-        return 0, operands[0] - 1
-    moves = name in ("reshape", "permute", "expand", "slice", "cast")
-    if not depth or indices.dtype not in ("int32", "int64") or not (moves or name == "add"):
-        return None
-    found = [_extremes(operand, depth - 1) for operand in operands[: 1 if moves else 2]]
-    if not all(found) or (name == "slice" and not operands[0].is_constant):
-        return None
-    return sum(ends[0] for ends in found if ends), sum(ends[1] for ends in found if ends)
+def check_range(indices: Value, size: Dim, wraps: bool = True) -> None:
+    """Has a call fail if an index is not within an axis. With `wraps`, one may be negative."""
+    graph, first, known = current(), -size if wraps else 0, span(indices)
+    if indices.size == 0 or known.within(first, size - 1):
+        return
+    # Even a clamped index needs one element to read.
+    graph.require(dims.minimum(indices.size, 1), size, "has an index into an empty tensor")
+    if known.exact:  # As with a table of positions, which sets the longest sequence.
+        graph.require_below(known.high, size)
+    if known.exact and dims.at_most(1, indices.size):
+        graph.require(first, known.low, OUT_OF_RANGE, known.low, size)
+        graph.require(known.high + 1, size, OUT_OF_RANGE, known.high, size)
+    elif wraps:
+        faults.check(indices, lambda i, n: tirx.any(i < -n, i >= n), OUT_OF_RANGE, size)
+    else:
+        faults.check_between(indices, size - 1, f"has the index {NUMBER}, outside 0 to {NUMBER}")
 
 
-def _is_clipped(indices: Value) -> bool:
-    """Whether the entries were held to a range that starts at zero or above."""
-    name, *operands = indices.origin or ("",)
-    if name in ("minimum", "maximum"):
-        ends = [_extremes(x) for x in operands]
-        sides = [
-            _is_clipped(x) or bool(e and dims.at_most(0, e[0]))
-            for x, e in zip(operands, ends, strict=True)
-        ]
-        return any(sides) if name == "maximum" else all(sides)
-    return name == "reshape" and _is_clipped(operands[0])
+def checked(x: Value, indices: Value, axis: int, wraps: bool = True) -> Value:
+    """The model's own indices into an axis of `x`, which `check_range` has seen."""
+    check_range(indices, x.shape[x.axis(axis)] if x.rank else 1, wraps)
+    return indices
 
 
-def from_start(indices: Value, size: Dim, strict: bool = True) -> Value:
+def check_lengths(lengths: Value, room: Dim) -> None:
+    faults.check_between(lengths, room, f"has a length of {NUMBER}, outside 0 to {NUMBER}")
+
+
+def require_elements(x: Value, axes: Iterable[int] | None) -> None:
+    """For an operator that picks one element along these axes, or of all."""
+    count = dims.product(x.shape[axis] for axis in axes) if axes and x.rank else x.size
+    current().require(1, count, "picks an element from none")
+
+
+def from_start(indices: Value, size: Dim) -> Value:
     current().note_index(indices, size)
-    if strict and indices.is_constant and isinstance(size, int):
-        numbers = indices.array()
-        if numbers.size and not -size <= numbers.min() <= numbers.max() < size:
-            raise Invalid(f"an index is out of range for a size of {size}")
     indices = indices.to("int64")
-    if (ends := _extremes(indices)) and dims.at_most(0, ends[0]):
-        if strict:  # As with a table of positions, which sets the longest sequence.
-            current().require_below(ends[1], size)
-        return indices
-    return indices if _is_clipped(indices) else where(indices < 0, indices + size, indices)
+    is_natural = dims.at_most(0, span(indices).low)
+    return indices if is_natural else where(indices < 0, indices + size, indices)
 
 
 def _readable(indices: Value, size: Dim) -> Value:
     indices = from_start(indices, size)
-    return indices if _in_range(indices, size) else clip(indices, 0, dims.maximum(size - 1, 0))
+    in_range = span(indices).within(0, size - 1)
+    return indices if in_range else clip(indices, 0, dims.maximum(size - 1, 0))
 
 
-def _in_range(indices: Value, size: Dim) -> bool:
-    ends = _extremes(indices)
-    return bool(ends and dims.at_most(0, ends[0]) and dims.at_most(ends[1] + 1, size))
+def _require_room(indices: Value, x: Value, axes: Iterable[int]) -> None:
+    """Along these axes an index's own position is used in `x`."""
+    for axis in axes:
+        needed, size = indices.shape[axis], x.shape[axis]
+        problem = f"has {NUMBER} indices along axis {axis}, for a size of {NUMBER}"
+        current().require(needed, size, problem, needed, size)
 
 
 def take(x: Value, indices: Value, axis: int, wraps: bool = True) -> Value:
@@ -121,6 +125,7 @@ def gather(x: Value, indices: Value, axis: int) -> Value:
         raise Invalid(f"{x} and its indices {indices} differ in rank")
     if x.rank <= 1:
         return take(flatten(x), indices, 0)
+    _require_room(indices, x, replaced(range(x.rank), axis))
     result = compute(
         "gather",
         indices.shape,
@@ -195,6 +200,8 @@ def _scatter(x: Value, at: Value, new: Value, combine: str) -> Value:
 def scatter(x: Value, indices: Value, updates: Value, axis: int, combine: str = "set") -> Value:
     """The inverse of `gather`. `combine` is set, add, mul, max, min or mean."""
     axis = x.axis(axis)
+    _require_room(indices, x, replaced(range(min(x.rank, indices.rank)), axis))
+    _require_room(indices, updates, range(min(updates.rank, indices.rank)))
     for other, size in enumerate(indices.shape):
         updates = narrow(updates, other, 0, size)
     if replaced(x.shape, axis) != replaced(indices.shape, axis):

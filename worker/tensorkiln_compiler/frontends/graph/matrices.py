@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from tvm import tirx
 
-from tensorkiln_compiler.frontends.graph import dims, program
-from tensorkiln_compiler.frontends.graph.elementwise import broadcast_shape
+from tensorkiln_compiler.frontends.graph import dims, faults, program
+from tensorkiln_compiler.frontends.graph.elementwise import broadcast_shape, where
 from tensorkiln_compiler.frontends.graph.movement import (
     concat,
     expand,
@@ -25,12 +25,12 @@ def _batch(x: Value) -> Value:
 def _eliminate(x: Value, upwards: bool) -> list[Value]:
     """Gaussian elimination with row pivoting, of matrices that may have further columns.
 
-    Gives the determinants and what is left. With `upwards`, the square part is left diagonal and
-    each row is divided by its pivot.
+    Gives the determinants, whether a pivot was zero, and what is left. With `upwards`, the square
+    part is left diagonal and each row is divided by its pivot.
     """
     matrices = _batch(x)
 
-    def write(p: Program, given: Array, out: Array, m: Array) -> None:
+    def write(p: Program, given: Array, out: Array, singular: Array, m: Array) -> None:
         rows, columns = map(p.size, matrices.shape[1:])
 
         def clear(b: tirx.Expr, row: tirx.Expr, k: tirx.Expr) -> None:
@@ -41,7 +41,7 @@ def _eliminate(x: Value, upwards: bool) -> list[Value]:
         with p.each(given.shape[0]) as b:
             with p.serial(rows) as i, p.serial(columns) as j:
                 m[b, i, j] = given[b, i, j]
-            out[b] = 1
+            out[b], singular[b] = 1, 0
             with p.serial(rows) as k:
                 pivot = p.variable(k)
                 with (
@@ -54,6 +54,8 @@ def _eliminate(x: Value, upwards: bool) -> list[Value]:
                     m[b, k, j] = m[b, pivot[0], j]
                     m[b, pivot[0], j] = held[0]
                 out[b] = out[b] * tirx.Select(pivot[0] == k, m[b, k, k], -m[b, k, k])
+                with p.when(m[b, k, k] == 0):
+                    singular[b] = 1
                 with p.when(m[b, k, k] != 0), p.serial(rows - k - 1) as i:
                     clear(b, k + 1 + i, k)
             if upwards:
@@ -64,7 +66,8 @@ def _eliminate(x: Value, upwards: bool) -> list[Value]:
                     with p.serial(columns - rows) as j:
                         m[b, k, rows + j] = m[b, k, rows + j] / m[b, k, k]
 
-    outputs = [(matrices.shape[:1], matrices.dtype), (matrices.shape, matrices.dtype)]
+    batch = matrices.shape[:1]
+    outputs = [(batch, matrices.dtype), (batch, "int32"), (matrices.shape, matrices.dtype)]
     return program.run("eliminate", write, [matrices], outputs)
 
 
@@ -72,24 +75,27 @@ def determinant(x: Value) -> Value:
     return reshape(_eliminate(x, False)[0], x.shape[:-2]).to(x.dtype)
 
 
-def solve(a: Value, b: Value) -> Value:
-    """The x for which a @ x is b. A singular `a` gives numbers that are not finite."""
+def solve(a: Value, b: Value, strict: bool = True) -> Value:
+    """The x for which a @ x is b. A singular `a` makes the call fail, or without `strict` gives
+    numbers that are not finite."""
     batch = broadcast_shape([a.shape[:-2], b.shape[:-2]])
     a, b = (expand(x, [*batch, *x.shape[-2:]]) for x in (a, b))
-    solved = narrow(_eliminate(concat([a, b], -1), True)[1], 2, a.shape[-1], b.shape[-1])
-    return reshape(solved, b.shape).to(b.dtype)
+    _, singular, left = _eliminate(concat([a, b], -1), True)
+    if strict:
+        faults.forbid(singular.differs(0), "is given a singular matrix")
+    return reshape(narrow(left, 2, a.shape[-1], b.shape[-1]), b.shape).to(b.dtype)
 
 
 def identity(x: Value) -> Value:
     return unsqueeze(iota(x.shape[-1]), 1).equals(iota(x.shape[-1])).to(x.dtype)
 
 
-def inverse(x: Value) -> Value:
-    return solve(x, identity(x))
+def inverse(x: Value, strict: bool = True) -> Value:
+    return solve(x, identity(x), strict)
 
 
 def cholesky(x: Value) -> Value:
-    """The lower factor, from the lower triangle."""
+    """The lower factor, from the lower triangle. The call fails if there is none."""
     matrices = _batch(x)
 
     def write(p: Program, given: Array, out: Array) -> None:
@@ -103,4 +109,8 @@ def cholesky(x: Value) -> Value:
                 out[b, i, j] = tirx.if_then_else(i == j, tirx.sqrt(rest[0]), rest[0] / out[b, j, j])
 
     (factor,) = program.run("cholesky", write, [matrices], [(matrices.shape, matrices.dtype)])
+    faults.forbid(
+        where(factor > 0, 0, identity(factor)).differs(0),
+        "is given a matrix that is not positive definite",
+    )
     return reshape(factor, x.shape).to(x.dtype)

@@ -30,6 +30,9 @@ from tensorkiln_compiler.frontends.graph.value import (
     constant,
     exact_entries,
 )
+from tensorkiln_compiler.host_calls import NUMBER
+
+OUT_OF_RANGE = f"has the index {NUMBER}, which is out of range for a size of {NUMBER}"
 
 
 def replaced(items: Sequence[Any], axis: int, *new: Any) -> list[Any]:
@@ -224,10 +227,12 @@ def narrow(x: Value, axis: int, start: Dim, length: Dim, step: int = 1) -> Value
 
 
 def select(x: Value, axis: int, index: Dim) -> Value:
-    index = index + dims.less(index, 0) * x.shape[axis]
-    if dims.at_most(x.shape[axis], index) or dims.at_most(index, -1):
-        raise Invalid(f"the index is out of range for axis {axis} of {x}")
-    return squeeze(narrow(x, axis, index, 1), axis)
+    size = x.shape[axis]
+    for lesser, greater in ((-size, index), (index + 1, size)):
+        current().require(lesser, greater, OUT_OF_RANGE, index, size)
+    if dims.at_most(size, index) or dims.at_most(index, -size - 1):  # In a branch, if it is taken.
+        return full(replaced(x.shape, x.axis(axis)), 0, x.dtype)
+    return squeeze(narrow(x, axis, index + dims.less(index, 0) * size, 1), axis)
 
 
 def slice_bounds(

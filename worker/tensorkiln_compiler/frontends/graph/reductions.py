@@ -75,16 +75,6 @@ def reduce(name: str, x: Value, axes: Axes, keep: bool = False) -> Value:
     return result
 
 
-def extreme(name: str, x: Value, axes: Axes, keep: bool = False) -> Value:
-    """Min or max that is right for infinities, which TVM's finite starting value would hide."""
-    result = reduce(name, x, axes, keep)
-    if not x.is_float or result.is_constant:
-        return result
-    infinity = -np.inf if name == "max" else np.inf
-    others = reduce("max", x.differs(infinity), axes, keep)
-    return where(others, result, infinity)
-
-
 def arg_extreme(name: str, x: Value, axis: int, keep: bool, last: bool = False) -> Value:
     """The index of the first, or the last, min or max."""
     if x.rank == 0:
@@ -94,10 +84,7 @@ def arg_extreme(name: str, x: Value, axis: int, keep: bool, last: bool = False) 
     size = x.shape[axis]
     if last:
         return reduce("max", where(found, positions(x, axis), 0), [axis], keep)
-    # Nothing is found when all are infinite, and then the first is the answer.
-    return reduce("min", where(found, positions(x, axis), size), [axis], keep) % dims.maximum(
-        size, 1
-    )
+    return reduce("min", where(found, positions(x, axis), size), [axis], keep)
 
 
 def log_sum_exp(x: Value, axes: Axes, keep: bool) -> Value:

@@ -11,7 +11,7 @@ from tensorkiln_compiler.frontends.graph import dims
 from tensorkiln_compiler.frontends.graph.builder import is_static, read_sizes, settled
 from tensorkiln_compiler.frontends.graph.dims import Dim
 from tensorkiln_compiler.frontends.graph.elementwise import clip, maximum, minimum, unary, where
-from tensorkiln_compiler.frontends.graph.indexing import floor_index, subscript, take
+from tensorkiln_compiler.frontends.graph.indexing import check_range, floor_index, subscript, take
 from tensorkiln_compiler.frontends.graph.movement import (
     along,
     iota,
@@ -154,6 +154,7 @@ def roi_align(
     largest: bool = False,
 ) -> Value:
     """Pools each box (x1, y1, x2, y2) to `sizes`. With no `samples`, a bin takes one a pixel."""
+    check_range(images, x.shape[0], wraps=False)
     wide, count = x.widened(), boxes.shape[0]
     boxes = boxes.to(wide.dtype) * scale - (0.5 if aligned else 0)
     places, valid, totals = [], [], []
@@ -162,7 +163,7 @@ def roi_align(
         start, end = (reshape(select(boxes, 1, c - axis), [count, 1, 1, 1, 1]) for c in (1, 3))
         step = (end - start if aligned else maximum(end - start, 1)) / bins
         each = constant(samples, wide.dtype) if samples > 0 else clip(unary("ceil", step), 0, 4096)
-        (most,) = read_sizes(clip(reduce("max", each, None), 1, None).to("int64"))
+        (most,) = read_sizes(reduce("max", where(each > 1, each, 1), None).to("int64"))
         sample = along(iota(most), 3 + axis, 5).to(wide.dtype)
         place = start + along(iota(bins), 1 + axis, 5).to(wide.dtype) * step
         place = place + (sample + 0.5) * step / maximum(each, 1)
@@ -181,6 +182,7 @@ def roi_align(
 
 def roi_pool(x: Value, boxes: Value, images: Value, sizes: Sequence[Dim], scale: float) -> Value:
     """The largest pixel in each of `sizes` bins of each box (x1, y1, x2, y2), or zero if none."""
+    check_range(images, x.shape[0], wraps=False)
     scaled = boxes.widened() * scale
     corners = (unary("floor", unary("abs", scaled) + 0.5) * unary("sign", scaled)).to("int64")
     places, valid = [], []

@@ -32,6 +32,7 @@ from tensorkiln_compiler.frontends.graph.movement import (
 )
 from tensorkiln_compiler.frontends.graph.reductions import arg_extreme, reduce
 from tensorkiln_compiler.frontends.graph.value import Invalid, Unsupported, Value, constant, lowest
+from tensorkiln_compiler.host_calls import NUMBER
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,8 @@ class Window:
             count = dims.minimum(dims.ceildiv(room, self.stride) + 1, starts)
         if dims.at_most(count, 0):
             raise Invalid(f"a window of {self.span} does not fit in a size of {length}")
+        problem = f"has a window of {self.span}, which does not fit in a size of {NUMBER}"
+        current().require(1, count, problem, length)
         return count
 
     def same(self, length: Dim, extra_first: bool = False) -> Window:
@@ -208,7 +211,9 @@ def _fold_windows(name: str, x: Value, windows: Sequence[Window]) -> Value:
 
 def max_pool(x: Value, windows: Sequence[Window], ceil: bool) -> Value:
     windows = _cover(x, windows, ceil)
-    if len(windows) > 3 or not _has_plain_padding(windows):
+    # TVM pads with the lowest finite number. In two dimensions our own operator takes its place.
+    padded = len(windows) != 2 and any(width != 0 for width in _attributes(windows)["padding"])
+    if len(windows) > 3 or padded or not _has_plain_padding(windows):
         return _fold_windows("max", x, windows)
     operator = getattr(relax.op.nn, f"max_pool{len(windows)}d")
     return emit(operator, x, [window.size for window in windows], **_attributes(windows))

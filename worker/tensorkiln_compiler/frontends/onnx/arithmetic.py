@@ -21,6 +21,7 @@ from tensorkiln_compiler.frontends.graph.elementwise import (
     unary,
     where,
 )
+from tensorkiln_compiler.frontends.graph.indexing import require_elements
 from tensorkiln_compiler.frontends.graph.movement import swap_axes
 from tensorkiln_compiler.frontends.graph.reductions import Axes, matmul, reduce
 from tensorkiln_compiler.frontends.graph.value import DTYPES, Unsupported, Value, constant
@@ -83,7 +84,7 @@ convert_all(
         "MatMul": lambda a, b: matmul(a, b),
         "Einsum": lambda *operands, equation: reductions.einsum(equation, operands),
         "Det": lambda x: matrices.determinant(x),
-        "com.microsoft::Inverse": lambda x: matrices.inverse(x),
+        "com.microsoft::Inverse": lambda x: matrices.inverse(x, strict=False),
     }
 )
 
@@ -143,8 +144,8 @@ _REDUCTIONS: dict[str, Callable[[Value, Axes, bool], Value]] = {
     "Sum": lambda x, axes, keep: reduce("sum", x, axes, keep),
     "Mean": lambda x, axes, keep: reduce("mean", x, axes, keep),
     "Prod": lambda x, axes, keep: reduce("prod", x, axes, keep),
-    "Max": lambda x, axes, keep: reductions.extreme("max", x, axes, keep),
-    "Min": lambda x, axes, keep: reductions.extreme("min", x, axes, keep),
+    "Max": lambda x, axes, keep: reduce("max", x, axes, keep),
+    "Min": lambda x, axes, keep: reduce("min", x, axes, keep),
     "L1": lambda x, axes, keep: reduce("sum", unary("abs", x), axes, keep),
     "L2": lambda x, axes, keep: reductions.norm(x, 2, axes, keep),
     "SumSquare": lambda x, axes, keep: reduce("sum", x.widened() * x.widened(), axes, keep).to(
@@ -171,9 +172,11 @@ def _reduction(function: Callable[[Value, Axes, bool], Value]) -> Callable[..., 
 
 
 def _arg(name: str) -> Callable[..., Value]:
-    return lambda x, *, axis=0, keepdims=1, select_last_index=0: reductions.arg_extreme(
-        name, x, axis, bool(keepdims), bool(select_last_index)
-    )
+    def convert(x: Value, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Value:
+        require_elements(x, [axis])
+        return reductions.arg_extreme(name, x, axis, bool(keepdims), bool(select_last_index))
+
+    return convert
 
 
 def _running(name: str) -> Callable[..., Value]:

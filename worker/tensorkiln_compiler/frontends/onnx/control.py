@@ -9,7 +9,7 @@ from tensorkiln_compiler.frontends.graph import control, dims, movement
 from tensorkiln_compiler.frontends.graph.builder import read_sizes
 from tensorkiln_compiler.frontends.graph.dims import Dim
 from tensorkiln_compiler.frontends.graph.elementwise import clip
-from tensorkiln_compiler.frontends.graph.indexing import take
+from tensorkiln_compiler.frontends.graph.indexing import check_range, take
 from tensorkiln_compiler.frontends.graph.movement import (
     concat,
     flip,
@@ -118,6 +118,7 @@ def _sequence_at(items: list[Value], position: Value) -> Value:
         return items[_position(position, 0)]
     if len({item.shape for item in items}) > 1:
         raise Unsupported("picks at run time from tensors of different shapes")
+    check_range(position, len(items))
     return take(stack(items, 0), movement.reshape(position, []), 0)
 
 

@@ -119,6 +119,7 @@ class Interpreter:
         self.obstacles = []
         if weights := current().weights:
             weights.names = [tensor.name for tensor in graph.initializer]
+            weights.graph = self.file.graph_digest()
             self._replaceable = replaceable_weights(self.model)
         self.values = dict(zip([tensor.name for tensor in self.file.inputs()], inputs, strict=True))
         try:

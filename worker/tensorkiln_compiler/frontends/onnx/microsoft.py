@@ -12,7 +12,7 @@ from tensorkiln_compiler.frontends.graph.elementwise import (
     leaky_relu,
     unary,
 )
-from tensorkiln_compiler.frontends.graph.indexing import take
+from tensorkiln_compiler.frontends.graph.indexing import check_range, take
 from tensorkiln_compiler.frontends.graph.movement import (
     chunk,
     cut,
@@ -147,6 +147,9 @@ def embed_layer_norm(
     epsilon: float = 1e-12,
     mask_index_type: int = 1,
 ) -> tuple[Value, ...]:
+    for table, rows in ((words, ids), (places, positions), (kinds, segments)):
+        if table and rows:
+            check_range(rows, table.shape[0], wraps=False)
     placed = take(places, positions, 0) if positions else cut(places, 0, 0, ids.shape[1])
     total = total_of(take(words, ids, 0), placed, kinds and segments and take(kinds, segments, 0))
     lengths = reduce("sum", mask.to("int32"), [1]) if mask else full(ids.shape[:1], 0, "int32")

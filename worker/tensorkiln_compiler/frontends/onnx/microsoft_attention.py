@@ -10,7 +10,7 @@ from tensorkiln_compiler.frontends.graph.attention import merge_heads, split_hea
 from tensorkiln_compiler.frontends.graph.builder import current, read_sizes
 from tensorkiln_compiler.frontends.graph.dims import Dim
 from tensorkiln_compiler.frontends.graph.elementwise import clip, maximum, minimum, where
-from tensorkiln_compiler.frontends.graph.indexing import gather, take
+from tensorkiln_compiler.frontends.graph.indexing import check_lengths, check_range, gather, take
 from tensorkiln_compiler.frontends.graph.movement import (
     along,
     chunk,
@@ -146,6 +146,7 @@ def _rotary_embedding(
     heads = split_heads(x, num_heads or x.shape[-1] // (2 * cos.shape[1]))
     if positions.rank < 2:
         positions = unsqueeze(iota(heads.shape[2]) + reshape(positions, []), 0)
+    check_range(positions, cos.shape[0], wraps=False)
     cos, sin = (unsqueeze(take(table, positions, 0), 1) for table in (cos, sin))
     turned = attention.rotate(heads, cos, sin, bool(interleaved))
     return turned if x.rank == 4 else merge_heads(turned)
@@ -209,6 +210,7 @@ def _group_query_attention(
     room = dims.maximum(longest, held)
 
     ends = reshape(last_places.to("int64") + 1, [-1, 1, 1, 1])
+    check_lengths(ends, room)
     starts = maximum(ends - length, 0)
     if do_rotary:
         assert cos and sin
@@ -216,6 +218,7 @@ def _group_query_attention(
         if positions:  # In a first prompt, every item counts on from the very first position.
             counted = narrow(flatten(positions), 0, 0, 1) + iota(length)
             places = unsqueeze(where(constant(longest).equals(length), counted, positions), 1)
+        check_range(places, cos.shape[0], wraps=False)
         cos, sin = take(cos, places, 0), take(sin, places, 0)
         query, key = (attention.rotate(x, cos, sin, bool(rotary_interleaved)) for x in (query, key))
     key, value = _appended(past_key, key, starts, room), _appended(past_value, value, starts, room)

@@ -6,7 +6,7 @@ from typing import Any
 
 from tensorkiln_compiler.frontends.graph import control
 from tensorkiln_compiler.frontends.graph.elementwise import unary, where
-from tensorkiln_compiler.frontends.graph.indexing import take
+from tensorkiln_compiler.frontends.graph.indexing import check_range, take
 from tensorkiln_compiler.frontends.graph.movement import (
     chunk,
     flip,
@@ -91,6 +91,7 @@ def _gather_blocks(
     blocks, axis = iota(data.shape[quantize_axis]) // block_size, data.axis(quantize_axis)
     if axis == data.axis(gather_axis):
         raise Unsupported("gathers along the axis that it is quantized along")
+    check_range(indices, data.shape[gather_axis])
     later = axis + (indices.rank - 1) * (axis > data.axis(gather_axis))
 
     def picked(table: Value) -> Value:

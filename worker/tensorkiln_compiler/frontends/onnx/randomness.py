@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -100,6 +101,7 @@ class _Wire:
 
     __add__, __mul__ = _emitting("Add"), _emitting("Mul")
     __mod__, __floordiv__ = _emitting("Mod"), _emitting("Div")
+    __sub__ = _emitting("Sub")
 
     def node(self, operator: str, *operands: Any, **attributes: Any) -> _Wire:
         names = [x.name if isinstance(x, _Wire) else self.constant(x).name for x in operands]
@@ -130,7 +132,8 @@ def _replacement(node: onnx.NodeProto) -> list[onnx.NodeProto]:
         "Reshape", shape
     )
     normal = "Normal" in node.op_type
-    result = noise.formula(normal, positions, _seed(settings.get("seed"), node.output[0]), _apply)
+    stream = _seed(settings.get("seed"), node.output[0])
+    result = noise.formula(normal, partial(noise.reference_words, positions), stream, _apply)
     if node.op_type == "Bernoulli":
         result = result.then("Less", _apply("float32", like))
     elif node.op_type == "Multinomial":

@@ -10,9 +10,10 @@ import onnx
 
 from tensorkiln.report import ModelInfo, TensorInfo
 from tensorkiln.spec import DimRange
-from tensorkiln_compiler.frontends.conversion import Inputs, Obstacle
+from tensorkiln_compiler.frontends.conversion import Obstacle
 from tensorkiln_compiler.frontends.files import ModelFile
 from tensorkiln_compiler.frontends.graph.value import DTYPES, Value
+from tensorkiln_compiler.frontends.inputs import Inputs
 from tensorkiln_compiler.frontends.limits import Guard
 from tensorkiln_compiler.frontends.model import Reference, Traits
 from tensorkiln_compiler.frontends.onnx import quantizers, reference

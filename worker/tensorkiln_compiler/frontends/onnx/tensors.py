@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from tensorkiln_compiler.frontends.graph import dims, indexing, movement, ordering
-from tensorkiln_compiler.frontends.graph.builder import read_signed, read_sizes
+from tensorkiln_compiler.frontends.graph import dims, faults, indexing, movement, ordering
+from tensorkiln_compiler.frontends.graph.builder import current, read_signed, read_sizes
 from tensorkiln_compiler.frontends.graph.dims import Dim
-from tensorkiln_compiler.frontends.graph.elementwise import clip, maximum, minimum, where
+from tensorkiln_compiler.frontends.graph.elementwise import maximum, minimum, where
+from tensorkiln_compiler.frontends.graph.indexing import checked
 from tensorkiln_compiler.frontends.graph.movement import (
     along,
     concat,
@@ -32,6 +33,7 @@ from tensorkiln_compiler.frontends.onnx.table import (
     dtype_of,
     one_of,
 )
+from tensorkiln_compiler.host_calls import NUMBER
 
 _COMBINE = {"none": "set", **{name: name for name in ("add", "mul", "max", "min", "mean")}}
 
@@ -74,8 +76,10 @@ convert_all(
         "Trilu": lambda x, k=None, *, upper=1: movement.triangle(
             x, reshape(k, []) if k else 0, bool(upper)
         ),
-        "Gather": lambda x, indices, *, axis=0: indexing.take(x, indices, axis),
-        "GatherElements": lambda x, indices, *, axis=0: indexing.gather(x, indices, axis),
+        "Gather": lambda x, indices, *, axis=0: indexing.take(x, checked(x, indices, axis), axis),
+        "GatherElements": lambda x, indices, *, axis=0: indexing.gather(
+            x, checked(x, indices, axis), axis
+        ),
         "NonZero": lambda x: stack(ordering.nonzero(x if x.rank else flatten(x)), 0),
         "Unique": lambda x, *, axis=None, sorted=1: tuple(ordering.unique(x, axis, bool(sorted))),
     }
@@ -188,16 +192,19 @@ def _one_hot(indices: Value, depth: Value, values: Value, *, axis: int = -1) -> 
     (size,) = read_sizes(depth.to("int64"))
     off, on = entries(values)
     return where(
-        indexing.one_hot(indexing.from_start(indices.to("int64"), size, False), size, axis), on, off
+        indexing.one_hot(indexing.from_start(indices.to("int64"), size), size, axis), on, off
     )
 
 
 @converts("GatherND")
 def _gather_nd(x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
     columns = _columns(indices)
-    return indexing.take_points(
-        x, [*[positions(columns[0], a) for a in range(batch_dims)], *columns]
-    )
+    places = [*[positions(columns[0], a) for a in range(batch_dims)], *columns]
+    return indexing.take_points(x, _checked_points(x, places))
+
+
+def _checked_points(x: Value, columns: list[Value]) -> list[Value]:
+    return [checked(x, column, axis) for axis, column in enumerate(columns)]
 
 
 def _columns(indices: Value) -> list[Value]:
@@ -209,7 +216,7 @@ def _columns(indices: Value) -> list[Value]:
 @converts("ScatterND")
 def _scatter_nd(x: Value, indices: Value, updates: Value, *, reduction: str = "none") -> Value:
     return indexing.put_points(
-        x, _columns(indices), updates, choice("reduction", reduction, _COMBINE)
+        x, _checked_points(x, _columns(indices)), updates, choice("reduction", reduction, _COMBINE)
     )
 
 
@@ -217,7 +224,8 @@ def _scatter_nd(x: Value, indices: Value, updates: Value, *, reduction: str = "n
 def _scatter(
     x: Value, indices: Value, updates: Value, *, axis: int = 0, reduction: str = "none"
 ) -> Value:
-    return indexing.scatter(x, indices, updates, axis, choice("reduction", reduction, _COMBINE))
+    combine = choice("reduction", reduction, _COMBINE)
+    return indexing.scatter(x, checked(x, indices, axis), updates, axis, combine)
 
 
 @converts("TensorScatter")
@@ -232,21 +240,29 @@ def _tensor_scatter(
     offset = positions(cache, axis) - (along(starts, 0, cache.rank) if starts else 0)
     if one_of("mode", mode, "linear", "circular") == "circular":
         offset = offset % cache.shape[axis]
+    else:
+        last = cache.shape[axis] - update.shape[axis]
+        problem = f"writes from place {NUMBER}, but its rows fit only from 0 to {NUMBER}"
+        current().require(0, last, problem, 0, last)
+        if starts:
+            faults.check_between(starts, last, problem)
     moved = indexing.gather(update, movement.expand(offset, cache.shape) % update.shape[axis], axis)
     return where((offset >= 0) & (offset < update.shape[axis]), moved, cache)
 
 
 @converts("Compress")
 def _compress(x: Value, condition: Value, *, axis: int | None = None) -> Value:
-    return indexing.take(
-        flatten(x) if axis is None else x, ordering.true_positions(condition), axis or 0
-    )
+    x, axis = (flatten(x), 0) if axis is None else (x, axis)
+    # A condition that is longer than the axis is cut off.
+    flags = movement.narrow(flatten(condition), 0, 0, dims.minimum(condition.size, x.shape[axis]))
+    return indexing.take(x, ordering.true_positions(flags), axis)
 
 
 @converts("ReverseSequence")
 def _reverse_sequence(
     x: Value, lengths: Value, *, batch_axis: int = 1, time_axis: int = 0
 ) -> Value:
+    indexing.check_lengths(lengths, x.shape[time_axis])
     time, ends = positions(x, time_axis), along(lengths, batch_axis, x.rank)
     return indexing.gather(
         x, movement.expand(where(time < ends, ends - 1 - time, time), x.shape), time_axis
@@ -264,7 +280,8 @@ def _top_k(
     sorted: int = 1,
 ) -> tuple[Value, ...]:
     # A sorted result is also a valid unsorted one.
-    count = read_sizes(clip(given, 0, x.shape[axis]))[0] if given else k
+    count, size = read_sizes(given)[0] if given else k, x.shape[axis]
+    current().require(count, size, f"wants the top {NUMBER} of only {NUMBER}", count, size)
     return tuple(ordering.top_k(x, count, axis, bool(largest)))
 
 

@@ -11,8 +11,9 @@ import numpy as np
 import torch
 
 from tensorkiln_compiler.frontends.graph import elementwise, ordering, reductions
+from tensorkiln_compiler.frontends.graph.builder import current
 from tensorkiln_compiler.frontends.graph.elementwise import binary, clip, hard_sigmoid, unary, where
-from tensorkiln_compiler.frontends.graph.indexing import take
+from tensorkiln_compiler.frontends.graph.indexing import require_elements, take
 from tensorkiln_compiler.frontends.graph.movement import (
     along,
     flatten,
@@ -26,6 +27,7 @@ from tensorkiln_compiler.frontends.graph.movement import (
 from tensorkiln_compiler.frontends.graph.reductions import matmul, reduce
 from tensorkiln_compiler.frontends.graph.value import HALVES, Value, as_value, constant
 from tensorkiln_compiler.frontends.pytorch.table import convert_all, converts
+from tensorkiln_compiler.host_calls import NUMBER
 
 
 def typed(operand: Any, dtype: str) -> Value:
@@ -176,8 +178,13 @@ def _axes(axes: Any) -> list[int] | None:
     return [axes] if isinstance(axes, int) else axes or None
 
 
+def _extreme(name: str, x: Value, axes: Any, keep: bool) -> Value:
+    require_elements(x, axes)
+    return reduce(name, x, axes, keep)
+
+
 def _reduction(name: str) -> Callable[..., Value]:
-    function = reductions.extreme if name in ("min", "max") else reduce
+    function = _extreme if name in ("min", "max") else reduce
     return lambda x, axes=None, keep=False, *, out: function(name, x.to(out), _axes(axes), keep)
 
 
@@ -189,6 +196,7 @@ def _truth(name: str) -> Callable[..., Value]:
 
 def _arg(name: str) -> Callable[..., Value]:
     def convert(x: Value, axis: int | None, keep: bool) -> Value:
+        require_elements(x, None if axis is None else [axis])
         if axis is None:
             return reshape(reductions.arg_extreme(name, flatten(x), 0, False), [1] * x.rank * keep)
         return reductions.arg_extreme(name, x, axis, keep)
@@ -198,7 +206,7 @@ def _arg(name: str) -> Callable[..., Value]:
 
 def _with_index(name: str) -> Callable[..., tuple[Value, Value]]:
     return lambda x, axis, keep: (
-        reductions.extreme(name, x, [axis], keep),
+        _extreme(name, x, [axis], keep),
         reductions.arg_extreme(name, x, axis, keep),
     )
 
@@ -210,19 +218,33 @@ def _variance(
 
 
 def _median(x: Value, axis: int, keep: bool) -> list[Value]:
-    return _kth_value(x, (x.shape[axis] + 1) // 2, axis, keep)
+    middle, place = _kth_value(x, (x.shape[axis] + 1) // 2, axis, keep)
+    if not x.is_float:
+        return [middle, place]
+    # The maximum is NaN if any element is, and then so is the median.
+    peak, first = _with_index("max")(x, axis, keep)
+    return [where(unary("isnan", peak), *pair) for pair in ((peak, middle), (first, place))]
+
+
+@converts("topk.default")
+def _top_k(x: Value, k: Any, axis: int, largest: bool, _sorted: bool = True) -> list[Value]:
+    size = x.shape[axis] if x.rank else 1
+    current().require(k, size, f"wants the top {NUMBER} of only {NUMBER}", k, size)
+    return ordering.top_k(x, k, axis, largest)
 
 
 @converts("kthvalue.default")
 def _kth_value(x: Value, k: Any, axis: int, keep: bool) -> list[Value]:
-    found = [narrow(part, axis, k - 1, 1) for part in ordering.top_k(x, k, axis, False)]
+    current().require(1, k, f"wants number {NUMBER} in order, but they count from 1", k)
+    found = [narrow(part, axis, k - 1, 1) for part in _top_k(x, k, axis, False)]
     return found if keep else [squeeze(part, axis) for part in found]
 
 
 def _running_extreme(name: str) -> Callable[[Value, int], tuple[Value, Value]]:
     def convert(x: Value, axis: int) -> tuple[Value, Value]:
         best = ordering.cumulate(name, x, axis)
-        return best, ordering.cumulate("max", where(x.equals(best), positions(x, axis), 0), axis)
+        is_best = x.equals(best) | unary("isnan", x)
+        return best, ordering.cumulate("max", where(is_best, positions(x, axis), 0), axis)
 
     return convert
 
@@ -277,7 +299,6 @@ convert_all(
         "logcumsumexp": lambda x, axis: ordering.cumulate("logsumexp", x, axis),
         "cummax": _running_extreme("max"),
         "cummin": _running_extreme("min"),
-        "topk.default": lambda x, k, axis, largest, _: ordering.top_k(x, k, axis, largest),
         "sort.default sort.stable": lambda x, dim=-1, descending=False, *, stable=None: (
             ordering.top_k(x, x.shape[dim] if x.rank else 1, dim, descending)
         ),

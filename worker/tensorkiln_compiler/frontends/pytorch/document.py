@@ -1,8 +1,8 @@
 """Makes the graph in a .pt2 file safe to hand to PyTorch.
 
 PyTorch evaluates parts of it as Python: shape expressions, guards, the specs of containers, and
-any name, since names end up in generated source. What a library needs is checked; the rest is
-replaced or dropped.
+any name, since names end up in generated source. What a library needs is checked, and what
+decides no result is replaced or dropped. Anything that is not known here is refused.
 """
 
 from __future__ import annotations
@@ -38,6 +38,19 @@ _STORED = {
     "buffer": "buffer_name",
     "tensor_constant": "tensor_constant_name",
 }
+_FIELDS = {"graph_module", "opset_version", "range_constraints", "schema_version", "verifiers",
+           "torch_version", "guards_code"}  # fmt: skip
+# Arguments that export fixed at their values.
+_FIXED = {"as_none", "as_int", "as_float", "as_bool", "as_string"}
+_RETURNED = {
+    "as_tensor",
+    "as_int",
+    "as_float",
+    "as_bool",
+    "as_sym_int",
+    "as_sym_float",
+    "as_sym_bool",
+}
 _LEAF: dict[str, Any] = {"type": None, "context": None, "children_spec": []}
 
 
@@ -59,6 +72,9 @@ class Document:
     output_names: list[str] = field(default_factory=list)
     # For each tensor input, its place among the leaves of the saved example.
     example_places: dict[str, int] = field(default_factory=dict)
+    # The export's guards as Python source, and each tensor input by the keys that they use for it.
+    guards: list[str] = field(default_factory=list)
+    input_paths: dict[tuple[str, ...], str] = field(default_factory=dict)
     # Each node's target and name, subgraphs included.
     nodes: list[tuple[str, str]] = field(default_factory=list)
 
@@ -66,10 +82,16 @@ class Document:
 def clean(content: dict[str, Any], guard: Guard) -> Document:
     document = Document(content)
     module = content["graph_module"]
+    if unknown := [key for key, value in content.items() if value and key not in _FIELDS]:
+        raise KilnError(
+            "torch_version_mismatch",
+            f"The .pt2 file has a part called {unknown[0][:80]!r}, which TensorKiln does not know.",
+            "Upgrade TensorKiln, or export the model with an older PyTorch or as ONNX.",
+        )
     _name_weights(document, module["signature"])
     _flatten_call(document, module)
     module["treespec_namedtuple_fields"] = {}
-    content.pop("guards_code", None)
+    document.guards = list(dict.fromkeys(map(str, content.pop("guards_code", None) or ())))
     content["verifiers"] = [v for v in content.get("verifiers", []) if v in ("ATEN", "TRAINING")]
     for name in content["range_constraints"]:
         _check_expression(name)
@@ -101,7 +123,7 @@ def _name_weights(document: Document, signature: dict[str, Any]) -> None:
 
 
 def _flatten_call(document: Document, module: dict[str, Any]) -> None:
-    """Drops the arguments and results that export fixed, such as flags and None."""
+    """Drops the arguments that export fixed, such as flags, and the results that are None."""
     graph, signature = module["graph"], module["signature"]
     inputs = list(zip(graph["inputs"], signature["input_specs"], strict=True))
     given = [argument for argument, spec in inputs if {"user_input", "constant_input"} & set(spec)]
@@ -111,6 +133,8 @@ def _flatten_call(document: Document, module: dict[str, Any]) -> None:
             "The model takes a Python number that was exported as dynamic.",
             "Pass it as a tensor, or export it as a constant.",
         )
+    for kind in {kind for argument in given for kind in argument} - _FIXED - {"as_tensor"}:
+        raise _not_a_tensor("takes", kind)
     document.example_places = {
         a["as_tensor"]["name"]: i for i, a in enumerate(given) if "as_tensor" in a
     }
@@ -120,13 +144,15 @@ def _flatten_call(document: Document, module: dict[str, Any]) -> None:
     )
 
     call = module["module_call_graph"][0]["signature"]
-    paths = _leaf_paths(
-        json.loads(call["out_spec"])[1], module.get("treespec_namedtuple_fields", {})
-    )
+    tuples = module.get("treespec_namedtuple_fields", {})
+    document.input_paths = _input_paths(call, tuples, document.example_places)
+    paths = _leaf_paths(json.loads(call["out_spec"])[1], tuples)
     outputs = []
     for argument, spec in zip(graph["outputs"], signature["output_specs"], strict=True):
         path = next(paths, []) if "user_output" in spec else None
-        if {"as_tensor", "as_sym_int"} & set(argument):
+        for kind in set(argument) - _RETURNED - {"as_none"}:
+            raise _not_a_tensor("returns", kind)
+        if "as_none" not in argument:
             outputs.append((argument, spec))
             if path is not None:
                 named = bool(path) and not path[0].isdigit()
@@ -154,6 +180,33 @@ def _flatten_call(document: Document, module: dict[str, Any]) -> None:
         "forward_arg_names": list(document.example_places),
     }
     module["module_call_graph"] = [{"fqn": "", "signature": flat}]
+
+
+def _not_a_tensor(verb: str, kind: str) -> KilnError:
+    return KilnError(
+        "unsupported_type",
+        f"The model {verb} a value of the kind {kind.removeprefix('as_')[:80]!r}, which is neither "
+        "a tensor nor a number.",
+        "Wrap the model in a module that leaves it out, and export that.",
+    )
+
+
+def _input_paths(
+    call: dict[str, Any], tuples: dict[str, Any], places: dict[str, int]
+) -> dict[tuple[str, ...], str]:
+    """Every way in which a guard may name each tensor input."""
+    leaves = list(_leaf_paths(json.loads(call["in_spec"])[1], tuples))
+    parameters, found = call.get("forward_arg_names") or [], {}
+    for name, place in places.items():
+        group, key, *rest = leaves[place]
+        if group == "1":  # A keyword, which `forward` may have gathered under any name.
+            ways = [[key], ["**", key]]
+        else:  # The arguments of `*xs` are called xs_0, xs_1, and so on.
+            parameter = parameters[int(key)] if int(key) < len(parameters) else f"args_{key}"
+            ways = [parameter.rsplit("_", 1), [parameter]]
+        for way in (*[[*way, *rest] for way in ways], ["flat_args", str(place)]):
+            found[tuple(way)] = name
+    return found
 
 
 def _leaf_paths(spec: dict[str, Any], tuples: dict[str, Any]) -> Iterator[list[str]]:

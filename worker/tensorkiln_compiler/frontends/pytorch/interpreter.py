@@ -19,6 +19,7 @@ from tensorkiln_compiler.frontends.graph.signal import Complex
 from tensorkiln_compiler.frontends.graph.value import Unsupported, Value, constant
 from tensorkiln_compiler.frontends.pytorch import layers, linear_algebra, quantized, tensors, vision  # noqa: F401  (each fills the table)
 from tensorkiln_compiler.frontends.pytorch.arithmetic import typed
+from tensorkiln_compiler.frontends.pytorch.assertions import runs_for_effect
 from tensorkiln_compiler.frontends.pytorch.complex_numbers import ON_COMPLEX, TAKE_COMPLEX
 from tensorkiln_compiler.frontends.pytorch.table import Converter, converter_for
 from tensorkiln_compiler.frontends.pytorch.vision_reference import NAMESPACE
@@ -89,10 +90,10 @@ def functional_name(target: Any) -> str:
 
 
 def needed_nodes(graph: fx.Graph) -> list[fx.Node]:
-    """Without the assertions, and what only they use."""
+    """Those that an output or an assertion depends on."""
     needed: set[fx.Node] = set()
     for node in reversed(graph.nodes):
-        if node in needed or node.op in ("output", "placeholder"):
+        if node in needed or node.op in ("output", "placeholder") or runs_for_effect(node):
             needed |= {node, *node.all_input_nodes}
     return [node for node in graph.nodes if node in needed]
 

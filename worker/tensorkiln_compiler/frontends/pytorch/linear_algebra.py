@@ -18,8 +18,10 @@ def _solve(a: Value, b: Value, *, left: bool = True) -> Value:
     return _solve_matrix(a, b, left)
 
 
-def _solve_matrix(a: Value, b: Value, left: bool) -> Value:
-    return matrices.solve(a, b) if left else swap_axes(matrices.solve(swap_axes(a), swap_axes(b)))
+def _solve_matrix(a: Value, b: Value, left: bool, strict: bool = True) -> Value:
+    if left:
+        return matrices.solve(a, b, strict)
+    return swap_axes(matrices.solve(swap_axes(a), swap_axes(b), strict))
 
 
 @converts("linalg_solve_triangular.default")
@@ -27,8 +29,10 @@ def _solve_triangular(
     a: Value, b: Value, *, upper: bool, left: bool = True, unitriangular: bool = False
 ) -> Value:
     if unitriangular:
-        return _solve_matrix(triangle(a, 1 if upper else -1, upper) + matrices.identity(a), b, left)
-    return _solve_matrix(triangle(a, 0, upper), b, left)
+        return _solve_matrix(
+            triangle(a, 1 if upper else -1, upper) + matrices.identity(a), b, left, False
+        )
+    return _solve_matrix(triangle(a, 0, upper), b, left, strict=False)
 
 
 @converts("linalg_cholesky.default")

@@ -7,13 +7,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 
-from tensorkiln_compiler.frontends.graph import noise, ordering, reductions
+from tensorkiln_compiler.frontends.graph import faults, noise, ordering, reductions
 from tensorkiln_compiler.frontends.graph.builder import current
-from tensorkiln_compiler.frontends.graph.elementwise import unary
+from tensorkiln_compiler.frontends.graph.elementwise import unary, where
 from tensorkiln_compiler.frontends.graph.movement import unsqueeze
 from tensorkiln_compiler.frontends.graph.value import Value
 from tensorkiln_compiler.frontends.pytorch.table import converts
@@ -23,11 +24,14 @@ class _InLibrary:
     def draw(self, normal: bool, shape: Sequence[Any]) -> Any:
         return noise.draw(normal, shape, current().node)
 
-    def whole(self, x: Any) -> Any:
-        return x.to("int64")
+    def words(self, shape: Sequence[Any], part: str) -> Any:
+        return noise.draw_words(shape, f"{current().node}/{part}")
 
     def race(self, chances: Any, shape: Sequence[Any]) -> Any:
         """Scores of which the largest falls on each entry with its chance."""
+        is_chance = (chances >= 0) & (chances < math.inf)
+        totals = reductions.reduce("sum", where(is_chance, chances.to("float32"), -math.inf), [-1])
+        faults.forbid(~(totals > 0), "has chances that are negative, not finite, or all zero")
         return chances.to("float32") / -unary("log", self.draw(False, shape))
 
     def rows(self, x: Any) -> Any:
@@ -40,18 +44,22 @@ class _InLibrary:
         return ordering.top_k(x, count, -1, True)[1]
 
 
+def _positions(shape: Sequence[int]) -> torch.Tensor:
+    return torch.arange(math.prod(shape)).reshape(shape)
+
+
 class _InPytorch:
     def __init__(self, seed: str) -> None:
         self.seed = seed
 
     def draw(self, normal: bool, shape: Sequence[Any]) -> Any:
-        positions = torch.arange(math.prod(shape)).reshape(shape)
+        words = partial(noise.reference_words, _positions(shape))
         return noise.formula(
-            normal, positions, self.seed, lambda name, x: getattr(x, name.removesuffix("32"))()
+            normal, words, self.seed, lambda name, x: getattr(x, name.removesuffix("32"))()
         )
 
-    def whole(self, x: Any) -> Any:
-        return x.long()
+    def words(self, shape: Sequence[Any], part: str) -> Any:
+        return noise.reference_words(_positions(shape), f"{self.seed}/{part}")
 
     def race(self, chances: Any, shape: Sequence[Any]) -> Any:
         return chances.float() / -self.draw(False, shape).log()
@@ -67,9 +75,9 @@ class _InPytorch:
 
 
 def _integers(on: _InLibrary | _InPytorch, low: Any, high: Any, shape: Sequence[Any]) -> Any:
-    """In two parts, so that the product fits in 64 bits."""
-    level, span = on.whole(on.draw(False, shape) * noise.LEVELS), high - low
-    return level * (span // noise.LEVELS) + level * (span % noise.LEVELS) // noise.LEVELS + low
+    """From 63 bits, so that no remainder is noticeably likelier than another."""
+    bits = on.words(shape, "high") // 2 * noise.WORD + on.words(shape, "low")
+    return bits % (high - low) + low
 
 
 def _multinomial(

@@ -13,15 +13,18 @@ import torch
 
 from tensorkiln.report import ModelInfo, TensorInfo
 from tensorkiln.spec import DimRange
-from tensorkiln_compiler.frontends.conversion import Inputs, Obstacle, refusal
+from tensorkiln_compiler.frontends.conversion import Obstacle, converting, refusal
 from tensorkiln_compiler.frontends.graph import dims
 from tensorkiln_compiler.frontends.graph.builder import current
+from tensorkiln_compiler.frontends.graph.dims import Dim
 from tensorkiln_compiler.frontends.graph.signal import Complex
 from tensorkiln_compiler.frontends.graph.value import DTYPES, FLOATS, HALVES, Value, as_value
+from tensorkiln_compiler.frontends.inputs import Inputs, bad_shape
 from tensorkiln_compiler.frontends.limits import Guard
 from tensorkiln_compiler.frontends.model import Reference, Traits
 from tensorkiln_compiler.frontends.pytorch import lowering
 from tensorkiln_compiler.frontends.pytorch.archive import Archive
+from tensorkiln_compiler.frontends.pytorch.guards import parse_guard
 from tensorkiln_compiler.frontends.pytorch.interpreter import (
     Abandoned,
     Interpreter,
@@ -41,6 +44,15 @@ from tensorkiln_compiler.frontends.pytorch.reference import (
 def _placeholders(program: torch.export.ExportedProgram) -> dict[str, torch.fx.Node]:
     nodes = program.graph.find_nodes(op="placeholder", sort=True)
     return dict(zip(input_keys(program), nodes, strict=True))
+
+
+def _type_of(result: Any) -> str:
+    """A Python number leaves a library as a scalar of the type that holds it whole."""
+    if isinstance(result, torch.Tensor):
+        return dtype_name(result.dtype)
+    if isinstance(result, bool | torch.SymBool):
+        return "bool"
+    return "float64" if isinstance(result, float | torch.SymFloat) else "int64"
 
 
 class TorchSource:
@@ -70,7 +82,7 @@ class TorchSource:
         graph = self.original.graph
         fakes = _placeholders(self.original)
         self.results = [
-            node.meta.get("val")
+            node.meta.get("val") if isinstance(node, torch.fx.Node) else node
             for node in split_outputs(self.original, graph.output_node().args[0])[0]
         ]
         # A tensor that the model changes in place is both an input and an output.
@@ -123,14 +135,45 @@ class TorchSource:
         return [
             TensorInfo(
                 name=name,
-                dtype=dtype_name(result.dtype),
-                shape=[s if isinstance(s, int) else "?" for s in result.shape],
+                dtype=_type_of(result),
+                shape=[s if isinstance(s, int) else "?" for s in getattr(result, "shape", ())],
             )
             for name, result in zip(self.document.output_names, self.results, strict=False)
-            if isinstance(result, torch.Tensor)
         ]
 
+    def _tie_sizes(self, shapes: dict[str, Sequence[Dim]]) -> None:
+        """Sizes that were exported as multiples of one `Dim`, as n and 2 * n + 1, follow it."""
+        graph, bases = current(), {}
+        for key, example in self.examples.items():
+            graph.node = self._name(key)
+            for size, own in zip(example.shape, shapes[key], strict=False):
+                if isinstance(size, int) or size.node.expr.is_number:
+                    continue
+                offset, rest = size.node.expr.as_coeff_Add()
+                step, base = rest.as_coeff_Mul()
+                if base in bases:
+                    with converting("input", graph.node, shapes[key], []):
+                        graph.unify(own, bases[base] * int(step) + int(offset))
+                bases.setdefault(base, (own - int(offset)) // int(step))
+
+    def _enforce_guards(self, shapes: dict[str, Sequence[Dim]]) -> None:
+        def find(keys: tuple[str, ...]) -> tuple[str, Sequence[Dim]] | None:
+            paths = self.document.input_paths
+            key = paths.get(keys) or paths.get(("**", *keys[1:]))
+            return (key, shapes[key]) if key else None
+
+        for guard in filter(None, (parse_guard(text, find) for text in self.document.guards)):
+            if guard.symbols:
+                current().insist(guard)
+            elif not guard.holds({}):
+                raise bad_shape(guard.complaint({}), "Change `shapes`, or export at that shape.")
+
     def _run(self, inputs: list[Value]) -> tuple[Interpreter, list[Any]]:
+        shapes: dict[str, Sequence[Dim]] = {
+            key: value.shape for key, value in zip(self.examples, inputs, strict=True)
+        }
+        self._tie_sizes(shapes)
+        self._enforce_guards(shapes)
         given: dict[str, Any] = {
             key: Complex.from_pairs(value) if example.is_complex() else value
             for (key, example), value in zip(self.examples.items(), inputs, strict=True)
@@ -171,7 +214,12 @@ class TorchSource:
         names = [*self.document.output_names, *self.state().values()]
         results = [*returned, *[written[key] for key in self.changed]]
         return [
-            (name, result.pairs() if isinstance(result, Complex) else as_value(result, "int64"))
+            (
+                name,
+                result.pairs()
+                if isinstance(result, Complex)
+                else as_value(result, _type_of(result)),
+            )
             for name, result in zip(names, results, strict=True)
         ]
 

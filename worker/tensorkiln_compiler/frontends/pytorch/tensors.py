@@ -6,10 +6,19 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from tensorkiln_compiler.frontends.graph import bags, dims, indexing, movement, ordering, signal
-from tensorkiln_compiler.frontends.graph.builder import read_signed, read_sizes
+from tensorkiln_compiler.frontends.graph import (
+    bags,
+    dims,
+    faults,
+    indexing,
+    movement,
+    ordering,
+    signal,
+)
+from tensorkiln_compiler.frontends.graph.builder import conform, current, read_signed, read_sizes
 from tensorkiln_compiler.frontends.graph.dims import Dim
 from tensorkiln_compiler.frontends.graph.elementwise import bit_cast, clip, maximum, unary, where
+from tensorkiln_compiler.frontends.graph.indexing import checked
 from tensorkiln_compiler.frontends.graph.movement import (
     along,
     concat,
@@ -29,6 +38,7 @@ from tensorkiln_compiler.frontends.graph.reductions import reduce
 from tensorkiln_compiler.frontends.graph.value import Unsupported, Value, constant, highest, lowest
 from tensorkiln_compiler.frontends.pytorch.arithmetic import typed
 from tensorkiln_compiler.frontends.pytorch.table import convert_all, converts
+from tensorkiln_compiler.host_calls import NUMBER
 
 Indices = Sequence[Value | None]
 _COMBINE = {
@@ -72,6 +82,10 @@ def _flip(x: Value, axes: list[int]) -> Value:
 
 def _pad(x: Value, amounts: list[Dim], mode: str = "constant", fill: Any = None) -> Value:
     widths = list(zip(amounts[::2], amounts[1::2], strict=True))[::-1]
+    for size, pair in zip(x.shape[::-1], widths[::-1], strict=False):
+        for width in pair if mode in ("reflect", "circular") else ():
+            problem = f"pads a size of {NUMBER} by {NUMBER}, which is too much"
+            current().require(width + (mode == "reflect"), size, problem, size, width)
     mode = {"replicate": "edge", "circular": "wrap"}.get(mode, mode)
     return movement.pad(x, widths, mode, typed(fill or 0, x.dtype))
 
@@ -82,6 +96,7 @@ def _slice_scatter(x: Value, part: Value, axis: int, start: Any, stop: Any, step
 
 
 def _select_scatter(x: Value, part: Value, axis: int, index: Dim) -> Value:
+    indexing.check_range(constant(index, "int64"), x.shape[axis])
     return _slice_scatter(x, unsqueeze(part, axis), axis, index, None, 1)
 
 
@@ -106,29 +121,38 @@ def _diagonal_scatter(x: Value, part: Value, offset: int, a: int, b: int) -> Val
     return permute(written, [order.index(axis) for axis in range(x.rank)])
 
 
-def _points(indices: Indices) -> list[Value | None]:
+def _fitted(mask: Value, x: Value, axis: int) -> Value:
+    """A mask must have the sizes of the axes that it covers."""
+    return conform(mask, list(map(current().unify, x.shape[axis:], mask.shape)))
+
+
+def _points(x: Value, indices: Indices) -> list[Value | None]:
     """With each boolean mask replaced by the indices of its true elements."""
-    return [
-        part
-        for index in indices
-        for part in (
-            ordering.nonzero(index) if index and index.dtype in ("bool", "uint8") else [index]
-        )
-    ]
+    points: list[Value | None] = []
+    for index in indices:
+        if index and index.dtype in ("bool", "uint8"):
+            points += ordering.nonzero(_fitted(index, x, len(points)))
+        else:
+            points.append(index and checked(x, index, len(points)))
+    return points
+
+
+def _take(x: Value, index: Value, axis: int) -> Value:
+    return indexing.take(x, checked(x, index, axis, wraps=False), axis)
 
 
 def _index_put(x: Value, indices: Indices, updates: Value, accumulate: bool) -> Value:
     *skipped, mask = indices
     updates = updates.to(x.dtype)
     if mask and mask.dtype == "bool" and not any(skipped):
-        rest = x.rank - len(skipped) - mask.rank
+        mask, rest = _fitted(mask, x, len(skipped)), x.rank - len(skipped) - mask.rank
         if all(size == 1 for size in updates.shape[: max(updates.rank - rest, 0)]):
             # The same for every chosen element, so their number need not be known.
             updates = reshape(updates, updates.shape[max(updates.rank - rest, 0) :])
             return where(
                 reshape(mask, [*mask.shape, *[1] * rest]), x + updates if accumulate else updates, x
             )
-    return indexing.assign(x, _points(indices), updates, "add" if accumulate else "set")
+    return indexing.assign(x, _points(x, indices), updates, "add" if accumulate else "set")
 
 
 convert_all(
@@ -178,13 +202,15 @@ convert_all(
             indexing.take_points(*_diagonal_places(x, *how)), 0, -1
         ),
         "diagonal_scatter": _diagonal_scatter,
-        "index.Tensor _unsafe_index.Tensor": lambda x, indices: indexing.subscript(
-            x, _points(indices)
-        ),
+        "index.Tensor": lambda x, indices: indexing.subscript(x, _points(x, indices)),
+        # PyTorch's decompositions use it for indices that they have kept in range.
+        "_unsafe_index.Tensor": indexing.subscript,
         "index_put _unsafe_index_put": _index_put,
-        "index_select": lambda x, axis, index: indexing.take(x, flatten(index), axis),
-        "embedding": lambda table, ids, *_: indexing.take(table, ids, 0),
-        "gather": lambda x, axis, index, *, sparse_grad=False: indexing.gather(x, index, axis),
+        "index_select": lambda x, axis, index: _take(x, flatten(index), axis),
+        "embedding": lambda table, ids, *_: _take(table, ids, 0),
+        "gather": lambda x, axis, index, *, sparse_grad=False: indexing.gather(
+            x, checked(x, index, axis, wraps=False), axis
+        ),
     },
     by_parts=True,
 )
@@ -217,6 +243,7 @@ def _scatter(x: Value, axis: int, index: Value, source: Any, *, reduce: str | No
     updates = (
         source if isinstance(source, Value) and source.rank else full(index.shape, source, x.dtype)
     )
+    index = checked(x, index, axis, wraps=False)
     return indexing.scatter(x, index, updates, axis, _COMBINE[reduce] if reduce else "set")
 
 
@@ -270,6 +297,8 @@ def _embedding_bag(
 def _masked_scatter(x: Value, mask: Value, source: Value) -> Value:
     mask = expand(mask, x.shape)
     turns = ordering.cumulate("sum", flatten(mask).to("int64"), 0, exclusive=True)
+    problem = f"has a mask that chooses {NUMBER} elements, but a source of only {NUMBER}"
+    faults.check_between(reduce("sum", mask.to("int64"), None), source.size, problem)
     return where(mask, reshape(indexing.take(flatten(source), turns, 0), mask.shape), x)
 
 
@@ -315,6 +344,7 @@ def _item(x: Value) -> Value | Dim:
 
 @converts("repeat_interleave.Tensor")
 def _repeated_indices(counts: Value, *, output_size: Dim | None = None) -> Value:
+    faults.check(counts, lambda count, _: count < 0, f"repeats an element {NUMBER} times")
     total = (
         read_sizes(reduce("sum", maximum(counts, 0), None))[0]
         if output_size is None
@@ -366,6 +396,13 @@ def _histogram(x: Value, bins: int, low: float, high: float) -> Value:
     return _scatter(full([bins], 0, "int64"), 0, places, inside, reduce="sum")
 
 
+@converts("one_hot")
+def _one_hot(x: Value, depth: Dim) -> Value:
+    depth = read_sizes(maximum(reduce("max", x, None) + 1, 0))[0] if depth == -1 else depth
+    indexing.check_range(x, depth, wraps=False)
+    return indexing.one_hot(x, depth, -1)
+
+
 @converts("bincount")
 def _bincount(x: Value, weights: Value | None, least: Dim, *, out: str) -> Value:
     (size,) = read_sizes(maximum(reduce("max", x.to("int64"), None) + 1, least))
@@ -380,9 +417,6 @@ convert_all(
         "nonzero": lambda x: stack(ordering.nonzero(x), 1),
         "masked_select": lambda x, mask: indexing.take(
             flatten(expand(x, mask.shape)), ordering.true_positions(expand(mask, x.shape)), 0
-        ),
-        "one_hot": lambda x, depth: indexing.one_hot(
-            x, read_sizes(maximum(reduce("max", x, None) + 1, 0))[0] if depth == -1 else depth, -1
         ),
         "full": lambda shape, fill, *, out: full(shape, typed(fill, out), out),
         "zeros empty.memory_format empty_strided empty_permuted": lambda shape, *_, out: full(

@@ -1,0 +1,116 @@
+"""Conditions on the data, such as that indices lie within their table.
+
+The kernels that rely on one stay safe without it, so its check can come late: one kernel makes all
+that are due, just before the host next acts on what the device computed.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from tvm import relax, tirx
+
+from tensorkiln_compiler import host_calls
+from tensorkiln_compiler.frontends.graph import dims, program
+from tensorkiln_compiler.frontends.graph.builder import current, emit, shape_expr
+from tensorkiln_compiler.frontends.graph.dims import Dim
+from tensorkiln_compiler.frontends.graph.program import Array, Program
+from tensorkiln_compiler.frontends.graph.requirements import about
+from tensorkiln_compiler.frontends.graph.spans import span
+from tensorkiln_compiler.frontends.graph.value import Value
+from tensorkiln_compiler.host_calls import KERNEL_ROW
+
+# WebGPU binds eight buffers, and one is the table.
+_CHECKS_A_KERNEL = 7
+_ITEMS_A_TEAM, _MOST_TEAMS = 1024, 64
+
+# From an element and the check's limit: whether the element is wrong.
+Rule = Callable[[tirx.Expr, tirx.Expr], tirx.Expr]
+
+
+@dataclass(frozen=True)
+class _Check:
+    node: str
+    values: Value
+    is_wrong: Rule
+    problem: str
+    limit: Dim
+
+
+class Checks:
+    """Those of the current scope that no kernel makes yet."""
+
+    def __init__(self) -> None:
+        self.pending: list[_Check] = []
+
+    def tables(self) -> list[tuple[Value, list[str]]]:
+        """Emits their kernels. Gives each one's table of findings and its messages."""
+        graph, due, self.pending = current(), self.pending, []
+        tables, node = [], graph.node
+        for start in range(0, len(due), _CHECKS_A_KERNEL):
+            group = due[start : start + _CHECKS_A_KERNEL]
+            graph.node = group[0].node
+            tables.append((_table(group), [about(each.node, each.problem) for each in group]))
+        graph.node = node
+        return tables
+
+    def settle(self) -> None:
+        graph = current()
+        for table, messages in self.tables():
+            rows = graph.bind(host_calls.read_table(graph.expr(table)))
+            graph.bind(host_calls.check_table(rows, messages))
+
+
+def check(values: Value, is_wrong: Rule, problem: str, limit: Dim = 0) -> None:
+    """Has a call fail if an element of an integer tensor is wrong.
+
+    `problem` completes "Node 'name' ...". It may hold NUMBER for that element, then for `limit`.
+    """
+    graph, known = current(), ("checked", values, problem, limit)
+    if known not in graph.memo and values.size != 0:
+        graph.memo[known] = True
+        graph.checks.pending.append(_Check(graph.node, values, is_wrong, problem, limit))
+
+
+def check_between(values: Value, highest: Dim, problem: str) -> None:
+    """Has a call fail unless every element is from 0 to `highest`. `problem` is as for `check`."""
+    if not span(values).within(0, highest):
+        check(values, lambda value, last: tirx.any(value < 0, value > last), problem, highest)
+
+
+def forbid(flags: Value, problem: str) -> None:
+    """Has a call fail if any of these booleans is true."""
+    if not flags.is_constant:
+        check(flags.to("int32"), lambda flag, _: flag != 0, problem)
+    elif flags.array().any():
+        current().require(1, 0, problem)
+
+
+def _table(checks: Sequence[_Check]) -> Value:
+    flat = [emit(relax.op.reshape, c.values, shape_expr([c.values.size])) for c in checks]
+    longest = int(max(dims.bounds(each.size)[1] for each in flat))
+    teams = min(-(-longest // _ITEMS_A_TEAM), _MOST_TEAMS) if current().on_gpu else 1
+    write = partial(_write, checks, teams)
+    return program.run("check_values", write, flat, [([teams * KERNEL_ROW], "int64")])[0]
+
+
+def _write(checks: Sequence[_Check], teams: int, p: Program, *arrays: Array) -> None:
+    """A row for each team, so that none waits for another to clear it. Threads that race to fill
+    it in all have a wrong element of the same check."""
+    *inputs, table = arrays
+    with p.teams(teams) as team:
+        with p.shared(KERNEL_ROW) as column:
+            table[team * KERNEL_ROW + column] = 0
+        # Last to first, so that the earliest fault is the one that stays.
+        for place in reversed(range(len(checks))):
+            values, limit = inputs[place], p.size(checks[place].limit)
+            share = (values.shape[0] + (teams - 1)) // teams
+            with p.shared(share) as step, p.when(team * share + step < values.shape[0]):
+                value = values[team * share + step].astype("int64")
+                with p.when(checks[place].is_wrong(value, limit)):
+                    row: list[Any] = [place + 1, value, limit]
+                    for column, entry in enumerate(row):
+                        table[team * KERNEL_ROW + column] = entry
