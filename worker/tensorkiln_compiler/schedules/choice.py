@@ -14,7 +14,6 @@ from tensorkiln_compiler.schedules import gpu
 from tensorkiln_compiler.schedules.cpu.candidates import CANDIDATES as CPU_CANDIDATES
 from tensorkiln_compiler.schedules.cuda import attention, streaming
 from tensorkiln_compiler.schedules.cuda.gemm import Gemm
-from tensorkiln_compiler.schedules.falling_indices import turn_falling_indices
 from tensorkiln_compiler.schedules.kernel import Candidate, Kernel, Settings
 from tensorkiln_compiler.schedules.traces import Trace
 from tensorkiln_compiler.schedules.vendor.calls import CublasLt, Cudnn
@@ -93,7 +92,7 @@ def apply_option(kernel: Kernel, target: Target, option: Option) -> tirx.PrimFun
         func = candidate.apply(kernel, target, option.settings)
     if target.kind != "llvm":
         gpu.check_bindings(func, target)
-    return turn_falling_indices(func).with_attr("tirx.is_scheduled", True)
+    return func.with_attr("tirx.is_scheduled", True)
 
 
 class Choice:
