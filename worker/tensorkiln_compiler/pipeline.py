@@ -35,8 +35,8 @@ from tensorkiln_compiler.passes.fuse_kernels import fuse_kernels
 from tensorkiln_compiler.passes.lower_precision import precision_cost
 from tensorkiln_compiler.passes.lower_to_vm import allows_cuda_graph
 from tensorkiln_compiler.passes.program import Program
-from tensorkiln_compiler.passes.replaceable import Replaceable, write_recipe
-from tensorkiln_compiler.passes.separate_weights import separate_weights
+from tensorkiln_compiler.passes.replaceable import Replaceable
+from tensorkiln_compiler.passes.separate_weights import store_weights
 from tensorkiln_compiler.passes.stage_inputs import stage_inputs
 from tensorkiln_compiler.request import FILES_FOLDER, LIBRARY_NAME, Listener, Request
 from tensorkiln_compiler.schedules.choice import Choice, Option, summary
@@ -132,8 +132,8 @@ def legalize(build: Build) -> None:
     del build.program
     if separate:
         files = build.request.folder / FILES_FOLDER
-        module, build.model.signature.weights, formulas = separate_weights(module, weights, files)
-        build.recipe, build.weights = write_recipe(formulas, separate.fixed, separate.names), None
+        module, stored, build.recipe = store_weights(module, weights, separate, files)
+        build.model.signature.weights, build.weights = stored, None
     # A graph would replay the addresses of the first call's weights, whatever later calls pass.
     build.cuda_graph = target.kind == "cuda" and not separate and allows_cuda_graph(module, dims)
     build.module = stage_inputs(module) if build.cuda_graph else module
