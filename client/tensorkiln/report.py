@@ -114,13 +114,20 @@ class OutputCheck(BaseModel):
     passed: bool
     max_abs_error: float | None = None
     relative_l2: float | None = None
+    limit: float | None = Field(None, description="The largest `relative_l2` that would pass")
     detail: str | None = None
 
 
 class VerificationRun(BaseModel):
     inputs: Literal["given", "seeded"]
+    example: bool = Field(False, description="The inputs were given in the model's own file")
     dims: dict[str, int] = Field(default_factory=dict)
     outputs: list[OutputCheck] = Field(default_factory=list)
+
+    @property
+    def origin(self) -> str:
+        """Where the inputs came from, for people to read."""
+        return "example" if self.example else self.inputs
 
 
 class Verification(BaseModel):

@@ -30,6 +30,7 @@ from tensorkiln.targets import can_run, device_name, resolve
 from tensorkiln_compiler import cpu_lock, frontends, listings, profiling
 from tensorkiln_compiler.assemble import Assembly
 from tensorkiln_compiler.frontends.model import ImportedModel, Runner, SeparateWeights
+from tensorkiln_compiler.frontends.samples import Sample, given_sample
 from tensorkiln_compiler.passes import sequence
 from tensorkiln_compiler.passes.fuse_kernels import fuse_kernels
 from tensorkiln_compiler.passes.lower_precision import precision_cost
@@ -45,11 +46,11 @@ from tensorkiln_compiler.schedules.kernel import Kernel, find_kernels
 from tensorkiln_compiler.targets import to_tvm
 from tensorkiln_compiler.tuning.plan import choose_schedules, note_records_used
 from tensorkiln_compiler.tuning.starting import with_starting_records
-from tensorkiln_compiler.verify import typical_inputs, verify_library
+from tensorkiln_compiler.verify import typical_inputs
 from tensorkiln_compiler.verify.compare import tolerance_for
 from tensorkiln_compiler.verify.departure import first_departure
-from tensorkiln_compiler.verify.inputs import given_sample
-from tensorkiln_compiler.verify.library import load_runner, read_weights
+from tensorkiln_compiler.verify.library import load_runner, read_weights, verify_runner
+from tensorkiln_compiler.verify.remarks import not_verified
 from tensorkiln_compiler.verify.stepwise import Stepwise
 from tensorkiln_compiler.versions import toolchain
 
@@ -73,6 +74,7 @@ class Build:
         self.weights: SeparateWeights | None = None
         self.recipe = Recipe()
         self.records = list(request.records)
+        self.mismatches: list[Sample] = []
         self.advance: Callable[[float, str], None] = lambda fraction, message: None
         """Tells how far the current stage has come."""
         size = request.model.stat().st_size
@@ -211,6 +213,8 @@ def verify(build: Build) -> None:
             "TensorKiln: report it with this job's report.",
             diagnostics=found,
         )
+    if report.verification.status == "not_run" and request.spec.verify != "off":
+        report.diagnostics.append(not_verified(report.verification))
     report.diagnostics += precision_cost(report.verification, request.spec.precision)
 
 
@@ -356,15 +360,16 @@ def _verify_on_device(build: Build, for_cpu: bool) -> Verification:
         stepwise = Stepwise(
             partial(model.trace_quantizers, for_cpu),
             partial(_runner, build, for_cpu, True),
-            tolerance_for(model.traits, request.spec.precision, stepwise=True),
+            tolerance_for(model.traits, request.spec.precision),
         )
-    return verify_library(build.library, build.device, model, request, stepwise)
+    run = load_runner(build.library, build.device)
+    return verify_runner(run, model, request, build.kernels, stepwise, build.mismatches.append)
 
 
 def _locate_fault(build: Build) -> Diagnostic | None:
     for_cpu = build.device is None
     runner = partial(_runner, build, for_cpu, False)
-    return first_departure(build.model, build.request, build.report.verification, runner, for_cpu)
+    return first_departure(build.model, build.request, build.mismatches[-1], runner, for_cpu)
 
 
 def _dump_ir(build: Build, stage: str) -> None:
@@ -378,6 +383,7 @@ def _verify_graph(build: Build, absent: str) -> Verification:
     """Builds the same model for this machine's CPU, and verifies that."""
     with _rebuilt(build, build.model.module_for_cpu(), for_cpu=True) as twin:
         result = _verify_on_device(twin, for_cpu=True)
+    build.mismatches += twin.mismatches
     result.device = twin.device_name
     if result.status == "passed":
         note = f"{absent}, so the library was not run. The same graph matched on the CPU."

@@ -21,7 +21,7 @@ _SAVE = "Save one array for each input with numpy.savez(path, name=array, ...)."
 class Sample:
     arrays: list[np.ndarray]
     dims: dict[str, int]
-    origin: Literal["given", "seeded"]
+    origin: Literal["given", "example", "seeded"]
 
 
 def given_sample(signature: Signature, request: Request) -> Sample | None:

@@ -3,50 +3,74 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from tensorkiln.report import OutputCheck
 from tensorkiln.spec import Precision
 from tensorkiln_compiler.frontends.model import Traits
+from tensorkiln_compiler.frontends.rounding import Rounding
 
-# The largest relative error of one rounding.
-_ROUNDING = {"float64": 2.0**-53, "float32": 2.0**-24, "float16": 2.0**-11, "bfloat16": 2.0**-8}
+# The significant bits of each type. TF32 has those of float16.
+_BITS = {"float64": 53, "float32": 24, "float16": 11, "bfloat16": 8}
 _COMPUTES_IN = {"tf32": "float16", "fp16": "float16", "bf16": "bfloat16"}
-# One element may be off by this many times the bound on the whole output.
+# A build in float32 also rounds within each sum, and in another order than the original.
+_FLOAT32_BITS = 19
+# For the narrowest type: the error that needs no evidence, and the most that evidence allows.
+_LIMITS = {
+    "float64": (1e-6, 2e-3),  # ONNX attributes are single precision in any model.
+    "float32": (1e-4, 2e-3),
+    "float16": (2.0**-9, 0.1),
+    "bfloat16": (2.0**-6, 0.25),
+}
+_QUANTIZED_LIMITS = (0.01, 0.1)
+# The limit is this many times the original's mean movement, plus this many standard deviations.
+_MARGIN, _DEVIATIONS = 3, 8
+# One element may be off by this many times the limit on the whole output.
 _OUTLIER = 8
-# A result that cancels to zero keeps the absolute error of its terms, taken to be this large.
-_SMALLEST_SCALE = 1e-3
+# An output that is zero throughout has no scale of its own.
+_SCALE_OF_ZEROS = 1e-3
+_FLOAT16_STEP = 2.0**-24
+# The fewest values that a row or a channel needs to be judged at its own scale.
+_SMALLEST_SLICE = 16
 
 
 @dataclass(frozen=True)
 class Tolerance:
-    relative_l2: float
-    rounding: float
-    # The share of integers that may be one away, where they come from rounding real numbers.
+    """Relative L2 errors up to `floor` pass. Beyond it, the original must be seen to move."""
+
+    floor: float
+    ceiling: float
+    rounding: Rounding
+    # The share of 8-bit integers that may be one away, where they are a quantizer's steps.
     off_by_one: float = 0
 
 
-def tolerance_for(traits: Traits, precision: Precision, *, stepwise: bool = False) -> Tolerance:
-    """Set by the narrowest type that the build computes in, and by the model's depth.
+@dataclass
+class Evidence:
+    """The original's results for one output: as it is, and when it rounds as a build may."""
 
-    `stepwise` is for what lies between two quantizers, where their errors do not add up.
-    """
+    exact: np.ndarray
+    rounded: list[np.ndarray] = field(default_factory=list)
+    # With larger roundings, which show every value that is near a tie.
+    coarse: list[np.ndarray] = field(default_factory=list)
+
+    def movements(self, results: Sequence[np.ndarray]) -> list[np.ndarray]:
+        alike = (result for result in results if result.shape == self.exact.shape)
+        return [_distance(result, self.exact) for result in alike]
+
+
+def tolerance_for(traits: Traits, precision: Precision) -> Tolerance:
     types = {*traits.float_types, _COMPUTES_IN.get(precision, "float64")}
-    rounding = max(_ROUNDING[name] for name in types)
-    if rounding > _ROUNDING["float32"]:
-        ceiling = 0.1 if rounding == _ROUNDING["float16"] else 0.25
-        bound = min(rounding * (12 + 3 * traits.layers), ceiling)
-    elif rounding == _ROUNDING["float32"]:
-        bound = min(1e-4 + 1e-5 * traits.layers, 2e-3)
-    else:
-        bound = 1e-6  # ONNX attributes are single precision even in a double-precision model.
+    narrowest = min(types, key=_BITS.__getitem__)
+    floor, ceiling = _LIMITS[narrowest]
     if traits.quantized:
-        # A value on the edge between two steps may round either way, and later layers spread it.
-        spread = 0 if stepwise else 0.002 * traits.layers
-        return Tolerance(max(bound, min(0.01 + spread, 0.1)), rounding, 0.02)
-    return Tolerance(bound, rounding)
+        floor, ceiling = map(max, (floor, ceiling), _QUANTIZED_LIMITS)
+    if _BITS[narrowest] > _FLOAT32_BITS:
+        return Tolerance(floor, ceiling, Rounding(_FLOAT32_BITS, "all"))
+    rounding = Rounding(_BITS[narrowest], "halves" if precision == "model" else "products")
+    return Tolerance(floor, ceiling, rounding)
 
 
 def compare(
@@ -54,32 +78,34 @@ def compare(
     got: np.ndarray,
     want: np.ndarray,
     tolerance: Tolerance,
-    nearby: Sequence[np.ndarray] = (),
+    evidence: Evidence | None = None,
 ) -> OutputCheck:
-    """`nearby` holds the reference's results for inputs that differ only by rounding errors.
-
-    An element that moves among them is ill-conditioned, as an arg max is at a tie, and is
-    allowed the distance that it moved.
-    """
     if (got.shape, got.dtype) != (want.shape, want.dtype):
         detail = f"is {got.dtype}{list(got.shape)}, expected {want.dtype}{list(want.shape)}"
         return OutputCheck(name=name, passed=False, detail=detail)
-    nearby = [other for other in nearby if other.shape == want.shape]
+    if evidence is None or evidence.exact.shape != want.shape:
+        evidence = Evidence(want)
     with np.errstate(all="ignore"):
-        if "float" in want.dtype.name:
-            return _compare_reals(name, got, want, tolerance, nearby)
-        return _compare_integers(name, got, want, tolerance, nearby)
+        if is_real(want):
+            return _compare_reals(name, got, want, tolerance, evidence)
+        return _compare_integers(name, got, want, tolerance, evidence)
+
+
+def is_real(array: np.ndarray) -> bool:
+    return "float" in array.dtype.name
 
 
 def _compare_integers(
-    name: str, got: np.ndarray, want: np.ndarray, tolerance: Tolerance, nearby: list[np.ndarray]
+    name: str, got: np.ndarray, want: np.ndarray, tolerance: Tolerance, evidence: Evidence
 ) -> OutputCheck:
-    error = np.abs(got.astype(np.float64) - want.astype(np.float64))
-    differs = got != want
-    wrong = differs
-    for other in nearby:
-        wrong = wrong & (other == want)
-    if want.dtype.itemsize == 1 and wrong.sum() <= np.ceil(tolerance.off_by_one * want.size):
+    error, differs = _distance(got, want), got != want
+    moved = [each > 0 for each in evidence.movements([*evidence.rounded, *evidence.coarse])]
+    wrong = differs & ~np.any(moved, axis=0)
+    most = max((int(each.sum()) for each in moved), default=0)
+    if wrong.sum() <= most // 2:  # A few runs do not show every value that is near a tie.
+        wrong = np.zeros_like(wrong)
+    is_steps = want.dtype in (np.int8, np.uint8)
+    if is_steps and wrong.sum() <= np.ceil(tolerance.off_by_one * want.size):
         wrong = wrong & (error > 1)
     detail = None
     if wrong.any():
@@ -92,42 +118,107 @@ def _compare_integers(
 
 
 def _compare_reals(
-    name: str, got: np.ndarray, want: np.ndarray, tolerance: Tolerance, nearby: list[np.ndarray]
+    name: str, got: np.ndarray, want: np.ndarray, tolerance: Tolerance, evidence: Evidence
 ) -> OutputCheck:
     ours, theirs = got.astype(np.float64), want.astype(np.float64)
     finite = np.isfinite(theirs) & np.isfinite(ours)
     wrong = ~finite & (ours != theirs) & ~(np.isnan(ours) & np.isnan(theirs))
-    error = np.where(finite, np.abs(ours - theirs), 0)
-    size = np.where(finite, np.abs(theirs), 0)
-    spread = np.zeros_like(error)
-    for other in nearby:
-        spread = np.fmax(spread, np.nan_to_num(np.abs(other.astype(np.float64) - theirs), posinf=0))
-    excess = np.maximum(error - 2 * spread, 0)
+    error, size = _distance(ours, theirs), np.where(finite, np.abs(theirs), 0)
+    ordinary = _ordinary(theirs, size, finite, want.dtype)
+    own_scale = _root_mean_square(size[ordinary])
+    scale = own_scale or _SCALE_OF_ZEROS
 
-    # Masks fill outputs with huge numbers, which must not set the scale for the others.
-    ordinary = finite & (size < (6e4 if want.dtype == np.float16 else 1e9))
-    if not ordinary.any():
-        ordinary = finite
-    scale = max(_root_mean_square(size[ordinary]), _SMALLEST_SCALE)
-    bound = max(tolerance.relative_l2, 2 * _ROUNDING[want.dtype.name])
-    wrong |= excess > _OUTLIER * bound * (size + scale)
-    detail = None
+    rounded = evidence.movements(evidence.rounded)
+    limit = max(tolerance.floor, 2.0 ** (1 - _BITS[want.dtype.name]))
+    if distances := [_root_mean_square(each[ordinary]) / scale for each in rounded]:
+        seen = float(_MARGIN * np.mean(distances) + _DEVIATIONS * np.std(distances))
+        limit = max(limit, min(seen, tolerance.ceiling))
+    excess = error
+    if tolerance.rounding.bits == _BITS["float16"]:  # Its smallest numbers have fewer bits.
+        excess = np.maximum(error - min(_FLOAT16_STEP, scale / 32), 0)
+    allowed = _OUTLIER * limit * (size + scale)
+    movements = [*rounded, *evidence.movements(evidence.coarse)]
+    spread = np.max(movements, axis=0) if movements else 0.0
+    jump = min(_OUTLIER * limit, tolerance.ceiling) * (size + scale)
+    strict, excess = excess, _beyond_jumps(excess, movements, spread, jump, allowed)
+
+    wrong |= excess > allowed + 2 * spread
+    overall = _root_mean_square(excess[ordinary]) / scale
     if wrong.any():
         detail = _describe(wrong, got, want)
-    elif (overall := _root_mean_square(excess[ordinary]) / scale) > bound:
-        detail = f"has a relative L2 error of {overall:.2g}, above the limit of {bound:.2g}"
+    elif overall > limit:
+        detail = f"has a relative L2 error of {overall:.2g}, above the limit of {limit:.2g}"
+    else:
+        beyond = excess - 2 * spread - max(limit / 100, 1e-5) * scale
+        detail = _faint_slice(beyond, np.where(ordinary, size, 0) / scale, limit, scale)
     passed = detail is None
-    if passed and nearby:
-        detail = "is within what rounding errors in the inputs do to the reference itself"
+    if (
+        passed
+        and movements
+        and ((strict > allowed).any() or _root_mean_square(strict[ordinary]) > limit * scale)
+    ):
+        detail = "differs only where rounding moves the original's own values as far"
     elif passed and want.size and not finite.any():
         detail = "has no finite value, here or in the reference"
     return OutputCheck(
         name=name,
         passed=passed,
         max_abs_error=float(error.max(initial=0)),
-        relative_l2=_root_mean_square(error[ordinary]) / (_root_mean_square(size[ordinary]) or 1),
+        relative_l2=_root_mean_square(error[ordinary]) / (own_scale or 1),
+        limit=limit,
         detail=detail,
     )
+
+
+def _ordinary(
+    values: np.ndarray, size: np.ndarray, finite: np.ndarray, dtype: np.dtype
+) -> np.ndarray:
+    """Masks fill outputs with huge numbers, which must not set the scale for the others."""
+    ordinary = finite & (size < (6e4 if dtype == np.float16 else 1e9))
+    peak = size.max(initial=0, where=ordinary)
+    if peak >= 1e3:
+        others = ordinary & (values > -0.9 * peak)
+        if 0 < size.max(initial=0, where=others) < peak / 100:
+            return others
+    return ordinary if ordinary.any() else finite
+
+
+def _beyond_jumps(
+    error: np.ndarray,
+    movements: list[np.ndarray],
+    spread: np.ndarray | float,
+    jump: np.ndarray,
+    allowed: np.ndarray,
+) -> np.ndarray:
+    """A value that rounding moves by more than `jump`, as it does what an arg max picks at a tie,
+    is allowed twice that distance."""
+    most = max((int((each > jump).sum()) for each in movements), default=0)
+    if not most:
+        return error
+    error = np.where(spread > jump, np.maximum(error - 2 * spread, 0), error)
+    unseen = (error > allowed) & (error <= 2 * np.max(spread))
+    return np.where(unseen, 0, error) if unseen.sum() <= most // 2 else error
+
+
+def _faint_slice(error: np.ndarray, size: np.ndarray, limit: float, scale: float) -> str | None:
+    """Finds a row or a channel that is wrong throughout, but far smaller than the rest of its
+    output, as a detector's scores are beside its boxes. `size` is in units of `scale`."""
+    if not (error > 0).any():
+        return None
+    for axis, length in enumerate(error.shape):
+        if length > 1 and error.size >= _SMALLEST_SLICE * length:
+            others = tuple(other for other in range(error.ndim) if other != axis)
+            own = np.sqrt(np.mean(size**2, others, keepdims=True))
+            shares = np.mean(error > _OUTLIER * limit * scale * own, others)
+            if (shares > 0.5).any():
+                return f"differs in most values at index {shares.argmax()} of axis {axis}"
+    return None
+
+
+def _distance(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+    """Zero where either is not finite."""
+    distance = np.abs(left.astype(np.float64, copy=False) - right.astype(np.float64, copy=False))
+    return np.where(np.isfinite(distance), distance, 0)
 
 
 def _root_mean_square(values: np.ndarray) -> float:
@@ -136,7 +227,7 @@ def _root_mean_square(values: np.ndarray) -> float:
 
 
 def _describe(wrong: np.ndarray, got: np.ndarray, want: np.ndarray) -> str:
-    where = tuple(int(index) for index in np.argwhere(wrong)[0])
+    where = tuple(int(index) for index in np.unravel_index(wrong.argmax(), wrong.shape))
     return (
         f"differs in {wrong.sum()} of {want.size} values, first at {list(where)}: "
         f"{got[where]}, expected {want[where]}"

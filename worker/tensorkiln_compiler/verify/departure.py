@@ -5,16 +5,15 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable
 
-import numpy as np
 import tvm
 
 from tensorkiln.problem import Diagnostic
-from tensorkiln.report import Verification
-from tensorkiln_compiler.frontends.model import ImportedModel, Runner, Trace
+from tensorkiln_compiler.frontends.model import ImportedModel, Runner
 from tensorkiln_compiler.frontends.samples import Sample
 from tensorkiln_compiler.request import Request
-from tensorkiln_compiler.verify.compare import compare, tolerance_for
-from tensorkiln_compiler.verify.library import expect
+from tensorkiln_compiler.verify.compare import tolerance_for
+from tensorkiln_compiler.verify.comparison import traced_reference
+from tensorkiln_compiler.verify.evidence import Judge
 
 _log = logging.getLogger(__name__)
 
@@ -22,7 +21,7 @@ _log = logging.getLogger(__name__)
 def first_departure(
     model: ImportedModel,
     request: Request,
-    failure: Verification,
+    sample: Sample,
     build: Callable[[tvm.IRModule], Runner],
     for_cpu: bool,
 ) -> Diagnostic | None:
@@ -33,14 +32,15 @@ def first_departure(
     assert model.trace is not None
     try:
         trace = model.trace(for_cpu)
-        sample = expect(model, request, [])[len(failure.runs) - 1].sample
-        outputs, wanted = build(trace.module)(sample.arrays), _original_values(trace, sample)
+        outputs = build(trace.module)(sample.arrays)
+        reference, wanted = traced_reference(trace, sample)
     except Exception:
         _log.exception("The model's nodes could not be compared one by one")
         return None
     tolerance = tolerance_for(model.traits, request.spec.precision)
-    for node, got, want in zip(trace.nodes, outputs, wanted, strict=True):
-        check = compare(node, got, want, tolerance)
+    judge = Judge(reference, sample.arrays, wanted, tolerance)
+    for place, (node, got) in enumerate(zip(trace.nodes, outputs, strict=True)):
+        check = judge.check(place, node, got)
         if not check.passed:
             return Diagnostic(
                 code="first_wrong_node",
@@ -59,13 +59,3 @@ def first_departure(
         "matches: the fault lies in a fused or tuned kernel.",
         fix='Try "tuning": {"mode": "off"}.',
     )
-
-
-def _original_values(trace: Trace, sample: Sample) -> list[np.ndarray]:
-    *preferred, last = trace.references
-    for reference in preferred:
-        try:
-            return reference.run(sample.arrays)
-        except Exception as error:
-            _log.info("%s cannot give the nodes' values: %s", reference.name, error)
-    return last.run(sample.arrays)

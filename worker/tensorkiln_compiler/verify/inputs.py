@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 import ml_dtypes  # noqa: F401  (teaches NumPy the name "bfloat16")
 import numpy as np
@@ -30,51 +30,32 @@ def typical_sizes(signature: Signature) -> dict[str, int]:
     return {name: sizes.typical or 1 for name, sizes in signature.dims.items()}
 
 
-def other_sizes(model: ImportedModel, first: Mapping[str, int]) -> Iterator[dict[str, int]]:
-    """Sizes that differ from `first`, the most telling first.
-
-    Odd sizes show faults at the edges of tiles, but a model may take only multiples of its
-    stride, or tie two symbols together, without saying so. Later sizes give way on each count.
-    """
-    names = list(first)
-    proposals = [
-        lambda size, place: size + 2 + place if size < 16 else size // 3 * 2 - 1 - 2 * place | 1,
-        lambda size, place: size + 2 if size < 16 else size // 3 * 2 - 1 | 1,
-        lambda size, place: size + 1 if size < 16 else size + 32,
-        lambda size, place: size * 2,
-        lambda size, place: size if size < 16 else size * 2,
-        lambda size, place: size // 2,
-    ]
-    seen = [dict(first)]
-    for propose in proposals:
-        sizes = {
-            name: _allowed(model, name, propose(first[name], place % 4), first[name])
-            for place, name in enumerate(names)
-        }
-        sizes = model.traits.complete(sizes)
-        if sizes not in seen:
-            seen.append(sizes)
-            yield sizes
-    for name in names[:8]:
-        doubled = _allowed(model, name, first[name] * 2, first[name])
-        sizes = model.traits.complete({**first, name: doubled})
-        if sizes not in seen:
-            yield sizes
+def example_sample(model: ImportedModel, dims: Mapping[str, int] | None = None) -> Sample | None:
+    """The example in the model's file. It is cut or repeated to the sizes, if any are given."""
+    tensors, examples = model.signature.inputs, model.traits.examples
+    if not tensors or any(tensor.name not in examples for tensor in tensors):
+        return None
+    sizes, arrays = dict(dims or {}), []
+    for tensor in tensors:
+        array, shape = examples[tensor.name], tensor.shape or []
+        if array.ndim != len(shape):
+            return None
+        for axis, size in enumerate(shape):
+            own = array.shape[axis]
+            wanted = sizes.setdefault(size, own) if isinstance(size, str) else size
+            if wanted != own:
+                if not own:
+                    return None
+                array = array.take(np.arange(wanted) % own, axis)
+        arrays.append(np.asarray(array, tensor.dtype, order="C"))
+    return Sample(arrays, sizes, "example")
 
 
-def _allowed(model: ImportedModel, name: str, wanted: int, avoid: int) -> int:
-    limits = model.signature.dims[name]
-    step, remainder = model.traits.strides.get(name, (1, 0))
-    low, high = max(limits.min or 1, 1), limits.max or 2**62
-    wanted = min(max(wanted, low), high)
-    wanted -= (wanted - remainder) % step
-    near = (wanted, wanted + step, wanted - step)
-    return next((size for size in near if low <= size <= high and size != avoid), avoid)
-
-
-def seeded_sample(model: ImportedModel, dims: Mapping[str, int], *, gentle: bool = False) -> Sample:
+def seeded_sample(
+    model: ImportedModel, dims: Mapping[str, int], *, gentle: bool = False, seed: int = 0
+) -> Sample:
     """`gentle` keeps numbers small and positive, for a model that rejects the usual ones."""
-    rng = np.random.default_rng([int(gentle), *dims.values()])
+    rng = np.random.default_rng([2 * seed + gentle, *dims.values()])
     shapes = [
         tuple(dims[size] if isinstance(size, str) else size for size in tensor.shape or [])
         for tensor in model.signature.inputs

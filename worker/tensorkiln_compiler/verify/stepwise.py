@@ -17,9 +17,13 @@ import tvm
 
 from tensorkiln.report import OutputCheck
 from tensorkiln_compiler.frontends.model import Runner, Trace
-from tensorkiln_compiler.verify.compare import Tolerance, compare
+from tensorkiln_compiler.verify.compare import Tolerance
+from tensorkiln_compiler.verify.evidence import Judge
 
 _log = logging.getLogger(__name__)
+
+# The share of a quantizer's values that may round to the next step.
+_OFF_BY_ONE = 0.02
 
 
 @dataclass
@@ -36,8 +40,9 @@ class Stepwise:
 
     def judge(
         self, inputs: list[np.ndarray], outputs: list[np.ndarray], plain: list[OutputCheck]
-    ) -> list[OutputCheck]:
-        """`outputs` are the exported library's, and `plain` their failed comparison.
+    ) -> list[OutputCheck] | None:
+        """`outputs` are the exported library's, and `plain` their failed comparison. None if the
+        model cannot be compared in this way.
 
         The values at the quantizers come from a second build. If that one rounds unlike the
         library, the library's outputs do not match, so a fault in either is a failure.
@@ -48,30 +53,30 @@ class Stepwise:
             wanted = trace.references[0].run([*inputs, *values])
         except Exception:
             _log.exception("The model could not be compared at its quantizers")
-            return plain
-        for node, got, want in zip(
-            trace.nodes[len(outputs) :], values, wanted[len(outputs) :], strict=True
-        ):
-            if not (step := compare(node, got, want, self.tolerance)).passed:
-                where = f"the first quantizer to depart is {node!r}, whose value {step.detail}"
+            return None
+        judge = Judge(trace.references[0], inputs, wanted, self.tolerance, values)
+        for place, got in enumerate(values, len(outputs)):
+            step = judge.check(place, trace.nodes[place], got, off_by_one=_OFF_BY_ONE)
+            if not step.passed:
+                where = f"the first quantizer to depart is {step.name!r}, whose value {step.detail}"
                 return [
                     check if check.passed else _amended(check, False, f"{check.detail}; {where}")
                     for check in plain
                 ]
         self.used = True
-        return [
-            check if check.passed else self._retried(check, got, want)
-            for check, got, want in zip(plain, outputs, wanted, strict=False)
-        ]
+        checks = []
+        for place, (check, got) in enumerate(zip(plain, outputs, strict=True)):
+            # An output may be a quantizer's own value, which the original computes for itself.
+            pairs = zip(values, wanted[len(outputs) :], strict=True)
+            given = next((v for v, own in pairs if np.array_equal(own, wanted[place])), None)
+            retry = check if check.passed else judge.check(place, check.name, got, given)
+            checks.append(_retried(check, retry) if retry.passed and not check.passed else check)
+        return checks
 
-    def _retried(self, check: OutputCheck, got: np.ndarray, want: np.ndarray) -> OutputCheck:
-        retry = compare(check.name, got, want, self.tolerance)
-        if not retry.passed:
-            return check
-        distance = f", to {retry.relative_l2:.1e}," if retry.relative_l2 is not None else ""
-        return _amended(
-            check, True, f"matches{distance} the original when that rounds the same way"
-        )
+
+def _retried(check: OutputCheck, retry: OutputCheck) -> OutputCheck:
+    distance = f", to {retry.relative_l2:.1e}," if retry.relative_l2 is not None else ""
+    return _amended(check, True, f"matches{distance} the original when that rounds the same way")
 
 
 def _amended(check: OutputCheck, passed: bool, detail: str) -> OutputCheck:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -12,8 +12,9 @@ import onnxruntime
 from onnx import TensorProto
 
 from tensorkiln_compiler.frontends.onnx.file import OnnxFile, every_graph, every_node, every_tensor
+from tensorkiln_compiler.frontends.onnx.rounding import HALVES, INPUTS, input_values, round_values
+from tensorkiln_compiler.frontends.rounding import Rounding
 
-_HALVES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
 _TYPE_ATTRIBUTES = (
     "to",
     "dtype",
@@ -32,7 +33,7 @@ def uses_half_precision(model: onnx.ModelProto) -> bool:
     types |= {
         value.type.tensor_type.elem_type for value in (*model.graph.input, *model.graph.output)
     }
-    return bool(types.intersection(_HALVES)) and all(
+    return bool(types.intersection(HALVES)) and all(
         n.op_type != "BitCast" for n in every_node(model)
     )
 
@@ -43,12 +44,12 @@ def widen(model: onnx.ModelProto) -> None:
     for graph in every_graph(model):
         weights = {tensor.name for tensor in graph.initializer}
         for value in (*graph.input, *graph.output, *graph.value_info):
-            if value.type.tensor_type.elem_type in _HALVES:
+            if value.type.tensor_type.elem_type in HALVES:
                 value.type.tensor_type.elem_type = TensorProto.FLOAT
         for place in reversed([i for i, value in enumerate(graph.input) if value.name in weights]):
             del graph.input[place]
         for tensor in graph.initializer:
-            if tensor.data_type in _HALVES:
+            if tensor.data_type in HALVES:
                 # A cast, since the data may be in another file, or double past protobuf's limit.
                 name, tensor.name = tensor.name, f"{tensor.name}:stored"
                 graph.node.insert(
@@ -57,9 +58,9 @@ def widen(model: onnx.ModelProto) -> None:
     model.ir_version = max(model.ir_version, 4)
     for node in every_node(model):
         for attribute in node.attribute:
-            if attribute.name in _TYPE_ATTRIBUTES and attribute.i in _HALVES:
+            if attribute.name in _TYPE_ATTRIBUTES and attribute.i in HALVES:
                 attribute.i = TensorProto.FLOAT
-            elif attribute.t.data_type in _HALVES:
+            elif attribute.t.data_type in HALVES:
                 wide = onnx.numpy_helper.to_array(attribute.t).astype(np.float32)
                 attribute.t.CopyFrom(onnx.numpy_helper.from_array(wide))
 
@@ -122,10 +123,22 @@ class _Original:
     ) -> None:
         self.inputs, self.exact = inputs, exact
         self.name, self.file, self.edits, self.dtypes = name, file, edits, dtypes
+        self._rounded: dict[str, _Original] = {}
 
     def for_timing(self) -> _Original:
-        self.__dict__.pop("_session", None)  # It holds a copy of the weights.
+        # Each session holds a copy of the weights.
+        self.__dict__.pop("_session", None)
+        self._rounded.clear()
         return _Runtime(self.name, self.file, self.edits, self.dtypes, self.inputs, exact=False)
+
+    def run_rounded(self, inputs: Sequence[np.ndarray], rounding: Rounding) -> list[np.ndarray]:
+        if rounding.scope not in self._rounded:
+            edits = [edit for edit in self.edits if edit is not widen]
+            edits += [partial(round_values, rounding.scope), widen]
+            self._rounded[rounding.scope] = type(self)(
+                self.name, self.file, edits, self.dtypes, [*self.inputs, *INPUTS]
+            )
+        return self._rounded[rounding.scope].run([*inputs, *input_values(rounding)])
 
     def _edited(self) -> onnx.ModelProto:
         model = onnx.ModelProto()
@@ -175,8 +188,10 @@ class _Runtime(_Original):
             options.add_session_config_entry("session.intra_op.allow_spinning", "0")
             _make_weights_unsigned(model, self.file)
             _demand_accuracy(model)
-        if self.exact and any("Quant" in node.op_type for node in every_node(model)):
-            # Its fused integer kernels round, and on some CPUs saturate, unlike the standard.
+        # Its fused integer kernels round, and on some CPUs saturate, unlike the standard.
+        is_quantized = self.exact and any("Quant" in node.op_type for node in every_node(model))
+        # A rounded model has nothing left to fuse, and many nodes to search.
+        if is_quantized or INPUTS[0] in self.inputs:
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         # The onnx package stamps its own newest IR version on files that use nothing of it.
         model.ir_version = min(model.ir_version, 11)

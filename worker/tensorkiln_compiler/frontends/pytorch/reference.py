@@ -15,8 +15,8 @@ from torch.export.graph_signature import InputKind, OutputKind
 
 from tensorkiln_compiler.frontends.pytorch.interpreter import to_numpy
 from tensorkiln_compiler.frontends.pytorch.randomness import is_random, library_draw
-
-_HALVES = (torch.float16, torch.bfloat16)
+from tensorkiln_compiler.frontends.pytorch.rounding import HALVES, Rounder
+from tensorkiln_compiler.frontends.rounding import Rounding
 
 
 def stored_tensors(program: ExportedProgram) -> dict[str, torch.Tensor]:
@@ -43,14 +43,26 @@ def split_outputs(
 
 
 class _Walker(fx.Interpreter):
-    def __init__(self, module: fx.GraphModule, widen: bool, watched: Sequence[str] = ()) -> None:
+    def __init__(
+        self,
+        module: fx.GraphModule,
+        widen: bool,
+        rounding: Rounding | None,
+        watched: Sequence[str] = (),
+    ) -> None:
         super().__init__(module)
         self.extra_traceback = False
         self.widen, self.seen = widen, dict.fromkeys(watched)
+        self.rounding, self.rounder = rounding, Rounder(rounding) if rounding else None
         self.pinned: dict[str, torch.Tensor] = {}
 
     def run_node(self, node: fx.Node) -> Any:
-        result = super().run_node(node)
+        if self.rounder and node.op == "call_function":
+            args, kwargs = self.fetch_args_kwargs_from_env(node)
+            result = self.call_function(node.target, self.rounder.operands(node, args), kwargs)
+            result = self.rounder.result(node, args, result)
+        else:
+            result = super().run_node(node)
         if is_random(node):
             result = library_draw(node, self.fetch_args_kwargs_from_env(node)[0], result)
         if node.name in self.seen:
@@ -63,13 +75,14 @@ class _Walker(fx.Interpreter):
         if isinstance(target, torch._ops.HigherOrderOperator):
             # Called eagerly, PyTorch's control flow would compile its bodies first.
             bodies = [
-                _Walker(a, self.widen).run if isinstance(a, fx.GraphModule) else a for a in args
+                _Walker(a, self.widen, self.rounding).run if isinstance(a, fx.GraphModule) else a
+                for a in args
             ]
             return _CONTROL_FLOW[target.__name__](*bodies)
         if self.widen and target is not torch.ops.aten.view.dtype:
             args, kwargs = fx.node.map_aggregate(
                 (args, kwargs),
-                lambda a: torch.float32 if isinstance(a, torch.dtype) and a in _HALVES else a,
+                lambda a: torch.float32 if isinstance(a, torch.dtype) and a in HALVES else a,
             )
         return target(*args, **kwargs)
 
@@ -128,7 +141,7 @@ class TorchReference:
         return self
 
     def _widened(self, tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.float() if self.widen and tensor.dtype in _HALVES else tensor
+        return tensor.float() if self.widen and tensor.dtype in HALVES else tensor
 
     @cached_property
     def _weights(self) -> dict[str, torch.Tensor]:
@@ -142,10 +155,15 @@ class TorchReference:
         return self._widened(torch.tensor(array))
 
     def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        return self.run_rounded(inputs, None)
+
+    def run_rounded(
+        self, inputs: Sequence[np.ndarray], rounding: Rounding | None
+    ) -> list[np.ndarray]:
         given, tensors = dict(self._weights), map(self._tensor, inputs)
         for key, tensor in zip(self.inputs, tensors, strict=False):
             given[key] = torch.view_as_complex(tensor) if key in self.complex_inputs else tensor
-        walker = _Walker(self.program.graph_module, self.widen, self.watched)
+        walker = _Walker(self.program.graph_module, self.widen, rounding, self.watched)
         walker.pinned = dict(zip(self.watched if self.pinned else (), tensors, strict=True))
         with torch.no_grad():
             results = walker.run(
@@ -155,7 +173,12 @@ class TorchReference:
         outputs = [*returned, *[written.get(key, given[key]) for key in self.changed]]
         if self.watched:
             outputs = [*(outputs if self.pinned else ()), *walker.seen.values()]
-        arrays = [to_numpy(torch.as_tensor(output)) for output in outputs]
+        arrays = [
+            to_numpy(
+                torch.as_tensor(output, dtype=torch.float64 if isinstance(output, float) else None)
+            )
+            for output in outputs
+        ]
         with np.errstate(over="ignore"):
             return [
                 array.astype(dtype) if self.widen and "float16" in dtype else array
