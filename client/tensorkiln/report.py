@@ -60,7 +60,8 @@ class Signature(BaseModel):
         lines += [f"output  {each.name}: {each.spell()}" for each in self.outputs]
         lines += [f"state   {name} becomes {output}" for name, output in self.state.items()]
         for name, size in self.dims.items():
-            lines.append(f"size    {name}: {size.min or 0} to {size.max or 'any'}")
+            low = 1 if size.min is None else size.min
+            lines.append(f"size    {name}: {low} to {size.max or 'any'}")
         return lines + [f"weights {len(self.weights)} separate tensors"] * bool(self.weights)
 
 

@@ -12,6 +12,7 @@ from tvm import relax
 
 from tensorkiln.problem import Diagnostic
 from tensorkiln.report import Signature
+from tensorkiln_compiler.frontends.rounding import Rounding
 
 # A PrimFunc with this attribute exists to store its result, and must not be fused.
 STORED = "tensorkiln.stored"
@@ -25,6 +26,9 @@ class Reference(Protocol):
     name: str
 
     def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]: ...
+
+    def run_rounded(self, inputs: Sequence[np.ndarray], rounding: Rounding) -> list[np.ndarray]:
+        """The outputs when the model's values are rounded as a build may round them."""
 
     def for_timing(self) -> Reference:
         """The runtime as its users set it up, with nothing turned off for exactness."""

@@ -43,11 +43,12 @@ def given_sample(signature: Signature, request: Request) -> Sample | None:
     arrays = [_fit(stored[tensor.name], tensor, dims) for tensor in signature.inputs]
     for name, size in dims.items():
         allowed = signature.dims[name]
-        if size < (allowed.min or 0) or size > (allowed.max or size):
+        low = 1 if allowed.min is None else allowed.min
+        if size < low or size > (allowed.max or size):
             raise KilnError(
                 "inputs_mismatch",
                 f"The sample inputs have {name} = {size}, outside its range of "
-                f"{allowed.min or 0} to {allowed.max or 'any size'}.",
+                f"{low} to {allowed.max or 'any size'}.",
                 "Give inputs within the range, or widen it in the spec's `dims`.",
             )
     return Sample(arrays, dims, "given")
