@@ -98,14 +98,6 @@ def test_kernels_run_and_match(tmp_path, kind, package, driver):
     assert {"opencl": "__kernel void", "webgpu": "@compute"}[kind] in listing.read_text()
 
 
-def test_webgpu_refuses_a_constant_that_it_would_get_wrong(tmp_path):
-    text = "big (int64[4] x) => (int64[4] y) <int64 c = {1099511627776}> { y = Add(x, c) }"
-    assert (
-        "1099511627776 does not fit"
-        in compile_to(tmp_path / "out", parse(text), "webgpu").error.detail
-    )
-
-
 @pytest.mark.parametrize("kind", ["webgpu", "metal"])
 def test_float64_is_refused_by_name_where_there_is_none(tmp_path, kind):
     model = parse("wide (double[4] x) => (double[4] y) { y = Mul(x, x) }")

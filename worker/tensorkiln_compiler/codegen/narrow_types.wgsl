@@ -10,17 +10,6 @@ fn wrap_u8(x: i32) -> u32 { return u32(x & 0xff); }
 fn wrap_u16(x: i32) -> u32 { return u32(x & 0xffff); }
 // A constant may not be infinite, but a function's result is no constant.
 fn from_bits(bits: u32) -> f32 { return bitcast<f32>(bits); }
-// == load int64
-fn load_$name(i: i32) -> i32 {
-  let halves = $name[i];
-  return select((halves.y >> 31u) ^ 0x7fffffff, halves.x, halves.y == (halves.x >> 31u));
-}
-// == store int64
-fn store_$name(i: i32, x: i32) { $name[i] = vec2(x, x >> 31u); }
-// == load uint64
-fn load_$name(i: i32) -> u32 { return select(0xffffffffu, $name[i].x, $name[i].y == 0u); }
-// == store uint64
-fn store_$name(i: i32, x: u32) { $name[i] = vec2(x, 0u); }
 // == load packed
 fn load_$name(i: i32) -> $value {
   let word = i / (32 / $bits);

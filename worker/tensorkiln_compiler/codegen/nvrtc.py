@@ -8,6 +8,7 @@ from functools import cache
 from typing import NamedTuple
 
 from tensorkiln import toolchain
+from tensorkiln_compiler import versions
 
 
 class Output(NamedTuple):
@@ -31,7 +32,8 @@ class Nvrtc:
         self._library.nvrtcVersion(*map(ctypes.byref, numbers))
         self.version = f"{numbers[0].value}.{numbers[1].value}"
         # Patch releases report the same version.
-        self.identity = f"{self.version}/{path.stat().st_size}"
+        headers = versions.toolchain().get("cuda-headers")
+        self.identity = f"{self.version}/{path.stat().st_size}/{headers}"
         self._options = [f"-I{folder}" for folder in toolchain.cuda_headers(major)]
         # NVRTC's own cache lives in the driver, so using it would start CUDA in every builder.
         if (numbers[0].value, numbers[1].value) >= (12, 9):
