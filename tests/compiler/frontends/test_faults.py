@@ -168,9 +168,9 @@ def test_what_the_data_leaves_empty(tmp_path):
 
     good = [torch.ones(3), torch.tensor(7), torch.tensor(2)]
     _, run = verified(save_program(tmp_path, model, *good), good)
-    with pytest.raises(RuntimeError, match="picks an element from none|assertion"):
+    with pytest.raises(RuntimeError, match=r"picks an element from none|assertion"):
         run(-good[0], *good[1:])
-    with pytest.raises(RuntimeError, match="by zero|assertion"):
+    with pytest.raises(RuntimeError, match=r"by zero|assertion"):
         run(*good[:2], 0)
 
 

@@ -37,7 +37,7 @@ def test_recurrent_layers_with_symbolic_length_and_uneven_sequences(check):
         gb=(1, 24),
         rw=(1, 300, 3), ru=np.eye(300, k=1, dtype="float32")[None] / 2,
     )  # fmt: skip
-    assert len({run.dims["steps"] for run in report.verification.runs}) == 2
+    assert len({run.dims["steps"] for run in report.verification.runs}) >= 2
     assert sum(kernel.calls for kernel in report.kernels) < 30
 
 

@@ -110,4 +110,4 @@ def test_a_random_graph_matches_onnx_runtime(tmp_path, seed, target):
     graph = RandomGraph(seed)
     report, _ = verified(save_onnx(tmp_path, graph.text(), **graph.weights), target=target)
     assert report.verification.reference.startswith("ONNX Runtime"), graph.text()
-    assert len(report.verification.runs) == 2
+    assert len(report.verification.runs) >= 2

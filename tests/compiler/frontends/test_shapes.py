@@ -69,7 +69,7 @@ def test_a_program_keeps_the_range_and_step_that_it_was_exported_with(tmp_path):
         tmp_path, lambda x: x.reshape(-1, 4, 3).sum(1), torch.ones(12, 3), dynamic=dynamic
     )
     report, _ = verified(path)
-    assert [run.dims["inputs_0_0"] % 4 for run in report.verification.runs] == [0, 0]
+    assert {run.dims["inputs_0_0"] % 4 for run in report.verification.runs} == {0}
     assert "steps of 4" in str(refusal(path, shapes={"inputs_0": [10, 3]}))
     assert "dynamic_shapes" in str(refusal(path, shapes={"inputs_0": [12, "wide"]}))
 

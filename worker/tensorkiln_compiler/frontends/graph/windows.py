@@ -131,7 +131,6 @@ def convolve(
         x, windows = _pad_ahead(x, windows)
     for window, length in zip(windows, x.shape[2:], strict=True):
         window.steps(length)
-    current().traits.layers += 1
     operator = getattr(relax.op.nn, f"conv{len(windows)}d")
     result = emit(operator, x, weight, groups=groups, **_attributes(windows))
     return result if bias is None else result + along(bias, 1, x.rank)
