@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import html
 import json
+import re
+import shlex
 from collections.abc import Mapping
 from importlib import resources
 from string import Template
 
 from tensorkiln.manifest import MANIFEST_FORMAT
 from tensorkiln.report import Report, Signature, TensorInfo
+from tensorkiln.terminal import one_line
 
 _DEVICES = {
     "llvm": "kDLCPU",
@@ -68,7 +72,7 @@ def _cpp_example(signature: Signature, kind: str) -> str:
 def _readme(report: Report, signature: Signature, needs: list[str]) -> str:
     kind = report.target.kind
     packages = [
-        f"{name}=={report.toolchain[name]}"
+        shlex.quote(one_line(f"{name}=={report.toolchain[name]}"))
         for name in ("apache-tvm", "apache-tvm-ffi")
         if name in report.toolchain
     ]
@@ -79,19 +83,25 @@ def _readme(report: Report, signature: Signature, needs: list[str]) -> str:
     libraries += ["tvm_runtime_extra"] * (kind == "cuda")
     return _fill(
         "README.md",
-        model=report.model.name,
-        target=report.target.name,
+        model=_as_text(report.model.name),
+        target=_as_text(report.target.name),
         verification=report.verification.status.replace("_", " "),
-        needs="\n".join(f"- {need}" for need in needs),
-        signature="\n".join(f"    {line}" for line in signature.lines()),
+        remark=f" {_as_text(reason)}" if (reason := report.verification.reason) else "",
+        needs="\n".join(f"- {_as_text(need)}" for need in needs),
+        signature="\n".join(f"    {one_line(line)}" for line in signature.lines()),
         packages=" ".join(packages),
         libraries=" ".join(f"-l{name}" for name in libraries),
     )
 
 
+def _as_text(text: str) -> str:
+    """For Markdown, which would take a file's name for HTML, a link or an image."""
+    return re.sub(r"[\\`*_\[\]~|$]", r"\\\g<0>", html.escape(one_line(text), quote=False))
+
+
 def _quote(text: str) -> str:
     """A name comes from the uploaded model, so it must stay a string in both languages."""
-    return json.dumps("".join(c if c.isprintable() else "?" for c in text), ensure_ascii=False)
+    return json.dumps(one_line(text), ensure_ascii=False)
 
 
 def _fill(name: str, **values: str) -> str:

@@ -5,9 +5,11 @@ from __future__ import annotations
 import argparse
 from collections.abc import Callable
 from importlib.metadata import entry_points
+from typing import NoReturn
 
 from tensorkiln import __version__, cli_compile, cli_jobs, cli_library, cli_targets, cli_tuning
 from tensorkiln.process import run_command
+from tensorkiln.terminal import one_line
 
 COMMANDS: dict[str, Callable[[argparse.ArgumentParser], None]] = {
     "compile": cli_compile.configure,
@@ -24,9 +26,15 @@ COMMANDS: dict[str, Callable[[argparse.ArgumentParser], None]] = {
 }
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        """The message repeats arguments, such as the file names that a wildcard found."""
+        super().error(one_line(message))
+
+
 def build_parser() -> argparse.ArgumentParser:
     description = "Compile ONNX and torch.export models into fast, verified libraries."
-    parser = argparse.ArgumentParser("tensorkiln", description=description)
+    parser = _Parser("tensorkiln", description=description)
     parser.add_argument("--version", action="version", version=f"tensorkiln {__version__}")
     subcommands = parser.add_subparsers(required=True, metavar="COMMAND")
     joined = {entry.name: entry.load() for entry in entry_points(group="tensorkiln.commands")}

@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import json
-import os
 import queue
 import re
 import sys
@@ -15,19 +14,22 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from tensorkiln import verdict
 from tensorkiln.cli_jobs import save_report
-from tensorkiln.cli_service import EXIT_GATE_FAILED, EXIT_JOB_FAILED, connect, print_json
+from tensorkiln.cli_service import EXIT_GATE_FAILED, EXIT_JOB_FAILED, connect
 from tensorkiln.client import Client
+from tensorkiln.destinations import check_apart, check_ours, check_writable, claim_places
 from tensorkiln.gates import Gates
 from tensorkiln.job import ACTIVE, Job, JobEvent
 from tensorkiln.model_files import is_url, open_source
 from tensorkiln.operations import timed_out
 from tensorkiln.problem import Diagnostic, KilnError
+from tensorkiln.protocol import LIBRARY
 from tensorkiln.replacing import replacing
 from tensorkiln.report import Report
 from tensorkiln.sarif import sarif_log
 from tensorkiln.spec import Spec
-from tensorkiln.terminal import Meter, progress_meter, summary, tell
+from tensorkiln.terminal import Meter, one_line, print_json, progress_meter, spell, summary, tell
 
 
 @dataclasses.dataclass
@@ -46,7 +48,7 @@ class Outcome:
         }
 
     def diagnostics(self) -> list[Diagnostic]:
-        notes, error = self.report.diagnostics + self.missed, self.job.error
+        notes, error = verdict.diagnostics(self.report, self.job.spec) + self.missed, self.job.error
         if error and all(note.severity != "error" for note in notes):
             told = {"code": error.code, "message": error.detail, "fix": error.fix}
             notes.append(Diagnostic(severity="error", stage=error.stage or "", **told))
@@ -54,12 +56,14 @@ class Outcome:
 
 
 def run_builds(options: argparse.Namespace, specs: list[Spec]) -> int:
-    _check_paths(options)
+    by_name = dict(zip(_folder_names(specs), specs, strict=True))
+    folders = {name: name if len(specs) > 1 else "" for name in by_name}
+    _check_paths(options, {folders[name]: spec for name, spec in by_name.items()})
     jobs: dict[str, Job] = {}
     with connect(options, workers=1) as client:
         try:
             with progress_meter(options.quiet) as meter:
-                for name, spec in zip(_folder_names(specs), specs, strict=True):
+                for name, spec in by_name.items():
                     jobs[name] = _submit(client, spec, options, name, meter)
                 _follow(client, jobs, options.timeout, meter)
         except KeyboardInterrupt:
@@ -72,7 +76,7 @@ def run_builds(options: argparse.Namespace, specs: list[Spec]) -> int:
                 _cancel(client, jobs)
             raise
         outcomes = {
-            name: _collect(client, client.wait(job), options, name if len(jobs) > 1 else "")
+            name: _collect(client, client.wait(job), options, folders[name])
             for name, job in jobs.items()
         }
     if options.sarif:
@@ -86,22 +90,26 @@ def run_builds(options: argparse.Namespace, specs: list[Spec]) -> int:
     return EXIT_GATE_FAILED if any(outcome.missed for outcome in outcomes.values()) else 0
 
 
-def _check_paths(options: argparse.Namespace) -> None:
+def _check_paths(options: argparse.Namespace, by_folder: dict[str, Spec]) -> None:
     """Before the build, which may be long."""
     sources = [path for path in (options.model, options.inputs) if path and not is_url(path)]
     for source in sources:
         if not Path(source).is_fifo():
             open_source(source).close()
-    taken = {Path(path).resolve() for path in (*sources, options.spec) if path}
-    for path in filter(None, (options.output, options.sarif, *options.report)):
-        is_special = path.exists() and not path.is_file()
-        if is_special or not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
-            fix = "Name a plain file in a folder that exists and is writable."
-            raise KilnError("file_unwritable", f"Cannot write {path}.", fix)
-        if path.resolve() in taken:
-            detail = f"{path} is named twice, and would be overwritten."
-            raise KilnError("file_unwritable", detail, "Give each output a name of its own.")
-        taken.add(path.resolve())
+    library = options.output or Path(LIBRARY)
+    outputs = [options.sarif] if options.sarif else []
+    for path in (library, *options.report, *outputs):
+        check_writable(path)
+    for folder, spec in by_folder.items():
+        outputs += claim_places(_within(folder, library), spec)
+        outputs += [_within(folder, path) for path in options.report]
+        if not options.output:
+            check_ours(_within(folder, library), LIBRARY)
+    check_apart(outputs, [*sources, options.spec])
+
+
+def _within(folder: str, path: Path) -> Path:
+    return path.parent / folder / path.name
 
 
 def _folder_names(specs: list[Spec]) -> list[str]:
@@ -184,21 +192,24 @@ def _collect(client: Client, job: Job, options: argparse.Namespace, folder: str)
     def placed(path: Path) -> Path:
         with suppress(OSError):  # Writing the file then says why.
             (path.parent / folder).mkdir(exist_ok=True)
-        return path.parent / folder / path.name
+        return _within(folder, path)
 
     report = client.report(job)
     gates = Gates(**{gate.name: getattr(options, gate.name) for gate in dataclasses.fields(Gates)})
-    missed = [] if job.error else gates.missed(report)
+    missed = [] if job.error else gates.missed(report, job.spec)
     files = [placed(path) for path in options.report]
     for path in files:
         save_report(client, job, path)
     if not (job.error or missed):
-        files += client.save(job, placed(options.output))
+        files += client.save(job, placed(options.output or Path(LIBRARY)))
     lines = [summary(report), *["Answered from the build cache"] * (job.cached and not job.error)]
-    lines += [f"error [{note.code}]: {note.message} {note.fix}" for note in missed]
-    lines += [f"Wrote {path} ({path.stat().st_size:,} bytes)" for path in files]
+    lines += map(spell, missed)
+    lines += [one_line(f"Wrote {path} ({path.stat().st_size:,} bytes)") for path in files]
     if job.error or missed:
         tell("\n".join(lines))
     elif not (options.json or options.quiet):
-        print("\n".join(lines))
+        print("\n".join(lines), flush=True)
+    # Last, and whatever the flags are, so that it is not overlooked.
+    if warning := verdict.unverified(report, job.spec):
+        tell(spell(warning))
     return Outcome(job, report, missed, files)

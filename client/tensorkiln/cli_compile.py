@@ -41,7 +41,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--webhook", metavar="URL", help="is told when the job ends")
 
     add = parser.add_argument_group("what to write").add_argument
-    add("-o", "--output", type=Path, default=Path("model.so"), metavar="FILE", help="(model.so)")
+    add("-o", "--output", type=Path, metavar="FILE", help="(model.so)")
     add("--report", type=Path, **many, metavar="FILE", help=".html, or else JSON; also on failure")
     add("--sarif", type=Path, metavar="FILE", help="the diagnostics, for code scanning")
     add("-q", "--quiet", action="store_true", help="print only errors")

@@ -6,8 +6,8 @@ import argparse
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tensorkiln.cli_service import connect, print_json, talks_to_service
-from tensorkiln.terminal import harmless, summary
+from tensorkiln.cli_service import connect, talks_to_service
+from tensorkiln.terminal import harmless, print_json, say, spell, summary, tell
 
 if TYPE_CHECKING:
     from tensorkiln.client import Client
@@ -65,14 +65,16 @@ def _jobs(options: argparse.Namespace) -> None:
 def _print_jobs(found: list[Job], options: argparse.Namespace) -> None:
     if options.json:
         return print_json([job.model_dump(mode="json") for job in found])
-    rows = [["JOB", "STATUS", "SUBMITTED", "MODEL", "TARGET", "LABELS"]]
+    rows = [["JOB", "STATUS", "SUBMITTED", "MODEL", "TARGET", "VERIFICATION", "LABELS"]]
     for job in found:
         labels = " ".join(f"{key}={value}" for key, value in job.labels.items())
         moment = f"{job.created.astimezone():%Y-%m-%d %H:%M}"
-        rows.append([job.id, job.status, moment, job.name, job.target, labels])
+        rows.append(
+            [job.id, job.status, moment, job.name, job.target, job.verification or "", labels]
+        )
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
-        print(harmless("  ".join(map(str.ljust, row, widths))).rstrip())
+        say("  ".join(map(str.ljust, row, widths)).rstrip())
 
 
 def _logs(options: argparse.Namespace) -> None:
@@ -94,11 +96,18 @@ def _cancel(options: argparse.Namespace) -> None:
 
 
 def _report(options: argparse.Namespace) -> None:
+    from tensorkiln.verdict import unverified
+
     with connect(options) as client:
-        found = client.report(options.job)
+        found, spec = client.report(options.job), client.job(options.job).spec
         if options.output:
             save_report(client, options.job, options.output)
-    print(found.model_dump_json(indent=2) if options.json else summary(found))
+    if options.json:
+        print_json(found.model_dump(mode="json"))
+    else:
+        print(summary(found), flush=True)
+    if warning := unverified(found, spec):
+        tell(spell(warning))
 
 
 def save_report(client: Client, job: Job | str, path: Path) -> None:

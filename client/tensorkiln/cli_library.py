@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import argparse
-import json
 import statistics
 import time
 import zipfile
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tensorkiln.problem import KilnError
+from tensorkiln.terminal import print_json, say
 
 if TYPE_CHECKING:
     from tensorkiln.loading import Model
@@ -32,6 +33,7 @@ def run(parser: argparse.ArgumentParser) -> None:
     add("-o", "--output", type=Path, metavar="Y.npz", help="save the outputs, by name")
     add("--weights", type=Path, metavar="FILE", help="a checkpoint, for separate weights")
     add("--device", type=int, default=0, metavar="N", help="which GPU (0)")
+    add("--seed", type=int, metavar="N", help="repeat the numbers that the model itself draws")
     add("--repeat", type=int, default=0, metavar="N", help="time this many further calls")
     parser.set_defaults(run=_run)
 
@@ -48,7 +50,7 @@ def _weights(options: argparse.Namespace) -> None:
     from tensorkiln.loading.weights import write_weights
 
     count = write_weights(options.library, options.checkpoint, options.output)
-    print(f"Wrote {count} tensors to {options.output}")
+    say(f"Wrote {count} tensors to {options.output}")
 
 
 def _inspect(options: argparse.Namespace) -> None:
@@ -59,7 +61,7 @@ def _inspect(options: argparse.Namespace) -> None:
     if options.json:
         fields = manifest.model_dump(mode="json", exclude={"initial_state", "recipe"})
         named = [step.weight.model_dump() for step in manifest.recipe.steps if step.weight]
-        print(json.dumps(fields | {"checkpoint": named}, indent=2))
+        print_json(fields | {"checkpoint": named})
         return
     lines = [f"target  {manifest.target.name} ({manifest.target.key})"]
     lines += manifest.signature.lines() if manifest.signature else []
@@ -72,22 +74,24 @@ def _inspect(options: argparse.Namespace) -> None:
             lines.append("here    This machine's hardware can run it.")
     except KilnError as error:
         lines.append(f"here    {error}")
-    print("\n".join(lines))
+    say(*lines)
 
 
 def _run(options: argparse.Namespace) -> None:
     from tensorkiln.loading import load
     from tensorkiln.loading.tensors import read_arrays
 
-    model = load(options.library, weights=options.weights, device=options.device)
+    model = load(options.library, weights=options.weights, device=options.device, seed=options.seed)
     if options.inputs:
         inputs = dict(read_arrays(options.inputs, "invalid_input"))
     else:
         inputs = _seeded_inputs(model, options.dim)
+    if options.output:
+        _check_output(options, model)
     outputs = model.run(inputs)
     for name, array in outputs.items():
         first = " ".join(f"{value:g}" for value in array.ravel()[:6].astype(float))
-        print(f"{name}: {array.dtype} {list(array.shape)}  {first}{' ...' * (array.size > 6)}")
+        say(f"{name}: {array.dtype} {list(array.shape)}  {first}{' ...' * (array.size > 6)}")
     if options.output:
         _save(outputs, options.output)
     times = []
@@ -99,18 +103,28 @@ def _run(options: argparse.Namespace) -> None:
         print(f"{statistics.median(times):.3f} ms a call with copies (median of {len(times)})")
 
 
+def _check_output(options: argparse.Namespace, model: Model) -> None:
+    from tensorkiln.destinations import check_apart, check_writable
+    from tensorkiln.loading.stamps import places_beside
+    from tensorkiln.loading.tensors import files_of
+
+    # A checkpoint's constants are read from beside the library too.
+    beside = places_beside(options.library) if model.signature.weights else []
+    named = [path for path in (options.inputs, options.weights) if path]
+    check_writable(options.output)
+    check_apart([options.output], [options.library, *beside, *chain(*map(files_of, named))])
+
+
 def _save(outputs: dict[str, Any], path: Path) -> None:
     """As np.savez does, which would take an output called "file" for its own argument."""
     import numpy as np
 
-    try:
-        with zipfile.ZipFile(path, "w") as archive:
-            for name, array in outputs.items():
-                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                    np.save(member, array)
-    except OSError as error:
-        detail = f"{path} cannot be written: {error.strerror}."
-        raise KilnError("invalid_request", detail, "Give another path to -o.") from error
+    from tensorkiln.replacing import replacing
+
+    with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
+        for name, array in outputs.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.save(member, array)
 
 
 def _seeded_inputs(model: Model, dims: list[str]) -> dict[str, Any]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import json
 import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -12,7 +11,7 @@ from typing import TYPE_CHECKING
 from tensorkiln.errors import UnavailableError, WaitTimeoutError
 from tensorkiln.problem import KilnError
 from tensorkiln.process import EXIT_REFUSED
-from tensorkiln.terminal import tell
+from tensorkiln.terminal import print_json, spell_problem, tell
 
 if TYPE_CHECKING:
     from tensorkiln.client import Client
@@ -28,7 +27,7 @@ def talks_to_service(
             return run(options)
         except KilnError as error:
             problem = error.problem
-            tell(f"error [{problem.code}]: {problem.detail}\n{problem.fix}")
+            tell(spell_problem(problem))
             if options.json:
                 print_json({"error": problem.model_dump(mode="json")})
             passing = isinstance(error, UnavailableError | WaitTimeoutError)
@@ -49,7 +48,3 @@ def connect(options: argparse.Namespace, *, workers: int = 0) -> AbstractContext
     if options.server:
         return Client(options.server, patience=options.patience)
     return embedded_service(workers=workers)
-
-
-def print_json(document: object) -> None:
-    print(json.dumps(document, indent=2))

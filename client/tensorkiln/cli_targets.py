@@ -7,6 +7,8 @@ import json
 import os
 from typing import TYPE_CHECKING
 
+from tensorkiln.terminal import print_json, say
+
 if TYPE_CHECKING:
     from tensorkiln.hardware import Hardware
     from tensorkiln.targets import TargetEntry
@@ -39,11 +41,11 @@ def _targets(options: argparse.Namespace) -> None:
         print(json.dumps(target.resolved))
     elif options.name is not None:
         fleet = _served_fleet(server) if server else [probe()]
-        print(resolve(options.name, fleet).model_dump_json(indent=2))
+        print_json(resolve(options.name, fleet).model_dump(mode="json"))
     else:
         entries = _served_catalogue(server) if server else catalogue([probe()])
         if options.json:
-            print(json.dumps([entry.model_dump() for entry in entries], indent=2))
+            print_json([entry.model_dump() for entry in entries])
         else:
             _print_catalogue(entries)
 
@@ -67,7 +69,7 @@ def _print_catalogue(entries: list[TargetEntry]) -> None:
     print(f"{'NAME':19}{'BUILDS FOR':30}{'NOW':18}LIMITS")
     for entry in entries:
         now = "build, run, tune" if entry.can_tune else "build" if entry.can_build else "-"
-        print(f"{entry.name:19}{entry.key or entry.kind:29} {now:18}{_limits(entry)}".rstrip())
+        say(f"{entry.name:19}{entry.key or entry.kind:29} {now:18}{_limits(entry)}".rstrip())
     if any(entry.note for entry in entries):
         print("\n`tensorkiln targets NAME` says why one marked - cannot be built.")
 
@@ -92,9 +94,9 @@ def _doctor(options: argparse.Namespace) -> None:
     findings = examine(options.target)
     for finding in findings:
         mark = "ok" if not finding.fix else "FAILED" if finding.required else "absent"
-        print(f"{mark:8}{finding.subject}: {finding.found}")
+        say(f"{mark:8}{finding.subject}: {finding.found}")
         if finding.fix:
-            print(f"{'':8}{finding.fix}")
+            say(f"{'':8}{finding.fix}")
     if failed := [each.subject for each in findings if each.fix and each.required]:
         raise KilnError(
             "toolchain_missing", f"These checks failed: {', '.join(failed)}.", "See above for each."

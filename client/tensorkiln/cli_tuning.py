@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 import itertools
-import sys
+import json
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +12,7 @@ from pydantic import ValidationError
 
 from tensorkiln.problem import KilnError
 from tensorkiln.records import TuningRecord
+from tensorkiln.terminal import say
 
 if TYPE_CHECKING:
     from tensorkiln.transport import Transport
@@ -68,12 +69,13 @@ def _list(options: argparse.Namespace) -> None:
     for record in _records(options):
         gain = record.default_seconds / record.seconds
         figures = f"{record.seconds * 1e6:12.1f} {gain:5.2f}x {record.trials:6}"
-        print(f"{record.target:20} {ascii(record.name)[1:-1]:40.40} {figures} {record.device}")
+        say(f"{record.target:20} {record.name:40.40} {figures} {record.device}")
 
 
 def _export(options: argparse.Namespace) -> None:
     """Print the records, one JSON object a line."""
-    sys.stdout.writelines(record.model_dump_json() + "\n" for record in _records(options))
+    for record in _records(options):
+        print(json.dumps(record.model_dump(mode="json"), separators=(",", ":")))
 
 
 def _import(options: argparse.Namespace) -> None:

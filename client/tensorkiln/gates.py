@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from tensorkiln import verdict
 from tensorkiln.problem import Diagnostic
 from tensorkiln.report import Report
+from tensorkiln.spec import Spec
 
 _UNTIMED = "A library is timed only after it is verified on a worker with the target's hardware."
 
@@ -18,7 +20,7 @@ class Gates:
     require_verified: bool = False
     fail_on_warning: bool = False
 
-    def missed(self, report: Report) -> list[Diagnostic]:
+    def missed(self, report: Report, spec: Spec) -> list[Diagnostic]:
         latency, faults = report.latency, []
         tune = "Tune with --tune SECONDS, or lower --precision."
         if self.max_latency_ms is not None:
@@ -39,8 +41,11 @@ class Gates:
             faults.append((message, "Use --weights separate, or lower --precision."))
         if self.require_verified and report.verification.status != "passed":
             message = f"Its verification is {report.verification.status}, not passed."
-            faults.append((message, "Start a worker on the target's hardware."))
-        warnings = sorted({note.code for note in report.diagnostics if note.severity == "warning"})
+            warning = verdict.unverified(report, spec)
+            fix = warning.fix if warning else "Start a worker on the target's hardware."
+            faults.append((message, fix))
+        notes = verdict.diagnostics(report, spec)
+        warnings = sorted({note.code for note in notes if note.severity == "warning"})
         if self.fail_on_warning and warnings:
             faults.append((f"There are warnings: {', '.join(warnings)}.", "Follow their fixes."))
         return [

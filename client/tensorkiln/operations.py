@@ -17,6 +17,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from tensorkiln import model_files
 from tensorkiln.calls import Call, Download, Outage, Plan, Progress, T
+from tensorkiln.destinations import beside, check_apart, check_ours, check_writable, claim_places
 from tensorkiln.errors import (
     JobError,
     NotFoundError,
@@ -28,7 +29,7 @@ from tensorkiln.job import Job, JobRequest, Status, StoredFile
 from tensorkiln.model_files import Source
 from tensorkiln.problem import KilnError, validated
 from tensorkiln.protocol import LIBRARY
-from tensorkiln.replacing import replacing
+from tensorkiln.replacing import replacing_all
 from tensorkiln.report import Inspection, Report
 from tensorkiln.sources import SOURCES
 from tensorkiln.spec import Spec
@@ -148,7 +149,7 @@ class Operations:
             raise TypeError(
                 f"{min(unknown)!r} is not an option. A field of the spec goes in `spec`."
             )
-        checked = validated(Spec, {"target": spec} if isinstance(spec, str) else spec, "spec")
+        checked = _checked(spec)
         request = yield from self._name_model(model, options)
         if (inputs := options.get("inputs")) is not None:
             request["inputs"] = yield from self.upload(model_files.open_inputs(inputs))
@@ -172,28 +173,34 @@ class Operations:
         return job
 
     def download(self, job: Job | str, path: str | os.PathLike[str], name: str) -> Plan[Path]:
-        stored = {file.name: file for file in (yield from self.files(job))}.get(name)
-        # For a file that is not listed, the service says why.
-        route = job_path(job, "artifact") if name == LIBRARY else job_path(job, "files", name)
-        with replacing(Path(path)) as file:
-            download = Download(file)
-            yield from self.send(Call("GET", route, download=download))
-            if stored is None or download.digest != stored.digest:
-                detail = f"What {route} sent does not have the digest that the job lists."
-                fix = "Try again. If it stays so, the service's blob store is damaged."
-                raise KilnError("digest_mismatch", detail, fix)
+        yield from self._download_all(job, {name: Path(path)}, (yield from self.files(job)))
         return Path(path)
 
     def save(self, job: Job | str, library: str | os.PathLike[str]) -> Plan[list[Path]]:
         """The library comes last, so that a build system never sees it without its weights."""
-        others = [f.name for f in (yield from self.files(job)) if f.name not in (LIBRARY, SOURCES)]
-        library = Path(library)
-        # Two libraries in one folder must not overwrite each other's weights.
-        prefix = "" if library.name == LIBRARY else f"{library.stem}."
-        paths = {name: library.with_name(prefix + name) for name in others} | {LIBRARY: library}
+        library, files = Path(library), (yield from self.files(job))
+        check_writable(library)
+        paths = {f.name: beside(library, f.name) for f in files if f.name not in (LIBRARY, SOURCES)}
         for name, path in paths.items():
-            yield from self.download(job, path, name)
+            check_ours(path, name)
+        paths[LIBRARY] = library
+        yield from self._download_all(job, paths, files)
         return list(paths.values())
+
+    def _download_all(
+        self, job: Job | str, paths: dict[str, Path], listed: list[StoredFile]
+    ) -> Plan[None]:
+        digests = {file.name: file.digest for file in listed}
+        with replacing_all(list(paths.values())) as drafts:
+            for name, draft in zip(paths, drafts, strict=True):
+                # For a file that is not listed, the service says why.
+                route = job_path(job, *(["artifact"] if name == LIBRARY else ["files", name]))
+                download = Download(draft)
+                yield from self.send(Call("GET", route, download=download))
+                if download.digest != digests.get(name):
+                    detail = f"What {route} sent does not have the digest that the job lists."
+                    fix = "Try again. If it stays so, the service's blob store is damaged."
+                    raise KilnError("digest_mismatch", detail, fix)
 
     def compile(
         self,
@@ -203,6 +210,11 @@ class Operations:
         timeout: float | None,
         options: JobOptions,
     ) -> Plan[Build]:
+        if output is not None:
+            given = (model, options.get("inputs"))
+            inputs = [each for each in given if isinstance(each, str | os.PathLike)]
+            check_writable(Path(output))
+            check_apart(claim_places(Path(output), _checked(spec)), inputs)
         job = yield from self.wait((yield from self.submit(model, spec, options)), timeout)
         report = yield from self.report(job)
         if job.error:
@@ -217,6 +229,10 @@ class Operations:
         yield from self.job(job)
         with suppress(NotFoundError):  # A first try went through, and its answer was lost.
             yield from self.send(Call("DELETE", job_path(job)))
+
+
+def _checked(spec: SpecLike) -> Spec:
+    return validated(Spec, {"target": spec} if isinstance(spec, str) else spec, "spec")
 
 
 def timed_out(job: Job) -> WaitTimeoutError:

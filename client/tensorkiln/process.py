@@ -5,10 +5,10 @@ from __future__ import annotations
 import argparse
 import os
 import signal
-import sys
 import threading
 
 from tensorkiln.problem import KilnError
+from tensorkiln.terminal import spell_problem, tell
 
 # The exit status of a command that refused to do as asked, and said why. Trying again is no use.
 EXIT_REFUSED = 2
@@ -31,8 +31,7 @@ def run_command(parser: argparse.ArgumentParser, arguments: list[str] | None = N
     try:
         return int(options.run(options) or 0)
     except KilnError as error:
-        problem = error.problem
-        print(f"error [{problem.code}]: {problem.detail}\n{problem.fix}", file=sys.stderr)
+        tell(spell_problem(error.problem))
         return EXIT_REFUSED
     except KeyboardInterrupt:
         return 130

@@ -8,6 +8,7 @@ from urllib.parse import quote
 
 from tensorkiln import __version__
 from tensorkiln.problem import Diagnostic
+from tensorkiln.terminal import harmless, one_line
 
 _LEVELS = {"info": "note", "warning": "warning", "error": "error"}
 
@@ -24,11 +25,11 @@ def sarif_log(model: str, by_target: Mapping[str, Sequence[Diagnostic]]) -> dict
             "ruleId": note.code,
             "ruleIndex": codes.index(note.code),
             "level": _LEVELS[note.severity],
-            "message": {"text": f"For {target}: {note.message} {note.fix}".strip()},
+            "message": {"text": _plain(f"For {target}: {note.message} {note.fix}".strip())},
             "locations": [
                 {
                     "physicalLocation": file,
-                    "logicalLocations": [{"name": n} for n in dict.fromkeys(note.nodes)],
+                    "logicalLocations": [{"name": one_line(n)} for n in dict.fromkeys(note.nodes)],
                 }
             ],
             "properties": {"target": target, "stage": note.stage},
@@ -37,3 +38,8 @@ def sarif_log(model: str, by_target: Mapping[str, Sequence[Diagnostic]]) -> dict
     ]
     tool = {"driver": {"name": "TensorKiln", "version": __version__, "rules": rules}}
     return {"version": "2.1.0", "runs": [{"tool": tool, "results": results}]}
+
+
+def _plain(text: str) -> str:
+    """A message quotes a model's names, and SARIF would show [words](address) as a link."""
+    return harmless(text).replace("](", "] (")

@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 import zipfile
@@ -15,11 +16,13 @@ import pytest
 import tensorkiln
 from tensorkiln.problem import KilnError
 from tensorkiln.report import Report
+from tests.client.bundles import PYTHON_EXAMPLE, run_example
 from tests.compiler.building import compile_ok, save_model
 from tests.compiler.codegen.models import Case, build, case, parse
 from tests.servers import program
 
 PRODUCT = "product (float[48, 40] x, float[40, 56] w) => (float[48, 56] y) { y = MatMul(x, w) }"
+LIBRARY_ID = rb'(?<=library\\":\\")\w{32}'  # As the header of a weights file holds it.
 
 
 def succeed(service, model, **spec):
@@ -59,12 +62,30 @@ def test_load_finds_the_weights_beside_the_library(bundle):
 
 
 def test_the_python_example_needs_only_tvm(bundle):
-    script = "import sys, runpy; sys.modules.update(tensorkiln=None, torch=None); "
-    script += f"runpy.run_path({str(bundle / 'example.py')!r})"
-    check_example(subprocess.check_output([sys.executable, "-c", script], text=True))
+    check_example(run_example(bundle))
 
 
-def test_the_cpp_example_builds_as_its_readme_says_against_the_runtime_alone(bundle):
+def with_weights(bundle, folder, change):
+    weights = shutil.copytree(bundle, folder / "copy") / "weights.safetensors"
+    weights.write_bytes(change(weights.read_bytes()))
+    return weights.parent
+
+
+def check_refuses(command, folder):
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (1, "") and "for another library" in done.stderr
+
+
+@pytest.mark.parametrize(
+    "change",
+    [lambda data: re.sub(LIBRARY_ID, b"0" * 32, data), lambda data: data[:-8] + b"damaged."],
+    ids=["foreign", "damaged"],
+)
+def test_the_python_example_refuses_wrong_weights(bundle, tmp_path, change):
+    check_refuses(PYTHON_EXAMPLE, with_weights(bundle, tmp_path, change))
+
+
+def test_the_cpp_example_builds_as_its_readme_says_against_the_runtime_alone(bundle, tmp_path):
     program("c++", "g++")
     commands = re.findall(r"```sh\n(.*?)```", (bundle / "README.md").read_text(), re.DOTALL)[-1]
     environment = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
@@ -77,6 +98,8 @@ def test_the_cpp_example_builds_as_its_readme_says_against_the_runtime_alone(bun
         and "compiler" not in linked
         and "python" not in re.sub(r"=>.*", "", linked)
     )
+    copy = with_weights(bundle, tmp_path, lambda data: re.sub(LIBRARY_ID, b"0" * 32, data))
+    check_refuses(["./example"], copy)
 
 
 @pytest.mark.parametrize("target", ["native", "h100"])

@@ -111,6 +111,7 @@ def test_dlpack_tensors_of_any_layout_come_back_as_dlpack(library):
         ([X, X[..., :4]], {}, "b = 4, but 'x' has b = 5"),
         ([X.repeat(3, 2)] * 2, {}, "a = 9, outside 2 to 8"),
         ([X[:, :, :1]] * 2, {}, "a = 1, outside 2 to 8"),
+        ([X[..., :0]] * 2, {}, "b = 0, outside 1 to any"),
         ([X, "text"], {}, "is a str"),
     ],
 )

@@ -4,8 +4,6 @@ import hashlib
 import io
 import json
 import sqlite3
-import subprocess
-import sys
 import zipfile
 from contextlib import closing
 
@@ -13,6 +11,7 @@ import numpy as np
 import pytest
 
 import tensorkiln
+from tests.client.bundles import run_example
 from tests.servers import Api
 from tests.tiny_models import linear
 
@@ -97,7 +96,7 @@ def test_a_new_bundle_of_an_old_job_runs(user, tmp_path):
     (job,) = user.jobs(label="case=separate")
     bundle = user.http.get(f"/v1/jobs/{job.id}/bundle").content
     zipfile.ZipFile(io.BytesIO(bundle)).extractall(tmp_path)
-    printed = subprocess.check_output([sys.executable, tmp_path / "example.py"], text=True)
+    printed = run_example(tmp_path)
     expected = tensorkiln.load(tmp_path / "model.so")(np.zeros((1, 3, 8, 8), "float32"))
     np.testing.assert_allclose(np.float32(printed.split()[-4:]), expected[0, :4], rtol=1e-5)
 

@@ -1,8 +1,6 @@
 """The release's libraries, weights and bundle give the numbers that they gave."""
 
 import shutil
-import subprocess
-import sys
 import zipfile
 
 import numpy as np
@@ -10,6 +8,7 @@ import pytest
 
 import tensorkiln
 from tensorkiln.cli import main
+from tests.client.bundles import run_example
 
 
 def check_calls(model, calls):
@@ -44,6 +43,19 @@ def test_the_bundle_loads_and_its_example_runs(stored, tmp_path):
     check_calls(model, stored / "separate.npz")
     report = tensorkiln.Report.model_validate_json((tmp_path / "report.json").read_text())
     assert (report.verification.status, report.signature) == ("passed", model.signature)
-    printed = subprocess.check_output([sys.executable, tmp_path / "example.py"], text=True)
+    printed = run_example(tmp_path)
     expected = model(np.zeros((1, 3, 8, 8), "float32"))[0, :4]
     np.testing.assert_allclose(np.float32(printed.split()[-4:]), expected, rtol=1e-5)
+
+
+def test_a_rebuild_replaces_old_weights_and_neither_library_takes_the_others(
+    stored, service, tmp_path
+):
+    old_weights = stored / "separate.weights.safetensors"
+    shutil.copy(stored / "separate.so", tmp_path / "old.so")
+    shutil.copy(old_weights, tmp_path / "weights.safetensors")
+    spec, new = {"target": "x86-64", "weights": "separate"}, tmp_path / "model.so"
+    service.compile(stored / "retrained.onnx", spec, output=new)
+    for library, weights in ((tmp_path / "old.so", None), (new, old_weights)):
+        with pytest.raises(tensorkiln.KilnError, match="prepared for another library"):
+            tensorkiln.load(library, weights=weights)

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -37,7 +38,8 @@ class _Walk:
         opsets: Iterable[onnx.OperatorSetIdProto],
         read: Callable[[onnx.TensorProto], np.ndarray],
     ) -> None:
-        self._opsets = {_domain(each.domain): each.version for each in opsets}
+        # The first versions of the format name no opset, and have the first.
+        self._opsets = {"": 1} | {_domain(each.domain): each.version for each in opsets}
         self._read = read
 
     def function(self, function: onnx.FunctionProto) -> str:
@@ -49,16 +51,17 @@ class _Walk:
     def body(
         self, nodes: Iterable[onnx.NodeProto], outputs: Sequence[str], scope: _Scope, depth: int
     ) -> str:
-        # Counting the nodes tells two random draws from one that is used twice.
-        digests = []
+        # Numbering equal nodes tells two random draws from one that is used twice.
+        seen: Counter[str] = Counter()
         for node in nodes:
             domain, operands = _domain(node.domain), [scope.get(name, name) for name in node.input]
             operator = (domain, self._opsets.get(domain), node.op_type, node.overload)
             attributes = self._attributes(node.attribute, scope, depth)
             digest = _hash(operator, attributes, operands, list(map(bool, node.output)))
-            scope |= {name: _hash(digest, place) for place, name in enumerate(node.output) if name}
-            digests.append(digest)
-        return _hash([scope.get(name, name) for name in outputs], sorted(digests))
+            seen[digest] += 1
+            for place, name in enumerate(node.output):
+                scope[name] = name and _hash(digest, depth, seen[digest], place)
+        return _hash([scope.get(name, name) for name in outputs])
 
     def _attributes(
         self, attributes: Iterable[onnx.AttributeProto], scope: _Scope, depth: int

@@ -94,11 +94,14 @@ class Checker:
             problem = f"has {symbol} = {size}, but {owner!r} has {symbol} = {first}"
             raise self._refuse(info, problem, "Give them the same size.")
         bounds = self._dims.get(symbol, DimRange())
-        if size < (bounds.min or 0) or size > (bounds.max or size):
+        # Kernels are compiled for sizes of at least 1, unless `min` says 0.
+        least = 1 if bounds.min is None else bounds.min
+        if size < least or size > (bounds.max or size):
+            wider = '"min": 0 under `dims`' if size == 0 else "wider `dims`"
             raise self._refuse(
                 info,
-                f"has {symbol} = {size}, outside {bounds.min or 0} to {bounds.max or 'any'}",
-                "Stay in that range, or compile the model again with wider `dims`.",
+                f"has {symbol} = {size}, outside {least} to {bounds.max or 'any'}",
+                f"Stay in that range, or compile the model again with {wider}.",
             )
 
     def _refuse(self, info: TensorInfo, problem: str, fix: str) -> KilnError:
@@ -114,12 +117,27 @@ def read_arrays(path: Path, code: str) -> Mapping[str, np.ndarray]:
             start = file.read(9)
         if start[:4] in (b"PK\3\4", b"PK\5\6"):
             return _read_npz(path)
-        is_onnx = start.startswith(b"\x08") and not start.endswith(b"{")
-        return _read_initializers(path) if is_onnx else _Safetensors(path)
+        return Initializers(path) if _is_onnx(start) else _Safetensors(path)
     except Exception as error:  # Each reader has errors of its own for a damaged file.
         raise KilnError(
             code, f"{path} cannot be read: {error}.", "Give a .npz or .safetensors file."
         ) from error
+
+
+def files_of(path: Path) -> list[Path]:
+    """A file that `read_arrays` has read, and those in which it keeps its weights."""
+    with path.open("rb") as file:
+        if not _is_onnx(file.read(9)):
+            return [path]
+    import onnx
+
+    tensors = onnx.load(path, format="protobuf", load_external_data=False).graph.initializer
+    places = {each.value for t in tensors for each in t.external_data if each.key == "location"}
+    return [path, *(path.parent / place for place in places)]
+
+
+def _is_onnx(start: bytes) -> bool:
+    return start.startswith(b"\x08") and not start.endswith(b"{")
 
 
 def _read_npz(path: Path) -> Mapping[str, np.ndarray]:
@@ -129,11 +147,26 @@ def _read_npz(path: Path) -> Mapping[str, np.ndarray]:
     return arrays
 
 
-def _read_initializers(path: Path) -> Mapping[str, np.ndarray]:
-    import onnx
+class Initializers(dict[str, np.ndarray]):
+    """The weights of an ONNX file, which can also be asked about the rest of it."""
 
-    graph = onnx.load(path, format="protobuf").graph
-    return {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in graph.initializer}
+    def __init__(self, path: Path) -> None:
+        import onnx
+
+        self._model = onnx.load(path, format="protobuf")
+        tensors = self._model.graph.initializer
+        super().__init__({tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in tensors})
+
+    def graph_digest(self) -> str:
+        import onnx
+
+        from tensorkiln.loading.onnx_graph import graph_digest
+
+        try:
+            return graph_digest(self._model, onnx.numpy_helper.to_array)
+        except (ValueError, TypeError, KeyError) as error:
+            detail = f"A constant of the ONNX file cannot be read: {error}."
+            raise KilnError("invalid_weights", detail, "Export it again.") from error
 
 
 class _Safetensors(Mapping[str, np.ndarray]):

@@ -10,42 +10,49 @@ from typing import Any
 
 import numpy as np
 
-from tensorkiln.loading.tensors import Checker, is_dlpack, read_arrays
-from tensorkiln.manifest import WEIGHTS_FILE, Manifest, read_manifest
+from tensorkiln.destinations import check_apart, check_writable
+from tensorkiln.loading import stamps
+from tensorkiln.loading.stamps import file_beside
+from tensorkiln.loading.tensors import Checker, Initializers, files_of, is_dlpack, read_arrays
+from tensorkiln.manifest import Manifest, read_manifest
 from tensorkiln.problem import KilnError
 from tensorkiln.recipe import Step, digest
 from tensorkiln.replacing import replacing
 from tensorkiln.report import TensorInfo
 from tensorkiln.tvm_import import import_tvm
+from tensorkiln.weights_file import (
+    Stamp,
+    digest_of_tensors,
+    is_prepared_name,
+    read_stamp,
+    write_stamped,
+)
 
 Weights = str | os.PathLike[str] | Mapping[str, Any]
 _CODE = "invalid_weights"
 
 
-def file_beside(library: Path) -> Path:
-    own = library.with_name(f"{library.stem}.{WEIGHTS_FILE}")
-    return own if own.exists() else library.with_name(WEIGHTS_FILE)
-
-
 def write_weights(library: Path, checkpoint: Path, output: Path) -> int:
     """The file that plain TVM and C++ read. Returns the number of its tensors."""
-    from safetensors import SafetensorError
-    from safetensors.numpy import save_file
-
-    checker, arrays = Checker({}, None, _CODE), {}
-    for info, array in Preparation(library, read_manifest(library), checkpoint):
+    check_writable(output)
+    manifest, checker, arrays = read_manifest(library), Checker({}, None, _CODE), {}
+    preparation = Preparation(library, manifest, checkpoint)
+    check_apart([output], [library, *files_of(checkpoint)])
+    for info, array in preparation:
         checker.check(info, array)
         arrays[info.name] = np.asarray(array, order="C")
+    owner = stamps.library_id(library, manifest)
+    stamp = Stamp(library=owner, sha256=digest_of_tensors(arrays.values()))
     with replacing(output) as draft:
-        try:
-            save_file(arrays, draft.name)  # By path: its other form first copies every tensor.
-        except SafetensorError as error:
-            raise OSError(None, str(error)) from error
+        write_stamped(arrays, stamp, Path(draft.name))
     return len(arrays)
 
 
 class Preparation:
-    """Yields each tensor of `signature.weights` with its value, one at a time."""
+    """Yields each tensor of `signature.weights` with its value, one at a time.
+
+    Use it up before keeping any of them: what needs the whole file is checked at the end.
+    """
 
     def __init__(self, library: Path, manifest: Manifest, weights: Weights) -> None:
         self._library, self._recipe = library, manifest.recipe
@@ -56,8 +63,18 @@ class Preparation:
                 "This library holds its own weights.",
                 "Compile it with `weights: separate` to change them without compiling again.",
             )
+        path = None if isinstance(weights, Mapping) else Path(weights)
         self._given = weights if isinstance(weights, Mapping) else read_arrays(Path(weights), _CODE)
         self._names = set(self._given)
+        self._prepared = path if path and read_stamp(path) else None
+        # Tensors that are laid out for kernels are no checkpoint, so their file must be our own.
+        laid_out = any(map(is_prepared_name, self._names - set(self._recipe.names)))
+        if path and (self._prepared or laid_out) and not stamps.is_for(library, manifest, path):
+            raise stamps.not_for(library, path)
+        if not self._prepared:
+            self._check_checkpoint()
+
+    def _check_checkpoint(self) -> None:
         self._check_fixed()
         if not any(each.name in self._names for each in self._wanted) and not self._recipe.results:
             raise _missing([each.name for each in self._wanted], len(self._wanted))
@@ -68,20 +85,45 @@ class Preparation:
         self._check_strangers()
 
     def __iter__(self) -> Iterator[tuple[TensorInfo, Any]]:
+        if self._prepared:
+            yield from stamps.read_prepared(self._prepared, self._wanted)
+            return
         for info in self._wanted:
             if info.name in self._names:
                 yield info, self._given[info.name]
             elif info.name in self._recipe.results:
                 yield info, self._compute(info.name)
-            elif info.name in self._original:
-                yield info, self._original[info.name]
+            elif info.name in self._constants:
+                yield info, self._constants[info.name]
             else:
                 raise _missing([info.name], len(self._wanted))
+        # Last, as a weight of another shape changes the graph too, and has a better message.
+        self._check_graph()
 
     @cached_property
-    def _original(self) -> Mapping[str, np.ndarray]:
-        """For large constants, such as masks, that no checkpoint holds."""
-        return read_arrays(file_beside(self._library), _CODE)
+    def _constants(self) -> dict[str, np.ndarray]:
+        """The large ones, such as masks, that no checkpoint holds."""
+        stored = stamps.read_prepared(file_beside(self._library), self._wanted)
+        return {info.name: array for info, array in stored if info.name.startswith("constant@")}
+
+    def _check_graph(self) -> None:
+        # A library from before stamps does not know its graph.
+        if not isinstance(self._given, Initializers) or not self._recipe.library_id:
+            return
+        if not self._recipe.graph:
+            raise KilnError(
+                _CODE,
+                "The library was not compiled from ONNX, so this file's graph cannot be compared "
+                "with its own.",
+                "Give the model's `state_dict`, as a mapping, a .safetensors or an .npz file.",
+            )
+        if self._given.graph_digest() != self._recipe.graph:
+            raise KilnError(
+                _CODE,
+                "The graph of this ONNX file is not the one that was compiled: an operator, an "
+                "attribute, a Constant node, a connection or the opset differs.",
+                "Compile the new model. If only its weights changed, export it as the first was.",
+            )
 
     def _name(self, step: Step) -> str | None:
         return next((name for name in _names(step) if name in self._names), None)

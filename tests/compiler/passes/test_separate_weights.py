@@ -96,6 +96,10 @@ def test_a_trained_state_dict_replaces_the_exported_one(exported, tmp_path):
         model.set_weights(checkpoint)
         result = model(*(each.numpy() for each in inputs))
         np.testing.assert_allclose(result, trained(*inputs).detach(), rtol=1e-4, atol=1e-4)
+    state = {name: tensor.numpy() for name, tensor in trained.state_dict().items()}
+    other = save_model(tmp_path, "(T[1] x) => (T[1] y) { y = Tanh(x) }", **state)
+    with pytest.raises(KilnError, match="not compiled from ONNX"):
+        model.set_weights(other)
 
 
 @pytest.mark.parametrize(("target", "precision"), [("x86-64-v3", "model"), ("h100", "fp16")])
@@ -121,8 +125,11 @@ def test_the_command_writes_what_a_new_build_would(library, tmp_path):
     newer, output = onnx_model(tmp_path / "newer", 1), tmp_path / "new.safetensors"
     assert main(["weights", str(library), str(newer), "-o", str(output)]) == 0
     rebuilt = build(newer)
-    assert rebuilt.read_bytes() == library.read_bytes()
-    assert output.read_bytes() == rebuilt.with_name("weights.safetensors").read_bytes()
+    ours, theirs = (read_manifest(each).recipe.library_id.encode() for each in (library, rebuilt))
+    assert ours != theirs
+    assert rebuilt.read_bytes().replace(theirs, ours) == library.read_bytes()
+    stored = rebuilt.with_name("weights.safetensors").read_bytes()
+    assert output.read_bytes() == stored.replace(theirs, ours)
     x = np.random.default_rng(0).standard_normal((1, 3, 8, 8), "float32")
     (expected,) = onnxruntime.InferenceSession(newer).run(None, {"x": x})
     for weights in (output, newer):
@@ -142,6 +149,12 @@ def test_a_checkpoint_that_would_give_wrong_results_is_refused(library, tmp_path
     with pytest.raises(KilnError) as caught:
         tensorkiln.load(library, weights=onnx_model(tmp_path / "other", 1, **changes))
     assert caught.value.problem.code == "invalid_weights" and words in str(caught.value)
+
+
+def test_the_same_model_gives_the_same_library_and_weights_again(library, tmp_path):
+    again = build(onnx_model(tmp_path / "again", 0))
+    for name in ("model.so", "weights.safetensors"):
+        assert again.with_name(name).read_bytes() == library.with_name(name).read_bytes()
 
 
 def test_a_missing_weight_is_named(library):

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import hashlib
 import re
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import safetensors.numpy
 import tvm
 from tvm import relax
 
@@ -19,7 +17,7 @@ from tensorkiln.report import TensorInfo
 from tensorkiln.weights_file import Stamp, digest_of_tensors, write_stamped
 from tensorkiln_compiler.frontends.model import SeparateWeights
 from tensorkiln_compiler.passes.graph import as_array, is_tensor_constant
-from tensorkiln_compiler.passes.replaceable import Array, Formula, Replaceable, values, write_recipe
+from tensorkiln_compiler.passes.replaceable import Array, Replaceable, values, write_recipe
 
 # Smaller constants stay in the library.
 _LEAST_BYTES = 4 << 10
@@ -41,25 +39,6 @@ class _Lifter(relax.PyExprMutator):
         return self.params[constant]
 
 
-def separate_weights(
-    module: tvm.IRModule, weights: list[Replaceable], folder: Path
-) -> tuple[tvm.IRModule, list[TensorInfo], Mapping[str, Formula]]:
-    """`weights` are the last parameters of `main` already; its large constants follow them."""
-    main, lifter = module["main"], _Lifter(module)
-    body = lifter.visit_expr(main.body)
-    params = [*main.params, *lifter.params.values()]
-    module = module.clone()
-    module["main"] = relax.Function(params, body, main.ret_ty, main.is_pure, main.attrs)
-    stored = [*weights, *(as_array(constant.value) for constant in lifter.params)]
-    tensors = {_name(array, number): array for number, array in enumerate(stored)}
-    arrays = {name: np.asarray(values(array), order="C") for name, array in tensors.items()}
-    folder.mkdir(exist_ok=True)
-    safetensors.numpy.save_file(arrays, folder / WEIGHTS_FILE)
-    infos = [TensorInfo(name=n, dtype=a.dtype.name, shape=list(a.shape)) for n, a in arrays.items()]
-    formulas = {name: a.formula for name, a in tensors.items() if isinstance(a, Replaceable)}
-    return module, infos, formulas
-
-
 def store_weights(
     module: tvm.IRModule, weights: list[Replaceable], named: SeparateWeights, folder: Path
 ) -> tuple[tvm.IRModule, list[TensorInfo], Recipe]:
@@ -75,6 +54,7 @@ def store_weights(
     infos = [TensorInfo(name=n, dtype=a.dtype.name, shape=list(a.shape)) for n, a in arrays.items()]
     formulas = {name: a.formula for name, a in tensors.items() if isinstance(a, Replaceable)}
     recipe = write_recipe(formulas, named.fixed, named.names)
+    recipe.graph = named.graph
     digest = digest_of_tensors(arrays.values())
     recipe.library_id = _library_id(recipe, infos, digest)
     folder.mkdir(exist_ok=True)
