@@ -125,14 +125,14 @@ def test_a_reversed_index_that_is_divided_reads_the_right_elements(divide, tmp_p
     flipped = te.compute((10,), lambda i: x[divide(19 - i, 5)])
     kernel, table = Kernel("flip", te.create_prim_func([x, flipped])), np.arange(5, dtype="float32")
 
-    def is_right(func, name):
-        build_kernel(func, cpu, tmp_path / name, None)
+    def is_right(library):
         result = tvm.runtime.empty((10,), "float32")
-        tvm.runtime.load_module(str(tmp_path / name))["main"](tvm.runtime.tensor(table), result)
+        library["main"](tvm.runtime.tensor(table), result)
         return np.array_equal(result.numpy(), divide(19 - np.arange(10), 5))
 
-    assert not is_right(kernel.func, "stock.so")
-    assert is_right(Choice(kernel, cpu, [Option("serial")]).func, "ours.so")
+    assert not is_right(tirx.build(kernel.func, "llvm"))
+    build_kernel(Choice(kernel, cpu, [Option("serial")]).func, cpu, tmp_path / "ours.so", None)
+    assert is_right(tvm.runtime.load_module(str(tmp_path / "ours.so")))
 
 
 def test_a_long_chain_of_squares_is_not_inlined_whole():

@@ -22,6 +22,7 @@ class Opaque:
     def __init__(self, name: str, *, vectorized: bool = True) -> None:
         self._name = f"tensorkiln.{name}"
         tvm.ir.register_op_attr(self._name, "TCallEffectKind", tirx.CallEffectKind.Pure.value)
+        tvm.ir.register_op_attr(self._name, "TScriptPrinterName", self._name)
         if vectorized:
             tvm.ir.register_op_attr(self._name, "TVectorizable", True)
 

@@ -49,8 +49,6 @@ class Traits:
     # Values that the file itself suggests for an input.
     examples: dict[str, np.ndarray] = field(default_factory=dict)
     float_types: set[str] = field(default_factory=set)
-    # Matrix products and convolutions: rounding errors grow with their number.
-    layers: int = 0
     quantized: bool = False
     random: bool = False
 

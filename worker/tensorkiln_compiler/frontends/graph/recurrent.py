@@ -71,7 +71,6 @@ def run_cell(
         full([batch], steps, "int64") if lengths is None else conform(lengths.to("int64"), [batch]),
     ]
     shapes = [[steps, batch, size], [batch, size], [batch, size], [batch, width], [batch, size]]
-    current().traits.layers += 4
 
     def write(p: Program, *arrays: Array) -> None:
         _Walk(p, cell, *arrays).write(reverse)

@@ -141,7 +141,6 @@ def matmul(a: Value, b: Value, dtype: str | None = None) -> Value:
         return constant(left @ right, dtype or a.dtype)
     a = fit(conform(a, [*a.shape[:-1], inner]), [*batch, a.shape[-2], inner])
     b = fit(conform(b, [*b.shape[:-2], inner, b.shape[-1]]), [*batch, inner, b.shape[-1]])
-    current().traits.layers += 1
     return emit(relax.op.matmul, a, b, out_dtype=dtype)
 
 

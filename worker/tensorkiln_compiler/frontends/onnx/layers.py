@@ -130,6 +130,7 @@ def _max_unpool(x: Value, indices: Value, shape: Value | None = None, **rest: An
     pairs = zip(x.shape[2:], sliding(x.shape[2:], **rest), strict=True)
     sizes = [*x.shape[:2], *[(n - 1) * w.stride + w.span - w.before - w.after for n, w in pairs]]
     sizes = read_sizes(shape) if shape else sizes
+    indexing.check_range(indices, dims.product(sizes), wraps=False)
     zeros = full([dims.product(sizes)], 0, x.dtype)
     return reshape(indexing.put_points(zeros, [flatten(indices)], flatten(x)), sizes)
 
@@ -338,6 +339,8 @@ def _recurrent(kind: str, defaults: list[str]) -> Callable[..., tuple[Value, ...
         ways = choice("direction", direction, DIRECTIONS)
         if hidden_size not in (None, r.shape[2]):
             raise Invalid(f"hidden_size is {hidden_size}, but the weights are {r}")
+        if lengths:
+            indexing.check_lengths(lengths, x.shape[layout])
         names, supplies = (
             activations or defaults * len(ways),
             [list(activation_alpha), list(activation_beta)],
