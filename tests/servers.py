@@ -135,11 +135,11 @@ class Server:
 class Redis(Server):
     program = partial(program, "redis-server", "Debian's redis-server")
 
-    def __init__(self):
+    def __init__(self, *more):
         port = free_port()
         self.url = f"redis://127.0.0.1:{port}/0"
         options = ["--bind", "127.0.0.1", "--port", port, "--save", "", "--dbfilename", "none.rdb"]
-        super().__init__([Redis.program(), *options])
+        super().__init__([Redis.program(), *options, *more])
 
     def answers(self):
         with redis.Redis.from_url(self.url, retry=None) as client:
@@ -228,7 +228,9 @@ class Api(Server):
 
     def __init__(self, data_dir, **settings):
         port = free_port()
-        self.url = f"http://127.0.0.1:{port}"
+        self.url = (
+            f"http://[::1]:{port}" if settings.get("host") == "::1" else f"http://127.0.0.1:{port}"
+        )
         self.client = Client(self.url, settings.get("admin_token"), patience=0)
         settings = {"data_dir": data_dir, "port": port, "workers": 0} | settings
         super().__init__([sys.executable, "-m", "tensorkiln", "serve"], variables(settings))

@@ -16,6 +16,8 @@ from celery import Celery
 from kombu.transport import filesystem
 from kombu.utils.json import dumps, loads
 
+from tensorkiln.redis_tls import with_checks
+
 TASK = "tensorkiln.run_job"
 LOCAL_SCHEME = "filesystem://"
 
@@ -52,6 +54,9 @@ class LocalTransport(filesystem.Transport):
 
 
 def celery_app(url: str) -> Celery:
+    # These are another application's. Celery reads them at each use, ahead of any configuration.
+    for name in [name for name in os.environ if name.startswith("CELERY_")]:
+        del os.environ[name]
     app = Celery("tensorkiln", set_as_current=False, fixups=[])
     app.conf.update(
         accept_content=["json"],
@@ -76,7 +81,7 @@ def celery_app(url: str) -> Celery:
         )
     else:
         app.conf.update(
-            broker_url=url,
+            broker_url=with_checks(url),
             broker_transport_options={
                 "global_keyprefix": "tensorkiln:broker:",
                 "socket_timeout": 5,

@@ -12,6 +12,9 @@ from importlib.util import find_spec
 from tensorkiln.client import Client
 from tensorkiln.problem import KilnError
 
+# The data folder may be a running service's too, and what to remove from it is for that one to say.
+_KEEP_ALL = {"retention_days": "", "max_storage_bytes": "", "blob_grace_seconds": 7 * 86400}
+
 
 @contextmanager
 def embedded_service(**settings: object) -> Iterator[Client]:
@@ -21,12 +24,14 @@ def embedded_service(**settings: object) -> Iterator[Client]:
             "Only TensorKiln's client is installed here, so it cannot run a service of its own."
         )
         raise KilnError("server_needed", detail, "Give --server URL, or set TENSORKILN_SERVER.")
-    own = {"host": "127.0.0.1", "port": 0, "workers": 1}
+    own = {"host": "127.0.0.1", "port": 0, "workers": 1} | _KEEP_ALL
     quiet = {"TENSORKILN_LOG_LEVEL": "warning", "TENSORKILN_LOG_FORMAT": "text"}
     given = {f"TENSORKILN_{name.upper()}": str(value) for name, value in (own | settings).items()}
+    # Settings are read in either case.
+    inherited = {name: value for name, value in os.environ.items() if name.upper() not in given}
     with subprocess.Popen(
         [sys.executable, "-P", "-m", "tensorkiln_service", "--embedded"],
-        env=quiet | dict(os.environ) | given,
+        env=quiet | inherited | given,
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         text=True,

@@ -120,6 +120,9 @@ class Worker(BaseModel):
     toolchain: dict[str, str]
     tuning_toolchain: Label
     sandbox: str | None = Field(None, description="The confinement that its jobs were seen to get")
+    own_files_only: bool = Field(
+        False, description="It is unconfined, so takes only the jobs of the command that started it"
+    )
 
 
 class WorkerStatus(Worker):

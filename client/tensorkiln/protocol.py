@@ -29,6 +29,7 @@ class Welcome(BaseModel):
     queues: dict[Lane, str]
     interval: float
     local_broker: str | None = Field(description="The broker's URL, if it is a folder")
+    stored_paths: list[str] = Field(default_factory=list, description="No job may read these")
 
 
 class Claim(BaseModel):

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import errno
 import fcntl
 import hashlib
+import logging
 import os
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -16,10 +18,14 @@ from sqlalchemy.orm import Session
 
 from tensorkiln.problem import KilnError
 from tensorkiln_service.database import Database
+from tensorkiln_service.privacy import private_folder
 from tensorkiln_service.settings import Settings
 from tensorkiln_service.storage import open_storage
 from tensorkiln_service.tables import BlobRow, FileRow
 
+log = logging.getLogger(__name__)
+# One job asks for a file several times in a row, and a large one takes seconds to hash.
+_TRUST_SECONDS = 60
 _HELD = exists().where(FileRow.project == BlobRow.project, FileRow.digest == BlobRow.digest)
 
 
@@ -55,8 +61,9 @@ class Blobs:
     def __init__(self, settings: Settings, database: Database) -> None:
         self.storage = open_storage(settings)
         self._database = database
-        self._staging = settings.data_dir / "staging"
-        self._staging.mkdir(exist_ok=True)
+        self._staging = private_folder(settings.data_dir / "staging")
+        # For each key and stamp that matched its digest: until when it need not be read again.
+        self._checked: dict[tuple[str, Hashable], float] = {}
 
     @staticmethod
     def key(project: str, digest: str) -> str:
@@ -75,17 +82,51 @@ class Blobs:
                     index_elements=["project", "digest"], set_={"used": time.time()}
                 )
             )
-        self.storage.put(self.key(project, upload.digest), upload.path)
+        key = self.key(project, upload.digest)
+        self.storage.put(key, upload.path)
+        self._trust(key, self.storage.stamp(key))
         with self._database.write() as session:
             session.merge(BlobRow(**row | {"stored": True}, used=time.time()))
 
     def size(self, project: str, digest: str) -> int | None:
-        """None if it is not stored. Otherwise it stays for the grace period at least."""
+        """None if it is not stored intact. Otherwise it stays for the grace period at least."""
         with self._database.write() as session:
             size = _use(session, project, digest)
-        return size if size is not None and self.storage.has(self.key(project, digest)) else None
+        return size if size is not None and self.is_intact(project, digest) else None
+
+    def is_intact(self, project: str, digest: str) -> bool:
+        """Whether the stored bytes have their digest. If not, the next upload replaces them."""
+        key = self.key(project, digest)
+        if (stamp := self.storage.stamp(key)) is None:
+            return False
+        if time.monotonic() < self._checked.get((key, stamp), 0):
+            return True
+        found = hashlib.sha256()
+        try:
+            for chunk in self.storage.read(key):
+                found.update(chunk)
+        except OSError as error:
+            if error.errno != errno.EIO and not isinstance(error, FileNotFoundError):
+                raise
+        if digest != f"sha256:{found.hexdigest()}":
+            log.error("The stored file %s is damaged", key, extra={"project": project})
+            return False
+        self._trust(key, stamp)
+        return True
+
+    def _trust(self, key: str, stamp: Hashable) -> None:
+        self._checked[key, stamp] = time.monotonic() + _TRUST_SECONDS
+
+    def forget_old_checks(self) -> None:
+        now = time.monotonic()
+        self._checked = {file: until for file, until in self._checked.copy().items() if until > now}
+
+    def require_intact(self, file: FileRow) -> None:
+        if not self.is_intact(file.project, file.digest):
+            raise lost(file)
 
     def read(self, file: FileRow) -> Iterator[bytes]:
+        self.require_intact(file)
         try:
             return self.storage.read(self.key(file.project, file.digest))
         except FileNotFoundError:
@@ -125,17 +166,20 @@ def hold(session: Session, job: str, project: str, name: str, digest: str) -> No
     """Makes a stored blob one of a job's files."""
     size = _use(session, project, digest)
     if size is None:
-        raise KilnError(
-            "blob_missing",
-            f"No blob {digest} is stored for {name.lstrip('.')}.",
-            f"Upload it with PUT /v1/blobs/{digest}, then send the request again.",
-        )
+        raise missing(name, digest)
     session.merge(FileRow(job=job, name=name, project=project, digest=digest, size=size))
 
 
+def missing(name: str, digest: str) -> KilnError:
+    fix = f"Upload it with PUT /v1/blobs/{digest}, then send the request again."
+    return KilnError("blob_missing", f"No blob {digest} is stored for {name.lstrip('.')}.", fix)
+
+
 def lost(file: FileRow) -> KilnError:
-    detail = f"The blob store no longer has {file.name.lstrip('.')} ({file.digest})."
-    return KilnError("blob_lost", detail, "Submit the model again.", status=410)
+    detail = f"The stored {file.name.lstrip('.')} ({file.digest}) is damaged or gone."
+    return KilnError(
+        "blob_lost", detail, "Submit the model again, to have it built anew.", status=410
+    )
 
 
 def _use(session: Session, project: str, digest: str) -> int | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import fcntl
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from sqlalchemy import URL, create_engine, event, make_url, text
 from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.orm import Session
 
+from tensorkiln_service.privacy import private_file, shut_others_out
 from tensorkiln_service.settings import Settings
 from tensorkiln_service.tables import JobRow, Table
 
@@ -28,7 +29,10 @@ class Database:
         url = make_url(settings.database_url or default)
         self.is_sqlite = url.get_backend_name() == "sqlite"
         self._write_turn: AbstractContextManager[Any] = nullcontext()
+        # SQLite's: the database, then the two that it keeps beside it.
+        self.files: list[Path] = []
         if self.is_sqlite:
+            self.files = [Path(f"{url.database}{end}").absolute() for end in ("", "-wal", "-shm")]
             options = {"timeout": 30, "isolation_level": None}
             self.engine = create_engine(url, connect_args=options, pool_size=16, max_overflow=-1)
             event.listen(self.engine, "connect", _prepare_sqlite)
@@ -48,9 +52,14 @@ class Database:
     def migrate(self) -> None:
         """Brings the schema up to date. Several processes may start at once."""
         self._folder.mkdir(parents=True, exist_ok=True, mode=0o700)
+        if self.files:
+            private_file(self.files[0])  # New ones beside it get its mode.
+        for file in self.files[1:]:
+            with suppress(FileNotFoundError):
+                shut_others_out(file)
         config = Config()
         config.set_main_option("script_location", str(Path(__file__).parent / "migrations"))
-        with (self._folder / "migration.lock").open("w") as lock:
+        with private_file(self._folder / "migration.lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             with self.write() as session:
                 if not self.is_sqlite:

@@ -62,6 +62,8 @@ class Fleet:
         self._members: dict[str, Member] = {}
         self._turn = threading.RLock()
         self._read_at = -float("inf")
+        # In an embedded service: the digests of the files that its own user has submitted to it.
+        self.own_files: set[str] = set()
 
     def register(self, worker: Worker) -> Member:
         row: dict[str, Any] = {"worker": worker.model_dump(mode="json"), "seen": time.time()}
@@ -123,10 +125,15 @@ class Fleet:
             for member in self._members.values()
         ]
 
+    def is_own(self, job: JobRow) -> bool:
+        return all(digest in self.own_files for digest in (job.model, job.inputs) if digest)
+
     def route(self, job: JobRow) -> Route:
         """Tuning and verification go to the target's hardware if any is here; the rest anywhere."""
         spec, members = Spec.model_validate(job.spec), self.members()
         members = [member for member in members if member.has_torch or not job.needs_torch]
+        if not self.is_own(job):
+            members = [member for member in members if not member.worker.own_files_only]
         tunes = spec.tuning.mode == "tune" and not awaits_parts(job)
         lane: Lane = "tune" if tunes else "build"
         if job.kind == "inspect":  # It is brief, and someone is waiting.

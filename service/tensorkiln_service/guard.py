@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import time
 from urllib.parse import urlsplit
@@ -16,7 +17,7 @@ from tensorkiln_service import problems
 from tensorkiln_service.metrics import Metrics
 from tensorkiln_service.settings import is_loopback
 from tensorkiln_service.state import Service
-from tensorkiln_service.tokens import OWNER, Caller
+from tensorkiln_service.tokens import OWNER, Caller, Tokens
 
 MAX_JSON_BYTES = 256 << 10
 # Heartbeats and imports carry tuning records.
@@ -25,6 +26,8 @@ _WORKER_ROUTES = re.compile(r"/v1/(leases|workers)/")
 _PRIVATE_ROUTES = re.compile(r"/v1/|/metrics")
 SESSION_COOKIE = "tensorkiln"
 _FORM_ROUTES = ("/v1/jobs", "/v1/compile", "/v1/inspect")
+_SIGN_OUT = ("DELETE", "/v1/session")
+_PROXY_HEADERS = re.compile(r"forwarded$|via$|x-real-ip$|x-forwarded-")
 _METHODS = {"GET", "HEAD", "POST", "PUT", "DELETE"}
 
 
@@ -43,6 +46,8 @@ class Guard:
             if message["type"] == "http.response.start":
                 answered = True
                 message["headers"] = [*message["headers"], (b"x-content-type-options", b"nosniff")]
+                if _PRIVATE_ROUTES.match(scope["path"]):  # Or it would outlast a sign-out.
+                    message["headers"].append((b"cache-control", b"no-store"))
                 method = scope["method"] if scope["method"] in _METHODS else "other"
                 route = getattr(scope.get("route"), "path", "none")
                 timer = self._metrics.requests.labels(method, route, message["status"])
@@ -64,14 +69,11 @@ class Guard:
             await to_thread.run_sync(tokens.refresh)
         if not tokens.required:
             _refuse_foreign(headers)
-        if not private:
+        if not private or (scope["method"], scope["path"]) == _SIGN_OUT:
             return
-        scheme, _, secret = _credentials(scope, headers).partition(" ")
-        caller = tokens.caller(secret.strip()) if scheme.lower() == "bearer" else None
-        if caller is None and tokens.required:
-            detail = "The token is unknown or revoked." if secret else "This service needs a token."
-            fix = "Send `Authorization: Bearer TOKEN`; `tensorkiln token create` makes one."
-            raise KilnError("unauthorized", detail, fix, status=401)
+        caller = _token_holder(tokens, scope, headers)
+        if caller is None:
+            await _require_own_user(scope, headers)
         scope["caller"] = caller = caller or OWNER
         for_workers = bool(_WORKER_ROUTES.match(scope["path"]))
         if caller.role != "admin" and for_workers != (caller.role == "worker"):
@@ -123,6 +125,43 @@ class Guard:
         if path == "/v1/tuning" or _WORKER_ROUTES.match(path):
             return _MAX_RECORDS_BYTES, "Send fewer records at a time."
         return MAX_JSON_BYTES, "Send files as multipart/form-data or as blobs, not in JSON."
+
+
+async def readmit(service: Service, scope: Scope) -> None:
+    """For a request that waits or streams: raises if its token has been revoked meanwhile."""
+    if service.tokens.stale:
+        await to_thread.run_sync(service.tokens.refresh)
+    _token_holder(service.tokens, scope, Headers(scope=scope))
+
+
+def _token_holder(tokens: Tokens, scope: Scope, headers: Headers) -> Caller | None:
+    """None if the service needs no token, and none that it knows was sent."""
+    scheme, _, secret = _credentials(scope, headers).partition(" ")
+    caller = tokens.caller(secret.strip()) if scheme.lower() == "bearer" else None
+    if caller is None and tokens.required:
+        detail = "The token is unknown or revoked." if secret else "This service needs a token."
+        fix = "Send `Authorization: Bearer TOKEN`; `tensorkiln token create` makes one."
+        raise KilnError("unauthorized", detail, fix, status=401)
+    # All tabs share the cookie, so each page says whose name it shows.
+    if caller and headers.get("tensorkiln-session", caller.token) != caller.token:
+        detail = "The browser has signed in with another token since this page was opened."
+        raise KilnError("unauthorized", detail, "Load the page again.", status=401)
+    return caller
+
+
+async def _require_own_user(scope: Scope, headers: Headers) -> None:
+    peer = scope.get("state", {}).get("peer")
+    if any(map(_PROXY_HEADERS.match, headers)):
+        cause = "this request came through a proxy"
+    elif peer is None or (user := await to_thread.run_sync(lambda: peer.user)) is None:
+        cause = "the system does not tell whose this request is"
+    elif user != os.geteuid():
+        cause = f"this request is from user {user}"
+    else:
+        return
+    detail = f"With no token configured, the service admits only the user who runs it, and {cause}."
+    fix = "Ask that user for a token from `tensorkiln token create`, or run your own service."
+    raise KilnError("other_user", detail, fix, status=403)
 
 
 def _credentials(scope: Scope, headers: Headers) -> str:

@@ -44,6 +44,7 @@ class LocalWorkers:
             # Its own session keeps Ctrl-C from it, and the end of its input tells it that we died.
             process = self._processes[identifier] = await asyncio.create_subprocess_exec(
                 *(sys.executable, "-P", "-m", "tensorkiln_worker", "--until-eof"),
+                *(["--embedded"] if self._service.embedded else []),
                 env=self._environment(index, gpus),
                 stdin=asyncio.subprocess.PIPE,
                 stdout=sys.stderr,

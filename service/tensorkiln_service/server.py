@@ -14,8 +14,10 @@ import uvicorn
 from tensorkiln.logs import configure_logging
 from tensorkiln.problem import KilnError
 from tensorkiln.process import when_input_ends
+from tensorkiln.redis_tls import require_trusted
 from tensorkiln_service.app import create_app
 from tensorkiln_service.local_workers import LocalWorkers
+from tensorkiln_service.peers import PeerProtocol
 from tensorkiln_service.settings import Settings, is_loopback
 from tensorkiln_service.state import open_service
 
@@ -47,11 +49,13 @@ def _url(listener: socket.socket) -> str:
 
 def serve(settings: Settings, *, embedded: bool = False) -> None:
     """An embedded service prints only its URL, and stops when its standard input ends."""
-    service = open_service(settings)
+    service = open_service(settings, embedded=embedded)
     if not is_loopback(settings.host) and not service.tokens.configured:
         detail = f"With no token configured, the service will not listen on {settings.host}."
         fix = "Make one with `tensorkiln token create`, or set TENSORKILN_ADMIN_TOKEN."
         raise KilnError("token_needed", detail, fix)
+    for server_url in (settings.broker_url, settings.tuning_url):
+        require_trusted(server_url)
     listener = _listen(settings)
     url = _url(listener)
     configure_logging(settings.log_format, settings.log_level)
@@ -61,7 +65,12 @@ def serve(settings: Settings, *, embedded: bool = False) -> None:
         print(f"TensorKiln is at {url}, with its data in {settings.data_dir}", flush=True)
     app = create_app(service)
     config = uvicorn.Config(
-        app, log_config=None, access_log=False, timeout_graceful_shutdown=5, timeout_keep_alive=75
+        app,
+        http=PeerProtocol,
+        log_config=None,
+        access_log=False,
+        timeout_graceful_shutdown=5,
+        timeout_keep_alive=75,
     )
     server = _Server(config)
     gc.freeze()  # A full collection over the imports would stall every request for 100 ms.

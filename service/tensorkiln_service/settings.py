@@ -10,14 +10,15 @@ from pydantic import ByteSize, Field, SecretStr, field_validator
 
 from tensorkiln.broker import LOCAL_SCHEME
 from tensorkiln.limits import Limits
-from tensorkiln.settings import ProcessSettings, user_folder
+from tensorkiln.settings import ProcessSettings
 
 
 def is_loopback(host: str) -> bool:
     try:
-        return ipaddress.ip_address(host).is_loopback
+        address = ipaddress.ip_address(host)
     except ValueError:
         return host == "localhost"
+    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
 
 
 def _webhook_keys(secret: SecretStr) -> list[bytes]:
@@ -28,7 +29,6 @@ def _webhook_keys(secret: SecretStr) -> list[bytes]:
 class Settings(ProcessSettings, Limits):
     host: str = "127.0.0.1"
     port: int = Field(8000, ge=0, le=65535)
-    data_dir: Path = Field(default_factory=lambda: user_folder("XDG_DATA_HOME", ".local/share"))
     workers: int = Field(1, ge=0)
 
     database_url: str | None = Field(None, pattern=r"^(sqlite|postgres(ql)?)(\+\w+)?://")
@@ -46,7 +46,7 @@ class Settings(ProcessSettings, Limits):
     max_queue_seconds: float = Field(24 * 3600, gt=0, description="With no worker fit for the job")
     max_attempts: int = Field(3, gt=0)
     max_storage_bytes: ByteSize | None = None
-    retention_days: float = Field(30, gt=0)
+    retention_days: float | None = Field(None, gt=0)
     blob_grace_seconds: float = Field(600, ge=0, description="How long an unused blob is kept")
     lease_seconds: float = Field(30, ge=1)
 
@@ -68,11 +68,6 @@ class Settings(ProcessSettings, Limits):
     def webhook_keys(self) -> list[bytes]:
         return _webhook_keys(self.webhook_secret) if self.webhook_secret else []
 
-    @field_validator("data_dir")
-    @classmethod
-    def _absolute(cls, folder: Path) -> Path:
-        return folder.expanduser().absolute()
-
     @property
     def limits(self) -> Limits:
         return Limits(**{name: getattr(self, name) for name in Limits.model_fields})
@@ -80,6 +75,12 @@ class Settings(ProcessSettings, Limits):
     @property
     def broker(self) -> str:
         return self.broker_url or f"{LOCAL_SCHEME}{self.data_dir / 'queue'}"
+
+    @property
+    def blob_folder(self) -> Path | None:
+        """None if the blobs are in a bucket."""
+        url = self.blob_url or f"file://{self.data_dir / 'blobs'}"
+        return Path(url.removeprefix("file://")) if url.startswith("file://") else None
 
     @property
     def tick_seconds(self) -> float:

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from pathlib import Path
+
 from sqlalchemy.exc import OperationalError
 
+from tensorkiln.broker import LOCAL_SCHEME
 from tensorkiln.problem import KilnError
 from tensorkiln_service.blobs import Blobs
 from tensorkiln_service.database import Database
@@ -14,8 +17,8 @@ from tensorkiln_service.tokens import Tokens
 
 
 class Service:
-    def __init__(self, settings: Settings) -> None:
-        self.settings = settings
+    def __init__(self, settings: Settings, *, embedded: bool = False) -> None:
+        self.settings, self.embedded = settings, embedded
         self.database = Database(settings)
         self.database.migrate()
         self.tokens = Tokens(settings, self.database)
@@ -27,10 +30,20 @@ class Service:
         self.local_workers: set[str] = set()
         self.unheard: set[str] = set()
 
+    def stored_paths(self) -> list[Path]:
+        """Where it keeps things on this machine."""
+        settings = self.settings
+        paths = [settings.data_dir, *self.database.files]
+        if settings.blob_folder:
+            paths.append(settings.blob_folder)
+        if settings.broker.startswith(LOCAL_SCHEME):
+            paths.append(Path(settings.broker.removeprefix(LOCAL_SCHEME)))
+        return [path.absolute() for path in paths]
 
-def open_service(settings: Settings) -> Service:
+
+def open_service(settings: Settings, *, embedded: bool = False) -> Service:
     try:
-        return Service(settings)
+        return Service(settings, embedded=embedded)
     except (OperationalError, OSError) as error:
         cause = str(getattr(error, "orig", error)).strip().splitlines()[0]
         fix = "Check --data-dir and TENSORKILN_DATABASE_URL."

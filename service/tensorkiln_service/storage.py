@@ -6,13 +6,14 @@ import logging
 import os
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, Protocol
 
 from tensorkiln.problem import KilnError
+from tensorkiln_service.privacy import private_folder
 from tensorkiln_service.settings import Settings
 
 CHUNK_BYTES = 1 << 20
@@ -23,7 +24,8 @@ class Storage(Protocol):
     def put(self, key: str, staged: Path) -> None:
         """Stores a whole file, all or nothing. It may be moved."""
 
-    def has(self, key: str) -> bool: ...
+    def stamp(self, key: str) -> Hashable | None:
+        """Something that changes whenever the file is written. None if there is no such file."""
 
     def read(self, key: str) -> Iterator[bytes]:
         """Raises FileNotFoundError at once, not at the first chunk."""
@@ -39,14 +41,15 @@ class Storage(Protocol):
 class DiskStorage:
     def __init__(self, root: Path) -> None:
         self._root = root
-        root.mkdir(parents=True, exist_ok=True)
+        root.mkdir(parents=True, exist_ok=True, mode=0o700)
 
     def local_path(self, key: str) -> Path:
         return self._root / key
 
     def put(self, key: str, staged: Path) -> None:
         path = self.local_path(key)
-        path.parent.mkdir(parents=True, exist_ok=True)
+        private_folder(self._root / key.partition("/")[0])
+        path.parent.mkdir(exist_ok=True)
         draft = path.with_name(f"{path.name}.{uuid.uuid4().hex}")
         try:
             shutil.move(staged, draft)
@@ -56,8 +59,11 @@ class DiskStorage:
         finally:
             draft.unlink(missing_ok=True)
 
-    def has(self, key: str) -> bool:
-        return self.local_path(key).is_file()
+    def stamp(self, key: str) -> Hashable | None:
+        with suppress(FileNotFoundError):
+            facts = self.local_path(key).stat()
+            return facts.st_ino, facts.st_size, facts.st_ctime_ns
+        return None
 
     def read(self, key: str) -> Iterator[bytes]:
         file = self.local_path(key).open("rb")
@@ -99,16 +105,22 @@ class S3Storage:
         with _reaching_bucket():
             self._store.put(key, staged, max_concurrency=4)
 
-    def has(self, key: str) -> bool:
+    def stamp(self, key: str) -> Hashable | None:
         with _reaching_bucket(), suppress(FileNotFoundError):
-            return bool(self._store.head(key))
-        return False
+            facts = self._store.head(key)
+            return facts["e_tag"], facts["size"], facts["last_modified"]
+        return None
 
     def read(self, key: str, span: range | None = None) -> Iterator[bytes]:
         options: Any = {"range": (span.start, span.stop)} if span else None
         with _reaching_bucket():
             stream = self._store.get(key, options=options).stream(min_chunk_size=CHUNK_BYTES)
-        return (bytes(chunk) for chunk in stream)
+
+        def chunks() -> Iterator[bytes]:
+            with _reaching_bucket():
+                yield from map(bytes, stream)
+
+        return chunks()
 
     def delete(self, key: str) -> None:
         with _reaching_bucket(), suppress(FileNotFoundError):
@@ -140,7 +152,6 @@ def _flush(path: Path) -> None:
 
 
 def open_storage(settings: Settings) -> Storage:
-    url = settings.blob_url
-    if url and url.startswith("s3://"):
-        return S3Storage(url)
-    return DiskStorage(Path(url.removeprefix("file://")) if url else settings.data_dir / "blobs")
+    if (folder := settings.blob_folder) is None:
+        return S3Storage(str(settings.blob_url))
+    return DiskStorage(folder if settings.blob_url else private_folder(folder))

@@ -33,7 +33,7 @@ class Caller:
         return project == self.project or self.role == "admin"
 
 
-# Whoever reaches a service that has no tokens.
+# The user who runs the service, while it has no tokens or if it is embedded.
 OWNER = Caller("none", "admin")
 
 

@@ -1,5 +1,6 @@
 import os
 from contextlib import ExitStack
+from types import SimpleNamespace
 
 import pytest
 from starlette.testclient import TestClient
@@ -15,9 +16,11 @@ def start(tmp_path):
     """Starts the real application in this process. Each call is one more API process."""
     with ExitStack() as cleanup:
 
-        def start(**settings):
-            service = Service(Settings(**{"data_dir": tmp_path, "workers": 0} | settings))
+        def start(embedded=False, **settings):
+            settings = Settings(**{"data_dir": tmp_path, "workers": 0} | settings)
+            service = Service(settings, embedded=embedded)
             http = TestClient(create_app(service), "http://127.0.0.1")
+            http.app_state["peer"] = SimpleNamespace(user=os.geteuid())  # It has no socket.
             return Driver(cleanup.enter_context(http), service)
 
         yield start

@@ -99,7 +99,7 @@ class Driver:
         path = f"/v1/leases/{lease.job}/{lease.attempt}/outcome"
         return self.call("POST", path, json={"status": status} | outcome)
 
-    def succeed(self, lease, library=b"library", tuned=(), trials=0, node="node"):
+    def succeed(self, lease, library=b"library", tuned=(), trials=0, node="node", others=None):
         report = Report(
             model=ModelInfo(name=lease.name, sha256=lease.model[7:], size=5),
             target=lease.target,
@@ -107,14 +107,14 @@ class Driver:
             tuning=TuningSummary(trials=trials),
         )
         files = {"model.so": library, "report.json": report.model_dump_json().encode()}
+        files |= others or {}
         for data in files.values():
             path = f"/v1/leases/{lease.job}/{lease.attempt}/blobs/{digest(data)}"
             self.ok("PUT", path, content=data)
         state = records_state([*lease.records, *tuned], ["k1"])
         digests = {name: digest(data) for name, data in files.items()}
-        answer = self.conclude(
-            lease, "succeeded", files=digests, kernels=["k1"], records_state=state
-        )
+        outcome = {"kernels": ["k1"], "records_state": state, "verification": "not_run"}
+        answer = self.conclude(lease, "succeeded", files=digests, **outcome)
         assert answer.is_success, answer.text
 
     def build(self, *arguments, worker="cpu", **spec):

@@ -1,4 +1,5 @@
 import asyncio
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -126,3 +127,29 @@ def test_the_rate_limit_is_for_each_token_and_spares_reads(start):
     assert [answer.status_code for answer in answers[:2]] == [202, 202]
     assert problem(answers[2], 429) == "rate_limited" and answers[2].headers["retry-after"]
     assert other.submit() and len(eager.ok("GET", "/v1/jobs")) == 3
+
+
+def test_a_revoked_token_gets_no_more_from_a_request_that_waits(api):
+    client, worker = api.acting_as("client"), api.acting_as("worker")
+    worker.join()
+    job, watcher = client.submit(), api.http.app.state.watcher
+    with ThreadPoolExecutor() as pool:
+        paths = [f"/v1/jobs/{job['id']}{rest}" for rest in ("?wait=60", "/events")]
+        waiting, events = (pool.submit(client.call, "GET", path) for path in paths)
+        until(lambda: len(watcher._waiters.get(job["id"], ())) == 2)
+        api.service.tokens.revoke(client.ok("GET", "/v1/session")["id"])
+        api.service.tokens.refresh()
+        worker.succeed(worker.claim(job))
+        assert problem(waiting.result(), 401) == "unauthorized"
+        assert "running" not in events.result().text
+
+
+def test_an_unconfined_worker_gets_only_its_own_users_files(start):
+    shared, own = start(), start(embedded=True)
+    theirs = shared.submit(b"theirs")
+    own.join(own_files_only=True)
+    guests = own.acting_as("client").submit(b"a guest's")
+    owner = own.acting_as("admin")
+    for job in (theirs, guests):
+        assert problem(owner.try_claim(job), 409) == "lease_refused"
+    assert owner.claim(owner.submit(b"mine")).model == digest(b"mine")

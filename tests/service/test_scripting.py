@@ -114,3 +114,11 @@ def test_the_cookie_changes_nothing_without_the_pages_own_header(api):
     assert api.ok("POST", "/v1/blobs", headers=ours, content=b"abc")["digest"] == digest(b"abc")
     api.ok("DELETE", "/v1/session", headers=ours)
     assert problem(api.call("GET", "/v1/jobs"), 401) == "unauthorized"
+
+
+def test_a_models_escape_codes_do_not_reach_a_terminal_through_the_log(api):
+    api.join()
+    job = api.submit()
+    api.beat(api.claim(job), log="node \x1b[2Jname\nnext\n")
+    log = api.ok("GET", f"/v1/jobs/{job['id']}/log").decode()
+    assert "\x1b" not in log and log.endswith("name\nnext\n")

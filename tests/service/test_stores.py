@@ -1,10 +1,14 @@
 import json
 import os
+import time
 
 import redis
+from sqlalchemy import update
 
+from tensorkiln import embedded_service
 from tensorkiln_service.jobs import retention
-from tests.servers import S3
+from tensorkiln_service.tables import JobRow
+from tests.servers import S3, until
 from tests.service.driver import digest, problem, record
 
 JSON = "application/json"
@@ -68,15 +72,62 @@ def test_blobs_in_s3(start, tmp_path, tmp_path_factory, monkeypatch):
         api.succeed(lease)
         assert api.ok("GET", f"/v1/jobs/{job['id']}/artifact") == b"library"
         assert not (tmp_path / "blobs").exists() and api.ok("GET", "/readyz")["blobs"] == "ok"
+        key = api.service.blobs.key("default", digest(b"library"))
+        api.service.blobs.storage._store.put(key, b"librarY")
+        for asked in ({}, {"Range": "bytes=0-2"}):
+            answer = api.call("GET", f"/v1/jobs/{job['id']}/artifact", asked)
+            assert problem(answer, 410) == "blob_lost"
         api.ok("DELETE", f"/v1/jobs/{job['id']}")
         api.service.blobs.remove_unused(0)
-        assert not api.service.blobs.storage.has(api.service.blobs.key("default", digest(model)))
+        assert not stored(api, model)
     assert problem(api.post_job(), 503) == "unavailable"
     assert api.call("GET", "/readyz").json()["checks"]["blobs"] == "down"
 
 
 def stored(api, data):
-    return api.service.blobs.storage.has(api.service.blobs.key("default", digest(data)))
+    return bool(api.service.blobs.storage.stamp(api.service.blobs.key("default", digest(data))))
+
+
+def age_jobs(api, years):
+    long_ago = time.time() - years * 365 * 86400
+    with api.service.database.write() as session:
+        session.execute(update(JobRow).values(created=long_ago, sent=long_ago, checked=long_ago))
+        session.execute(update(JobRow).where(JobRow.finished > 0).values(finished=long_ago))
+
+
+def test_by_default_a_job_is_kept_for_good(start):
+    api = start(blob_grace_seconds=0)
+    api.join()
+    job = api.build()
+    age_jobs(api, 10)
+    retention.sweep(api.service)
+    assert api.ok("GET", f"/v1/jobs/{job['id']}/artifact").startswith(b"library")
+    assert api.submit(tuning={"records_from": job["id"]})["status"] == "queued"
+
+
+def test_the_time_that_the_service_was_stopped_is_not_counted_as_waiting(api):
+    job = api.submit()
+    age_jobs(api, 1)
+    api.http.app.state.dispatcher.resend()
+    assert api.job(job)["status"] == "queued"
+
+
+def test_an_embedded_service_applies_no_retention_quota_or_patience(api, tmp_path, monkeypatch):
+    api.join()
+    ended, waiting = api.build(), api.submit(b"other", verify="require")
+    age_jobs(api, 1)
+    monkeypatch.setenv("TENSORKILN_RETENTION_DAYS", "1")
+    monkeypatch.setenv("tensorkiln_max_storage_bytes", "1")
+    monkeypatch.setenv("TENSORKILN_MAX_QUEUE_SECONDS", "0.001")
+    # Two settings that make it sweep and look at the queue several times a second.
+    hurried = {"blob_grace_seconds": 0, "lease_seconds": 1}
+    abandoned = tmp_path / "staging/abandoned"
+    with embedded_service(data_dir=tmp_path, workers=0, **hurried) as client:
+        for _ in range(4):  # Each sweep removes this, after the jobs.
+            abandoned.touch()
+            os.utime(abandoned, (0, 0))
+            until(lambda: not abandoned.exists())
+        assert [client.job(job["id"]).status for job in (ended, waiting)] == ["succeeded", "queued"]
 
 
 def test_retention_removes_old_jobs_and_no_blob_in_use(database, api):

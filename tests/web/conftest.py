@@ -11,7 +11,11 @@ def browser():
     quiet = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
     with sync_playwright() as playwright:
         path = program("chromium", "Debian's chromium")
-        yield playwright.chromium.launch(executable_path=path, args=quiet)
+        # Users' browsers keep pages in memory for Back, which Playwright turns off.
+        usual = ["--disable-back-forward-cache"]
+        yield playwright.chromium.launch(
+            executable_path=path, args=quiet, ignore_default_args=usual
+        )
 
 
 @pytest.fixture

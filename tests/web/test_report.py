@@ -8,10 +8,10 @@ from tensorkiln.targets import resolve
 from tensorkiln_service.web.report import render_report
 
 
-def page(**fields):
+def page(verify_off=True, **fields):
     model = {"name": "m.onnx", "sha256": "0", "size": 1}
     built = {"model": model, "target": resolve("h100", []), "artifact": {"sha256": "0", "size": 9}}
-    return render_report(Report.model_validate(built | fields), None, {})
+    return render_report(Report.model_validate(built | fields), None, {}, verify_off=verify_off)
 
 
 @pytest.mark.parametrize(
@@ -21,6 +21,19 @@ def page(**fields):
 def test_a_library_that_never_ran_is_not_called_verified(status, headline):
     html = page(verification={"status": status})
     assert headline in html and "not measured" in html and "Built and verified" not in html
+
+
+def test_a_verification_that_was_wanted_and_did_not_run_is_an_alarm():
+    html = page(False, verification={"status": "not_run", "reason": "The original does not run."})
+    header = html[html.index('<header class="error">') : html.index("What to do next")]
+    assert "could not be verified" in header and "The original does not run." in header
+
+
+def test_the_verifiers_remarks_stand_beside_a_pass():
+    html = page(verification={"status": "passed", "reason": "Output <y> was constant."})
+    header = html[html.index('<header class="ok">') :].partition("</header>")[0]
+    assert 'class="note warning"' in header and "Output &lt;y&gt; was constant." in header
+    assert 'id="remarks"' not in page(verification={"status": "passed"})
 
 
 def test_wrong_results_lead_with_their_fix():

@@ -47,6 +47,16 @@ def test_the_gpu_works_at_each_level_of_confinement(level, tmp_path, monkeypatch
         assert (job.verification, service.workers()[0].sandbox) == ("passed", level)
 
 
+@pytest.mark.parametrize("level", ["namespaces", "landlock"])
+def test_each_layer_of_confinement_alone_lets_a_job_tune(level, tmp_path, monkeypatch):
+    monkeypatch.setenv("TENSORKILN_SANDBOX", level)
+    model = linear(seed=104, rows=64, inputs=64, outputs=64).model
+    with tensorkiln.embedded_service(data_dir=tmp_path) as service:
+        build = service.compile(model, {"target": "native", "tuning": {"trials": 2}}, timeout=400)
+        assert (build.job.verification, service.workers()[0].sandbox) == ("passed", level)
+        assert build.report.tuning.trials > build.report.tuning.failed
+
+
 @pytest.mark.parametrize("target", ["native", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_a_confined_child_runs_the_library_on_its_hardware(service, target):
     job = service.wait(service.submit(linear(seed=102).model, {"target": target}))

@@ -1,3 +1,4 @@
+import ctypes
 import json
 import os
 import socket
@@ -16,7 +17,7 @@ from tensorkiln_worker.sandbox import LEVELS, landlock
 ALLOWED = {"read given", "write output", "run python"}
 
 
-def deeds_that_work(level):
+def deeds_that_work(level, abi=0):
     with ExitStack() as cleanup:
         folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory()))
         for name in ("root", "given", "output"):
@@ -27,8 +28,15 @@ def deeds_that_work(level):
         udp = cleanup.enter_context(socket.socket(type=socket.SOCK_DGRAM))
         udp.bind(("127.0.0.1", 0))
         cleanup.enter_context(socket.create_server(str(folder / "s"), family=socket.AF_UNIX))
-        ports = [str(listener.getsockname()[1]) for listener in (tcp, udp)]
-        command = [sys.executable, Path(__file__).with_name("confined.py"), level, folder, *ports]
+        cleanup.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)).bind(f"{folder}/d")
+        Path("/dev/shm", folder.name).touch()
+        cleanup.callback(Path("/dev/shm", folder.name).unlink)
+        libc = ctypes.CDLL(None)
+        segment = libc.shmget(0, 4096, 0o600)
+        cleanup.callback(libc.shmctl, segment, 0, None)  # 0 removes it.
+        numbers = [*(listener.getsockname()[1] for listener in (tcp, udp)), segment, abi]
+        script = Path(__file__).with_name("confined.py")
+        command = [sys.executable, script, level, folder, *map(str, numbers)]
         result = subprocess.run(command, capture_output=True, text=True)
     if result.stderr.startswith("unavailable") and not os.environ.get("CI"):
         pytest.skip(f"this kernel has no {level}: {result.stderr}")
@@ -38,15 +46,17 @@ def deeds_that_work(level):
 
 @pytest.mark.parametrize("level", LEVELS[:-1])
 def test_each_level_allows_the_job_and_nothing_else(level):
-    worked, known_gaps = deeds_that_work(level), set()
-    if level == "landlock":
-        since = {"signal the tester": 6, "named socket": 9}
-        known_gaps = {deed for deed, version in since.items() if landlock.version() < version}
-    assert worked == ALLOWED | known_gaps
+    worked = deeds_that_work(level)
+    can_signal = level == "landlock" and landlock.version() < 6
+    assert worked == ALLOWED | ({"signal the tester"} if can_signal else set())
+
+
+def test_the_first_landlock_leaves_only_signals_open():
+    assert deeds_that_work("landlock", abi=1) == ALLOWED | {"signal the tester"}
 
 
 def test_every_deed_works_without_confinement():
-    assert len(deeds_that_work("none")) == 13
+    assert len(deeds_that_work("none")) == 20
 
 
 @pytest.mark.parametrize(

@@ -45,6 +45,7 @@ class Slot:
     level: Level
     scratch: Scratch
     orders: socket.socket
+    private: list[Path]
     # When the worker is stopping: the time by which a job in hand must be given back.
     release_at: float = float("inf")
 
@@ -130,7 +131,9 @@ class Attempt:
         subject = folder.given / "request.json"
         subject.write_text(request.model_dump_json())
         readable = [lock, slot.scratch.cpu_lock(), *slot.settings.sandbox_readable]
-        order = folder.order("compile", subject, slot.level, home=home, readable=readable)
+        order = folder.order(
+            "compile", subject, slot.level, home=home, readable=readable, private=slot.private
+        )
         with request.model.open("rb") as model:
             order.is_archive = model.read(2) == b"PK"
         return order

@@ -18,7 +18,7 @@ from tensorkiln_worker.orders import Order, Preload, fork_server_command
 
 _PASSED_ON = re.compile(
     r"(PATH|LD_\w+|LANG|LC_\w+|TZ|HOME|CC|CXX|PYTHON\w+|VIRTUAL_ENV|CONDA_PREFIX"
-    r"|(CUDA|NVIDIA|TVM|TORCH|OMP|MKL|OPENBLAS|TENSORKILN)_\w+)$"
+    r"|(CUDA|NVIDIA|ROCM|TVM|TORCH|OMP|MKL|OPENBLAS|TENSORKILN)_\w+)$"
 )
 _SECRET = re.compile(r"TOKEN|SECRET|PASSWORD|KEY|CREDENTIAL|_URL$|_SERVER$")
 _KILL_PATIENCE_SECONDS = 1

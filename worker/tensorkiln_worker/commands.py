@@ -15,6 +15,7 @@ def worker(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--sandbox", help="auto, full, namespaces, landlock or none (auto)")
     parser.add_argument("--check", action="store_true", help="exit 0 if one here is healthy")
     parser.add_argument("--until-eof", action="store_true", help=argparse.SUPPRESS)
+    parser.add_argument("--embedded", action="store_true", help=argparse.SUPPRESS)
     parser.set_defaults(run=_run)
 
 
@@ -28,5 +29,5 @@ def _run(options: argparse.Namespace) -> int:
         return 0 if has_healthy_worker(settings) else 1
     from tensorkiln_worker.daemon import run_worker
 
-    run_worker(settings, until_eof=options.until_eof)
+    run_worker(settings, until_eof=options.until_eof, embedded=options.embedded)
     return 0

@@ -18,11 +18,13 @@ from tensorkiln.probe import probe
 from tensorkiln.problem import KilnError
 from tensorkiln.process import when_input_ends
 from tensorkiln.protocol import Welcome
+from tensorkiln.redis_tls import require_trusted
+from tensorkiln.settings import default_data_dir
 from tensorkiln_compiler import versions
 from tensorkiln_worker.attempt import Slot
 from tensorkiln_worker.child import Child, ForkServer
 from tensorkiln_worker.lane import run_lane
-from tensorkiln_worker.sandbox import LEVELS, Level, linux
+from tensorkiln_worker.sandbox import LEVELS, Level, linux, opens_kernel_settings
 from tensorkiln_worker.scratch import JobFolder, Scratch, remove_tree
 from tensorkiln_worker.settings import Settings
 from tensorkiln_worker.uplink import Uplink, is_passing
@@ -37,7 +39,9 @@ class _Stopped(Exception):
 
 
 class Daemon:
-    def __init__(self, settings: Settings, scratch: Scratch, forks: ForkServer) -> None:
+    def __init__(
+        self, settings: Settings, scratch: Scratch, forks: ForkServer, *, embedded: bool
+    ) -> None:
         self._settings, self._scratch, self._forks = settings, scratch, forks
         self._uplink = Uplink(settings)
         self._worker = Worker(
@@ -48,6 +52,7 @@ class Daemon:
             lanes=settings.lanes,
             toolchain=versions.toolchain(),
             tuning_toolchain=versions.tuning_toolchain(),
+            own_files_only=embedded,  # Until its confinement is seen to work.
         )
         self._lanes: dict[Lane, BaseProcess] = {}
         self._signals: list[int] = []
@@ -79,6 +84,7 @@ class Daemon:
         if welcome.local_broker and Path(folder).is_dir():
             return welcome.local_broker
         if self._settings.broker_url and not welcome.local_broker:
+            require_trusted(self._settings.broker_url)
             return self._settings.broker_url
         fix = "Set TENSORKILN_BROKER_URL to the same redis:// URL for the service and the worker."
         raise KilnError("broker_needed", "The worker cannot reach the service's queue.", fix)
@@ -86,6 +92,8 @@ class Daemon:
     def _work(self, level: Level, broker: str, welcome: Welcome) -> None:
         self._tend_start()
         self._worker.state, self._worker.sandbox, self._register_at = "ready", level, 0
+        if self._settings.sandbox != "auto" or _is_safe(level):
+            self._worker.own_files_only = False
         log.info("Ready, with confinement %r", level, extra={"worker": self._worker.id})
         start_at = 0.0
         while True:
@@ -109,7 +117,8 @@ class Daemon:
 
     def _start_lane(self, name: Lane, level: Level, broker: str, queue: str) -> None:
         remove_tree(self._scratch.folder / name)
-        slot = Slot(self._settings, self._worker, name, level, self._scratch, self._forks.orders)
+        orders, private = self._forks.orders, self._private()
+        slot = Slot(self._settings, self._worker, name, level, self._scratch, orders, private)
         arguments = (slot, broker, queue, os.getpid())
         self._lanes[name] = multiprocessing.get_context("fork").Process(
             target=run_lane, args=arguments, daemon=True
@@ -118,6 +127,12 @@ class Daemon:
         signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
         self._lanes[name].start()
         signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOP_SIGNALS)
+
+    def _private(self) -> list[Path]:
+        """What the service stores, the user's own data folder, and other jobs' files."""
+        settings, stored = self._settings, self._welcome.stored_paths if self._welcome else []
+        own = [settings.data_dir, default_data_dir(), settings.scratch_dir, settings.cache_dir]
+        return [*map(Path, stored), *own]
 
     def _register(self) -> None:
         if time.monotonic() < self._register_at:
@@ -147,9 +162,8 @@ class Daemon:
 
     def _choose_level(self) -> Level:
         """The strongest confinement in which a child works, on the GPU if there is one."""
-        asked = self._settings.sandbox
         faults: dict[Level, str] = {}
-        for level in LEVELS if asked == "auto" else (asked,):
+        for level in self._acceptable_levels():
             if (fault := self._check(level)) is None:
                 if faults:
                     log.warning("Jobs get confinement %r. Stronger ones failed: %s", level, faults)
@@ -161,8 +175,15 @@ class Daemon:
             self._forks.preload = "nothing"
             self._forks.start()
             return self._choose_level()
-        fix = "Set TENSORKILN_SANDBOX to auto or a lower level; docs/security.md has their needs."
-        raise KilnError("sandbox_unavailable", f"A test job failed: {faults}.", fix)
+        detail = f"The worker does not start, as a test job failed at each level tried: {faults}."
+        fix = "docs/security.md has each level's needs. If you trust everyone who can submit a"
+        fix += " model, TENSORKILN_SANDBOX=none runs their jobs unconfined."
+        raise KilnError("sandbox_unavailable", detail, fix)
+
+    def _acceptable_levels(self) -> list[Level]:
+        if self._settings.sandbox != "auto":
+            return [self._settings.sandbox]
+        return [level for level in LEVELS if _is_safe(level) or self._worker.own_files_only]
 
     def _check(self, level: Level) -> str | None:
         """What went wrong in a child at this level, if anything."""
@@ -176,6 +197,7 @@ class Daemon:
                 level,
                 home=folder.temporary,
                 readable=self._settings.sandbox_readable,
+                private=self._private(),
             )
             deadline = time.monotonic() + _CHECK_SECONDS
             with Child(self._forks.orders, order, said.extend, said.extend) as child:
@@ -187,14 +209,19 @@ class Daemon:
         return said.decode(errors="replace").strip().rpartition("\n")[2] or "it died or hung"
 
 
-def run_worker(settings: Settings, *, until_eof: bool = False) -> None:
+def _is_safe(level: Level) -> bool:
+    """Whether other people's models may run at this level without the operator's word."""
+    return level != "none" and not opens_kernel_settings(level)
+
+
+def run_worker(settings: Settings, *, until_eof: bool = False, embedded: bool = False) -> None:
     configure_logging(settings.log_format, settings.log_level)
     linux.name_process("kiln-worker")
     if until_eof:
         when_input_ends(signal.SIGINT)
     scratch, forks = Scratch(settings), ForkServer()
     try:
-        Daemon(settings, scratch, forks).run()
+        Daemon(settings, scratch, forks, embedded=embedded).run()
     finally:
         forks.stop()
         remove_tree(scratch.folder)

@@ -30,6 +30,7 @@ import psutil
 from tensorkiln_worker import tasks
 from tensorkiln_worker.orders import MAX_ORDER_BYTES, Order, fork_server_command
 from tensorkiln_worker.sandbox import linux
+from tensorkiln_worker.sandbox.needs import needed_paths
 
 _MAX_FILE_BYTES = 64 << 30
 
@@ -172,6 +173,7 @@ def main(orders: int, parent: int, preload: str) -> None:
         from tensorkiln_compiler import pipeline
 
         pipeline.preload()
+    needed_paths()  # Found once, for all children.
     _serve(socket.socket(fileno=orders), forward_archives=preload == "all")
 
 

@@ -109,12 +109,14 @@ class JobFolder:
         *,
         home: Path,
         readable: list[Path],
+        private: list[Path],
     ) -> Order:
         confinement = Confinement(
             level=level,
             root=self._root,
             readable=[self.given, *readable],
             writable=[self.output, self.temporary, home],
+            private=private,
         )
         return Order(
             task=task, subject=subject, temporary=self.temporary, home=home, confinement=confinement

@@ -5,8 +5,9 @@ from __future__ import annotations
 from sqlalchemy import select
 from sqlalchemy.orm import undefer
 
-from tensorkiln.protocol import LIBRARY, records_state
+from tensorkiln.protocol import records_state
 from tensorkiln_service.fleet import digest_of
+from tensorkiln_service.jobs.lifecycle import GIVEN
 from tensorkiln_service.records import applicable
 from tensorkiln_service.state import Service
 from tensorkiln_service.tables import FileRow, JobRow
@@ -14,7 +15,7 @@ from tensorkiln_service.tables import FileRow, JobRow
 
 def request_key(job: JobRow) -> str:
     """Equal for requests that differ only in the file's name or in how they spell the target."""
-    facts = {name: job.target[name] for name in ("resolved", "limits", "name")}
+    facts = {name: fact for name, fact in job.target.items() if name not in ("given", "repairs")}
     target = [job.spec["target"]] if job.provisional else facts
     return digest_of([job.project, job.model, job.inputs, job.spec | {"target": target}])
 
@@ -34,11 +35,16 @@ def fresh_build(service: Service, job: JobRow) -> JobRow | None:
     with service.database.read() as session:
         latest = query.order_by(JobRow.id.desc()).limit(1).options(undefer(JobRow.kernels))
         build = session.scalar(latest)
-        library = session.get(FileRow, (build.id, LIBRARY)) if build else None
-    if build is None or library is None or not _records_unchanged(service, build):
-        return None
-    stored = service.blobs.storage.has(service.blobs.key(library.project, library.digest))
-    return build if stored else None
+    if build and _records_unchanged(service, build) and results_intact(service, build):
+        return build
+    return None
+
+
+def results_intact(service: Service, job: JobRow) -> bool:
+    results = select(FileRow.digest).where(FileRow.job == job.id, FileRow.name.not_in(GIVEN))
+    with service.database.read() as session:
+        digests = session.scalars(results).all()
+    return all(service.blobs.is_intact(job.project, digest) for digest in digests)
 
 
 def _records_unchanged(service: Service, build: JobRow) -> bool:

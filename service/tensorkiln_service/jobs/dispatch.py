@@ -14,6 +14,7 @@ from tensorkiln.broker import LOCAL_SCHEME, TASK, celery_app
 from tensorkiln.job import ACTIVE
 from tensorkiln_service.jobs import lifecycle
 from tensorkiln_service.jobs.leases import CLAIMABLE
+from tensorkiln_service.privacy import shut_others_out
 from tensorkiln_service.state import Service
 from tensorkiln_service.tables import JobRow
 
@@ -28,11 +29,16 @@ class Dispatcher:
         self._service = service
         url = service.settings.broker
         if url.startswith(LOCAL_SCHEME):
-            Path(url.removeprefix(LOCAL_SCHEME)).mkdir(parents=True, exist_ok=True)
+            folder = Path(url.removeprefix(LOCAL_SCHEME))
+            folder.mkdir(parents=True, exist_ok=True, mode=0o700)
+            # One that the operator names may be shared with a worker's user on purpose.
+            if not service.settings.broker_url:
+                shut_others_out(folder)
         self._app = celery_app(url)
         # A request never waits for the broker.
         self._sender = ThreadPoolExecutor(1, "dispatch")
         self._down = threading.Event()
+        self._started = time.time()
 
     def on_change(self, jobs: list[JobRow]) -> None:
         ready = [job.id for job in jobs if job.status == "queued" and job.flight]
@@ -71,7 +77,7 @@ class Dispatcher:
         sent = []
         for job in jobs:
             queues = routes[job.id]
-            if not queues and job.sent < now - service.settings.max_queue_seconds:
+            if not queues and self._has_waited_enough(job):
                 self._give_up(job)
             elif chosen := queues if job.sent < now - _OVERDUE_SECONDS else queues & empty:
                 self._send(job, chosen)
@@ -88,6 +94,13 @@ class Dispatcher:
             connection.ensure_connection(max_retries=0)
             channel = connection.default_channel
             return {queue for queue in queues if not channel.queue_declare(queue).message_count}
+
+    def _has_waited_enough(self, job: JobRow) -> bool:
+        service = self._service
+        if service.embedded and not service.fleet.is_own(job):
+            return False  # That is for the service that took the job to say.
+        # No worker could come while the service was stopped.
+        return time.time() > max(job.sent, self._started) + service.settings.max_queue_seconds
 
     def _give_up(self, job: JobRow) -> None:
         obstacle = self._service.fleet.obstacle(job)

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from sqlalchemy import select
+from sqlalchemy import select, update
 
 from tensorkiln.problem import KilnError
+from tensorkiln_service.jobs.cache import results_intact
 from tensorkiln_service.state import Service
 from tensorkiln_service.tables import JobRow
 
@@ -26,4 +27,9 @@ def earlier_job(service: Service, project: str, key: Key | None) -> JobRow | Non
     if job and job.fingerprint != key.fingerprint:
         detail = f"This Idempotency-Key made job {job.id}, from another request."
         raise KilnError("idempotency_key_reused", detail, "Give each request a key of its own.")
+    if job and job.status == "succeeded" and not results_intact(service, job):
+        # The key passes to a new job, or a build system could never get its library again.
+        with service.database.write() as session:
+            session.execute(update(JobRow).where(JobRow.id == job.id).values(idempotency_key=None))
+        return None
     return job

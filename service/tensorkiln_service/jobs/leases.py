@@ -12,6 +12,7 @@ from tensorkiln.hardware import Target
 from tensorkiln.job import ACTIVE
 from tensorkiln.problem import KilnError
 from tensorkiln.protocol import LIBRARY, REPORT, Claim, Heartbeat, Lease, Outcome, is_storable
+from tensorkiln.records import TuningRecord
 from tensorkiln.spec import Spec, Tuning
 from tensorkiln.targets import can_run, resolve
 from tensorkiln_service.blobs import hold
@@ -51,7 +52,7 @@ def claim(service: Service, identifier: str, claim: Claim) -> Lease:
     toolchain = member.worker.tuning_toolchain
     records = []
     if spec.tuning.records_from:
-        records = earlier_records(service, queued)
+        records = _repeated_records(service, queued)
     elif spec.tuning.mode != "off":
         records = applicable(service.records, queued.project, target.key, toolchain)
     seconds = service.settings.max_job_seconds + _tuning_allowance(service, spec)
@@ -91,6 +92,22 @@ def claim(service: Service, identifier: str, claim: Claim) -> Lease:
         interval=service.settings.tick_seconds,
         inspect=job.kind == "inspect",
     )
+
+
+def _repeated_records(service: Service, job: JobRow) -> list[TuningRecord]:
+    """If they are lost, the job fails. It would otherwise stay queued for good."""
+    try:
+        return earlier_records(service, job)
+    except KilnError as error:
+        if error.problem.code != "blob_lost":
+            raise
+        fix = "Restore the blobs, or import that job's records.jsonl and leave out `records_from`."
+        cause = error.problem.model_copy(update={"fix": fix})
+    with service.database.write() as session:
+        job = lifecycle.lock(session, job.id)
+        if job.status == "queued":
+            lifecycle.end(session, job, "failed", cause)
+    raise _void("The job has failed.")
 
 
 def _claimant(service: Service, job: JobRow, claim: Claim) -> Member:

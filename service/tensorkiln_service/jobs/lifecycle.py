@@ -12,7 +12,8 @@ from tensorkiln.job import ACTIVE, Job, JobEvent, Status
 from tensorkiln.problem import KilnError, Problem
 from tensorkiln_service.tables import EventRow, FileRow, JobRow
 
-MODEL, INPUTS, EARLIER_REPORT = ".model", ".inputs", ".earlier-report"
+# The files that a job is given. All its others are its results.
+GIVEN = MODEL, INPUTS, EARLIER_REPORT = ".model", ".inputs", ".earlier-report"
 _SHOWN = Job.model_fields.keys() - {"target", "attempts", "waiting"}
 _RESULT = (
     *("target", "verification", "toolchain", "tuning_toolchain"),
@@ -98,7 +99,7 @@ def adopt(session: Session, job: JobRow, source: JobRow) -> None:
         if name != "target" or job.provisional:
             setattr(job, name, getattr(source, name))
     for file in session.scalars(select(FileRow).where(FileRow.job == source.id)).all():
-        if file.name not in (MODEL, INPUTS, EARLIER_REPORT):
+        if file.name not in GIVEN:
             same = {"name": file.name, "project": file.project, "digest": file.digest}
             session.add(FileRow(job=job.id, size=file.size, **same))
     job.cached = True

@@ -15,10 +15,12 @@ from tensorkiln.job import ACTIVE
 from tensorkiln.problem import KilnError, Problem
 from tensorkiln.protocol import REPORT
 from tensorkiln.report import ModelInfo, Report, TuningSummary
+from tensorkiln.terminal import harmless
 from tensorkiln_service.jobs import lifecycle
 from tensorkiln_service.jobs.leases import PART_REPORT
 from tensorkiln_service.state import Service
 from tensorkiln_service.tables import FileRow, JobRow, LogRow
+from tensorkiln_service.web.report import render_report
 
 
 def files_of(service: Service, job: JobRow) -> dict[str, FileRow]:
@@ -61,6 +63,11 @@ def report_of(service: Service, job: JobRow) -> Report:
     return report
 
 
+def report_page(service: Service, job: JobRow, report: Report) -> str:
+    verify_off = job.spec["verify"] == "off"
+    return render_report(report, service.blobs, downloads(service, job), verify_off=verify_off)
+
+
 def _read_report(service: Service, file: FileRow) -> Report:
     return Report.model_validate_json(b"".join(service.blobs.read(file)))
 
@@ -82,7 +89,9 @@ def log_of(service: Service, job: JobRow) -> str:
         text = "".join(
             session.scalars(select(LogRow.text).where(LogRow.job.in_(owners)).order_by(*order))
         )
-    return text if job.status in ACTIVE else f"{text}{job.status}. {job.message}".strip() + "\n"
+    if job.status not in ACTIVE:
+        text = f"{text}{job.status}. {job.message}".strip() + "\n"
+    return harmless(text)  # It quotes the model's names, and is read on terminals.
 
 
 class _Outflow(io.RawIOBase):

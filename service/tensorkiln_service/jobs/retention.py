@@ -1,4 +1,4 @@
-"""Removes old jobs and the blobs that no job holds, by age and to stay under the quota."""
+"""Removes the blobs that no job holds, and old jobs if the operator set a retention or a quota."""
 
 from __future__ import annotations
 
@@ -12,10 +12,12 @@ from tensorkiln_service.tables import BlobRow, FileRow, JobRow
 
 
 def sweep(service: Service) -> None:
-    while _remove_oldest(service, time.time() - service.settings.retention_days * 86400, 200):
+    days = service.settings.retention_days
+    while days is not None and _remove_oldest(service, time.time() - days * 86400, 200):
         pass
     service.blobs.remove_unused(service.settings.blob_grace_seconds)
     service.blobs.remove_abandoned_uploads()
+    service.blobs.forget_old_checks()
     service.fleet.forget_silent()
     _shrink(service, 0)
 

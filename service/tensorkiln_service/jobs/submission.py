@@ -18,13 +18,14 @@ from tensorkiln.problem import KilnError
 from tensorkiln.spec import Spec
 from tensorkiln.targets import resolve
 from tensorkiln_service import model_urls, webhooks
-from tensorkiln_service.blobs import hold
+from tensorkiln_service.blobs import hold, missing
 from tensorkiln_service.fleet import digest_of
 from tensorkiln_service.jobs import idempotency, lifecycle
 from tensorkiln_service.jobs.cache import fresh_build, request_key
 from tensorkiln_service.jobs.repeats import hold_earlier_report
 from tensorkiln_service.state import Service
 from tensorkiln_service.tables import JobRow
+from tensorkiln_service.tokens import Caller
 
 JOB_ID_PATTERN = r"^[0-9a-f]{24}$"
 
@@ -55,7 +56,7 @@ def check_spec(service: Service, spec: Spec) -> tuple[Target, bool]:
 
 
 def submit(
-    service: Service, project: str, request: JobRequest, idempotency_key: str | None = None
+    service: Service, caller: Caller, project: str, request: JobRequest, idempotency_key: str | None
 ) -> JobRow:
     key = None
     if idempotency_key:
@@ -69,6 +70,7 @@ def submit(
     if request.model_url:
         model, last = model_urls.fetch(service, project, request.model_url)
         name = last if name == "model" else name
+    _accept_files(service, caller, project, model=model, inputs=request.inputs)
     while True:
         job = _new_row(
             project=project,
@@ -93,7 +95,10 @@ def submit(
             return earlier
 
 
-def submit_inspection(service: Service, project: str, model: str, name: str) -> JobRow:
+def submit_inspection(
+    service: Service, caller: Caller, project: str, model: str, name: str
+) -> JobRow:
+    _accept_files(service, caller, project, model=model)
     spec = Spec.model_validate({"target": "native", "verify": "off", "tuning": {"mode": "off"}})
     job = _new_row(kind="inspect", project=project, name=_plain_name(name), model=model)
     job.spec = spec.model_dump(mode="json")
@@ -103,6 +108,14 @@ def submit_inspection(service: Service, project: str, model: str, name: str) -> 
         _insert(session, job)
         lifecycle.announce(session, job, "")
     return job
+
+
+def _accept_files(service: Service, caller: Caller, project: str, **files: str | None) -> None:
+    for name, digest in files.items():
+        if digest and not service.blobs.is_intact(project, digest):
+            raise missing(name, digest)
+        if digest and service.embedded and caller.role == "admin":
+            service.fleet.own_files.add(digest)
 
 
 def _place(service: Service, job: JobRow) -> bool:

@@ -9,7 +9,6 @@ from fastapi import Depends, Path, Query, Request, Response
 from fastapi.responses import FileResponse, StreamingResponse
 
 from tensorkiln.job import DIGEST_PATTERN
-from tensorkiln_service import blobs
 from tensorkiln_service.guard import forbidden
 from tensorkiln_service.jobs import lifecycle
 from tensorkiln_service.jobs.submission import JOB_ID_PATTERN
@@ -85,6 +84,5 @@ def send_file(service: Service, file: FileRow) -> Response:
     if path is None:
         headers["Content-Length"] = str(file.size)
         return StreamingResponse(service.blobs.read(file), headers=headers, media_type=BINARY)
-    if not path.is_file():
-        raise blobs.lost(file)
+    service.blobs.require_intact(file)
     return FileResponse(path, headers=headers, media_type=BINARY)

@@ -28,6 +28,7 @@ def send_download(service: Service, file: FileRow, asked: Mapping[str, str]) -> 
         return answer
     if not span:
         return Response(status_code=416, headers={"Content-Range": f"bytes */{file.size}"})
+    service.blobs.require_intact(file)
     try:
         chunks = storage.read(service.blobs.key(file.project, file.digest), span)
     except FileNotFoundError:

@@ -31,6 +31,7 @@ def register_worker(service: Stores, worker: Worker) -> Welcome:
         queues={lane: member.queue(lane) for lane in worker.lanes},
         interval=service.settings.lease_seconds / 4,
         local_broker=broker if broker.startswith(LOCAL_SCHEME) else None,
+        stored_paths=[str(path) for path in service.stored_paths()],
     )
 
 

@@ -20,7 +20,7 @@ from tensorkiln.job import ACTIVE, DIGEST_PATTERN, LABEL_KEY, LABEL_PATTERN, Job
 from tensorkiln.problem import KilnError, invalid, validated
 from tensorkiln.spec import Spec
 from tensorkiln_service import uploads
-from tensorkiln_service.guard import is_multipart
+from tensorkiln_service.guard import is_multipart, readmit
 from tensorkiln_service.jobs import lifecycle, submission
 from tensorkiln_service.jobs.status import StatusReader, show
 from tensorkiln_service.jobs.watch import Watcher
@@ -141,9 +141,8 @@ async def submit_job(
         asked = validated(JobRequest, json_object(body))
     else:
         raise uploads.malformed("The body is neither a multipart form nor a JSON object.")
-    job = await to_thread.run_sync(
-        lambda: show(service, submission.submit(service, project, asked, idempotency_key))
-    )
+    arguments = (service, caller_of(request), project, asked, idempotency_key)
+    job = await to_thread.run_sync(lambda: show(service, submission.submit(*arguments)))
     response.status_code = 200 if job.done else 202
     response.headers["Location"] = f"/v1/jobs/{job.id}"
     return job
@@ -205,6 +204,7 @@ async def get_job(
     with watcher.watching(plausible(id)) as changed:
         while True:
             changed.clear()
+            await readmit(service_of(request), request.scope)
             found = await reader.read(id)
             if found is None or not caller_of(request).sees(found[0]):
                 raise lifecycle.not_found(id)
@@ -230,7 +230,7 @@ async def follow_job(
     if job.status not in ACTIVE and last_event_id >= job.version:
         return Response(status_code=204)  # Tells a browser to stop reconnecting.
     events = _events(request, job.id, last_event_id)
-    return EventSourceResponse(events, headers={"Cache-Control": "no-cache"})
+    return EventSourceResponse(events)
 
 
 async def _events(request: Request, job: str, version: int) -> AsyncIterator[str]:
@@ -244,10 +244,11 @@ async def _events(request: Request, job: str, version: int) -> AsyncIterator[str
             find_job(request, job)
         return [(row.version, row.event) for row in rows]
 
-    # If the job is deleted or the database lost, the stream ends and the client asks again.
+    # If the job, the token or the database goes, the stream ends and the client asks again.
     with watcher.watching(job) as changed, suppress(KilnError, SQLAlchemyError):
         while not watcher.closing:
             changed.clear()
+            await readmit(service_of(request), request.scope)
             for version, event in await to_thread.run_sync(read_news):
                 yield f"id: {version}\ndata: {json.dumps(event)}\n\n"
                 if event["status"] not in ACTIVE:

@@ -5,13 +5,12 @@ from __future__ import annotations
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
-from fastapi.responses import HTMLResponse
+from fastapi.responses import HTMLResponse, RedirectResponse
 from fastapi.staticfiles import StaticFiles
 
 from tensorkiln_service.jobs import results
 from tensorkiln_service.routes.context import FoundJob, Stores
 from tensorkiln_service.web.reference import render_reference
-from tensorkiln_service.web.report import render_report
 from tensorkiln_service.web.templating import render
 
 router = APIRouter(default_response_class=HTMLResponse)
@@ -55,7 +54,11 @@ def show_reference(request: Request) -> HTMLResponse:
 
 
 @router.get("/v1/jobs/{id}/report.html", tags=["results"])
-def get_report_page(service: Stores, job: FoundJob) -> HTMLResponse:
+def get_report_page(request: Request, service: Stores, job: FoundJob) -> Response:
     """The report as one self-contained page."""
-    report = results.report_of(service, job)
-    return _answer(render_report(report, service.blobs, results.downloads(service, job)), _INERT)
+    signed_in = service.tokens.required and "authorization" not in request.headers
+    opened = "text/html" in request.headers.get("accept", "") and "save" not in request.query_params
+    if signed_in and opened:
+        # With no script it would stay in its tab after a sign-out. The job's page shows it too.
+        return RedirectResponse(f"/jobs/{job.id}", 303)
+    return _answer(results.report_page(service, job, results.report_of(service, job)), _INERT)

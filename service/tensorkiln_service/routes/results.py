@@ -17,7 +17,6 @@ from tensorkiln_service.routes.context import BINARY_ANSWER, FoundJob, Stores
 from tensorkiln_service.routes.downloads import send_download
 from tensorkiln_service.state import Service
 from tensorkiln_service.tables import JobRow
-from tensorkiln_service.web.report import render_report
 
 router = APIRouter(prefix="/v1/jobs/{id}", tags=["results"])
 _BYTES = {"schema": {"type": "string", "format": "binary"}}
@@ -73,7 +72,7 @@ def get_bundle(service: Stores, job: FoundJob) -> Response:
     report = results.report_of(service, job)
     texts = {
         REPORT: report.model_dump_json(indent=2),
-        "report.html": render_report(report, service.blobs, results.downloads(service, job)),
+        "report.html": results.report_page(service, job, report),
         "log.txt": results.log_of(service, job),
     }
     files = results.downloads(service, job)

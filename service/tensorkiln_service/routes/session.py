@@ -12,7 +12,8 @@ router = APIRouter(prefix="/v1/session", include_in_schema=False)
 
 @router.get("")
 def get_session(request: Request, service: Stores) -> dict[str, str | bool]:
-    return {"project": caller_of(request).project, "tokens": service.tokens.required}
+    caller = caller_of(request)
+    return {"id": caller.token, "project": caller.project, "tokens": service.tokens.required}
 
 
 @router.post("", status_code=204)
@@ -27,4 +28,6 @@ def sign_in(request: Request, response: Response) -> None:
 
 @router.delete("", status_code=204)
 def sign_out(response: Response) -> None:
+    """Needs no token, so that neither a revoked one nor the rate limit keeps the cookie alive."""
+    response.headers["Clear-Site-Data"] = '"cache"'
     response.delete_cookie(SESSION_COOKIE, path="/v1")

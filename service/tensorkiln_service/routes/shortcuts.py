@@ -15,7 +15,7 @@ from tensorkiln_service import model_urls, problems, uploads
 from tensorkiln_service.guard import is_multipart
 from tensorkiln_service.jobs import results, submission
 from tensorkiln_service.routes import jobs
-from tensorkiln_service.routes.context import BINARY_ANSWER, Project, Stores, find_job
+from tensorkiln_service.routes.context import BINARY_ANSWER, Project, Stores, caller_of, find_job
 from tensorkiln_service.routes.results import send_library
 from tensorkiln_service.state import Service
 
@@ -83,7 +83,9 @@ async def inspect_model(request: Request, service: Stores, project: Project) -> 
     await to_thread.run_sync(submission.check_queue, service, project)
     await jobs.await_local_workers(service)
     digest, name = await _receive_model(request, service, project)
-    row = await to_thread.run_sync(submission.submit_inspection, service, project, digest, name)
+    row = await to_thread.run_sync(
+        submission.submit_inspection, service, caller_of(request), project, digest, name
+    )
     try:
         job = await jobs.get_job(request, row.id)
         job = job if job.waiting else await _await_end(request, row.id, _INSPECTION_SECONDS)

@@ -1,10 +1,13 @@
-// Talks to the service, and asks for a token whenever it wants one. A failure throws a problem.
+// Talks to the service, as the one session that the page was opened in. A failure throws a problem.
 import { $, fill, notice } from "./elements.js";
 
 // The service takes its cookie for a change only together with this header.
 const OURS = { "X-Requested-With": "tensorkiln" };
 const UNREACHABLE = { code: "unreachable", detail: "The service does not answer.", fix: "Check that it is running." };
-let signingIn = null;
+const CHECK_SECONDS = 2;
+// Tells the other tabs that the cookie, which they share, has changed.
+const tabs = new BroadcastChannel("session");
+const pause = (seconds) => new Promise((resolve) => setTimeout(resolve, seconds * 1000));
 
 function problemOf(status, text) {
   try {
@@ -25,16 +28,17 @@ async function send(path, { method = "GET", json, headers } = {}) {
   return answer;
 }
 
-export async function call(path, options) {
-  try {
-    return await send(path, options);
-  } catch (problem) {
-    if (problem.code !== "unauthorized") throw problem;
-    await (signingIn ??= signIn().finally(() => (signingIn = null)));
-    return send(path, options);
-  }
+// Empties the page, which then loads again as whoever is signed in now, or asks for a token.
+function leave() {
+  document.title = "TensorKiln";
+  document.body.replaceChildren();
+  location.reload();
+  return new Promise(() => {});
 }
 
+const failed = (problem) => (problem.code === "unauthorized" ? leave() : Promise.reject(problem));
+
+export const call = (path, options) => send(path, options).catch(failed);
 export const get = async (path) => (await call(path)).json();
 export const post = async (path, json) => (await call(path, { method: "POST", json })).json();
 
@@ -49,7 +53,7 @@ export function upload(file, onProgress = () => {}, signal) {
       reject({ detail: "The upload broke off.", fix: "Check the file and the service's size limit, and try again." });
     request.onload = () => request.status < 300
       ? resolve(JSON.parse(request.response).digest)
-      : reject(problemOf(request.status, request.response));
+      : resolve(failed(problemOf(request.status, request.response)));
     signal?.addEventListener("abort", () => request.abort());
     request.send(file);
   });
@@ -57,7 +61,7 @@ export function upload(file, onProgress = () => {}, signal) {
 
 function signIn() {
   const dialog = $("sign-in"), form = dialog.querySelector("form");
-  dialog.onclose = () => signingIn && dialog.showModal(); // No page has anything to show without it.
+  dialog.onclose = () => dialog.showModal(); // No page has anything to show without it.
   dialog.showModal();
   return new Promise((resolve) => {
     form.onsubmit = guarded(async (event) => {
@@ -67,6 +71,7 @@ function signIn() {
       dialog.onclose = null;
       dialog.close();
       form.reset();
+      tabs.postMessage("signed in");
       resolve();
     }, "sign-in-problem");
   });
@@ -88,13 +93,51 @@ export function guarded(action, place = "problem") {
 export async function keepFresh(action, seconds) {
   for (let first = true; ; first = false) {
     if (first || !document.hidden) await guarded(action)();
-    await new Promise((resolve) => setTimeout(resolve, seconds * 1000));
+    await pause(seconds);
   }
 }
 
-export const session = await get("/v1/session").catch(() => ({}));
-Object.assign($("sign-out"), {
-  hidden: !session.tokens,
-  textContent: `Sign out of ${session.project}`,
-  onclick: () => send("/v1/session", { method: "DELETE" }).finally(() => location.reload()),
-});
+async function openSession() {
+  for (;;) {
+    try {
+      const found = await (await send("/v1/session")).json();
+      fill($("session-problem"));
+      return found;
+    } catch (problem) {
+      const needsToken = problem.code === "unauthorized";
+      fill($("session-problem"), !needsToken && notice(problem));
+      await (needsToken ? signIn() : pause(CHECK_SECONDS));
+    }
+  }
+}
+
+async function signOut() {
+  try {
+    await send("/v1/session", { method: "DELETE" });
+  } catch ({ detail }) {
+    const fix = "Try again, or close the browser.";
+    return fill($("session-problem"), notice({ detail: `You are still signed in. ${detail}`, fix }));
+  }
+  tabs.postMessage("signed out");
+  leave();
+}
+
+function watchSession() {
+  // A service that is only restarting leaves the page as it is.
+  const check = () => call("/v1/session").catch(() => {});
+  setInterval(check, CHECK_SECONDS * 1000);
+  document.addEventListener("visibilitychange", () => document.hidden || check());
+  // Back may bring the page out of the browser's memory, long after its session has ended.
+  addEventListener("pagehide", () => (document.body.hidden = true));
+  addEventListener("pageshow", ({ persisted }) =>
+    persisted && call("/v1/session").then(() => (document.body.hidden = false), leave));
+}
+
+tabs.onmessage = leave;
+export const session = await openSession();
+// With this the service refuses the page's requests once the cookie is another token's.
+OURS["TensorKiln-Session"] = session.id;
+if (session.tokens) {
+  Object.assign($("sign-out"), { hidden: false, textContent: `Sign out of ${session.project}`, onclick: signOut });
+  watchSession();
+}

@@ -18,6 +18,12 @@ export function fill(element, ...children) {
 
 export const badge = (text, tone = text) => h("span", { class: `badge ${tone}` }, text);
 
+// A job's status, and beside a success what must be known before its library is used.
+export function statusBadges({ status, verification, spec }) {
+  const unverified = status === "succeeded" && verification === "not_run";
+  return [badge(status), unverified && [" ", spec.verify === "off" ? badge("verification off", "") : badge("not verified", "error")]];
+}
+
 export const prose = (text) => text.split("`").map((part, i) => (i % 2 ? h("code", {}, part) : part));
 
 export const labelChips = (labels) =>

@@ -1,6 +1,6 @@
 // One job: its stages, curve and log as it runs, and then its report.
 import { call, get, guarded, post } from "./api.js";
-import { $, badge, duration, fill, h, labelChips, moment, notice, secondsBetween } from "./elements.js";
+import { $, duration, fill, h, labelChips, moment, notice, secondsBetween, statusBadges } from "./elements.js";
 
 const path = `/v1${location.pathname}`;
 const isActive = ({ status }) => status === "queued" || status === "running";
@@ -10,7 +10,7 @@ let began = new Map(), curve = [];
 function showHeading(job) {
   document.title = `${job.name} (${job.status}) · TensorKiln`;
   $("name").textContent = job.name;
-  fill($("facts"), badge(job.status), ` for ${job.target} · ${moment(job.created)}`,
+  fill($("facts"), statusBadges(job), ` for ${job.target} · ${moment(job.created)}`,
     job.cached && " · from the build cache", " ", labelChips(job.labels));
   fill($("waiting"), job.waiting && notice(job.waiting, "warning"));
 }
@@ -83,7 +83,7 @@ async function showResult(job) {
   fill($("actions"),
     files.filter(({ name }) => /\.(so|safetensors)$/.test(name)).map(file),
     link(`${path}/bundle`, "Bundle"),
-    link(`${path}/report.html`, "Report", { download: "report.html" }),
+    link(`${path}/report.html?save`, "Report", { download: "report.html" }),
     link(`/?from=${job.id}`, "Build again with changes"));
   fill($("result"), report.getElementById("report"));
   $("log-card").open = job.status === "failed";

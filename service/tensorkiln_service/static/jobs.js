@@ -1,6 +1,6 @@
 // The list of jobs. Its filters and its page are in the address, so a view can be linked to.
 import { call, guarded, keepFresh } from "./api.js";
-import { $, badge, duration, fill, h, labelChips, moment, secondsBetween, table } from "./elements.js";
+import { $, duration, fill, h, labelChips, moment, secondsBetween, statusBadges, table } from "./elements.js";
 
 const VERIFIED = { passed: "on its target", graph_only: "graph only", not_run: "no", failed: "wrong results" };
 const ticked = new Set();
@@ -18,7 +18,7 @@ const row = (job) => [
   }),
   [h("a", { href: `/jobs/${job.id}`, id: `open-${job.id}` }, job.name), " ", labelChips(job.labels)],
   job.target,
-  [badge(job.status), " ", h("span", { class: "soft small wide" }, job.status === "running" ? job.stage : job.status === "failed" && job.error.code)],
+  [statusBadges(job), " ", h("span", { class: "soft small wide" }, job.status === "running" ? job.stage : job.status === "failed" && job.error.code)],
   VERIFIED[job.verification] ?? "",
   job.cached ? "cached" : job.finished ? duration(secondsBetween(job.started ?? job.created, job.finished)) : "",
   moment(job.created),

@@ -27,9 +27,13 @@ class Verdict:
     tone: str
     headline: str
     detail: str
+    # What limits the worth of a pass.
+    remarks: str = ""
 
 
-def render_report(report: Report, blobs: Blobs, files: Mapping[str, FileRow]) -> str:
+def render_report(
+    report: Report, blobs: Blobs, files: Mapping[str, FileRow], *, verify_off: bool
+) -> str:
     sources = Sources()
     if SOURCES in files:
         with suppress(ValidationError):
@@ -44,7 +48,7 @@ def render_report(report: Report, blobs: Blobs, files: Mapping[str, FileRow]) ->
     return render(
         "report.html",
         report=report,
-        verdict=_verdict(report),
+        verdict=_verdict(report, verify_off),
         steps=_next_steps(report),
         largest_error=max(errors, default=None),
         notes=sorted(report.diagnostics, key=lambda note: _SEVERITIES.index(note.severity)),
@@ -58,6 +62,8 @@ def render_report(report: Report, blobs: Blobs, files: Mapping[str, FileRow]) ->
 
 
 def _head(blobs: Blobs, file: FileRow, most: int) -> str:
+    if not blobs.is_intact(file.project, file.digest):
+        return f"[The stored {file.name} is damaged or gone.]"
     text = bytearray()
     for chunk in blobs.read(file):
         text += chunk
@@ -66,7 +72,7 @@ def _head(blobs: Blobs, file: FileRow, most: int) -> str:
     return text.decode(errors="replace")
 
 
-def _verdict(report: Report) -> Verdict:
+def _verdict(report: Report, verify_off: bool) -> Verdict:
     check, error = report.verification, report.error
     if error and error.code == "cancelled":
         return Verdict("warning", "Cancelled", "The job ended before it had a library.")
@@ -77,10 +83,13 @@ def _verdict(report: Report) -> Verdict:
         return Verdict("error", headline, error.detail)
     if check.status == "passed":
         detail = f"The library ran on {check.device}, and every output matched {check.reference}."
-        return Verdict("ok", "Built and verified", f"{detail} {check.reason or ''}".strip())
+        return Verdict("ok", "Built and verified", detail, check.reason or "")
     if check.status == "graph_only":
         return Verdict("warning", "Built, but not run on its target", check.reason or "")
-    return Verdict("warning", "Built, but not verified", check.reason or "")
+    if verify_off:
+        return Verdict("warning", "Built, but not verified", check.reason or "")
+    detail = "Nothing has checked this library's results, though verification was not turned off."
+    return Verdict("error", "Built, but it could not be verified", detail, check.reason or "")
 
 
 def _next_steps(report: Report) -> list[str]:

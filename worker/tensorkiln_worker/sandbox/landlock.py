@@ -23,13 +23,17 @@ def version() -> int:
     return call("syscall", _CREATE, None, 0, _ASK_VERSION)
 
 
-def restrict(readable: list[Path], writable: list[Path]) -> None:
+def restrict(readable: list[Path], writable: list[Path], *, listable: list[Path]) -> None:
     abi = version()
     known = (1 << max(count for since, count in _RIGHTS.items() if since <= abi)) - 1
     handled = (known, _TCP * (abi >= 4), _ABSTRACT_SOCKETS_AND_SIGNALS * (abi >= 6))
     attributes = (ctypes.c_uint64 * 3)(*handled)
     rules = call("syscall", _CREATE, attributes, ctypes.sizeof(attributes), 0)
-    for paths, rights in ((readable, _EXECUTE | _READ | _LIST), (writable, known)):
+    for paths, rights in (
+        (listable, _LIST),
+        (readable, _EXECUTE | _READ | _LIST),
+        (writable, known),
+    ):
         for path in filter(Path.exists, paths):
             descriptor = os.open(path, os.O_PATH)
             rule = struct.pack("=Qi", rights if path.is_dir() else rights & _OF_FILES, descriptor)

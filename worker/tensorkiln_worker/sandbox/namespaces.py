@@ -27,25 +27,28 @@ def unshare() -> None:
     Path("/proc/self/gid_map").write_text(f"{group} {group} 1")
 
 
-def replace_root(root: Path, readable: list[Path], writable: list[Path]) -> None:
-    """Leaves only these paths, each where it was, and a /proc and /dev/shm of the job's own."""
+def replace_root(
+    root: Path, readable: list[Path], writable: list[Path], links: dict[str, str]
+) -> None:
+    """Leaves only these paths and links, each in its place, and a new /proc and /dev/shm."""
     _mount(None, Path("/"), None, _RECURSIVE | _PRIVATE)
     _mount("tmpfs", root, "tmpfs", _NO_SUID)
-    bound: list[Path] = []
-    for path in readable:  # Sorted, so a folder comes before what it holds.
-        if not any(path.is_relative_to(folder) for folder in bound):
-            _make_read_only(_bind(path, root), _AT_RECURSIVE)
-            bound.append(path)
     for name, kind in (("proc", "proc"), ("dev/shm", "tmpfs")):
         (root / name).mkdir(parents=True, exist_ok=True)
         _mount(kind, root / name, kind, _NO_SUID | _NO_DEVICES | _NO_EXEC)
+    for path in readable:
+        _make_read_only(_bind(path, root), _AT_RECURSIVE)
     for path in writable:
         _bind(path, root)
+    for place, target in (links | {"/dev/fd": "/proc/self/fd"}).items():
+        link = root / place.lstrip("/")
+        if not link.is_symlink():  # It is there already if its folder is granted.
+            link.parent.mkdir(parents=True, exist_ok=True)
+            link.symlink_to(target)
     for path in (root / "proc" / name for name in _KERNEL_SETTINGS):
         if path.exists():
             _mount(str(path), path, None, _BIND | _RECURSIVE)
             _make_read_only(path, _AT_RECURSIVE)
-    (root / "dev/fd").symlink_to("/proc/self/fd")
     os.chdir(root)
     call("syscall", _PIVOT_ROOT[platform.machine()], b".", b".")
     call("umount2", b".", _DETACH)
