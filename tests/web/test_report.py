@@ -36,6 +36,13 @@ def test_the_verifiers_remarks_stand_beside_a_pass():
     assert 'id="remarks"' not in page(verification={"status": "passed"})
 
 
+def test_each_output_is_shown_with_its_inputs_and_its_limit():
+    output = {"name": "y", "passed": True, "relative_l2": 0.0012, "limit": 0.0034}
+    run = {"inputs": "given", "example": True, "outputs": [output]}
+    html = page(verification={"status": "passed", "runs": [run]})
+    assert "<td>example" in html and "0.0012" in html and "limit 0.0034" in html
+
+
 def test_wrong_results_lead_with_their_fix():
     error = KilnError("verification_failed", "y differs.", "Build without `fp16`.").problem
     html = page(verification={"status": "failed"}, error=error, artifact=None)

@@ -28,8 +28,10 @@ _CONFIGURATION = (
     *("passwd", "group", "nsswitch.conf", "localtime", "os-release"),
 )
 # These may be run from their sources, with no record of an installation.
-_PACKAGES = ("tensorkiln", "tensorkiln_compiler", "tensorkiln_worker", "sitecustomize")
-_PACKAGES += ("tvm", "tvm_ffi", "onnx", "onnxruntime", "torch", "torchgen", "functorch")
+_PACKAGES = (
+    *("tensorkiln", "tensorkiln_compiler", "tensorkiln_worker"),
+    *("tvm", "tvm_ffi", "onnx", "onnxruntime", "torch", "torchgen", "functorch"),
+)
 _PROGRAMS = ("cc", "as", "ld", "ld.lld", "nvcc")
 
 
