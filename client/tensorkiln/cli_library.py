@@ -61,7 +61,7 @@ def _inspect(options: argparse.Namespace) -> None:
     if options.json:
         fields = manifest.model_dump(mode="json", exclude={"initial_state", "recipe"})
         named = [step.weight.model_dump() for step in manifest.recipe.steps if step.weight]
-        print_json(fields | {"checkpoint": named})
+        print_json(fields | {"checkpoint": named, "library_id": manifest.recipe.library_id})
         return
     lines = [f"target  {manifest.target.name} ({manifest.target.key})"]
     lines += manifest.signature.lines() if manifest.signature else []
@@ -112,7 +112,10 @@ def _check_output(options: argparse.Namespace, model: Model) -> None:
     beside = places_beside(options.library) if model.signature.weights else []
     named = [path for path in (options.inputs, options.weights) if path]
     check_writable(options.output)
-    check_apart([options.output], [options.library, *beside, *chain(*map(files_of, named))])
+    check_apart(
+        [options.output],
+        [options.library, *filter(Path.exists, beside), *chain(*map(files_of, named))],
+    )
 
 
 def _save(outputs: dict[str, Any], path: Path) -> None:

@@ -31,16 +31,25 @@ _PACKAGES = (
 
 @cache
 def toolchain() -> dict[str, str]:
-    """Everything that a library's bytes depend on, the compiler's own source included."""
+    """Everything that a library's bytes may depend on, which keys the build cache."""
+    # The folders of the oldest CUDA's headers include those of every later one.
+    unversioned = {"cuda-headers": cuda_headers(11), "system-tools": _system_tools()}
+    return packages() | {name: _digest(paths) for name, paths in unversioned.items() if paths}
+
+
+@cache
+def packages() -> dict[str, str]:
+    """What a library says that it was built with, the compiler's own source included.
+
+    A machine's other tools are left out, or one that a build never used would change its bytes.
+    """
     # All of the client package: the compiler takes its targets, recipes and manifest from there.
     sources = [Path(__file__).parent, Path(tensorkiln.__file__).parent]
     versions = {"tensorkiln": tensorkiln.__version__, "compiler": _digest(sources)}
     for package in _PACKAGES:
         with suppress(metadata.PackageNotFoundError):
             versions[package] = metadata.version(package)
-    # Those of the oldest CUDA include the folders of every later one.
-    unversioned = {"cuda-headers": cuda_headers(11), "system-tools": _system_tools()}
-    return versions | {name: _digest(paths) for name, paths in unversioned.items() if paths}
+    return versions
 
 
 @cache
