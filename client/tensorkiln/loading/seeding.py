@@ -19,7 +19,9 @@ _SETTER = "tensorkiln_set_key"
 
 def key_setter(module: Any) -> Callable[[int], object]:
     """A library with no random operator has no key to set."""
-    return module[_SETTER] if module.implements_function(_SETTER) else lambda key: None
+    if not module.implements_function(_SETTER, query_imports=True):
+        return lambda key: None
+    return module.get_function(_SETTER, query_imports=True)
 
 
 class Keys:
