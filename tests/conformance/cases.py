@@ -66,13 +66,19 @@ def all_cases():
     ]
 
 
+def outcome_of(error):
+    """A library that the verifier stopped was wrong all the same."""
+    if error.code == "verification_failed":
+        return "wrong"
+    return "crashed" if error.status >= 500 else "refused"
+
+
 def judge(case, client, folder, target="native"):
     """Gives "passed", "refused", "crashed" or "wrong", and the reason."""
     np.savez(folder / "inputs.npz", **case.inputs)
     job = client.wait(client.submit(case.model, target, inputs=folder / "inputs.npz"))
     if job.error:
-        outcome = "crashed" if job.error.status >= 500 else "refused"
-        return outcome, f"{job.error.code}: {job.error.detail}"
+        return outcome_of(job.error), f"{job.error.code}: {job.error.detail}"
     library = tensorkiln.load(client.download(job, folder / "model.so"))
     outputs = library.run(case.inputs).values()
     half = any(array.dtype == np.float16 for array in case.expected)

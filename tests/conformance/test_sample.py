@@ -1,8 +1,9 @@
 import onnx
 from onnxruntime.capi.onnxruntime_pybind11_state import get_all_operator_schema
 
+from tensorkiln.problem import KilnError
 from tensorkiln_compiler.frontends.onnx.table import CONVERTERS
-from tests.conformance.cases import all_cases, judge
+from tests.conformance.cases import all_cases, judge, outcome_of
 
 REFUSED = {"DequantizePacked", "TfIdfVectorizer"}
 
@@ -15,6 +16,11 @@ def test_a_sample_of_onnxs_operator_tests_passes(service, tmp_path):
         if outcome != ("refused" if REFUSED.intersection(case.operators) else "passed"):
             outcomes[case.name] = outcome, reason
     assert outcomes == {}
+
+
+def test_a_failed_verification_counts_as_wrong():
+    codes = ("verification_failed", "unsupported_operator")
+    assert [outcome_of(KilnError(code, "", "").problem) for code in codes] == ["wrong", "refused"]
 
 
 def test_converters_take_every_attribute_of_their_operators_since_opset_7():
