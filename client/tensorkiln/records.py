@@ -6,6 +6,8 @@ from typing import Any
 
 from pydantic import BaseModel, Field
 
+from tensorkiln.record_settings import CANDIDATES, REVISION, fault_in
+
 RECORD_FORMAT = 1
 
 
@@ -27,6 +29,11 @@ class TuningRecord(BaseModel):
         0, description="`Tuning.effort` of the last job that ran to its end; 0 if none has"
     )
 
+    def fault(self) -> str | None:
+        """What is wrong with its settings. Another revision may have candidates of its own."""
+        is_known = self.source in CANDIDATES or self.toolchain.endswith(REVISION)
+        return fault_in(self.source, self.settings) if is_known else None
+
     def supersedes(self, other: TuningRecord) -> bool:
-        mine = (self.seconds, -self.trials, -self.budget)
-        return mine < (other.seconds, -other.trials, -other.budget)
+        mine = (bool(self.fault()), self.seconds, -self.trials, -self.budget)
+        return mine < (bool(other.fault()), other.seconds, -other.trials, -other.budget)

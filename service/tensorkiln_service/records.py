@@ -32,9 +32,10 @@ class Selection:
     toolchain: str | None = None
     device: str | None = None
     updated_before: float | None = None
+    kernel: str | None = None
 
     def conditions(self) -> list[ColumnElement[bool]]:
-        names = ("project", "target", "toolchain", "device")
+        names = ("project", "target", "toolchain", "device", "kernel")
         given = {name: getattr(self, name) for name in names if getattr(self, name) is not None}
         conditions = [getattr(RecordRow, name) == value for name, value in given.items()]
         if self.updated_before is not None:

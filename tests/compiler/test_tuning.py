@@ -89,7 +89,11 @@ def test_an_interrupted_search_goes_on_from_its_record(tuned):
 
 
 def test_a_record_that_no_longer_builds_is_a_warning(tuned):
-    broken = tuned[2].stored[0].model_copy(update={"source": "metaschedule", "settings": {}})
+    broken = (
+        tuned[2]
+        .stored[0]
+        .model_copy(update={"source": "metaschedule", "settings": {"trace": [["nonsense"], []]}})
+    )
     report = compile_ok(tuned[0], records=[broken])
     assert report.verification.status == "passed"
     assert report.tuning.reused == 0
@@ -127,6 +131,18 @@ def test_a_kernel_with_one_wrong_element_does_not_match(tmp_path):
     for name, result in (("right", right), ("wrong", wrong)):
         build_kernel(te.create_prim_func([x, result]), cpu, tmp_path / f"{name}.so", None)
     kernel = Kernel("double", te.create_prim_func([x, right]))
+    assert trial.matches(kernel, "cpu", tmp_path / "right.so", tmp_path / "right.so")
+    assert not trial.matches(kernel, "cpu", tmp_path / "wrong.so", tmp_path / "right.so")
+
+
+def test_a_kernel_that_misreads_its_indices_does_not_match(tmp_path):
+    table, ids = te.placeholder((50, 8), "float32"), te.placeholder((32,), "int64")
+    right = te.compute((32, 8), lambda i, j: table[ids[i], j])
+    wrong = te.compute((32, 8), lambda i, j: table[ids[i // 2 * 2], j])
+    cpu = resolve("native", [hardware()])
+    for name, result in (("right", right), ("wrong", wrong)):
+        build_kernel(te.create_prim_func([table, ids, result]), cpu, tmp_path / f"{name}.so", None)
+    kernel = Kernel("take", te.create_prim_func([table, ids, right]))
     assert trial.matches(kernel, "cpu", tmp_path / "right.so", tmp_path / "right.so")
     assert not trial.matches(kernel, "cpu", tmp_path / "wrong.so", tmp_path / "right.so")
 

@@ -11,6 +11,7 @@ import gc
 import hashlib
 import logging
 import resource
+import shutil
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -44,6 +45,7 @@ from tensorkiln_compiler.schedules.choice import Choice, Option, summary
 from tensorkiln_compiler.schedules.describe import describe_kernels
 from tensorkiln_compiler.schedules.kernel import Kernel, find_kernels
 from tensorkiln_compiler.targets import to_tvm
+from tensorkiln_compiler.tuning.blame import records_dropped, tuned_choices
 from tensorkiln_compiler.tuning.plan import choose_schedules, note_records_used
 from tensorkiln_compiler.tuning.starting import with_starting_records
 from tensorkiln_compiler.verify import typical_inputs
@@ -75,6 +77,8 @@ class Build:
         self.recipe = Recipe()
         self.records = list(request.records)
         self.mismatches: list[Sample] = []
+        self.suspects: list[Choice] = []
+        """After a failure that tuning records may have caused, the choices that they made."""
         self.advance: Callable[[float, str], None] = lambda fraction, message: None
         """Tells how far the current stage has come."""
         size = request.model.stat().st_size
@@ -204,7 +208,9 @@ def verify(build: Build) -> None:
         report.verification = _verify_graph(build, absent)
     if report.verification.status == "failed":
         build.listener.snapshot(report)
-        found = [fault] if (fault := _locate_fault(build)) else []
+        # A build without the records comes first, and looks for the node if it fails too.
+        build.suspects = tuned_choices(build.choices, request) if build.device is not None else []
+        found = [fault] if not build.suspects and (fault := _locate_fault(build)) else []
         findings = " ".join([str(report.verification.reason), *[each.message for each in found]])
         raise KilnError(
             "verification_failed",
@@ -262,25 +268,56 @@ _TUNE: Stage = ("tune", schedule, 4.0)
 def compile_model(request: Request, listener: Listener | None = None) -> Report:
     """Writes the library into `request.folder`. A failed build has `error` set in its report."""
     build = Build(with_starting_records(request), listener or Listener())
+    done = _run_stages(build, 0)
+    if build.suspects:
+        build = _without_records(build, done)
+    build.report.memory.build_peak_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
+    return build.report
+
+
+def _without_records(failed: Build, start: float) -> Build:
+    """Builds again from the rules alone. If that fails too, the records were not at fault."""
+    request, failure = failed.request, failed.report.error
+    assert failure is not None
+    del failed.model  # Its references hold the weights.
+    spec = request.spec.model_copy(update={"tuning": Tuning(mode="off")})
+    # Under another path, as a process does not load a second library from the same one.
+    with tempfile.TemporaryDirectory(dir=request.folder) as folder:
+        changes = {"spec": spec, "folder": Path(folder), "records": []}
+        build = Build(request.model_copy(update=changes), failed.listener)
+        _run_stages(build, start)
+        shutil.rmtree(request.folder / FILES_FOLDER, ignore_errors=True)
+        for name in (LIBRARY_NAME, FILES_FOLDER):
+            if Path(folder, name).exists():
+                Path(folder, name).rename(request.folder / name)
+    if not build.report.error:
+        build.report.diagnostics.append(records_dropped(failed.suspects, request, failure))
+    return build
+
+
+def _run_stages(build: Build, start: float) -> float:
+    """Progress goes from `start` to 1. Gives how far it came."""
+    request = build.request
     tunes = request.spec.tuning.mode == "tune"
     stages = [_TUNE if tunes and stage[0] == "schedule" else stage for stage in STAGES]
     stages = [("import", inspect, 1.0)] if request.inspect else stages
-    total, done = sum(weight for _, _, weight in stages), 0.0
+    unit, done = (1 - start) / sum(weight for _, _, weight in stages), start
     for name, run, weight in stages:
-        _run_stage(build, name, run, done / total, weight / total)
-        if build.report.error:
+        _run_stage(build, name, run, done, weight * unit)
+        done += weight * unit
+        if error := build.report.error:
+            if name == "build" or (name == "verify" and error.code == "compiler_error"):
+                build.suspects = tuned_choices(build.choices, request)
             build.library.unlink(missing_ok=True)
             build.report.artifact = None
             break
-        done += weight
         if request.spec.weights == "separate":
             gc.collect()  # Cycles among a stage's objects would keep their copy of the weights.
         if request.spec.dump_ir:
             _dump_ir(build, name)
     if hasattr(build, "choices"):
         listings.write_sources(request, build.choices, build.report.kernels)
-    build.report.memory.build_peak_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
-    return build.report
+    return done
 
 
 def preload() -> None:

@@ -29,13 +29,14 @@ async def _selection(
     target: Filter = None,
     toolchain: Filter = None,
     device: Filter = None,
+    kernel: Filter = None,
     older_than_days: Annotated[float | None, Query(ge=0, le=1e6)] = None,
     shared: Annotated[bool, Query(description="The records that all projects use")] = False,
 ) -> Selection:
     if shared and request.method != "GET":
         require_admin(request)
     before = None if older_than_days is None else time.time() - older_than_days * 86400
-    return Selection(SHARED if shared else project, target, toolchain, device, before)
+    return Selection(SHARED if shared else project, target, toolchain, device, before, kernel)
 
 
 Selected = Annotated[Selection, Depends(_selection)]
@@ -58,6 +59,10 @@ def import_records(service: Stores, project: Project, records: list[TuningRecord
         if not is_storable(record):
             detail = f"Record {index} is not a tuning record of format {RECORD_FORMAT}."
             raise KilnError("invalid_request", detail, "Send what GET /v1/tuning answers.")
+        if fault := record.fault():
+            detail = f"Record {index}, of kernel {record.kernel}, cannot be used: {fault}."
+            fix = "Leave that record out, or export it again from the service that tuned it."
+            raise KilnError("invalid_request", detail, fix)
     return Count(records=service.records.put(project, records))
 
 

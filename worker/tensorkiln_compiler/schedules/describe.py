@@ -8,6 +8,7 @@ from tensorkiln.problem import Diagnostic
 from tensorkiln.report import Kernel, Report
 from tensorkiln_compiler.schedules.choice import Choice, Option
 from tensorkiln_compiler.schedules.gpu import SingleThread
+from tensorkiln_compiler.schedules.kernel import Kernel as FusedKernel
 
 # Below this many steps a single GPU thread takes no longer than a launch.
 _FEW_STEPS = 1024
@@ -39,18 +40,25 @@ def describe_kernels(
                 report.diagnostics.append(diagnostic)
 
 
+def unusable_record(kernel: FusedKernel, key: str, reason: str) -> Diagnostic:
+    return Diagnostic(
+        code="tuning_record_unusable",
+        severity="warning",
+        stage="schedule",
+        message=f"The stored record for {kernel.name} was not used, as {reason}.",
+        fix=f"Run `tensorkiln tuning prune --kernel {key}`, and tune again.",
+        nodes=list(kernel.nodes),
+    )
+
+
 def _warnings(choice: Choice, stored: Option | None) -> list[Diagnostic]:
     kernel = choice.kernel
-    found = [
-        (
-            "tuning_record_unusable",
-            f"The stored record for {kernel.name} does not build ({reason}), so a rule chose.",
-            "Prune the record and tune again.",
-        )
+    unusable = [
+        unusable_record(kernel, kernel.key, f"it does not build: {reason}")
         for option, reason in choice.rejected
         if option == stored
     ]
-    found += [
+    found = [
         (
             "schedule_replaced",
             f"The {option.source} schedule of {kernel.name} does not compile ({reason}), so "
@@ -62,7 +70,7 @@ def _warnings(choice: Choice, stored: Option | None) -> list[Diagnostic]:
     if choice.option.source == SingleThread.source and kernel.flops > _FEW_STEPS:
         message = f"Kernel {kernel.name} has no independent loop, so one GPU thread runs it."
         found.append(("serial_kernel", message, "If it is slow, use other operators for it."))
-    return [
+    return unusable + [
         Diagnostic(
             code=code,
             severity="warning",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 from tensorkiln import vendor
@@ -11,9 +12,11 @@ from tensorkiln.report import Report
 from tensorkiln.targets import can_run, device_name, nvidia
 from tensorkiln_compiler.request import Request
 from tensorkiln_compiler.schedules.choice import Choice, Option, spaces
+from tensorkiln_compiler.schedules.describe import unusable_record
 from tensorkiln_compiler.schedules.kernel import Kernel
 from tensorkiln_compiler.tuning.search import Search
 from tensorkiln_compiler.tuning.tuner import Tuner
+from tensorkiln_compiler.tuning.usable import why_unusable
 from tensorkiln_compiler.versions import tuning_toolchain
 
 
@@ -29,12 +32,9 @@ def choose_schedules(
     report.tuning.mode = tuning.mode
     runs_here = can_run(target, request.hardware)
     device = device_name(target, request.hardware) if runs_here else target.name
-    records = {} if tuning.mode == "off" else _best_records(request, device)
     if request.spec.libraries:
         _allow_libraries(kernels, request, report)
-    for kernel in kernels:
-        if kernel.key not in records and kernel.digest in records:
-            records[kernel.key] = records[kernel.digest]
+    records = {} if tuning.mode == "off" else _best_records(kernels, request, report, device)
     stored = {key: Option(record.source, record.settings) for key, record in records.items()}
     preferred = dict(stored)
     if tuning.mode == "tune" and not runs_here:
@@ -110,12 +110,26 @@ def _allow_libraries(kernels: Sequence[Kernel], request: Request, report: Report
         kernel.libraries = any(space[0].is_vendor for space in spaces(kernel, target))
 
 
-def _best_records(request: Request, device: str) -> dict[str, TuningRecord]:
+def _best_records(
+    kernels: Sequence[Kernel], request: Request, report: Report, device: str
+) -> dict[str, TuningRecord]:
     """One record for each kernel: this device's, or else the most searched of its architecture."""
     scope = (RECORD_FORMAT, request.target.key, tuning_toolchain())
-    usable = [r for r in request.records if (r.format, r.target, r.toolchain) == scope]
-    ranked = sorted(usable, key=lambda r: (r.device == device, r.trials, -r.seconds, r.device))
-    return {record.kernel: record for record in ranked}
+    by_key: dict[str, list[TuningRecord]] = defaultdict(list)
+    for record in sorted(
+        request.records, key=lambda r: (r.device == device, r.trials, -r.seconds, r.device)
+    ):
+        if (record.format, record.target, record.toolchain) == scope:
+            by_key[record.kernel].insert(0, record)
+    best = {}
+    for key, kernel in {kernel.key: kernel for kernel in kernels}.items():
+        for record in (r for name in dict.fromkeys((key, kernel.digest)) for r in by_key[name]):
+            reason = why_unusable(kernel, request.target, Option(record.source, record.settings))
+            if reason is None:
+                best[key] = record
+                break
+            report.diagnostics.append(unusable_record(kernel, record.kernel, reason))
+    return best
 
 
 def _tunable(kernels: Sequence[Kernel], request: Request) -> list[Kernel]:

@@ -114,8 +114,10 @@ def _operands_of(kernel: Kernel, device: tvm.runtime.Device) -> _Operands:
 def _sample(kernel: Kernel, buffer: tirx.Var, rng: np.random.Generator) -> np.ndarray:
     shape, dtype = [kernel.size(size) for size in buffer.shape], str(buffer.dtype)
     length = min(math.prod(shape), _PATTERN_LENGTH)
-    if dtype in ("int32", "int64"):
-        return np.zeros(shape, dtype)  # They may be indices, and 0 is always in range.
     low, high = (-1, 1) if "float" in dtype else (0, 16)
+    if dtype in ("int32", "int64"):
+        # They may be indices, on any axis of another operand. Those beyond it would be clamped.
+        sizes = (kernel.size(n) for other in kernel.buffers for n in other.shape)
+        high = min((size for size in sizes if size > 1), default=2)
     pattern = rng.uniform(low, high, length) if dtype != "bool" else rng.random(length) < 0.5
     return np.resize(pattern.astype(dtype), shape)

@@ -55,7 +55,7 @@ def first_departure(
         code="first_wrong_node",
         severity="info",
         stage="verify",
-        message="Built again with every node's value kept and no tuning records, the model "
-        "matches: the fault lies in a fused or tuned kernel.",
-        fix='Try "tuning": {"mode": "off"}.',
+        message="Built again with every node's value kept, the model "
+        "matches: the fault lies in a fused kernel.",
+        fix="Report it with this job's report.",
     )
