@@ -7,7 +7,7 @@ INSTALLED := .venv/.installed
 # Tests and benchmarks import ONNX Runtime themselves.
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: conformance zoo bench-cpu bench-gpu demo serve test test-integrations lint format openapi install-check chaos bench-service
+.PHONY: conformance detector zoo bench-cpu bench-gpu demo serve test test-integrations lint format openapi install-check chaos bench-service
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/demo.py
@@ -49,6 +49,9 @@ zoo: $(INSTALLED)
 	$(PIP) --editable ".[torch,zoo]"
 	test -d .venv/vision || $(PIP) --no-deps --target .venv/vision timm torchvision
 	PYTHONPATH=.venv/vision $(BIN)/python -m tests.zoo $(ARGS)
+
+detector: $(INSTALLED)
+	$(BIN)/python -m tests.detector $(ARGS)
 
 chaos: $(INSTALLED)
 	$(BIN)/python -m tests.chaos --jobs 200 $(ARGS)

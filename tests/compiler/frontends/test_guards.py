@@ -1,6 +1,7 @@
 """What an export assumed about its inputs' sizes, and everything that it returns."""
 
 import json
+import math
 import zipfile
 from itertools import product
 
@@ -26,7 +27,7 @@ def rewritten(path, **fields):
 class Branching(torch.nn.Module):
     def forward(self, batch, *more, extra):
         x, y, z = batch["images"][0], more[1], extra
-        wide = x.shape[0] ** 0.5 > 2.5 and int(x.shape[0] * 0.7) != 7
+        wide = x.shape[0] ** 0.5 > 2.5 and math.floor(x.shape[0] * 0.7) != 7
         if wide and y.shape[0] % 3 != 1 and min(z.shape[0], 6) < y.shape[0]:
             return x.sum() + y.sum() + z.sum()
         return -x.sum()

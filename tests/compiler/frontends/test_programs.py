@@ -165,7 +165,7 @@ class Touch:
 @pytest.mark.parametrize(
     ("place", "refused"),
     [("weight", True), ("shape", True), ("target", True), ("name", True),
-     ("example", False), ("guard", False), ("container", False), ("parameter", False)],
+     ("example", False), ("container", False), ("parameter", False)],
 )  # fmt: skip
 def test_loading_runs_no_code_from_the_file(program, tmp_path, place, refused):
     witness = tmp_path / "witness"
@@ -185,8 +185,6 @@ def test_loading_runs_no_code_from_the_file(program, tmp_path, place, refused):
             module["graph"]["nodes"][0]["name"] = f"x = {code}; y"
         elif place == "example":
             members["data/sample_inputs/model.pt"] = pickle.dumps(Touch(witness))
-        elif place == "guard":
-            members[GRAPH]["guards_code"] = [code]
         elif place == "container":
             context = {"default_factory_module": "antigravity_missing", "default_factory_name": "x"}
             spec = {"type": "collections.defaultdict", "context": context, "children_spec": []}

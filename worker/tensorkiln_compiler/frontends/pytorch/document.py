@@ -88,10 +88,10 @@ def clean(content: dict[str, Any], guard: Guard) -> Document:
             f"The .pt2 file has a part called {unknown[0][:80]!r}, which TensorKiln does not know.",
             "Upgrade TensorKiln, or export the model with an older PyTorch or as ONNX.",
         )
+    document.guards = list(dict.fromkeys(map(str, content.pop("guards_code", None) or ())))
     _name_weights(document, module["signature"])
     _flatten_call(document, module)
     module["treespec_namedtuple_fields"] = {}
-    document.guards = list(dict.fromkeys(map(str, content.pop("guards_code", None) or ())))
     content["verifiers"] = [v for v in content.get("verifiers", []) if v in ("ATEN", "TRAINING")]
     for name in content["range_constraints"]:
         _check_expression(name)
@@ -145,7 +145,8 @@ def _flatten_call(document: Document, module: dict[str, Any]) -> None:
 
     call = module["module_call_graph"][0]["signature"]
     tuples = module.get("treespec_namedtuple_fields", {})
-    document.input_paths = _input_paths(call, tuples, document.example_places)
+    if document.guards:
+        document.input_paths = _input_paths(call, tuples, document.example_places)
     paths = _leaf_paths(json.loads(call["out_spec"])[1], tuples)
     outputs = []
     for argument, spec in zip(graph["outputs"], signature["output_specs"], strict=True):
