@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from tensorkiln.transport import Transport
 
 _PAGE = 200
-_FILTERS = ("project", "target", "toolchain", "device", "older_than_days", "shared")
+_FILTERS = ("project", "target", "toolchain", "device", "kernel", "older_than_days", "shared")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -36,6 +36,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         action.add_argument("--target", help="a record's target, such as cuda/sm_90")
         action.add_argument("--toolchain")
         action.add_argument("--device")
+        action.add_argument("--kernel", help="a record's kernel, as a report or a warning names it")
         action.add_argument("--older-than-days", type=float, metavar="DAYS")
         action.add_argument("--shared", action="store_true", help="those that all projects use")
         if name == "prune":
@@ -110,5 +111,9 @@ def _share(options: argparse.Namespace) -> None:
 
 
 def _count(options: argparse.Namespace, method: str, path: str) -> int:
+    # A service that does not know a filter ignores it, and would act on every record.
+    if options.kernel and any(record.kernel != options.kernel for record in _records(options)):
+        detail = "This service cannot choose records by --kernel."
+        raise KilnError("invalid_request", detail, "Upgrade the service.")
     service = _service(options)
     return int(service.request(method, path, params=_filters(options)).json()["records"])

@@ -1,4 +1,5 @@
 from tensorkiln.cli import main
+from tests.listener import Listener
 from tests.service.driver import record
 
 
@@ -15,4 +16,12 @@ def test_records_are_imported_listed_exported_and_pruned(service, tmp_path, caps
     assert command("export") == (0, text)
     assert command("list")[1].count("matmul") == 250
     assert command("prune")[0] == 2
-    assert command("prune", "--target", "cuda/sm_90") == (0, "Removed 250 records\n")
+    assert command("prune", "--kernel", "k007") == (0, "Removed 1 records\n")
+    assert command("prune", "--target", "cuda/sm_90") == (0, "Removed 249 records\n")
+
+
+def test_nothing_is_pruned_on_a_service_that_ignores_the_filter():
+    listing = f"[{record(kernel='other').model_dump_json()}]".encode()
+    with Listener(lambda _: (200, {}, listing)) as server:
+        assert main(["tuning", "prune", "--kernel", "k007", "--server", server.url]) == 2
+    assert [request.method for request in server.requests] == ["GET"]
