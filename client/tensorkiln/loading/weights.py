@@ -83,6 +83,7 @@ class Preparation:
             if absent := [_names(step)[0] for step in steps if self._name(step) is None]:
                 raise _missing(absent, len(steps))
         self._check_strangers()
+        self._check_ties()
 
     def __iter__(self) -> Iterator[tuple[TensorInfo, Any]]:
         if self._prepared:
@@ -147,6 +148,17 @@ class Preparation:
                     _CODE,
                     f"The model that was compiled has no weight called {name!r}.",
                     "Compile the new model, or leave that tensor out if nothing reads it.",
+                )
+
+    def _check_ties(self) -> None:
+        for step in self._recipe.steps:
+            names = [name for name in _names(step) if name in self._names] if step.aliases else []
+            if len(names) > 1 and len({digest(_on_host(self._given[name])) for name in names}) > 1:
+                raise KilnError(
+                    _CODE,
+                    f"{' and '.join(map(repr, names))} differ, but were one tied weight in the "
+                    "model that was compiled.",
+                    "Compile the new model.",
                 )
 
     def _compute(self, result: str) -> np.ndarray:

@@ -100,6 +100,8 @@ def test_a_trained_state_dict_replaces_the_exported_one(exported, tmp_path):
     other = save_model(tmp_path, "(T[1] x) => (T[1] y) { y = Tanh(x) }", **state)
     with pytest.raises(KilnError, match="not compiled from ONNX"):
         model.set_weights(other)
+    with pytest.raises(KilnError, match="were one tied weight"):
+        model.set_weights(state | {"head.weight": 2 * state["head.weight"]})
 
 
 @pytest.mark.parametrize(("target", "precision"), [("x86-64-v3", "model"), ("h100", "fp16")])
