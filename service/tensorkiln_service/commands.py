@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tensorkiln.terminal import harmless
+from tensorkiln.terminal import one_line
 
 if TYPE_CHECKING:
     from tensorkiln_service.tokens import Tokens
@@ -62,4 +62,4 @@ def _list_tokens(options: argparse.Namespace) -> None:
     for row in _tokens(options).rows():
         created = f"{datetime.fromtimestamp(row.created, UTC):%Y-%m-%d}"
         state = "revoked" if row.revoked else "active"
-        print(f"{row.id:10}{row.role:8}{row.project:19} {created:12}{state:9}{harmless(row.name)}")
+        print(f"{row.id:10}{row.role:8}{row.project:19} {created:12}{state:9}{one_line(row.name)}")

@@ -206,6 +206,18 @@ def test_the_run_command(library, tmp_path, capsys):
     assert "symbols: a, b" in capsys.readouterr().err
 
 
+def test_the_run_command_draws_new_numbers_unless_it_has_a_seed(tmp_path, capsys):
+    from tests.compiler.building import compile_ok, save_model
+
+    model = save_model(tmp_path, "(T[6] x) => (T[6] y) { y = RandomUniformLike(x) }")
+    compile_ok(model)
+    command, printed = ["run", str(next(tmp_path.glob("*/model.so")))], []
+    for flags in (["--seed", "7"], ["--seed", "7"], ["--seed", "8"], [], []):
+        assert main(command + flags) == 0
+        printed.append(capsys.readouterr().out)
+    assert printed[0] == printed[1] and len(set(printed)) == 4
+
+
 def test_the_inspect_command(library, capsys):
     assert main(["inspect", str(library)]) == 0
     printed = capsys.readouterr().out

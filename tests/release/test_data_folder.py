@@ -37,9 +37,8 @@ def user(stored, notes):
         for table, columns in TIMES.items():
             changes = ", ".join(f"{column} = {column} - 3e8" for column in columns)
             database.execute(f"UPDATE {table} SET {changes}")
-    settings = {"workers": 1, "max_queue_seconds": 1e10, "retention_days": 1e5}
     with (
-        Api(stored / "data", **settings) as api,
+        Api(stored / "data", workers=1) as api,
         tensorkiln.Client(api.url, notes["token"]) as user,
     ):
         yield user
