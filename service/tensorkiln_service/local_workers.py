@@ -23,6 +23,8 @@ class LocalWorkers:
         self._service, self._url = service, url
         self._processes: dict[str, asyncio.subprocess.Process] = {}
         self._stopping = False
+        # Whether one would not start at all. Jobs would then wait for it in vain, so all stop.
+        self.refused = False
         run = secrets.token_hex(4)
         self._ids = [f"local-{run}-{index}" for index in range(service.settings.workers)]
         service.local_workers, service.unheard = set(self._ids), set(self._ids)
@@ -39,7 +41,7 @@ class LocalWorkers:
                 process.send_signal(stop_signal)
 
     async def _keep(self, index: int, gpus: int) -> None:
-        identifier = self._ids[index]
+        identifier, is_first = self._ids[index], True
         while not self._stopping:
             # Its own session keeps Ctrl-C from it, and the end of its input tells it that we died.
             process = self._processes[identifier] = await asyncio.create_subprocess_exec(
@@ -54,7 +56,11 @@ class LocalWorkers:
                 process.terminate()
             status = await process.wait()
             if status == EXIT_REFUSED:
+                if is_first:
+                    self.refused = True
+                    self.stop(signal.SIGINT)
                 break
+            is_first = False
             if not self._stopping:
                 log.warning("A worker ended with status %d", status, extra={"worker": identifier})
                 await asyncio.sleep(1)

@@ -90,11 +90,15 @@ def serve(settings: Settings, *, embedded: bool = False) -> None:
         serving = asyncio.create_task(server.serve([listener]))
         serving.add_done_callback(lambda _: stop(signal.SIGINT))
         await workers.run()
-        await stopping.wait()
+        if not workers.refused:
+            await stopping.wait()
         if server.started:
             app.state.watcher.close()
         server.should_exit = True
         await serving
+        if workers.refused:
+            fix = "Do as its own message above says, or start the service with --workers 0."
+            raise KilnError("worker_refused", "A local worker refused to start.", fix)
 
     with asyncio.Runner(loop_factory=config.get_loop_factory()) as runner:
         runner.run(run())

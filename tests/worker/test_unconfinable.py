@@ -35,12 +35,16 @@ def no_choice_of_level(monkeypatch):
     monkeypatch.delenv("TENSORKILN_SANDBOX", raising=False)
 
 
-def test_a_worker_starts_only_when_told_to_go_unconfined(api):
-    command = [*TENSORKILN, "worker", "--server", api.url]
+def test_a_worker_refuses_to_start_and_so_does_its_service(tmp_path):
+    command = [*TENSORKILN, "serve", "--port", "0", "--data-dir", tmp_path]
     refused = subprocess.run(command, capture_output=True, text=True, timeout=300)
-    assert refused.returncode == 2 and not api.client.workers()
-    assert "sandbox_unavailable" in refused.stderr and "TENSORKILN_SANDBOX=none" in refused.stderr
-    with Server(command, variables({"sandbox": "none"})):
+    assert refused.returncode == 2
+    for said in ("sandbox_unavailable", "TENSORKILN_SANDBOX=none", "worker_refused"):
+        assert said in refused.stderr
+
+
+def test_a_worker_goes_unconfined_when_told_to(api):
+    with Server([*TENSORKILN, "worker", "--server", api.url], variables({"sandbox": "none"})):
         api.await_workers(1)
         assert api.client.workers()[0].sandbox == "none"
 
