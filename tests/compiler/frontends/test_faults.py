@@ -39,7 +39,7 @@ def holds_to_eager(folder, function, good, bad, target, dynamic=None):
 
 @pytest.mark.parametrize("target", TARGETS)
 def test_pytorchs_indices(tmp_path, target):
-    def model(x, words, picks, points, puts, spots, bags, classes, rows):
+    def model(x, words, picks, points, puts, spots, bags, classes, rows, copies):
         return (
             F.embedding(words, x),
             x.gather(0, picks[:, None]),
@@ -49,10 +49,10 @@ def test_pytorchs_indices(tmp_path, target):
             F.embedding_bag(bags, x, torch.tensor([0, 1])),
             F.one_hot(classes, 3),
             x.index_select(1, rows),
+            x.index_copy(1, copies, -x[:, :2]).index_add(0, copies, x[:2], alpha=3),
         )
 
-    good = [TABLE, *[torch.tensor([2, 0])] * 8]
-    good = [x.clone() for x in good]
+    good = [TABLE, *[torch.tensor([2, 0]) for _ in range(9)]]
     bad = [
         ({1: [1, 4]}, "'embedding' has the index 4, outside 0 to 3"),
         ({1: [-1, 0]}, "'embedding' has the index -1"),
@@ -64,6 +64,7 @@ def test_pytorchs_indices(tmp_path, target):
         ({6: [0, 5]}, "'embedding_bag' has the index 5"),
         ({7: [3, 0]}, "'one_hot' has the index 3"),
         ({8: [3, 0]}, "'index_select' has the index 3, outside 0 to 2"),
+        ({9: [-1, 0]}, "'index_copy' has the index -1"),
     ]
     holds_to_eager(tmp_path, model, good, bad, target)
 

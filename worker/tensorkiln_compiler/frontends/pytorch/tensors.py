@@ -269,6 +269,19 @@ def _index_reduce(
     return _scatter_reduce(x, axis, places, source, how, include_self=include_self)
 
 
+@converts("index_copy.default", by_parts=True)
+def _index_copy(x: Value, axis: int, index: Value, source: Value, add: bool = False) -> Value:
+    """PyTorch's decomposition would let a negative index count from the end."""
+    rows, source = (each if each.rank else flatten(each) for each in (x, source))
+    places = [None] * x.axis(axis) + [flatten(checked(x, index, axis, wraps=False))]
+    return reshape(indexing.assign(rows, places, source, "add" if add else "set"), x.shape)
+
+
+@converts("index_add.default", by_parts=True)
+def _index_add(x: Value, axis: int, index: Value, source: Value, *, alpha: Any = 1) -> Value:
+    return _index_copy(x, axis, index, source * typed(alpha, source.dtype), add=True)
+
+
 @converts("put")
 def _put(x: Value, places: Value, source: Value, accumulate: bool) -> Value:
     return reshape(_index_put(flatten(x), [flatten(places)], flatten(source), accumulate), x.shape)
