@@ -56,7 +56,7 @@ def build_library(
             signature=signature,
             # How the target was spelled must not change the bytes.
             target=target.model_copy(update={"given": target.name, "repairs": []}),
-            toolchain=versions.toolchain(),
+            toolchain=versions.packages(),
             needs=needs.describe(target, code.cuda, libraries),
             libraries=libraries,
             cuda=code.cuda,

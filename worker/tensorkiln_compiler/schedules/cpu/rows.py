@@ -50,6 +50,7 @@ class RowWise:
             if isinstance(anchor.operator, Normalize):
                 result = _normalize(code, anchor.operator, length, width, element)
             else:
+                assert isinstance(anchor.operator, Softmax)
                 result = _softmax(code, anchor.operator, length, width, element)
             for column, _ in code.strips(length, width):
                 epilogue.store(row, column, result(column))
