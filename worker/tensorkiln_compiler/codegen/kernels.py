@@ -84,6 +84,14 @@ def compile_kernels(
     return Code(objects, modules, cuda.describe() if cuda else None)
 
 
+def compile_here(func: tirx.PrimFunc) -> tvm.runtime.Module:
+    """For this process's CPU, as `main`."""
+    target = tvm.target.Target("llvm", host="llvm")
+    with target:
+        host, _ = _lower(tvm.IRModule({"main": func.with_attr("global_symbol", "main")}), target)
+        return codegen_build(host, target.host)
+
+
 def _generate(module: tvm.IRModule, target: tvm.target.Target) -> DeviceModule:
     return serialization.unpack(codegen_build(module, target))
 

@@ -17,6 +17,7 @@ from tvm import relax, s_tir, te, tirx
 
 from tensorkiln.recipe import digest
 from tensorkiln_compiler import host_calls
+from tensorkiln_compiler.codegen.kernels import compile_here
 from tensorkiln_compiler.frontends.graph import dims
 from tensorkiln_compiler.frontends.graph.dims import Dim, Operation, Size, Symbol
 from tensorkiln_compiler.frontends.graph.requirements import Requirement, about, relation
@@ -440,7 +441,7 @@ class Kernel:
 def _evaluate(
     func: tirx.PrimFunc, inputs: Sequence[Value], outputs: Sequence[Value]
 ) -> list[Value]:
-    run = tirx.build(func.with_attr("global_symbol", "main"), target="llvm")["main"]
+    run = compile_here(func)["main"]
     results = [tvm.runtime.empty(output.shape, output.dtype) for output in outputs]
     run(*[tvm.runtime.tensor(np.asarray(value.data, order="C")) for value in inputs], *results)
     return [constant(result.numpy()) for result in results]

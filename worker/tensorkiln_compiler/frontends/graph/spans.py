@@ -49,7 +49,7 @@ def span(x: Value, depth: int = _DEEPEST) -> Span:
     """The whole range of its type, where nothing more is known."""
     memo = current().memo
     if ("span", x) not in memo:
-        whole = Span(*(_end(end(x.dtype)) for end in (lowest, highest)))
+        whole = Span(_end(lowest(x.dtype)), _end(highest(x.dtype)))
         found = None if x.is_float or x.size == 0 or not depth else _derive(x, depth - 1)
         # Beyond its type, arithmetic wraps round. No size is that large.
         numbers = [end for end in (found or whole)[:2] if isinstance(end, int)]

@@ -63,7 +63,7 @@ def _truth(function: Callable[..., tirx.Expr]) -> Callable[..., tirx.Expr]:
     return lambda *xs: function(*[x.astype("bool") for x in xs])
 
 
-_PLAIN = {
+_PLAIN: dict[type, Callable[..., Any]] = {
     ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.USub: operator.neg,
     ast.Lt: operator.lt, ast.LtE: operator.le, ast.Gt: operator.gt, ast.GtE: operator.ge,
 }  # fmt: skip

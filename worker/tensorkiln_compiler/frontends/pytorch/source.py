@@ -143,7 +143,8 @@ class TorchSource:
 
     def _tie_sizes(self, shapes: dict[str, Sequence[Dim]]) -> None:
         """Sizes that were exported as multiples of one `Dim`, as n and 2 * n + 1, follow it."""
-        graph, bases = current(), {}
+        graph = current()
+        bases: dict[Any, Dim] = {}
         for key, example in self.examples.items():
             graph.node = self._name(key)
             for size, own in zip(example.shape, shapes[key], strict=False):
