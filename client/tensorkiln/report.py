@@ -115,7 +115,9 @@ class OutputCheck(BaseModel):
     passed: bool
     max_abs_error: float | None = None
     relative_l2: float | None = None
-    limit: float | None = Field(None, description="The largest `relative_l2` that would pass")
+    limit: float | None = Field(
+        None, description="What `relative_l2` was held to. Evidence raises it only as far as needed"
+    )
     detail: str | None = None
 
 

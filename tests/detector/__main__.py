@@ -9,6 +9,9 @@ from tensorkiln_compiler import pipeline
 from tests.detector.models import MODELS
 from tests.detector.planting import PRECISIONS, Planted
 
+# A fault is well past rounding once it moves the output this many times as far.
+_PAST_ROUNDING = 8
+
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
@@ -32,18 +35,22 @@ def check(planted, name, precision):
     """Prints a row, and gives the number of wrong verdicts."""
     # Knobs change what is fused, so the model is also built as a user would build it.
     honest = [pipeline.compile_model(planted.request).verification, planted.verify({})]
-    wrong = [f"an honest build: {each.reason}" for each in honest if each.status != "passed"]
-    errors = [check.relative_l2 for run in honest[0].runs for check in run.outputs]
-    missed = [n for n, fault in planted.faults.items() if planted.verify(fault).status != "failed"]
-    caught = f"{len(planted.faults) - len(missed)} of {len(planted.faults)}"
-    scaling = planted.smallest_scaling_caught()
-    print(
-        f"{name:11}{precision:11}{max(errors, default=0):<14.1e}{scaling:<16.2%}{caught}",
-        flush=True,
-    )
-    for problem in (*wrong, *missed):
-        print(f"    misjudged: {problem}", flush=True)
-    return len(wrong) + len(missed)
+    verdicts = {name: planted.verify(fault) for name, fault in planted.faults.items()}
+    missed = {name: error_of(each) for name, each in verdicts.items() if each.status != "failed"}
+    rounding, scaling = max(map(error_of, honest)), planted.smallest_scaling_caught()
+    caught = f"{len(verdicts) - len(missed)} of {len(verdicts)}"
+    print(f"{name:11}{precision:11}{rounding:<14.1e}{scaling:<16.2%}{caught}", flush=True)
+    failures = [each.reason for each in honest if each.status != "passed"]
+    for reason in failures:
+        print(f"    an honest build fails: {reason}")
+    for fault, error in missed.items():
+        print(f"    missed: {fault}, with an error of {error:.1e}")
+    return len(failures) + sum(error > _PAST_ROUNDING * rounding for error in missed.values())
+
+
+def error_of(verification):
+    checks = (check for run in verification.runs for check in run.outputs)
+    return max((check.relative_l2 or 0 for check in checks), default=0)
 
 
 if __name__ == "__main__":

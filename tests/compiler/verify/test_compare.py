@@ -68,6 +68,13 @@ def test_integers_may_differ_only_where_the_reference_itself_wavers():
     assert not passes([2, 5], want, coarse=[np.array([3, 5])])
 
 
+def test_integers_that_all_waver_may_not_be_far_off():
+    want, near, coarse = (np.int32(100 * WANT + noise) for noise in (0, NOISE, 4 * OTHER_NOISE))
+    assert passes(near, want, "bf16", coarse=[coarse])
+    assert not passes(want * 0.8, want, "bf16", coarse=[coarse])
+    assert not passes(np.where(np.arange(1000) < 9, 500, near), want, "bf16", coarse=[coarse])
+
+
 def test_a_real_value_that_jumps_at_a_tie_excuses_no_other():
     jumped = WANT + (np.arange(1000) == 3) * np.float32(5)
     assert passes(jumped, WANT, rounded=[WANT], coarse=[jumped])

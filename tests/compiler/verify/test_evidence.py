@@ -70,3 +70,19 @@ def test_a_deep_half_precision_model_passes_with_its_decisions(tmp_path, dtype, 
         features, signs, *_ = run.outputs
         assert features.limit < 16 * torch.finfo(dtype).eps
         assert "where rounding decides" in signs.detail
+
+
+def test_positions_keep_their_precision_in_a_lowered_build_and_in_the_evidence(tmp_path):
+    text = """(int64[1, 2000] position_ids) => (float y) {
+        real = Cast<to = 1>(position_ids)  angles = MatMul(frequencies, real)  y = Cos(angles) }"""
+    frequencies = np.float32([[0.93], [0.011]])
+    path = save_onnx(tmp_path, text, frequencies=frequencies)
+    positions = np.arange(2000)[None]
+    want = np.cos(frequencies * positions.astype("float32"))
+    np.testing.assert_allclose(verified(path, precision="bf16")[1](positions)[0], want, atol=1e-3)
+    program = save_program(
+        tmp_path, lambda p: (torch.tensor(frequencies) @ p.float()).cos(), torch.tensor(positions)
+    )
+    for model in (path, program):
+        (got,) = imported(model).reference.run_rounded([positions], Rounding(8, "products", 1.3125))
+        np.testing.assert_allclose(got, want, atol=1e-3)

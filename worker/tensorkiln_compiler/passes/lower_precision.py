@@ -7,12 +7,15 @@ powers, sums, divisions) gets fp32 again, as do the model's outputs.
 
 from __future__ import annotations
 
+from typing import Literal
+
 import ml_dtypes
 import numpy as np
 
 from tensorkiln.problem import Diagnostic
 from tensorkiln.report import Verification
 from tensorkiln.spec import Precision
+from tensorkiln_compiler import extents
 from tensorkiln_compiler.passes.fold_scales import widened
 from tensorkiln_compiler.passes.graph import Graph, Node, Rule
 from tensorkiln_compiler.passes.replaceable import values
@@ -49,6 +52,8 @@ def lower_precision(dtype: str) -> Rule:
             return None
         if not all(fits(item) for item in node.inputs if item.array is not None):
             return None
+        if node.op == "matmul" and extents.is_one(node.inputs[0].shape[-1]):
+            return None  # It sums nothing, and is how rotary embeddings turn positions to angles.
         if node.op == "matmul" or (node.op == "nn.conv2d" and node.attrs.data_layout == "NHWC"):
             left, right = (narrow(graph, item) for item in node.inputs)
             return rounded(graph, widened(graph, node, left, right))
@@ -85,7 +90,10 @@ def precision_cost(verification: Verification, precision: Precision) -> list[Dia
         f"In {precision}, output {worst.name!r} differs from the original by "
         f"{worst.relative_l2:.1e} (relative L2), and by at most {worst.max_abs_error:.1e}."
     )
+    severity: Literal["warning", "info"] = "warning" if (worst.relative_l2 or 0) > 0.1 else "info"
     fix = 'Check the model\'s accuracy on your own data, or set "precision" to "model".'
     return [
-        Diagnostic(code="precision_cost", severity="info", stage="verify", message=message, fix=fix)
+        Diagnostic(
+            code="precision_cost", severity=severity, stage="verify", message=message, fix=fix
+        )
     ]

@@ -34,6 +34,7 @@ _SCALE_OF_ZEROS = 1e-3
 _FLOAT16_STEP = 2.0**-24
 # The fewest values that a row or a channel needs to be judged at its own scale.
 _SMALLEST_SLICE = 16
+_MANY_TIES = 16
 
 
 @dataclass(frozen=True)
@@ -99,11 +100,7 @@ def _compare_integers(
     name: str, got: np.ndarray, want: np.ndarray, tolerance: Tolerance, evidence: Evidence
 ) -> OutputCheck:
     error, differs = _distance(got, want), got != want
-    moved = [each > 0 for each in evidence.movements([*evidence.rounded, *evidence.coarse])]
-    wrong = differs & ~np.any(moved, axis=0)
-    most = max((int(each.sum()) for each in moved), default=0)
-    if wrong.sum() <= most // 2:  # A few runs do not show every value that is near a tie.
-        wrong = np.zeros_like(wrong)
+    wrong = _beyond_ties(differs, error, evidence.movements([*evidence.rounded, *evidence.coarse]))
     is_steps = want.dtype in (np.int8, np.uint8)
     if is_steps and wrong.sum() <= np.ceil(tolerance.off_by_one * want.size):
         wrong = wrong & (error > 1)
@@ -115,6 +112,22 @@ def _compare_integers(
     return OutputCheck(
         name=name, passed=not wrong.any(), max_abs_error=error.max(initial=0), detail=detail
     )
+
+
+def _beyond_ties(differs: np.ndarray, error: np.ndarray, movements: list[np.ndarray]) -> np.ndarray:
+    """The integers that differ, less those that rounding moves in the original too."""
+    if not movements:
+        return differs
+    # Where a few picks go is chance. Many must not go farther than the original's do.
+    if differs.sum() >= _MANY_TIES and (
+        error.max() > 2 * max(each.max() for each in movements)
+        or _root_mean_square(error) > 1.5 * max(map(_root_mean_square, movements))
+    ):
+        return differs
+    unseen = differs & ~np.any(movements, axis=0)
+    # A few runs do not show every value that is near a tie.
+    is_few = unseen.sum() <= max(np.count_nonzero(each) for each in movements) // 2
+    return np.zeros_like(differs) if is_few else unseen
 
 
 def _compare_reals(

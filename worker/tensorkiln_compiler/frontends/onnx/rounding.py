@@ -63,6 +63,8 @@ class _Rounder:
         self.scope, self.opset = scope, opset
         self.types: dict[str, int] = {}
         self.from_products: set[str] = set()
+        # Real values that are integers, cast.
+        self.counts: set[str] = set()
         self.names = (f"rounding:{number}" for number in itertools.count())
 
     def edit(self, graph: onnx.GraphProto) -> None:
@@ -73,7 +75,7 @@ class _Rounder:
             for body in subgraphs(node):
                 self.edit(body)
             self._follow(node)
-            is_product = any(word in node.op_type for word in _PRODUCTS)
+            is_product = self._is_product(node)
             for place, name in enumerate(node.input if is_product else ()):
                 if self._is_rounded(name, True):
                     node.input[place] = next(self.names)
@@ -88,6 +90,16 @@ class _Rounder:
         edited = onnx.GraphProto(node=nodes)
         del graph.node[:]
         graph.node.extend(edited.node)
+
+    def _is_product(self, node: onnx.NodeProto) -> bool:
+        """Not that of positions and frequencies: no build lowers an outer product."""
+        if node.op_type == "Cast" and self.types.get(node.input[0]) == TensorProto.INT64:
+            self.counts.add(node.output[0])
+        elif node.op_type in (*_MOVES, "Cast") and self.counts.intersection(node.input[:1]):
+            self.counts.update(node.output)
+        if node.op_type == "MatMul" and self.counts.intersection(node.input):
+            return False
+        return any(word in node.op_type for word in _PRODUCTS)
 
     def _is_rounded(self, name: str, is_of_product: bool) -> bool:
         if self.scope == "all" or (self.scope == "products" and is_of_product):

@@ -67,6 +67,9 @@ def _is_product(node: fx.Node) -> bool:
     if not isinstance(node.target, torch._ops.OpOverload):
         return False
     name = node.target.overloadpacket.__name__
+    if name in ("mm", "bmm", "matmul"):
+        depth = node.all_input_nodes[0].meta["val"].shape[-1]
+        return not (isinstance(depth, int) and depth == 1)  # No build lowers an outer product.
     return name.endswith(_PRODUCTS) or name.startswith(_PRODUCTS)
 
 
