@@ -18,12 +18,13 @@ from tensorkiln_compiler.frontends.graph import dims
 from tensorkiln_compiler.frontends.graph.builder import current
 from tensorkiln_compiler.frontends.graph.dims import Dim
 from tensorkiln_compiler.frontends.graph.signal import Complex
-from tensorkiln_compiler.frontends.graph.value import DTYPES, FLOATS, HALVES, Value, as_value
+from tensorkiln_compiler.frontends.graph.value import DTYPES, FLOATS, HALVES, Value
 from tensorkiln_compiler.frontends.inputs import Inputs, bad_shape
 from tensorkiln_compiler.frontends.limits import Guard
 from tensorkiln_compiler.frontends.model import Reference, Traits
 from tensorkiln_compiler.frontends.pytorch import lowering
 from tensorkiln_compiler.frontends.pytorch.archive import Archive
+from tensorkiln_compiler.frontends.pytorch.arithmetic import typed
 from tensorkiln_compiler.frontends.pytorch.guards import parse_guard
 from tensorkiln_compiler.frontends.pytorch.interpreter import (
     Abandoned,
@@ -213,13 +214,15 @@ class TorchSource:
     def _outputs(self, given: list[Any]) -> list[tuple[str, Value]]:
         returned, written = split_outputs(self.program, given)
         names = [*self.document.output_names, *self.state().values()]
+        returned = [
+            result if isinstance(said, torch.Tensor) else typed(result, _type_of(said))
+            for result, said in zip(returned, self.results, strict=True)
+        ]
         results = [*returned, *[written[key] for key in self.changed]]
         return [
             (
                 name,
-                result.pairs()
-                if isinstance(result, Complex)
-                else as_value(result, _type_of(result)),
+                result.pairs() if isinstance(result, Complex) else result,
             )
             for name, result in zip(names, results, strict=True)
         ]

@@ -277,6 +277,15 @@ def _index_copy(x: Value, axis: int, index: Value, source: Value, add: bool = Fa
     return reshape(indexing.assign(rows, places, source, "add" if add else "set"), x.shape)
 
 
+@converts("index_fill.int_Scalar index_fill.int_Tensor")
+def _index_fill(x: Value, axis: int, index: Value, fill: Any) -> Value:
+    """It takes a negative index, but decomposes into `index_copy`."""
+    places = [None] * x.axis(axis) + [flatten(index)]
+    return reshape(
+        _index_put(x if x.rank else flatten(x), places, typed(fill, x.dtype), False), x.shape
+    )
+
+
 @converts("index_add.default", by_parts=True)
 def _index_add(x: Value, axis: int, index: Value, source: Value, *, alpha: Any = 1) -> Value:
     return _index_copy(x, axis, index, source * typed(alpha, source.dtype), add=True)

@@ -44,6 +44,13 @@ def _pooled(x: Tensor, regions: Tensor, _: float, height: int, width: int, *rest
     return x.new_zeros(regions.shape[0], x.shape[1], height, width)
 
 
+def _image(x: Tensor, region: Tensor) -> Tensor:
+    """torchvision reads foreign memory for a negative number, so that is an error here."""
+    if region[0] <= -1:
+        raise IndexError("a region has a negative image number")
+    return x[int(region[0])]
+
+
 def _roi_align(
     x: Tensor, regions: Tensor, scale: float, height: int, width: int, samples: int, aligned: bool
 ) -> Tensor:
@@ -53,7 +60,7 @@ def _roi_align(
         size = end - start if aligned else (end - start).clamp(min=1)
         rows = _bin_weights(start[1], size[1] / height, height, samples, x.shape[2])
         columns = _bin_weights(start[0], size[0] / width, width, samples, x.shape[3])
-        pooled.copy_(rows.to(x.dtype) @ x[int(region[0])] @ columns.to(x.dtype).T)
+        pooled.copy_(rows.to(x.dtype) @ _image(x, region) @ columns.to(x.dtype).T)
     return result
 
 
@@ -80,7 +87,7 @@ def _roi_pool(
         for (i, rows), (j, columns) in itertools.product(
             enumerate(_bins(top, bottom, height)), enumerate(_bins(left, right, width))
         ):
-            if (pixels := x[int(region[0]), :, rows, columns]).numel():
+            if (pixels := _image(x, region)[:, rows, columns]).numel():
                 pooled[:, i, j] = pixels.amax((1, 2))
     return _with_places(result)
 
