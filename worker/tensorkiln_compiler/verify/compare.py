@@ -16,7 +16,7 @@ from tensorkiln_compiler.frontends.rounding import Rounding
 _BITS = {"float64": 53, "float32": 24, "float16": 11, "bfloat16": 8}
 _COMPUTES_IN = {"tf32": "float16", "fp16": "float16", "bf16": "bfloat16"}
 # A build in float32 also rounds within each sum, and in another order than the original.
-_FLOAT32_BITS = 19
+FLOAT32_BITS = 19
 # For the narrowest type: the error that needs no evidence, and the most that evidence allows.
 _LIMITS = {
     "float64": (1e-6, 2e-3),  # ONNX attributes are single precision in any model.
@@ -68,8 +68,8 @@ def tolerance_for(traits: Traits, precision: Precision) -> Tolerance:
     floor, ceiling = _LIMITS[narrowest]
     if traits.quantized:
         floor, ceiling = map(max, (floor, ceiling), _QUANTIZED_LIMITS)
-    if _BITS[narrowest] > _FLOAT32_BITS:
-        return Tolerance(floor, ceiling, Rounding(_FLOAT32_BITS, "all"))
+    if _BITS[narrowest] > FLOAT32_BITS:
+        return Tolerance(floor, ceiling, Rounding(FLOAT32_BITS, "all"))
     rounding = Rounding(_BITS[narrowest], "halves" if precision == "model" else "products")
     return Tolerance(floor, ceiling, rounding)
 
@@ -157,6 +157,7 @@ def _compare_reals(
 
     wrong |= excess > allowed + 2 * spread
     overall = _root_mean_square(excess[ordinary]) / scale
+    detail: str | None
     if wrong.any():
         detail = _describe(wrong, got, want)
     elif overall > limit:

@@ -11,7 +11,7 @@ import numpy as np
 from tensorkiln.report import OutputCheck
 from tensorkiln_compiler.frontends.model import Reference
 from tensorkiln_compiler.frontends.rounding import Rounding
-from tensorkiln_compiler.verify.compare import Evidence, Tolerance, compare, is_real
+from tensorkiln_compiler.verify.compare import FLOAT32_BITS, Evidence, Tolerance, compare, is_real
 
 _log = logging.getLogger(__name__)
 
@@ -81,7 +81,7 @@ def _moved(array: np.ndarray, rounding: Rounding, rng: np.random.Generator) -> n
     differently. Whole numbers are counts and masks, and stay."""
     if not is_real(array):
         return array
-    bits = rounding.bits if array.itemsize == 2 or rounding.scope == "all" else 19
+    bits = rounding.bits if array.itemsize == 2 or rounding.scope == "all" else FLOAT32_BITS
     wide = array.astype(np.promote_types(array.dtype, np.float32))
     moved = wide * (1 + 2.0**-bits * rng.uniform(-1, 1, array.shape))
     # Half precision is widened on its way into the reference, so it need not be rounded here.

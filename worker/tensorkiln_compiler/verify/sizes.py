@@ -106,7 +106,8 @@ class Survey:
         self._limit = Cost(*map(max, LIMIT, self._cost(self._first)))
 
     def run(self) -> None:
-        first, varied = self._first, set()
+        first = self._first
+        varied: set[str] = set()
         for sizes in self._ranges.others(first):
             changed = {name for name in self._ranges.free if sizes[name] != first[name]}
             if changed - varied and self._try(sizes, edge=False):

@@ -28,7 +28,7 @@ class Rounder:
         if not (_is_product(node) and self._is_rounded(node, True)):
             return args
         factors = iter([1.0])
-        return pytree.tree_map_only(  # type: ignore[no-any-return]
+        return pytree.tree_map_only(
             torch.Tensor, lambda x: self._rounded(x, next(factors, self.rounding.factor)), args
         )
 
