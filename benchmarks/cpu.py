@@ -16,8 +16,8 @@ import numpy as np
 from benchmarks import cpu_models
 from benchmarks.cpu_runtimes import Runner
 from tensorkiln import embedded_service
-from tensorkiln.probe import probe
-from tensorkiln.report import Report
+from tensorkiln.contract.report import Report
+from tensorkiln.targets.probe import probe
 
 PEERS = ("onnxruntime", "openvino")
 HEADINGS = (
@@ -50,9 +50,9 @@ def fma_peak(threads):
     import_tvm_without_cuda()
     import tvm
 
-    from tensorkiln_compiler.codegen import build_kernel
-    from tensorkiln_compiler.schedules.cpu.code import Code, fma, load
-    from tensorkiln_compiler.schedules.cpu.machine import Machine
+    from tensorkiln_compiler.backends.cpu.code import Code, fma, load
+    from tensorkiln_compiler.backends.cpu.machine import Machine
+    from tensorkiln_compiler.packaging.library import build_kernel
 
     target, code, steps = resolve("native", [probe()]), Code(), 1 << 21
     machine = Machine.of(target)

@@ -14,7 +14,7 @@ from benchmarks import cpu_models
 
 def _tensorkiln(threads):
     os.environ["TVM_NUM_THREADS"] = str(threads)
-    from tensorkiln.tvm_import import import_tvm
+    from tensorkiln.targets.tvm_import import import_tvm
 
     tvm = import_tvm()
     from tvm import relax
@@ -34,7 +34,7 @@ def _stock_tvm(threads):
     import tvm
     from tvm.relax.frontend.onnx import from_onnx
 
-    from tensorkiln.probe import probe
+    from tensorkiln.targets.probe import probe
 
     def load(path, inputs):
         target = tvm.target.Target({"kind": "llvm", "mcpu": probe().cpu.mcpu})

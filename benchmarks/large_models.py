@@ -15,10 +15,10 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from tensorkiln.probe import probe
-from tensorkiln.report import Report
-from tensorkiln.spec import Spec
+from tensorkiln.contract.report import Report
+from tensorkiln.contract.spec import Spec
 from tensorkiln.targets import resolve
+from tensorkiln.targets.probe import probe
 from tensorkiln_compiler.pipeline import compile_model
 from tensorkiln_compiler.request import Request
 

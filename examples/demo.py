@@ -10,7 +10,7 @@ from torch import nn
 from tvm import relax
 
 import tensorkiln
-from tensorkiln.terminal import summary
+from tensorkiln.hosting.terminal import summary
 
 
 def convolution(inputs: int, outputs: int, size: int, stride: int = 1) -> nn.Module:

@@ -11,7 +11,7 @@ from typing import Any
 
 from tvm.target import Target, TargetKind, codegen, list_tags
 
-from tensorkiln.cpu_features import FEATURES
+from tensorkiln.targets.cpu_features import FEATURES
 
 PATH = Path(__file__).parents[1] / "client/tensorkiln/targets/tvm_facts.json"
 KINDS = ("llvm", "cuda", "opencl", "rocm", "metal", "vulkan", "webgpu")

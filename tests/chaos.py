@@ -21,7 +21,7 @@ import psutil
 from sqlalchemy import select
 
 from tensorkiln import KilnError
-from tensorkiln.job import ACTIVE
+from tensorkiln.contract.job import ACTIVE
 from tensorkiln_service.database import Database
 from tensorkiln_service.settings import Settings
 from tensorkiln_service.tables import EventRow

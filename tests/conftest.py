@@ -2,8 +2,8 @@ import os
 
 import pytest
 
-from tensorkiln.embedded import embedded_service
-from tensorkiln.probe import probe
+from tensorkiln.sdk.embedded import embedded_service
+from tensorkiln.targets.probe import probe
 
 
 def pytest_collection_modifyitems(items):

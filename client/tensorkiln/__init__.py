@@ -4,39 +4,39 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from tensorkiln.async_client import AsyncClient as AsyncClient
-    from tensorkiln.client import Client as Client
-    from tensorkiln.embedded import embedded_service as embedded_service
-    from tensorkiln.errors import AccessError as AccessError
-    from tensorkiln.errors import JobError as JobError
-    from tensorkiln.errors import NotFoundError as NotFoundError
-    from tensorkiln.errors import RefusedError as RefusedError
-    from tensorkiln.errors import UnavailableError as UnavailableError
-    from tensorkiln.errors import WaitTimeoutError as WaitTimeoutError
-    from tensorkiln.job import Job as Job
+    from tensorkiln.contract.job import Job as Job
+    from tensorkiln.contract.problem import KilnError as KilnError
+    from tensorkiln.contract.report import Report as Report
+    from tensorkiln.contract.spec import Spec as Spec
     from tensorkiln.loading import load as load
-    from tensorkiln.operations import Build as Build
-    from tensorkiln.problem import KilnError as KilnError
-    from tensorkiln.report import Report as Report
-    from tensorkiln.spec import Spec as Spec
+    from tensorkiln.sdk.async_client import AsyncClient as AsyncClient
+    from tensorkiln.sdk.client import Client as Client
+    from tensorkiln.sdk.embedded import embedded_service as embedded_service
+    from tensorkiln.sdk.errors import AccessError as AccessError
+    from tensorkiln.sdk.errors import JobError as JobError
+    from tensorkiln.sdk.errors import NotFoundError as NotFoundError
+    from tensorkiln.sdk.errors import RefusedError as RefusedError
+    from tensorkiln.sdk.errors import UnavailableError as UnavailableError
+    from tensorkiln.sdk.errors import WaitTimeoutError as WaitTimeoutError
+    from tensorkiln.sdk.operations import Build as Build
 
 __version__ = "0.1.0"
 
 _HOMES = {
-    "AccessError": "errors",
-    "AsyncClient": "async_client",
-    "Build": "operations",
-    "Client": "client",
-    "Job": "job",
-    "JobError": "errors",
-    "KilnError": "problem",
-    "NotFoundError": "errors",
-    "RefusedError": "errors",
-    "Report": "report",
-    "Spec": "spec",
-    "UnavailableError": "errors",
-    "WaitTimeoutError": "errors",
-    "embedded_service": "embedded",
+    "AccessError": "sdk.errors",
+    "AsyncClient": "sdk.async_client",
+    "Build": "sdk.operations",
+    "Client": "sdk.client",
+    "Job": "contract.job",
+    "JobError": "sdk.errors",
+    "KilnError": "contract.problem",
+    "NotFoundError": "sdk.errors",
+    "RefusedError": "sdk.errors",
+    "Report": "contract.report",
+    "Spec": "contract.spec",
+    "UnavailableError": "sdk.errors",
+    "WaitTimeoutError": "sdk.errors",
+    "embedded_service": "sdk.embedded",
     "load": "loading",
 }
 

@@ -12,8 +12,8 @@ from fastapi import FastAPI
 from pydantic.json_schema import models_json_schema
 
 from tensorkiln import __version__
-from tensorkiln.job import InspectionRequest, JobEvent, JobRequest
-from tensorkiln.problem import Problem
+from tensorkiln.contract.job import InspectionRequest, JobEvent, JobRequest
+from tensorkiln.contract.problem import Problem
 from tensorkiln_service import problems
 from tensorkiln_service.guard import Guard
 from tensorkiln_service.jobs.dispatch import Dispatcher

@@ -16,7 +16,7 @@ from pathlib import Path
 from sqlalchemy import delete, exists, func, select, update
 from sqlalchemy.orm import Session
 
-from tensorkiln.problem import KilnError
+from tensorkiln.contract.problem import KilnError
 from tensorkiln_service.database import Database
 from tensorkiln_service.privacy import private_folder
 from tensorkiln_service.settings import Settings

@@ -13,10 +13,10 @@ from typing import Any
 
 from sqlalchemy import delete, func, select
 
-from tensorkiln.hardware import Hardware, Target
-from tensorkiln.job import Lane, Worker, WorkerStatus
-from tensorkiln.problem import KilnError, Problem
-from tensorkiln.spec import Spec
+from tensorkiln.contract.hardware import Hardware, Target
+from tensorkiln.contract.job import Lane, Worker, WorkerStatus
+from tensorkiln.contract.problem import KilnError, Problem
+from tensorkiln.contract.spec import Spec
 from tensorkiln.targets import can_build, can_run
 from tensorkiln_service.database import Database
 from tensorkiln_service.settings import Settings

@@ -11,8 +11,8 @@ import socket
 import sys
 from contextlib import suppress
 
-from tensorkiln.probe import probe
-from tensorkiln.process import EXIT_REFUSED
+from tensorkiln.hosting.process import EXIT_REFUSED
+from tensorkiln.targets.probe import probe
 from tensorkiln_service.state import Service
 
 log = logging.getLogger(__name__)

@@ -16,7 +16,7 @@ from prometheus_client import (
 )
 from sqlalchemy import func, select
 
-from tensorkiln.job import ACTIVE
+from tensorkiln.contract.job import ACTIVE
 from tensorkiln_service.state import Service
 from tensorkiln_service.tables import JobRow
 

@@ -9,7 +9,7 @@ from urllib.parse import unquote
 
 import httpx
 
-from tensorkiln.problem import KilnError
+from tensorkiln.contract.problem import KilnError
 from tensorkiln_service import uploads
 from tensorkiln_service.settings import Settings, is_loopback
 from tensorkiln_service.state import Service

@@ -6,10 +6,10 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from tensorkiln.job import Blob, InspectionRequest, Job, JobRequest
-from tensorkiln.problem import Problem
-from tensorkiln.report import Inspection
-from tensorkiln.spec import Spec
+from tensorkiln.contract.job import Blob, InspectionRequest, Job, JobRequest
+from tensorkiln.contract.problem import Problem
+from tensorkiln.contract.report import Inspection
+from tensorkiln.contract.spec import Spec
 
 _DIGEST = "sha256:" + "9f86d081884c7d65" * 4
 _SPEC = {

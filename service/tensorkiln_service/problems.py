@@ -15,7 +15,7 @@ from sqlalchemy.exc import TimeoutError as PoolTimeoutError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from tensorkiln.problem import KilnError, invalid
+from tensorkiln.contract.problem import KilnError, invalid
 
 MEDIA_TYPE = "application/problem+json"
 log = logging.getLogger(__name__)

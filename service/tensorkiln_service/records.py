@@ -14,8 +14,8 @@ from redis.backoff import NoBackoff
 from redis.retry import Retry
 from sqlalchemy import ColumnElement, delete, select
 
-from tensorkiln.protocol import best_records
-from tensorkiln.records import TuningRecord
+from tensorkiln.contract.protocol import best_records
+from tensorkiln.contract.records import TuningRecord
 from tensorkiln_service.database import Database
 from tensorkiln_service.settings import Settings
 from tensorkiln_service.tables import RecordRow

@@ -11,10 +11,10 @@ from contextlib import contextmanager
 
 import uvicorn
 
-from tensorkiln.logs import configure_logging
-from tensorkiln.problem import KilnError
-from tensorkiln.process import when_input_ends
-from tensorkiln.redis_tls import require_trusted
+from tensorkiln.contract.problem import KilnError
+from tensorkiln.hosting.logs import configure_logging
+from tensorkiln.hosting.process import when_input_ends
+from tensorkiln.hosting.redis_tls import require_trusted
 from tensorkiln_service.app import create_app
 from tensorkiln_service.local_workers import LocalWorkers
 from tensorkiln_service.peers import PeerProtocol

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from pydantic import ByteSize, Field, SecretStr, field_validator
 
-from tensorkiln.broker import LOCAL_SCHEME
-from tensorkiln.limits import Limits
-from tensorkiln.settings import ProcessSettings
+from tensorkiln.contract.limits import Limits
+from tensorkiln.hosting.broker import LOCAL_SCHEME
+from tensorkiln.hosting.settings import ProcessSettings
 
 
 def is_loopback(host: str) -> bool:

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from sqlalchemy.exc import OperationalError
 
-from tensorkiln.broker import LOCAL_SCHEME
-from tensorkiln.problem import KilnError
+from tensorkiln.contract.problem import KilnError
+from tensorkiln.hosting.broker import LOCAL_SCHEME
 from tensorkiln_service.blobs import Blobs
 from tensorkiln_service.database import Database
 from tensorkiln_service.fleet import Fleet

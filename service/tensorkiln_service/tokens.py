@@ -11,7 +11,7 @@ from typing import Literal, cast
 
 from sqlalchemy import select
 
-from tensorkiln.problem import KilnError
+from tensorkiln.contract.problem import KilnError
 from tensorkiln_service.database import Database
 from tensorkiln_service.settings import Settings, is_loopback
 from tensorkiln_service.tables import TokenRow

@@ -11,7 +11,7 @@ from fastapi import Request
 from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import MultipartParser, parse_options_header
 
-from tensorkiln.problem import KilnError
+from tensorkiln.contract.problem import KilnError
 from tensorkiln_service.blobs import Upload
 from tensorkiln_service.guard import MAX_JSON_BYTES, declared_size
 from tensorkiln_service.jobs.retention import make_room

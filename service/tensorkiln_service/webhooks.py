@@ -18,8 +18,8 @@ import httpx
 from sqlalchemy import select, update
 
 from tensorkiln import __version__
-from tensorkiln.job import Webhook
-from tensorkiln.problem import KilnError
+from tensorkiln.contract.job import Webhook
+from tensorkiln.contract.problem import KilnError
 from tensorkiln_service.jobs import lifecycle
 from tensorkiln_service.settings import Settings, is_loopback
 from tensorkiln_service.state import Service

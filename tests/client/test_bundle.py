@@ -14,8 +14,8 @@ import numpy as np
 import pytest
 
 import tensorkiln
-from tensorkiln.problem import KilnError
-from tensorkiln.report import Report
+from tensorkiln.contract.problem import KilnError
+from tensorkiln.contract.report import Report
 from tests.client.bundles import PYTHON_EXAMPLE, run_example
 from tests.compiler.building import compile_ok, save_model
 from tests.compiler.codegen.models import Case, build, case, parse

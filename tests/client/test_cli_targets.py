@@ -2,8 +2,8 @@ import json
 import time
 
 from tensorkiln.cli import main
-from tensorkiln.probe import probe
 from tensorkiln.targets import can_run, resolve
+from tensorkiln.targets.probe import probe
 
 
 def test_detect_prints_a_target_that_needs_no_fleet_and_no_repair(capsys):

@@ -6,11 +6,11 @@ from safetensors.numpy import save_file
 
 import tensorkiln
 from tensorkiln.cli import main
-from tensorkiln.hardware import Gpu
+from tensorkiln.contract.hardware import Gpu
+from tensorkiln.contract.manifest import CudaCode, read_manifest
+from tensorkiln.contract.problem import KilnError
+from tensorkiln.contract.report import Signature, TensorInfo
 from tensorkiln.loading import fit
-from tensorkiln.manifest import CudaCode, read_manifest
-from tensorkiln.problem import KilnError
-from tensorkiln.report import Signature, TensorInfo
 from tensorkiln.targets import resolve
 from tests.compiler.codegen.models import build, case, hardware, parse
 
@@ -28,7 +28,7 @@ def counter(tmp_path_factory):
     """y = x * scale + total, where `scale` is a separate weight and `total` is state."""
     from tvm import relax
 
-    from tensorkiln_compiler.codegen import build_library
+    from tensorkiln_compiler.packaging.library import build_library
 
     x, total, scale = (relax.Var(name, relax.TensorType([2], "float32")) for name in "xts")
     builder = relax.BlockBuilder()

@@ -4,7 +4,7 @@ import sys
 
 SCRIPT = """
 import logging, sys
-from tensorkiln.logs import configure_logging
+from tensorkiln.hosting.logs import configure_logging
 configure_logging(sys.argv[1], "info")
 logging.info("node %s", "a\\nerror forged\\x1b[2J", extra={"job": "j1"})
 """

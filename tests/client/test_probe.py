@@ -4,11 +4,11 @@ import sys
 
 import pytest
 
-from tensorkiln.cpu_features import FEATURES
-from tensorkiln.probe import probe
-from tensorkiln.probe.cpu import physical_cores, read_cpuinfo
 from tensorkiln.targets import can_build, can_run, resolve
+from tensorkiln.targets.cpu_features import FEATURES
 from tensorkiln.targets.draft import tvm_facts
+from tensorkiln.targets.probe import probe
+from tensorkiln.targets.probe.cpu import physical_cores, read_cpuinfo
 
 
 def flags(arch, mcpu):
@@ -45,9 +45,7 @@ def test_this_machine_builds_and_runs_its_own_target():
 
 @pytest.mark.parametrize("given", [{}, {"TVM_NUM_THREADS": "1"}, {"OMP_NUM_THREADS": "1"}])
 def test_tvm_gets_a_thread_for_each_core_unless_told_otherwise(given):
-    script = (
-        "from tensorkiln.tvm_import import import_tvm; print(import_tvm().runtime.num_threads())"
-    )
+    script = "from tensorkiln.targets.tvm_import import import_tvm; print(import_tvm().runtime.num_threads())"
     others = {name: value for name, value in os.environ.items() if "NUM_THREADS" not in name}
     printed = subprocess.check_output([sys.executable, "-c", script], env=others | given)
     assert int(printed) == (1 if given else physical_cores())

@@ -3,7 +3,7 @@ from contextlib import suppress
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tensorkiln.spec_file import parse_shape
+from tensorkiln.cli.spec_file import parse_shape
 
 seeded = settings(derandomize=True, database=None, deadline=None)
 SIZES = st.integers(0, 10**12)

@@ -3,7 +3,7 @@ import argparse
 import pytest
 
 from tensorkiln import KilnError, Spec
-from tensorkiln.cli_compile import configure, specs_of
+from tensorkiln.cli.compile_flags import configure, specs_of
 
 WANTED = Spec(target="h100", shapes={"x": ["batch", 3, 224]}, verify="off", tuning={"seconds": 100})
 YAML = "target: h100\nverify: off\nshapes:\n  x: [batch, 3, 224]\ntuning:\n  seconds: 1e2\n"

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tensorkiln.hardware import Cpu, Gpu, Hardware
-from tensorkiln.problem import KilnError
+from tensorkiln.contract.hardware import Cpu, Gpu, Hardware
+from tensorkiln.contract.problem import KilnError
 from tensorkiln.targets import can_build, can_run, catalogue, device_name, resolve
 from tensorkiln.targets.draft import tvm_facts
 

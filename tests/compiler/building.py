@@ -6,9 +6,9 @@ import numpy as np
 import onnx
 import onnx.parser
 
-from tensorkiln.probe import probe
-from tensorkiln.spec import Spec
+from tensorkiln.contract.spec import Spec
 from tensorkiln.targets import resolve
+from tensorkiln.targets.probe import probe
 from tensorkiln_compiler import pipeline
 from tensorkiln_compiler.request import Listener, Request
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import tensorkiln
-from tensorkiln.record_settings import CANDIDATES, REVISION, TRACE, fault_in
-from tensorkiln.records import TuningRecord
+from tensorkiln.contract.record_settings import CANDIDATES, REVISION, TRACE, fault_in
+from tensorkiln.contract.records import TuningRecord
 from tensorkiln.targets import resolve
 from tensorkiln_compiler import pipeline
 from tensorkiln_compiler.frontends.onnx.interpreter import CONVERTERS

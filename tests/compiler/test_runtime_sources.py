@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 import tensorkiln_compiler
-from tensorkiln import toolchain
+from tensorkiln.targets import toolchain
 
 SOURCES = sorted((Path(tensorkiln_compiler.__file__).parent / "runtime").glob("*.c"))
 

@@ -1,6 +1,6 @@
-from tensorkiln.probe import probe
 from tensorkiln.targets import catalogue, resolve
 from tensorkiln.targets.draft import tvm_facts
+from tensorkiln.targets.probe import probe
 from tensorkiln_compiler.targets import to_tvm
 
 

@@ -8,10 +8,10 @@ import pytest
 from tvm import te
 
 from tensorkiln.targets import resolve
-from tensorkiln_compiler.codegen import build_kernel
+from tensorkiln_compiler.ir.kernel import Kernel
+from tensorkiln_compiler.packaging.library import build_kernel
 from tensorkiln_compiler.request import Listener
 from tensorkiln_compiler.schedules.choice import apply_option
-from tensorkiln_compiler.schedules.kernel import Kernel
 from tensorkiln_compiler.tuning import evolution, trial
 from tensorkiln_compiler.tuning.remote import Remote, RemoteError
 from tests.compiler.building import compile_ok, hardware, legalized, save_model

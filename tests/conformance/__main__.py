@@ -7,7 +7,7 @@ import sys
 from collections import Counter
 from pathlib import Path
 
-from tensorkiln.probe import probe
+from tensorkiln.targets.probe import probe
 from tests.conformance.cases import all_cases
 from tests.conformance.page import keep_run, write_page
 from tests.conformance.running import outcomes

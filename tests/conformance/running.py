@@ -8,7 +8,7 @@ from multiprocessing.connection import wait
 from pathlib import Path
 
 from tensorkiln import Client
-from tensorkiln.embedded import embedded_service
+from tensorkiln.sdk.embedded import embedded_service
 from tests.conformance.cases import judge
 from tests.servers import until
 

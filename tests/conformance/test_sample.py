@@ -1,7 +1,7 @@
 import onnx
 from onnxruntime.capi.onnxruntime_pybind11_state import get_all_operator_schema
 
-from tensorkiln.problem import KilnError
+from tensorkiln.contract.problem import KilnError
 from tensorkiln_compiler.frontends.onnx.table import CONVERTERS
 from tests.conformance.cases import all_cases, judge, outcome_of
 

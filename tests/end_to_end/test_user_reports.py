@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from tensorkiln.tvm_import import import_tvm
+from tensorkiln.targets.tvm_import import import_tvm
 from tests.compiler.building import save_model
 from tests.tiny_models import linear
 

@@ -9,11 +9,11 @@ import hashlib
 import json
 from functools import cache
 
-from tensorkiln.hardware import Gpu
-from tensorkiln.probe import probe
-from tensorkiln.protocol import Lease, records_state
-from tensorkiln.records import TuningRecord
-from tensorkiln.report import Kernel, ModelInfo, Report, TuningSummary
+from tensorkiln.contract.hardware import Gpu
+from tensorkiln.contract.protocol import Lease, records_state
+from tensorkiln.contract.records import TuningRecord
+from tensorkiln.contract.report import KernelReport, ModelInfo, Report, TuningSummary
+from tensorkiln.targets.probe import probe
 
 H100 = Gpu(
     name="NVIDIA H100 80GB HBM3",
@@ -103,7 +103,7 @@ class Driver:
         report = Report(
             model=ModelInfo(name=lease.name, sha256=lease.model[7:], size=5),
             target=lease.target,
-            kernels=[Kernel(name="matmul", source="tiled", key="k1", nodes=[node])],
+            kernels=[KernelReport(name="matmul", source="tiled", key="k1", nodes=[node])],
             tuning=TuningSummary(trials=trials),
         )
         files = {"model.so": library, "report.json": report.model_dump_json().encode()}

@@ -6,8 +6,8 @@ import pytest
 import redis
 from kombu.exceptions import OperationalError
 
-from tensorkiln.broker import celery_app
 from tensorkiln.cli import main
+from tensorkiln.hosting.broker import celery_app
 from tests.servers import Redis, free_port, until
 from tests.service.driver import record
 

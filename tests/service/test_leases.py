@@ -2,7 +2,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tensorkiln.problem import KilnError
+from tensorkiln.contract.problem import KilnError
 from tests.servers import until
 from tests.service.driver import H100, problem, record
 

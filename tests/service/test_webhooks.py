@@ -4,7 +4,7 @@ import os
 import pytest
 from standardwebhooks import Webhook
 
-from tensorkiln.problem import KilnError
+from tensorkiln.contract.problem import KilnError
 from tensorkiln_service.settings import Settings
 from tests.listener import Listener
 from tests.servers import until

@@ -2,8 +2,8 @@
 
 import pytest
 
-from tensorkiln.problem import KilnError
-from tensorkiln.report import Report
+from tensorkiln.contract.problem import KilnError
+from tensorkiln.contract.report import Report
 from tensorkiln.targets import resolve
 from tensorkiln_service.web.report import render_report
 

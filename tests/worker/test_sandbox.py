@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from tensorkiln.problem import KilnError
+from tensorkiln.contract.problem import KilnError
 from tensorkiln_worker.outputs import open_outputs
 from tensorkiln_worker.sandbox import LEVELS, landlock
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from tensorkiln.embedded import embedded_service
+from tensorkiln.sdk.embedded import embedded_service
 from tests.zoo.models import MODELS
 
 

@@ -22,28 +22,37 @@ from pathlib import Path
 
 import tvm
 
-from tensorkiln.problem import Diagnostic, KilnError
-from tensorkiln.recipe import Recipe
-from tensorkiln.records import TuningRecord
-from tensorkiln.report import Artifact, ModelInfo, Report, Signature, StageTime, Verification
-from tensorkiln.spec import Tuning
+from tensorkiln.contract.problem import Diagnostic, KilnError
+from tensorkiln.contract.recipe import Recipe
+from tensorkiln.contract.records import TuningRecord
+from tensorkiln.contract.report import (
+    Artifact,
+    ModelInfo,
+    Report,
+    Signature,
+    StageTime,
+    Verification,
+)
+from tensorkiln.contract.spec import Tuning
 from tensorkiln.targets import can_run, device_name, resolve
-from tensorkiln_compiler import cpu_lock, frontends, listings, profiling
-from tensorkiln_compiler.assemble import Assembly
+from tensorkiln_compiler import cpu_lock, frontends
+from tensorkiln_compiler.backends.cuda.stage_inputs import stage_inputs
 from tensorkiln_compiler.frontends.model import ImportedModel, Runner, SeparateWeights
 from tensorkiln_compiler.frontends.samples import Sample, given_sample
+from tensorkiln_compiler.ir.kernel import Kernel, find_kernels
+from tensorkiln_compiler.ir.replaceable import Replaceable
+from tensorkiln_compiler.packaging.assemble import Assembly
+from tensorkiln_compiler.packaging.lower_to_vm import allows_cuda_graph
 from tensorkiln_compiler.passes import sequence
 from tensorkiln_compiler.passes.fuse_kernels import fuse_kernels
 from tensorkiln_compiler.passes.lower_precision import precision_cost
-from tensorkiln_compiler.passes.lower_to_vm import allows_cuda_graph
 from tensorkiln_compiler.passes.program import Program
-from tensorkiln_compiler.passes.replaceable import Replaceable
 from tensorkiln_compiler.passes.separate_weights import store_weights
-from tensorkiln_compiler.passes.stage_inputs import stage_inputs
+from tensorkiln_compiler.profiling import kernels as profiling
 from tensorkiln_compiler.request import FILES_FOLDER, LIBRARY_NAME, Listener, Request
 from tensorkiln_compiler.schedules.choice import Choice, Option, summary
 from tensorkiln_compiler.schedules.describe import describe_kernels
-from tensorkiln_compiler.schedules.kernel import Kernel, find_kernels
+from tensorkiln_compiler.stages import listings
 from tensorkiln_compiler.targets import to_tvm
 from tensorkiln_compiler.tuning.blame import records_dropped, tuned_choices
 from tensorkiln_compiler.tuning.plan import choose_schedules, note_records_used

@@ -10,11 +10,11 @@ from pathlib import Path
 
 from pydantic import BaseModel, Field
 
-from tensorkiln.hardware import Hardware, Target
-from tensorkiln.limits import Limits
-from tensorkiln.records import TuningRecord
-from tensorkiln.report import Report
-from tensorkiln.spec import Spec
+from tensorkiln.contract.hardware import Hardware, Target
+from tensorkiln.contract.limits import Limits
+from tensorkiln.contract.records import TuningRecord
+from tensorkiln.contract.report import Report
+from tensorkiln.contract.spec import Spec
 
 LIBRARY_NAME = "model.so"
 # The files in this folder of `Request.folder` reach the user beside the library.

@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 from typing import TYPE_CHECKING
 
-from tensorkiln.hardware import Target
-from tensorkiln.tvm_import import import_tvm
+from tensorkiln.contract.hardware import Target
+from tensorkiln.targets.tvm_import import import_tvm
 
 if TYPE_CHECKING:
     import tvm

@@ -11,9 +11,9 @@ from importlib import metadata
 from pathlib import Path
 
 import tensorkiln
-from tensorkiln import vendor
-from tensorkiln.toolchain import cuda_headers, installed_tools
-from tensorkiln.tvm_import import wheel_files
+from tensorkiln.targets import vendor
+from tensorkiln.targets.toolchain import cuda_headers, installed_tools
+from tensorkiln.targets.tvm_import import wheel_files
 
 # Raise this when stored settings would no longer rebuild the kernel that was timed.
 SCHEDULE_REVISION = 1

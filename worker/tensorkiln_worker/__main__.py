@@ -2,7 +2,7 @@
 
 import argparse
 
-from tensorkiln.process import run_command
+from tensorkiln.hosting.process import run_command
 from tensorkiln_worker.commands import worker
 
 if __name__ == "__main__":

@@ -14,10 +14,17 @@ from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
-from tensorkiln.job import Lane, Worker
-from tensorkiln.problem import KilnError, Problem
-from tensorkiln.protocol import LIBRARY, REPORT, Lease, Outcome, deadline_exceeded, records_state
-from tensorkiln.report import Artifact, Report, StageTime
+from tensorkiln.contract.job import Lane, Worker
+from tensorkiln.contract.problem import KilnError, Problem
+from tensorkiln.contract.protocol import (
+    LIBRARY,
+    REPORT,
+    Lease,
+    Outcome,
+    deadline_exceeded,
+    records_state,
+)
+from tensorkiln.contract.report import Artifact, Report, StageTime
 from tensorkiln.targets import device_name
 from tensorkiln_compiler.request import Request
 from tensorkiln_worker.child import Child

@@ -11,15 +11,15 @@ from contextlib import closing, suppress
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 
-from tensorkiln.broker import LOCAL_SCHEME
-from tensorkiln.job import Lane, Worker
-from tensorkiln.logs import configure_logging
-from tensorkiln.probe import probe
-from tensorkiln.problem import KilnError
-from tensorkiln.process import when_input_ends
-from tensorkiln.protocol import Welcome
-from tensorkiln.redis_tls import require_trusted
-from tensorkiln.settings import default_data_dir
+from tensorkiln.contract.job import Lane, Worker
+from tensorkiln.contract.problem import KilnError
+from tensorkiln.contract.protocol import Welcome
+from tensorkiln.hosting.broker import LOCAL_SCHEME
+from tensorkiln.hosting.logs import configure_logging
+from tensorkiln.hosting.process import when_input_ends
+from tensorkiln.hosting.redis_tls import require_trusted
+from tensorkiln.hosting.settings import default_data_dir
+from tensorkiln.targets.probe import probe
 from tensorkiln_compiler import versions
 from tensorkiln_worker.attempt import Slot
 from tensorkiln_worker.child import Child, ForkServer

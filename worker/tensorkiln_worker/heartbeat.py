@@ -6,9 +6,9 @@ import logging
 import threading
 import time
 
-from tensorkiln.problem import KilnError
-from tensorkiln.protocol import Heartbeat, Lease, Step
-from tensorkiln.records import TuningRecord
+from tensorkiln.contract.problem import KilnError
+from tensorkiln.contract.protocol import Heartbeat, Lease, Step
+from tensorkiln.contract.records import TuningRecord
 from tensorkiln_worker.uplink import Uplink, persist
 
 log = logging.getLogger(__name__)

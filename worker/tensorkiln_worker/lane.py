@@ -7,8 +7,8 @@ import os
 import signal
 import time
 
-from tensorkiln.broker import TASK, celery_app
-from tensorkiln.problem import KilnError
+from tensorkiln.contract.problem import KilnError
+from tensorkiln.hosting.broker import TASK, celery_app
 from tensorkiln_worker.attempt import Attempt, Slot
 from tensorkiln_worker.sandbox import linux
 from tensorkiln_worker.uplink import Uplink

@@ -8,9 +8,9 @@ from typing import Literal
 
 from pydantic import BaseModel, Field
 
-from tensorkiln.protocol import Step
-from tensorkiln.records import TuningRecord
-from tensorkiln.report import Report
+from tensorkiln.contract.protocol import Step
+from tensorkiln.contract.records import TuningRecord
+from tensorkiln.contract.report import Report
 from tensorkiln_worker.sandbox import Confinement
 
 MAX_ORDER_BYTES = 1 << 16

@@ -9,8 +9,8 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import BinaryIO
 
-from tensorkiln.problem import KilnError
-from tensorkiln.protocol import FILE_NAME_PATTERN, LIBRARY, REPORT
+from tensorkiln.contract.problem import KilnError
+from tensorkiln.contract.protocol import FILE_NAME_PATTERN, LIBRARY, REPORT
 from tensorkiln_compiler.request import FILES_FOLDER, LIBRARY_NAME
 
 _MAX_FILES = 200

@@ -14,7 +14,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Literal
 
-from tensorkiln.problem import KilnError
+from tensorkiln.contract.problem import KilnError
 from tensorkiln_worker.orders import Order
 from tensorkiln_worker.sandbox import Confinement, Level
 from tensorkiln_worker.settings import Settings

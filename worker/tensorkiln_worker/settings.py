@@ -12,9 +12,9 @@ from typing import Annotated, Any, Literal
 from pydantic import ByteSize, Field, SecretStr, field_validator
 from pydantic_settings import NoDecode
 
-from tensorkiln.job import Lane, WorkerId
-from tensorkiln.settings import ProcessSettings, user_folder
-from tensorkiln.transport import DEFAULT_URL
+from tensorkiln.contract.job import Lane, WorkerId
+from tensorkiln.hosting.settings import ProcessSettings, user_folder
+from tensorkiln.sdk.transport import DEFAULT_URL
 from tensorkiln_worker.sandbox import Level
 
 

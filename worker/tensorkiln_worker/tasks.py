@@ -11,9 +11,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from tensorkiln.protocol import Step
-from tensorkiln.records import TuningRecord
-from tensorkiln.report import Report
+from tensorkiln.contract.protocol import Step
+from tensorkiln.contract.records import TuningRecord
+from tensorkiln.contract.report import Report
 from tensorkiln_compiler.request import Listener, Request
 from tensorkiln_worker.orders import Note, Order
 

@@ -7,9 +7,9 @@ import time
 
 from pydantic import ValidationError
 
-from tensorkiln.protocol import Lease, Step, is_storable
-from tensorkiln.records import TuningRecord
-from tensorkiln.report import Report
+from tensorkiln.contract.protocol import Lease, Step, is_storable
+from tensorkiln.contract.records import TuningRecord
+from tensorkiln.contract.report import Report
 from tensorkiln_worker.heartbeat import Pulse
 from tensorkiln_worker.orders import Note
 

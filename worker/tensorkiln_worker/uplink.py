@@ -9,10 +9,10 @@ from typing import BinaryIO, TypeVar
 
 from pydantic import BaseModel
 
-from tensorkiln.job import Lane, Worker
-from tensorkiln.problem import KilnError
-from tensorkiln.protocol import Claim, Heartbeat, Lease, Outcome, Verdict, Welcome
-from tensorkiln.transport import Transport, digest_of_file
+from tensorkiln.contract.job import Lane, Worker
+from tensorkiln.contract.problem import KilnError
+from tensorkiln.contract.protocol import Claim, Heartbeat, Lease, Outcome, Verdict, Welcome
+from tensorkiln.sdk.transport import Transport, digest_of_file
 from tensorkiln_worker.settings import Settings
 
 Result = TypeVar("Result")

@@ -5,13 +5,12 @@ from __future__ import annotations
 import platform
 from typing import Any
 
-from tensorkiln import vendor
-from tensorkiln.hardware import Cpu, Gpu
-from tensorkiln.manifest import CudaCode, Manifest
-from tensorkiln.probe.cpu import probe_cpu
-from tensorkiln.probe.driver import query_gpus
-from tensorkiln.problem import KilnError
-from tensorkiln.targets import cpus, nvidia
+from tensorkiln.contract.hardware import Cpu, Gpu
+from tensorkiln.contract.manifest import CudaCode, Manifest
+from tensorkiln.contract.problem import KilnError
+from tensorkiln.targets import cpus, nvidia, vendor
+from tensorkiln.targets.probe.cpu import probe_cpu
+from tensorkiln.targets.probe.driver import query_gpus
 from tensorkiln.targets.tools import host_of
 
 _REBUILD = "Compile it again for this machine: `tensorkiln targets --detect` prints its target."

@@ -9,14 +9,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from tensorkiln.contract.manifest import Manifest, read_manifest
+from tensorkiln.contract.problem import KilnError
+from tensorkiln.contract.report import Signature
 from tensorkiln.loading import fit
 from tensorkiln.loading.seeding import Keys
 from tensorkiln.loading.tensors import Checker, is_dlpack
 from tensorkiln.loading.weights import Preparation, Weights, file_beside
-from tensorkiln.manifest import Manifest, read_manifest
-from tensorkiln.problem import KilnError
-from tensorkiln.report import Signature
-from tensorkiln.tvm_import import import_tvm
+from tensorkiln.targets.tvm_import import import_tvm
 
 # TVM never unloads a library, so each file is loaded once, with one copy of its weights.
 _modules: dict[tuple[int, int, int], Any] = {}

@@ -9,13 +9,13 @@ from pathlib import Path
 
 import numpy as np
 
-from tensorkiln.destinations import beside
+from tensorkiln.contract.manifest import WEIGHTS_FILE, Manifest, read_manifest
+from tensorkiln.contract.problem import KilnError
+from tensorkiln.contract.protocol import LIBRARY
+from tensorkiln.contract.report import TensorInfo
+from tensorkiln.contract.weights_file import bytes_of, damaged, read_stamp, was_prepared
+from tensorkiln.files.destinations import beside
 from tensorkiln.loading.tensors import read_arrays
-from tensorkiln.manifest import WEIGHTS_FILE, Manifest, read_manifest
-from tensorkiln.problem import KilnError
-from tensorkiln.protocol import LIBRARY
-from tensorkiln.report import TensorInfo
-from tensorkiln.weights_file import bytes_of, damaged, read_stamp, was_prepared
 
 _CODE = "invalid_weights"
 

@@ -9,10 +9,10 @@ from typing import Any
 import ml_dtypes  # noqa: F401  Teaches NumPy bfloat16.
 import numpy as np
 
-from tensorkiln.problem import KilnError
-from tensorkiln.report import TensorInfo
-from tensorkiln.spec import DimRange
-from tensorkiln.tvm_import import import_tvm
+from tensorkiln.contract.problem import KilnError
+from tensorkiln.contract.report import TensorInfo
+from tensorkiln.contract.spec import DimRange
+from tensorkiln.targets.tvm_import import import_tvm
 
 _ALIGNMENT = 64  # What TVM's kernels assume of every tensor.
 

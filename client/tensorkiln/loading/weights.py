@@ -10,23 +10,23 @@ from typing import Any
 
 import numpy as np
 
-from tensorkiln.destinations import check_apart, check_writable
-from tensorkiln.loading import stamps
-from tensorkiln.loading.stamps import file_beside
-from tensorkiln.loading.tensors import Checker, Initializers, files_of, is_dlpack, read_arrays
-from tensorkiln.manifest import Manifest, read_manifest
-from tensorkiln.problem import KilnError
-from tensorkiln.recipe import Step, digest
-from tensorkiln.replacing import replacing
-from tensorkiln.report import TensorInfo
-from tensorkiln.tvm_import import import_tvm
-from tensorkiln.weights_file import (
+from tensorkiln.contract.manifest import Manifest, read_manifest
+from tensorkiln.contract.problem import KilnError
+from tensorkiln.contract.recipe import Step, digest
+from tensorkiln.contract.report import TensorInfo
+from tensorkiln.contract.weights_file import (
     Stamp,
     digest_of_tensors,
     is_prepared_name,
     read_stamp,
     write_stamped,
 )
+from tensorkiln.files.destinations import check_apart, check_writable
+from tensorkiln.files.replacing import replacing
+from tensorkiln.loading import stamps
+from tensorkiln.loading.stamps import file_beside
+from tensorkiln.loading.tensors import Checker, Initializers, files_of, is_dlpack, read_arrays
+from tensorkiln.targets.tvm_import import import_tvm
 
 Weights = str | os.PathLike[str] | Mapping[str, Any]
 _CODE = "invalid_weights"

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import re
 
-from tensorkiln.cpu_features import FEATURES
-from tensorkiln.hardware import Cpu
-from tensorkiln.problem import KilnError
+from tensorkiln.contract.hardware import Cpu
+from tensorkiln.contract.problem import KilnError
+from tensorkiln.targets.cpu_features import FEATURES
 from tensorkiln.targets.draft import Config, Draft, commonest, invalid, suggest, tvm_facts
 
 BASELINES = {"x86_64": "x86-64", "aarch64": "generic"}

@@ -13,8 +13,8 @@ from typing import Any, Literal, TypeVar
 
 from pydantic import BaseModel
 
-from tensorkiln.hardware import Hardware
-from tensorkiln.problem import Diagnostic, KilnError
+from tensorkiln.contract.hardware import Hardware
+from tensorkiln.contract.problem import Diagnostic, KilnError
 
 Config = dict[str, Any]
 Part = TypeVar("Part", bound=BaseModel)

@@ -7,8 +7,8 @@ from typing import Any
 
 from pydantic import BaseModel, Field
 
-from tensorkiln.hardware import Hardware, Target
-from tensorkiln.problem import KilnError
+from tensorkiln.contract.hardware import Hardware, Target
+from tensorkiln.contract.problem import KilnError
 from tensorkiln.targets import cpus, names, nvidia
 from tensorkiln.targets.resolution import complete
 from tensorkiln.targets.tools import check_buildable, host_of

@@ -8,7 +8,7 @@ import re
 from functools import cache
 from typing import NamedTuple
 
-from tensorkiln.problem import KilnError
+from tensorkiln.contract.problem import KilnError
 from tensorkiln.targets import cpus, nvidia, other_gpus
 from tensorkiln.targets.draft import Config, tvm_facts
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import NamedTuple
 
-from tensorkiln.problem import KilnError
+from tensorkiln.contract.problem import KilnError
 from tensorkiln.targets.draft import Config, Draft, commonest, invalid, suggest
 
 STATIC_SHARED_BYTES = 48 * 1024

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tensorkiln.problem import KilnError
+from tensorkiln.contract.problem import KilnError
 from tensorkiln.targets.draft import Config, Draft, suggest
 
 _MAC = {"kind": "llvm", "mtriple": "arm64-apple-macos", "mcpu": "apple-m1"}

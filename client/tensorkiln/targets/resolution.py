@@ -8,8 +8,8 @@ import shlex
 from collections.abc import Sequence
 from typing import Any
 
-from tensorkiln.hardware import Hardware, Target
-from tensorkiln.problem import KilnError
+from tensorkiln.contract.hardware import Hardware, Target
+from tensorkiln.contract.problem import KilnError
 from tensorkiln.targets import cpus, names, nvidia, other_gpus
 from tensorkiln.targets.draft import Config, Draft, invalid, suggest, tvm_facts
 from tensorkiln.targets.tools import check_buildable

@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from tensorkiln import toolchain
-from tensorkiln.hardware import Hardware, Target
-from tensorkiln.problem import KilnError
-from tensorkiln.targets import cpus, nvidia
+from tensorkiln.contract.hardware import Hardware, Target
+from tensorkiln.contract.problem import KilnError
+from tensorkiln.targets import cpus, nvidia, toolchain
 
 
 def host_of(target: Target) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from sqlalchemy import select
 from sqlalchemy.orm import undefer
 
-from tensorkiln.protocol import records_state
+from tensorkiln.contract.protocol import records_state
 from tensorkiln_service.fleet import digest_of
 from tensorkiln_service.jobs.lifecycle import GIVEN
 from tensorkiln_service.records import applicable

@@ -10,8 +10,8 @@ from pathlib import Path
 
 from sqlalchemy import select, update
 
-from tensorkiln.broker import LOCAL_SCHEME, TASK, celery_app
-from tensorkiln.job import ACTIVE
+from tensorkiln.contract.job import ACTIVE
+from tensorkiln.hosting.broker import LOCAL_SCHEME, TASK, celery_app
 from tensorkiln_service.jobs import lifecycle
 from tensorkiln_service.jobs.leases import CLAIMABLE
 from tensorkiln_service.privacy import shut_others_out

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from sqlalchemy import select, update
 
-from tensorkiln.problem import KilnError
+from tensorkiln.contract.problem import KilnError
 from tensorkiln_service.jobs.cache import results_intact
 from tensorkiln_service.state import Service
 from tensorkiln_service.tables import JobRow

@@ -8,12 +8,20 @@ from contextlib import suppress
 from sqlalchemy import delete, exists, select, update
 from sqlalchemy.orm import Session, aliased
 
-from tensorkiln.hardware import Target
-from tensorkiln.job import ACTIVE
-from tensorkiln.problem import KilnError
-from tensorkiln.protocol import LIBRARY, REPORT, Claim, Heartbeat, Lease, Outcome, is_storable
-from tensorkiln.records import TuningRecord
-from tensorkiln.spec import Spec, Tuning
+from tensorkiln.contract.hardware import Target
+from tensorkiln.contract.job import ACTIVE
+from tensorkiln.contract.problem import KilnError
+from tensorkiln.contract.protocol import (
+    LIBRARY,
+    REPORT,
+    Claim,
+    Heartbeat,
+    Lease,
+    Outcome,
+    is_storable,
+)
+from tensorkiln.contract.records import TuningRecord
+from tensorkiln.contract.spec import Spec, Tuning
 from tensorkiln.targets import can_run, resolve
 from tensorkiln_service.blobs import hold
 from tensorkiln_service.fleet import Member, awaits_parts

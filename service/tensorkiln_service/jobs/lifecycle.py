@@ -8,8 +8,8 @@ from datetime import UTC, datetime
 from sqlalchemy import ColumnElement, delete, select
 from sqlalchemy.orm import Session
 
-from tensorkiln.job import ACTIVE, Job, JobEvent, Status
-from tensorkiln.problem import KilnError, Problem
+from tensorkiln.contract.job import ACTIVE, Job, JobEvent, Status
+from tensorkiln.contract.problem import KilnError, Problem
 from tensorkiln_service.tables import EventRow, FileRow, JobRow
 
 # The files that a job is given. All its others are its results.

@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from sqlalchemy import select
 
-from tensorkiln.protocol import deadline_exceeded
+from tensorkiln.contract.protocol import deadline_exceeded
 from tensorkiln_service import webhooks
 from tensorkiln_service.jobs import leases, lifecycle, retention
 from tensorkiln_service.jobs.dispatch import Dispatcher

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from sqlalchemy.orm import Session
 
-from tensorkiln.problem import KilnError
-from tensorkiln.protocol import REPORT
-from tensorkiln.records import TuningRecord
-from tensorkiln.report import Report
+from tensorkiln.contract.problem import KilnError
+from tensorkiln.contract.protocol import REPORT
+from tensorkiln.contract.records import TuningRecord
+from tensorkiln.contract.report import Report
 from tensorkiln_service.blobs import hold
 from tensorkiln_service.jobs.lifecycle import EARLIER_REPORT
 from tensorkiln_service.state import Service

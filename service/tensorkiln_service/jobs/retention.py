@@ -6,7 +6,7 @@ import time
 
 from sqlalchemy import delete, func, select
 
-from tensorkiln.problem import KilnError
+from tensorkiln.contract.problem import KilnError
 from tensorkiln_service.state import Service
 from tensorkiln_service.tables import BlobRow, FileRow, JobRow
 

@@ -7,7 +7,7 @@ from typing import cast
 
 from sqlalchemy import bindparam, select
 
-from tensorkiln.job import Job
+from tensorkiln.contract.job import Job
 from tensorkiln_service.jobs.lifecycle import describe
 from tensorkiln_service.state import Service
 from tensorkiln_service.tables import JobRow

@@ -11,12 +11,12 @@ from sqlalchemy import func, select
 from sqlalchemy.exc import IntegrityError
 from sqlalchemy.orm import Session
 
-from tensorkiln.hardware import Hardware, Target
-from tensorkiln.job import JobRequest, Webhook
-from tensorkiln.probe import probe
-from tensorkiln.problem import KilnError
-from tensorkiln.spec import Spec
+from tensorkiln.contract.hardware import Hardware, Target
+from tensorkiln.contract.job import JobRequest, Webhook
+from tensorkiln.contract.problem import KilnError
+from tensorkiln.contract.spec import Spec
 from tensorkiln.targets import resolve
+from tensorkiln.targets.probe import probe
 from tensorkiln_service import model_urls, webhooks
 from tensorkiln_service.blobs import hold, missing
 from tensorkiln_service.fleet import digest_of

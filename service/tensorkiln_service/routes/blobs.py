@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from fastapi import APIRouter, Request, Response
 
-from tensorkiln.job import Blob
-from tensorkiln.problem import KilnError
+from tensorkiln.contract.job import Blob
+from tensorkiln.contract.problem import KilnError
 from tensorkiln_service.routes.context import BINARY_BODY, DigestPath, Project, Stores
 from tensorkiln_service.uploads import receive_blob, receive_unnamed_blob
 

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from fastapi import Depends, Path, Query, Request, Response
 from fastapi.responses import FileResponse, StreamingResponse
 
-from tensorkiln.job import DIGEST_PATTERN
+from tensorkiln.contract.job import DIGEST_PATTERN
 from tensorkiln_service.guard import forbidden
 from tensorkiln_service.jobs import lifecycle
 from tensorkiln_service.jobs.submission import JOB_ID_PATTERN

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from fastapi import APIRouter
 
-from tensorkiln.broker import LOCAL_SCHEME
-from tensorkiln.job import Worker, WorkerId, WorkerStatus
-from tensorkiln.protocol import Welcome
+from tensorkiln.contract.job import Worker, WorkerId, WorkerStatus
+from tensorkiln.contract.protocol import Welcome
+from tensorkiln.hosting.broker import LOCAL_SCHEME
 from tensorkiln.targets import TargetEntry, catalogue
 from tensorkiln_service.routes.context import Stores
 

@@ -16,9 +16,17 @@ from pydantic import Field, TypeAdapter, ValidationError
 from sqlalchemy import select
 from sqlalchemy.exc import SQLAlchemyError
 
-from tensorkiln.job import ACTIVE, DIGEST_PATTERN, LABEL_KEY, LABEL_PATTERN, Job, JobRequest, Status
-from tensorkiln.problem import KilnError, invalid, validated
-from tensorkiln.spec import Spec
+from tensorkiln.contract.job import (
+    ACTIVE,
+    DIGEST_PATTERN,
+    LABEL_KEY,
+    LABEL_PATTERN,
+    Job,
+    JobRequest,
+    Status,
+)
+from tensorkiln.contract.problem import KilnError, invalid, validated
+from tensorkiln.contract.spec import Spec
 from tensorkiln_service import uploads
 from tensorkiln_service.guard import is_multipart, readmit
 from tensorkiln_service.jobs import lifecycle, submission

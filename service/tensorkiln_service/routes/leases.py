@@ -7,8 +7,8 @@ from typing import Annotated, Literal
 from anyio import to_thread
 from fastapi import APIRouter, Path, Request, Response
 
-from tensorkiln.problem import KilnError
-from tensorkiln.protocol import Claim, Heartbeat, Lease, Outcome, Verdict
+from tensorkiln.contract.problem import KilnError
+from tensorkiln.contract.protocol import Claim, Heartbeat, Lease, Outcome, Verdict
 from tensorkiln_service.jobs import leases, results
 from tensorkiln_service.jobs.submission import JOB_ID_PATTERN
 from tensorkiln_service.routes.context import BINARY, BINARY_BODY, DigestPath, Stores, send_file

@@ -11,7 +11,7 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from sqlalchemy import select
 
 from tensorkiln import __version__
-from tensorkiln.problem import KilnError
+from tensorkiln.contract.problem import KilnError
 from tensorkiln_service.routes.context import Stores
 from tensorkiln_service.state import Service
 from tensorkiln_service.tables import JobRow

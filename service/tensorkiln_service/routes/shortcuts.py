@@ -8,9 +8,9 @@ from contextlib import ExitStack
 from anyio import CancelScope, to_thread
 from fastapi import APIRouter, Request, Response
 
-from tensorkiln.job import InspectionRequest, Job
-from tensorkiln.problem import KilnError, Problem, validated
-from tensorkiln.report import Inspection
+from tensorkiln.contract.job import InspectionRequest, Job
+from tensorkiln.contract.problem import KilnError, Problem, validated
+from tensorkiln.contract.report import Inspection
 from tensorkiln_service import model_urls, problems, uploads
 from tensorkiln_service.guard import is_multipart
 from tensorkiln_service.jobs import results, submission

@@ -8,10 +8,10 @@ from typing import Annotated
 from fastapi import APIRouter, Depends, Query, Request
 from pydantic import BaseModel
 
-from tensorkiln.job import LABEL_PATTERN
-from tensorkiln.problem import KilnError
-from tensorkiln.protocol import is_storable
-from tensorkiln.records import RECORD_FORMAT, TuningRecord
+from tensorkiln.contract.job import LABEL_PATTERN
+from tensorkiln.contract.problem import KilnError
+from tensorkiln.contract.protocol import is_storable
+from tensorkiln.contract.records import RECORD_FORMAT, TuningRecord
 from tensorkiln_service.records import SHARED, Selection
 from tensorkiln_service.routes.context import Project, Stores, require_admin
 

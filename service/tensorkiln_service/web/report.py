@@ -10,8 +10,8 @@ from dataclasses import dataclass
 
 from pydantic import ValidationError
 
-from tensorkiln.report import Report, Signature
-from tensorkiln.sources import IR_PREFIX, SOURCES, Sources
+from tensorkiln.contract.report import Report, Signature
+from tensorkiln.contract.sources import IR_PREFIX, SOURCES, Sources
 from tensorkiln_service.blobs import Blobs
 from tensorkiln_service.tables import FileRow
 from tensorkiln_service.web.templating import render

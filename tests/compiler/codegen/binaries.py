@@ -5,7 +5,7 @@ import re
 
 from elftools.elf.elffile import ELFFile
 
-from tensorkiln_compiler.codegen.serialization import SYMBOL, CudaModule, Reader
+from tensorkiln_compiler.backends.serialization import SYMBOL, CudaModule, Reader
 
 
 def elf(data):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tensorkiln import toolchain
+from tensorkiln.targets import toolchain
 from tests.servers import program
 
 

@@ -18,11 +18,11 @@ from pathlib import Path
 
 import numpy as np
 
-from tensorkiln.tvm_import import import_tvm
+from tensorkiln.targets.tvm_import import import_tvm
 
 tvm = import_tvm()
 
-from tensorkiln_compiler.codegen.serialization import Reader  # noqa: E402
+from tensorkiln_compiler.backends.serialization import Reader  # noqa: E402
 
 HANDLE = 3
 SCALARS = {(0, 32): np.int32, (0, 64): np.int64, (1, 32): np.uint32, (2, 32): np.float32}

@@ -9,9 +9,9 @@ import onnx
 import onnx.parser
 import onnxruntime
 
-from tensorkiln.probe import probe
-from tensorkiln.spec import Spec
+from tensorkiln.contract.spec import Spec
 from tensorkiln.targets import resolve
+from tensorkiln.targets.probe import probe
 from tensorkiln_compiler.pipeline import compile_model
 from tensorkiln_compiler.request import Request
 

@@ -8,7 +8,7 @@ import_tvm_without_cuda()
 
 from tvm import te, tirx  # noqa: E402
 
-from tensorkiln_compiler.codegen.source_kernel import Launch, TensorMap, launcher  # noqa: E402
+from tensorkiln_compiler.backends.cuda.source_kernel import Launch, TensorMap, launcher  # noqa: E402
 
 # Each block fetches eight rows by TMA, to the far end of its shared memory, and scales them.
 SOURCE = """

@@ -5,9 +5,10 @@ import json
 import numpy as np
 import pytest
 
-from tensorkiln.manifest import read_manifest
+from tensorkiln.contract.manifest import read_manifest
 from tensorkiln.targets import nvidia, resolve
-from tensorkiln_compiler.codegen import build_kernel, nvrtc
+from tensorkiln_compiler.backends.cuda import nvrtc
+from tensorkiln_compiler.packaging.library import build_kernel
 from tests.compiler.codegen import binaries
 from tests.compiler.codegen.models import WEIGHTS, build, case, hardware, parse
 from tests.compiler.codegen.source_kernels import scale_function
@@ -94,7 +95,7 @@ def test_a_machine_with_a_driver_builds_the_same_bytes_and_never_starts_cuda(tmp
     script = """
 import sys
 from pathlib import Path
-from tensorkiln.hardware import Hardware
+from tensorkiln.contract.hardware import Hardware
 from tests.compiler.codegen import models
 import tvm
 assert tvm.get_global_func("ffi.Module.create.cuda") and "torch" not in sys.modules
@@ -111,7 +112,7 @@ def test_load_launches_every_kernel_and_captures_them_after_a_warm_up(tmp_path, 
     library = build(tmp_path / "out", case("cnn").model, "h100")
     script = """
 import sys, numpy, tensorkiln
-from tensorkiln.probe import probe
+from tensorkiln.targets.probe import probe
 print(probe().gpus[0].model_dump_json())
 model = tensorkiln.load(sys.argv[1])
 for _ in range(3):

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import tensorkiln
-from tensorkiln.problem import KilnError
+from tensorkiln.contract.problem import KilnError
 from tensorkiln.targets import resolve
 from tests.compiler.codegen.models import WEIGHTS, build, case, hardware
 from tests.compiler.codegen.source_kernels import scale_function
@@ -53,7 +53,7 @@ def test_torch_tensors_stay_on_the_gpu(tmp_path):
 def test_a_source_kernel_with_a_tensor_map_and_a_cluster(tmp_path):
     import tvm
 
-    from tensorkiln_compiler.codegen import build_kernel
+    from tensorkiln_compiler.packaging.library import build_kernel
 
     if hardware().gpus[0].arch != "sm_90":
         pytest.skip("needs a Hopper GPU")

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 import tensorkiln
-from tensorkiln.manifest import read_manifest
-from tensorkiln.problem import KilnError
+from tensorkiln.contract.manifest import read_manifest
+from tensorkiln.contract.problem import KilnError
 from tests.compiler.codegen.binaries import elf, images
 from tests.compiler.codegen.models import WEIGHTS, Case, build, case, compile_to, hardware, parse
 from tests.servers import program

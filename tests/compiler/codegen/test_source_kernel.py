@@ -3,10 +3,10 @@ import struct
 
 import pytest
 
-from tensorkiln.problem import KilnError
+from tensorkiln.contract.problem import KilnError
 from tensorkiln.targets import resolve
-from tensorkiln_compiler.codegen import build_kernel
-from tensorkiln_compiler.codegen.source_kernel import attached
+from tensorkiln_compiler.backends.cuda.source_kernel import attached
+from tensorkiln_compiler.packaging.library import build_kernel
 from tests.compiler.codegen.source_kernels import SOURCE, scale_function
 
 H100 = resolve("h100", [])

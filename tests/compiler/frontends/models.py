@@ -5,12 +5,11 @@ import onnx
 import pytest
 import torch
 
-from tensorkiln.problem import KilnError
-from tensorkiln.report import ModelInfo
+from tensorkiln.contract.problem import KilnError
+from tensorkiln.contract.report import ModelInfo
 from tensorkiln_compiler import frontends, pipeline
 from tensorkiln_compiler.frontends.onnx.file import every_graph
-from tensorkiln_compiler.passes.fuse_kernels import bindings
-from tensorkiln_compiler.passes.graph import op_name
+from tensorkiln_compiler.ir.relax_code import bindings, op_name
 from tensorkiln_compiler.verify.library import load_runner
 from tests.compiler.building import request_for
 

@@ -15,9 +15,9 @@ import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from tensorkiln.limits import Limits
-from tensorkiln.problem import KilnError
-from tensorkiln.report import ModelInfo
+from tensorkiln.contract.limits import Limits
+from tensorkiln.contract.problem import KilnError
+from tensorkiln.contract.report import ModelInfo
 from tensorkiln_compiler.frontends import inspect_model
 from tensorkiln_compiler.frontends.files import find_model
 from tensorkiln_compiler.frontends.limits import Guard

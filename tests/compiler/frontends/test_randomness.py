@@ -62,7 +62,7 @@ def test_each_call_draws_anew_and_a_seed_repeats_the_sequence(tmp_path, target):
     np.testing.assert_array_equal(calls(seeded), first)
 
     plain = f"""
-from tensorkiln.tvm_import import import_tvm
+from tensorkiln.targets.tvm_import import import_tvm
 tvm = import_tvm()
 on = tvm.device({"cuda" if target == "cuda" else "cpu"!r})
 main = tvm.relax.VirtualMachine(tvm.runtime.load_module({str(path)!r}), on)["main"]

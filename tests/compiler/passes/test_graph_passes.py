@@ -5,9 +5,9 @@ import pytest
 import tvm
 
 from tensorkiln.targets import resolve
-from tensorkiln_compiler.assemble import Assembly
-from tensorkiln_compiler.extents import is_one
-from tensorkiln_compiler.schedules.anchor import find_anchor
+from tensorkiln_compiler.ir.anchor import find_anchor
+from tensorkiln_compiler.ir.extents import is_one
+from tensorkiln_compiler.packaging.assemble import Assembly
 from tensorkiln_compiler.schedules.choice import Choice, Option
 from tensorkiln_compiler.verify import verify_library
 from tests.compiler.building import compile_ok, hardware, legalized, save_model

@@ -10,8 +10,8 @@ from safetensors.numpy import load_file
 
 import tensorkiln
 from tensorkiln.cli import main
-from tensorkiln.manifest import read_manifest
-from tensorkiln.problem import KilnError
+from tensorkiln.contract.manifest import read_manifest
+from tensorkiln.contract.problem import KilnError
 from tensorkiln_compiler import pipeline
 from tests.compiler.building import legalized, request_for, save_model
 

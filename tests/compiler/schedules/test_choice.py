@@ -7,16 +7,16 @@ import pytest
 import tvm
 from tvm import relax, te, tirx
 
-from tensorkiln.report import Signature
+from tensorkiln.contract.report import Signature
 from tensorkiln.targets import resolve
-from tensorkiln_compiler.assemble import Assembly
-from tensorkiln_compiler.codegen import build_kernel
-from tensorkiln_compiler.codegen.source_kernel import Launch, launcher
-from tensorkiln_compiler.passes.lift_workspaces import lift_workspaces
+from tensorkiln_compiler.backends.cuda.source_kernel import Launch, launcher
+from tensorkiln_compiler.backends.lift_workspaces import lift_workspaces
+from tensorkiln_compiler.ir.kernel import Kernel, find_kernels
+from tensorkiln_compiler.ir.tir_code import loads
+from tensorkiln_compiler.packaging.assemble import Assembly
+from tensorkiln_compiler.packaging.library import build_kernel
 from tensorkiln_compiler.schedules import gpu
-from tensorkiln_compiler.schedules.blocks import loads
 from tensorkiln_compiler.schedules.choice import Choice, Option
-from tensorkiln_compiler.schedules.kernel import Kernel, find_kernels
 from tensorkiln_compiler.targets import to_tvm
 from tests.compiler.building import hardware
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from tensorkiln.spec import DimRange
+from tensorkiln.contract.spec import DimRange
 from tensorkiln_compiler.frontends.graph.requirements import Requirement
 from tensorkiln_compiler.frontends.inputs import Inputs, bad_shape
 from tensorkiln_compiler.frontends.model import Traits

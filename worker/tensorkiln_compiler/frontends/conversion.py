@@ -12,13 +12,13 @@ from functools import partial
 import tvm
 from tvm import relax
 
-from tensorkiln.problem import Diagnostic, KilnError
-from tensorkiln.report import Signature, TensorInfo
-from tensorkiln.spec import DimRange
+from tensorkiln.contract.problem import Diagnostic, KilnError
+from tensorkiln.contract.report import Signature, TensorInfo
+from tensorkiln.contract.spec import DimRange
 from tensorkiln_compiler.frontends.admission import Admission
 from tensorkiln_compiler.frontends.graph import dims
 from tensorkiln_compiler.frontends.graph.builder import (
-    Graph,
+    GraphBuilder,
     Learned,
     NeedsKey,
     conform,
@@ -33,7 +33,7 @@ from tensorkiln_compiler.frontends.inputs import Inputs, bad_shape, check_type
 from tensorkiln_compiler.frontends.limits import Guard
 from tensorkiln_compiler.frontends.model import SeparateWeights, Traits
 from tensorkiln_compiler.frontends.samples import given_sample
-from tensorkiln_compiler.host_calls import FINDINGS, NUMBER, REQUIREMENTS
+from tensorkiln_compiler.ir.host_calls import FINDINGS, NUMBER, REQUIREMENTS
 from tensorkiln_compiler.request import Request
 
 Body = Callable[[list[Value]], Sequence[tuple[str, Value]]]
@@ -122,7 +122,7 @@ def convert(
     random = False
     while True:
         checks, weights = Checks(), SeparateWeights() if separate else None
-        graph = Graph(on_gpu, Guard(request.limits), checks, weights)
+        graph = GraphBuilder(on_gpu, Guard(request.limits), checks, weights)
         graph.traits.random = random
         with graph.active():
             try:
@@ -141,7 +141,7 @@ def _shape_in(tensor: TensorInfo, sizes: Mapping[str, Dim]) -> list[Dim]:
 
 
 def _write_module(
-    graph: Graph, checks: Checks, inputs: Inputs, body: Body
+    graph: GraphBuilder, checks: Checks, inputs: Inputs, body: Body
 ) -> tuple[tvm.IRModule, list[TensorInfo]]:
     ranges = {name: inputs.ranges.get(name, DimRange()) for name in inputs.symbols()}
     symbols = {
@@ -204,7 +204,7 @@ def _relations(
 
 
 def _signature(
-    graph: Graph, inputs: Inputs, outputs: list[TensorInfo], request: Request
+    graph: GraphBuilder, inputs: Inputs, outputs: list[TensorInfo], request: Request
 ) -> Signature:
     traits, admission = graph.traits, Admission(inputs, graph.requirements)
     traits.strides, traits.accepts = inputs.strides, admission.accepts

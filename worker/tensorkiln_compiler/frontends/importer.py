@@ -8,22 +8,22 @@ from functools import partial
 from pathlib import Path
 from typing import Protocol
 
-from tensorkiln.limits import Limits
-from tensorkiln.problem import KilnError
-from tensorkiln.report import Inspection, ModelInfo, TensorInfo
+from tensorkiln.contract.limits import Limits
+from tensorkiln.contract.problem import KilnError
+from tensorkiln.contract.report import Inspection, ModelInfo, TensorInfo
 from tensorkiln_compiler.frontends.conversion import Body, Obstacle, convert, refusal
 from tensorkiln_compiler.frontends.files import find_model
 from tensorkiln_compiler.frontends.graph.value import Value
 from tensorkiln_compiler.frontends.inputs import Inputs
 from tensorkiln_compiler.frontends.limits import Guard
-from tensorkiln_compiler.frontends.model import ImportedModel, Reference, Trace, Traits
+from tensorkiln_compiler.frontends.model import ImportedModel, Reference, TracedModel, Traits
 from tensorkiln_compiler.frontends.onnx.source import OnnxSource
 from tensorkiln_compiler.request import Request
 
 _UNPACKED = "unpacked"
 
 
-class Source(Protocol):
+class ModelSource(Protocol):
     """A model file of one format."""
 
     # Whether the spec may change a size that the file fixes.
@@ -59,7 +59,7 @@ class Source(Protocol):
         value for each quantizer, and go on from that in place of their own."""
 
 
-def _open(path: Path, info: ModelInfo, folder: Path, limits: Limits) -> Source:
+def _open(path: Path, info: ModelInfo, folder: Path, limits: Limits) -> ModelSource:
     guard = Guard(limits)
     found = find_model(path, info.name, folder / _UNPACKED, guard)
     info.format = found.format
@@ -103,10 +103,12 @@ def import_model(request: Request, info: ModelInfo) -> ImportedModel:
     converted.signature.state = source.state()
     first, *others = source.references(converted.signature.outputs, converted.traits, False)
 
-    def trace(body: Body, references: Callable[..., list[Reference]], for_cpu: bool) -> Trace:
+    def trace(body: Body, references: Callable[..., list[Reference]], for_cpu: bool) -> TracedModel:
         traced = convert(inputs, body, request, on_gpu and not for_cpu)
         outputs = traced.signature.outputs
-        return Trace(traced.module, [o.name for o in outputs], references(outputs, traced.traits))
+        return TracedModel(
+            traced.module, [o.name for o in outputs], references(outputs, traced.traits)
+        )
 
     model = ImportedModel(
         converted.module,

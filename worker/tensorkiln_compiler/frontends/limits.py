@@ -9,8 +9,8 @@ from dataclasses import dataclass
 import ml_dtypes  # noqa: F401  (teaches NumPy the name "bfloat16")
 import numpy as np
 
-from tensorkiln.limits import Limits
-from tensorkiln.problem import KilnError
+from tensorkiln.contract.limits import Limits
+from tensorkiln.contract.problem import KilnError
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,8 @@ import numpy as np
 import tvm
 from tvm import relax
 
-from tensorkiln.problem import Diagnostic
-from tensorkiln.report import Signature
+from tensorkiln.contract.problem import Diagnostic
+from tensorkiln.contract.report import Signature
 from tensorkiln_compiler.frontends.rounding import Rounding
 
 # A PrimFunc with this attribute exists to store its result, and must not be fused.
@@ -72,7 +72,7 @@ class SeparateWeights:
 
 
 @dataclass
-class Trace:
+class TracedModel:
     """The model with the values of its nodes as outputs, in the order of the graph."""
 
     module: tvm.IRModule
@@ -100,9 +100,9 @@ class ImportedModel:
     # Set when `module` holds kernels that are already bound to GPU threads, or may be let go.
     convert_for_cpu: Callable[[], tvm.IRModule] | None = None
     # Converts again for finding a fault; the argument says whether for a CPU.
-    trace: Callable[[bool], Trace] | None = None
+    trace: Callable[[bool], TracedModel] | None = None
     # The same for a quantized model's quantizers: see `Source.pinned_references`.
-    trace_quantizers: Callable[[bool], Trace] | None = None
+    trace_quantizers: Callable[[bool], TracedModel] | None = None
     weights: SeparateWeights | None = None
 
     def module_for_cpu(self) -> tvm.IRModule:

@@ -9,8 +9,8 @@ from typing import Literal
 
 import numpy as np
 
-from tensorkiln.problem import KilnError
-from tensorkiln.report import Signature, TensorInfo
+from tensorkiln.contract.problem import KilnError
+from tensorkiln.contract.report import Signature, TensorInfo
 from tensorkiln_compiler.frontends.limits import Guard
 from tensorkiln_compiler.request import Request
 

@@ -5,8 +5,8 @@ carries the dataclass as an annotation, which survives fusion, so a schedule can
 kernel is without guessing from loops (see `schedules/anchor.py`).
 """
 
+from tensorkiln_compiler.ir.operator import Operator
 from tensorkiln_compiler.operators.attention import Attention, ScoreStep
-from tensorkiln_compiler.operators.base import Operator
 from tensorkiln_compiler.operators.contraction import Conv, Depthwise, Matmul
 from tensorkiln_compiler.operators.layout import PadChannels, SpaceToDepth
 from tensorkiln_compiler.operators.panels import IntegerConv, IntegerMatmul, PanelConv, PanelMatmul

@@ -10,8 +10,8 @@ from typing import Any, ClassVar, Literal, NamedTuple
 
 from tvm import te, tirx
 
-from tensorkiln_compiler import extents
-from tensorkiln_compiler.operators.base import ROLE, Operator, reduce_axis, tensor, wide
+from tensorkiln_compiler.ir import extents
+from tensorkiln_compiler.ir.operator import ROLE, Operator, reduce_axis, tensor, wide
 
 SCORE_OPS: dict[str, Callable[..., tirx.Expr]] = {
     "add": operator.add,

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 from tvm import te, tirx
 
-from tensorkiln_compiler.operators.base import Operator, Windowed, reduce_axis, tensor, wide
+from tensorkiln_compiler.ir.operator import Operator, Windowed, reduce_axis, tensor, wide
 
 
 @dataclass(frozen=True)

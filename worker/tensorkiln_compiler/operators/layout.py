@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 from tvm import te, tirx
 
-from tensorkiln_compiler.operators.base import INJECTIVE, Operator, tensor
+from tensorkiln_compiler.ir.operator import INJECTIVE, Operator, tensor
 
 
 @dataclass(frozen=True)

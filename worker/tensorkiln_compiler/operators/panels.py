@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 from tvm import te, tirx
 
-from tensorkiln_compiler.operators.base import reduce_axis, tensor, wide
+from tensorkiln_compiler.ir.operator import reduce_axis, tensor, wide
 from tensorkiln_compiler.operators.contraction import Conv, Matmul
 
 

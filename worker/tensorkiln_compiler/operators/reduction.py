@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 from tvm import te, tirx
 
-from tensorkiln_compiler.operators.base import ROLE, Operator, Windowed, reduce_axis, tensor, wide
+from tensorkiln_compiler.ir.operator import ROLE, Operator, Windowed, reduce_axis, tensor, wide
 
 _FIRST = {ROLE: "first"}
 

@@ -10,9 +10,9 @@ import numpy as np
 from numpy.polynomial import polynomial
 from tvm import te, tirx
 
-from tensorkiln_compiler import extents
-from tensorkiln_compiler.extents import Extent
-from tensorkiln_compiler.operators.base import ROLE, Operator, reduce_axis, tensor, wide
+from tensorkiln_compiler.ir import extents
+from tensorkiln_compiler.ir.extents import Extent
+from tensorkiln_compiler.ir.operator import ROLE, Operator, reduce_axis, tensor, wide
 
 # Where the polynomials are evaluated, besides infinity. These keep every coefficient exact in
 # fp32, and round less than the usual 1 and 2.

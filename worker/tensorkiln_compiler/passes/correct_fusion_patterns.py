@@ -9,11 +9,11 @@ import tvm
 import tvm_ffi
 from tvm import relax, s_tir, tirx
 
-from tensorkiln_compiler import extents
 from tensorkiln_compiler.frontends.model import STORED
-from tensorkiln_compiler.operators.base import INJECTIVE, TAKES_EPILOGUE
-from tensorkiln_compiler.passes.graph import op_name, operands
-from tensorkiln_compiler.schedules.blocks import is_spatial
+from tensorkiln_compiler.ir import extents
+from tensorkiln_compiler.ir.operator import INJECTIVE, TAKES_EPILOGUE
+from tensorkiln_compiler.ir.relax_code import op_name, operands
+from tensorkiln_compiler.ir.tir_code import is_spatial
 
 _ELEMENTWISE, _OPAQUE = 0, 8
 

@@ -7,9 +7,10 @@ from typing import NamedTuple
 import numpy as np
 from tvm import relax
 
-from tensorkiln_compiler import extents
-from tensorkiln_compiler.passes.graph import FLOAT_TYPES, Graph, Node
-from tensorkiln_compiler.passes.replaceable import Array, is_uniform, values
+from tensorkiln_compiler.ir import extents
+from tensorkiln_compiler.ir.dtypes import SINGLE_AND_HALVES
+from tensorkiln_compiler.ir.graph import Graph, Node
+from tensorkiln_compiler.ir.replaceable import Array, is_uniform, values
 
 
 class Layer(NamedTuple):
@@ -27,7 +28,9 @@ def with_bias(graph: Graph, product: Node, bias: Array, dtype: str) -> Node:
 
 def find_layer(node: Node) -> Layer | None:
     """The layer that computes `node`, if nothing else uses its intermediate values."""
-    while node.op == "astype" and node.dtype in FLOAT_TYPES and node.inputs[0].only_user is node:
+    while (
+        node.op == "astype" and node.dtype in SINGLE_AND_HALVES and node.inputs[0].only_user is node
+    ):
         node = node.inputs[0]
     bias = None
     if node.op == "add" and node.inputs[0].only_user is node:
@@ -37,13 +40,20 @@ def find_layer(node: Node) -> Layer | None:
         node = node.inputs[0]
     is_conv = node.op == "nn.conv2d" and node.attrs.kernel_layout == "OHWI"
     is_dense = node.op == "matmul" and node.inputs[1].rank == 2
-    if (is_conv or is_dense) and node.inputs[1].array is not None and node.dtype in FLOAT_TYPES:
+    if (
+        (is_conv or is_dense)
+        and node.inputs[1].array is not None
+        and node.dtype in SINGLE_AND_HALVES
+    ):
         return Layer(node, bias)
     return None
 
 
 def fold_scales(graph: Graph, node: Node) -> Node | None:
-    if node.op not in ("add", "subtract", "multiply", "divide") or node.dtype not in FLOAT_TYPES:
+    if (
+        node.op not in ("add", "subtract", "multiply", "divide")
+        or node.dtype not in SINGLE_AND_HALVES
+    ):
         return None
     value, constant = node.inputs
     if value.array is not None and node.op in ("add", "multiply"):

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from tensorkiln_compiler import extents
-from tensorkiln_compiler.passes.graph import Graph, Node, reduced_axes
-from tensorkiln_compiler.passes.replaceable import Array, Replaceable, derive
+from tensorkiln_compiler.ir import extents
+from tensorkiln_compiler.ir.graph import Graph, Node, reduced_axes
+from tensorkiln_compiler.ir.replaceable import Array, Replaceable, derive
 
 # A constant operand is stored in the recipe.
 _LARGEST_CONSTANT = 1 << 16

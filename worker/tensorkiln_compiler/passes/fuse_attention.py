@@ -9,12 +9,13 @@ from itertools import pairwise
 import numpy as np
 from tvm import relax
 
-from tensorkiln_compiler import extents
+from tensorkiln_compiler.ir import extents
+from tensorkiln_compiler.ir.dtypes import SINGLE_AND_HALVES
+from tensorkiln_compiler.ir.graph import Graph, Node, Rule, reduced_axes
+from tensorkiln_compiler.ir.replaceable import Array, is_uniform
 from tensorkiln_compiler.operators import Attention, ScoreStep, Softmax
 from tensorkiln_compiler.operators.attention import SCORE_OPS, Safety
 from tensorkiln_compiler.passes.fold_scales import find_layer, with_bias
-from tensorkiln_compiler.passes.graph import FLOAT_TYPES, Graph, Node, Rule, reduced_axes
-from tensorkiln_compiler.passes.replaceable import Array, is_uniform
 from tensorkiln_compiler.passes.views import trace_view
 
 _SWAP_HEADS = [0, 2, 1, 3]
@@ -27,7 +28,7 @@ Accepts = Callable[[str, int], bool]
 
 def fuse_attention(accepts: Accepts) -> Rule:
     def rule(graph: Graph, node: Node) -> Node | None:
-        if node.op != "matmul" or node.rank not in (3, 4) or node.dtype not in FLOAT_TYPES:
+        if node.op != "matmul" or node.rank not in (3, 4) or node.dtype not in SINGLE_AND_HALVES:
             return None
         softmax, safe = find_softmax(node.inputs[0])
         if softmax is None:
@@ -81,14 +82,14 @@ def _finds_empty_rows(condition: Node, scores: Node) -> bool:
 
 
 def _before_casts(node: Node) -> Node:
-    while node.op == "astype" and node.inputs[0].dtype in FLOAT_TYPES:
+    while node.op == "astype" and node.inputs[0].dtype in SINGLE_AND_HALVES:
         node = node.inputs[0]
     return node
 
 
 def _score_chain(node: Node, steps: int, shared: bool = False) -> list[Node] | None:
     """The nodes from Q Kᵀ to the scores."""
-    if not (shared or node.only_user) or not node.has_shape or node.dtype not in FLOAT_TYPES:
+    if not (shared or node.only_user) or not node.has_shape or node.dtype not in SINGLE_AND_HALVES:
         return None
     if node.op == "matmul":
         return [node] if all(item.has_shape for item in node.inputs) else None

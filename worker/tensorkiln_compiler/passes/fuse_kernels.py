@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import tvm
 from tvm import relax
 
+from tensorkiln_compiler.ir.relax_code import bindings, op_name, operands
 from tensorkiln_compiler.passes.correct_fusion_patterns import (
     correct_fusion_patterns,
     isolate_respelled,
 )
-from tensorkiln_compiler.passes.graph import op_name, operands
 from tensorkiln_compiler.passes.limit_buffers import fuse_within_limit, split_wide_concats
 from tensorkiln_compiler.passes.merge_size_params import merge_size_params
 from tensorkiln_compiler.passes.order_size_params import order_size_params, order_when_legalizing
@@ -55,16 +55,6 @@ def _fuse(
     fused = order_size_params(relax.transform.FuseTIR()(grouped))
     fused = relax.transform.RewriteDataflowReshape()(fused)
     return relax.transform.DeadCodeElimination()(fused), nodes
-
-
-def bindings(body: relax.SeqExpr) -> Iterator[relax.Binding]:
-    """Every binding of a function's body, those inside branches too."""
-    for block in body.blocks:
-        for binding in block.bindings:
-            if isinstance(binding.value, relax.If):
-                yield from bindings(binding.value.true_branch)
-                yield from bindings(binding.value.false_branch)
-            yield binding
 
 
 def _trace_origins(

@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from tensorkiln_compiler.passes.graph import Node
+from tensorkiln_compiler.ir.graph import Node
 
 EXACT_IN_FP32 = 2**24
 

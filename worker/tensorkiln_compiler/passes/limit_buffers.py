@@ -5,7 +5,7 @@ from __future__ import annotations
 import tvm
 from tvm import relax
 
-from tensorkiln_compiler.passes.graph import rewrite_functions
+from tensorkiln_compiler.ir.relax_code import rewrite_functions
 
 # Metal binds 31, one of which holds the scalars.
 MAX_BUFFERS = {"webgpu": 8, "metal": 30}

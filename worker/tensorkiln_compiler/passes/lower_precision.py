@@ -12,13 +12,13 @@ from typing import Literal
 import ml_dtypes
 import numpy as np
 
-from tensorkiln.problem import Diagnostic
-from tensorkiln.report import Verification
-from tensorkiln.spec import Precision
-from tensorkiln_compiler import extents
+from tensorkiln.contract.problem import Diagnostic
+from tensorkiln.contract.report import Verification
+from tensorkiln.contract.spec import Precision
+from tensorkiln_compiler.ir import extents
+from tensorkiln_compiler.ir.graph import Graph, Node, Rule
+from tensorkiln_compiler.ir.replaceable import values
 from tensorkiln_compiler.passes.fold_scales import widened
-from tensorkiln_compiler.passes.graph import Graph, Node, Rule
-from tensorkiln_compiler.passes.replaceable import values
 
 _FOLLOWERS = frozenset(
     {

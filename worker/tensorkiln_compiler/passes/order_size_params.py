@@ -14,7 +14,7 @@ from tvm import relax, tirx
 from tvm.relax import block_builder
 from tvm.relax.utils import gen_call_tir_inputs
 
-from tensorkiln_compiler.passes.graph import op_name, rewrite_functions
+from tensorkiln_compiler.ir.relax_code import op_name, rewrite_functions
 
 
 def order_when_legalizing() -> None:

@@ -9,8 +9,9 @@ import numpy as np
 import tvm
 from tvm import relax
 
-from tensorkiln_compiler.passes.graph import Graph, Node, Rule, map_operands, op_name, operands
-from tensorkiln_compiler.passes.replaceable import Formula, Replaceable
+from tensorkiln_compiler.ir.graph import Graph, Node, Rule
+from tensorkiln_compiler.ir.relax_code import map_operands, op_name, operands
+from tensorkiln_compiler.ir.replaceable import Formula, Replaceable
 
 _Rebuild = Callable[[], Any]
 

@@ -7,7 +7,9 @@ import dataclasses
 import numpy as np
 from tvm import relax
 
-from tensorkiln_compiler import extents
+from tensorkiln_compiler.ir import extents
+from tensorkiln_compiler.ir.dtypes import HALVES, SINGLE_AND_HALVES
+from tensorkiln_compiler.ir.graph import Graph, Node, reduced_axes
 from tensorkiln_compiler.operators import (
     Conv,
     Depthwise,
@@ -20,7 +22,6 @@ from tensorkiln_compiler.operators import (
     SpatialMean,
 )
 from tensorkiln_compiler.passes.fuse_attention import find_softmax
-from tensorkiln_compiler.passes.graph import FLOAT_TYPES, HALF_TYPES, Graph, Node, reduced_axes
 
 _LOAD_BYTES = 16
 _ACCUMULATING = frozenset(
@@ -44,7 +45,7 @@ class SelectOperators:
             return _safe_softmax(graph, node)
         if node.op in ("multiply", "divide") and "float" in node.dtype:
             return _keep_zero(graph, node)
-        if not all(value.dtype in FLOAT_TYPES for value in (node, *node.inputs)):
+        if not all(value.dtype in SINGLE_AND_HALVES for value in (node, *node.inputs)):
             return None
         if any(extents.equal(size, 0) for value in node.inputs for size in value.shape):
             return None
@@ -198,7 +199,7 @@ def _mean(graph: Graph, node: Node) -> Node | None:
 
 def _widen(graph: Graph, node: Node) -> Node | None:
     """TVM would add up 16-bit values in 16 bits, with ten times the error of other runtimes."""
-    if node.op not in _ACCUMULATING or node.inputs[0].dtype not in HALF_TYPES:
+    if node.op not in _ACCUMULATING or node.inputs[0].dtype not in HALVES:
         return None
     inputs = [graph.cast(item, "float32") for item in node.inputs]
     if node.op == "matmul":

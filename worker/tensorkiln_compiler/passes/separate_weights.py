@@ -11,13 +11,13 @@ import numpy as np
 import tvm
 from tvm import relax
 
-from tensorkiln.manifest import WEIGHTS_FILE
-from tensorkiln.recipe import Recipe
-from tensorkiln.report import TensorInfo
-from tensorkiln.weights_file import Stamp, digest_of_tensors, write_stamped
+from tensorkiln.contract.manifest import WEIGHTS_FILE
+from tensorkiln.contract.recipe import Recipe
+from tensorkiln.contract.report import TensorInfo
+from tensorkiln.contract.weights_file import Stamp, digest_of_tensors, write_stamped
 from tensorkiln_compiler.frontends.model import SeparateWeights
-from tensorkiln_compiler.passes.graph import as_array, is_tensor_constant
-from tensorkiln_compiler.passes.replaceable import Array, Replaceable, values, write_recipe
+from tensorkiln_compiler.ir.relax_code import as_array, is_tensor_constant
+from tensorkiln_compiler.ir.replaceable import Array, Replaceable, values, write_recipe
 
 # Smaller constants stay in the library.
 _LEAST_BYTES = 4 << 10

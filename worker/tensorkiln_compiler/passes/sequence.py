@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from tensorkiln.hardware import Target
-from tensorkiln.spec import Precision
-from tensorkiln_compiler.passes.float_integers import float_integers
+from tensorkiln.contract.hardware import Target
+from tensorkiln.contract.spec import Precision
+from tensorkiln_compiler.backends.cpu.machine import Machine
+from tensorkiln_compiler.backends.cpu.pack_integers import PackIntegers
+from tensorkiln_compiler.backends.cpu.pack_weights import PackWeights
+from tensorkiln_compiler.backends.cpu.restate_products import expand_batches, unfold_depth
+from tensorkiln_compiler.backends.cuda.float_integers import float_integers
+from tensorkiln_compiler.backends.cuda.narrow_biases import narrow_biases
+from tensorkiln_compiler.backends.cuda.split_reductions import split_reductions
 from tensorkiln_compiler.passes.fold_scales import fold_scales
 from tensorkiln_compiler.passes.fold_weights import fold_weights
 from tensorkiln_compiler.passes.fuse_attention import fuse_attention
 from tensorkiln_compiler.passes.lower_precision import lower_precision
-from tensorkiln_compiler.passes.narrow_biases import narrow_biases
-from tensorkiln_compiler.passes.pack_integers import PackIntegers
-from tensorkiln_compiler.passes.pack_weights import PackWeights
 from tensorkiln_compiler.passes.program import Program
-from tensorkiln_compiler.passes.restate_products import expand_batches, unfold_depth
 from tensorkiln_compiler.passes.select_operators import SelectOperators
 from tensorkiln_compiler.passes.simplify_views import (
     drop_neutral_operands,
@@ -22,10 +24,8 @@ from tensorkiln_compiler.passes.simplify_views import (
     skip_broadcasts,
 )
 from tensorkiln_compiler.passes.sink_layouts import sink_permute, sink_reshape
-from tensorkiln_compiler.passes.split_reductions import split_reductions
 from tensorkiln_compiler.passes.use_channels_last import use_channels_last
 from tensorkiln_compiler.schedules.choice import has_attention_kernel
-from tensorkiln_compiler.schedules.cpu.machine import Machine
 
 _HALF = {"fp16": "float16", "bf16": "bfloat16"}
 _TIDY = (

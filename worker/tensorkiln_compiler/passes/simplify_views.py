@@ -2,15 +2,10 @@
 
 from __future__ import annotations
 
-from tensorkiln_compiler import extents
-from tensorkiln_compiler.passes.graph import (
-    ELEMENTWISE,
-    HALF_TYPES,
-    Graph,
-    Node,
-    permutation,
-)
-from tensorkiln_compiler.passes.replaceable import is_uniform
+from tensorkiln_compiler.ir import extents
+from tensorkiln_compiler.ir.dtypes import HALVES
+from tensorkiln_compiler.ir.graph import ELEMENTWISE, Graph, Node, permutation
+from tensorkiln_compiler.ir.replaceable import is_uniform
 
 _RESHAPES = ("reshape", "squeeze", "expand_dims", "flatten", "nn.batch_flatten")
 _NEUTRAL = {"add": 0.0, "subtract": 0.0, "multiply": 1.0, "divide": 1.0}
@@ -75,4 +70,4 @@ def keeps_order(source: Node, axes: list[int]) -> bool:
 
 
 def _is_exact_widening(cast: Node) -> bool:
-    return cast.inputs[0].dtype in HALF_TYPES and cast.dtype == "float32"
+    return cast.inputs[0].dtype in HALVES and cast.dtype == "float32"

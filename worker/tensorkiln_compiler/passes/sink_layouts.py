@@ -11,9 +11,9 @@ from collections.abc import Sequence
 
 from tvm import relax
 
-from tensorkiln_compiler import extents
-from tensorkiln_compiler.extents import Extent
-from tensorkiln_compiler.passes.graph import (
+from tensorkiln_compiler.ir import extents
+from tensorkiln_compiler.ir.extents import Extent
+from tensorkiln_compiler.ir.graph import (
     ELEMENTWISE,
     Graph,
     Node,

@@ -7,15 +7,18 @@ from typing import Any
 import numpy as np
 from tvm import relax
 
-from tensorkiln_compiler import extents
+from tensorkiln_compiler.ir import extents
+from tensorkiln_compiler.ir.dtypes import SINGLE_AND_HALVES
+from tensorkiln_compiler.ir.graph import Graph, Node, permutation
 from tensorkiln_compiler.operators import Pool
-from tensorkiln_compiler.passes.graph import FLOAT_TYPES, Graph, Node, permutation
 from tensorkiln_compiler.passes.sink_layouts import TO_NCHW, TO_NHWC
 
 
 def use_channels_last(graph: Graph, node: Node) -> Node | None:
     rule = _RULES.get(node.op)
-    if rule is None or not all(value.dtype in FLOAT_TYPES for value in (node, node.inputs[0])):
+    if rule is None or not all(
+        value.dtype in SINGLE_AND_HALVES for value in (node, node.inputs[0])
+    ):
         return None
     return rule(graph, node)
 

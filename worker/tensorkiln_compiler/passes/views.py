@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from tensorkiln_compiler import extents
-from tensorkiln_compiler.extents import Extent
-from tensorkiln_compiler.passes.graph import Node, permutation
+from tensorkiln_compiler.ir import extents
+from tensorkiln_compiler.ir.extents import Extent
+from tensorkiln_compiler.ir.graph import Node, permutation
 
 Run = tuple[Extent, Extent]
 """A length and a stride."""

@@ -7,8 +7,9 @@ from contextlib import suppress
 from typing import Any
 
 import tvm
-import tvm_ffi
 from tvm import s_tir, tirx
+
+from tensorkiln_compiler.ir.tir_code import is_spatial, loads
 
 Block = Any  # a schedule's handle on a block
 Loop = Any
@@ -17,21 +18,8 @@ Loop = Any
 _MOST_INLINED_LOADS = 256
 
 
-def loads(expression: Any) -> list[tvm.ir.TensorLoad]:
-    found: list[tvm.ir.TensorLoad] = []
-    if not isinstance(expression, int):
-        tvm_ffi.structural_walk(expression, (tvm.ir.TensorLoad, found.append))
-    return found
-
-
 def top_blocks(schedule: s_tir.Schedule) -> list[Block]:
     return list(schedule.get_child_blocks(schedule.get_sblock("root")))
-
-
-def is_spatial(block: s_tir.SBlock) -> bool:
-    """Whether it stores one value for each point of its loops, with no reduction."""
-    parallel = all(axis.iter_type == tirx.IterVar.DataPar for axis in block.iter_vars)
-    return parallel and block.init is None and isinstance(block.body, tirx.BufferStore)
 
 
 def inline_producers(

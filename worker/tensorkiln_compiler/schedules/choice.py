@@ -8,22 +8,23 @@ from dataclasses import dataclass, field
 
 from tvm import tirx
 
-from tensorkiln.hardware import Target
-from tensorkiln.problem import KilnError
+from tensorkiln.contract.hardware import Target
+from tensorkiln.contract.problem import KilnError
+from tensorkiln_compiler.backends.cpu.candidates import CANDIDATES as CPU_CANDIDATES
+from tensorkiln_compiler.backends.cuda import attention, streaming
+from tensorkiln_compiler.backends.cuda.gemm import Gemm
+from tensorkiln_compiler.backends.cuda.vendor.calls import CublasLt, Cudnn
+from tensorkiln_compiler.ir.kernel import Kernel
 from tensorkiln_compiler.schedules import gpu
-from tensorkiln_compiler.schedules.cpu.candidates import CANDIDATES as CPU_CANDIDATES
-from tensorkiln_compiler.schedules.cuda import attention, streaming
-from tensorkiln_compiler.schedules.cuda.gemm import Gemm
-from tensorkiln_compiler.schedules.kernel import Candidate, Kernel, Settings
-from tensorkiln_compiler.schedules.traces import Trace
-from tensorkiln_compiler.schedules.vendor.calls import CublasLt, Cudnn
+from tensorkiln_compiler.schedules.candidate import Candidate, Settings
+from tensorkiln_compiler.schedules.traces import TraceReplay
 
 _log = logging.getLogger(__name__)
 
 # Each list is in order of preference, and ends with a candidate that always works.
-_CPU: list[Candidate] = [Trace(), *CPU_CANDIDATES]
+_CPU: list[Candidate] = [TraceReplay(), *CPU_CANDIDATES]
 _GPU: list[Candidate] = [
-    Trace(),
+    TraceReplay(),
     gpu.DLight("Matmul"),
     # Not GEMV: where it reorders two output axes, threads read each other's local sums as zeros.
     gpu.DLight("Reduction"),
@@ -36,10 +37,10 @@ _CUDA: list[Candidate] = [
     CublasLt(),
     Cudnn(),
     attention.FlashAttention(),
-    streaming.Rows(),
-    streaming.Window(),
-    streaming.Mean(),
-    streaming.Elementwise(),
+    streaming.CudaRows(),
+    streaming.CudaWindow(),
+    streaming.CudaMean(),
+    streaming.CudaElementwise(),
     *_GPU[:-2],
     gpu.BlockReduction(),
     *_GPU[-2:],

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from tensorkiln.problem import Diagnostic
-from tensorkiln.report import Kernel, Report
+from tensorkiln.contract.problem import Diagnostic
+from tensorkiln.contract.report import KernelReport, Report
+from tensorkiln_compiler.ir.kernel import Kernel
 from tensorkiln_compiler.schedules.choice import Choice, Option
 from tensorkiln_compiler.schedules.gpu import SingleThread
-from tensorkiln_compiler.schedules.kernel import Kernel as FusedKernel
 
 # Below this many steps a single GPU thread takes no longer than a launch.
 _FEW_STEPS = 1024
@@ -19,7 +19,7 @@ def describe_kernels(
 ) -> None:
     """Replaces the report's kernels. `stored` has, by key, what tuning records said to use."""
     report.kernels = [
-        Kernel(
+        KernelReport(
             name=choice.kernel.name,
             source=choice.option.source,
             key=choice.kernel.key,
@@ -40,7 +40,7 @@ def describe_kernels(
                 report.diagnostics.append(diagnostic)
 
 
-def unusable_record(kernel: FusedKernel, key: str, reason: str) -> Diagnostic:
+def unusable_record(kernel: Kernel, key: str, reason: str) -> Diagnostic:
     return Diagnostic(
         code="tuning_record_unusable",
         severity="warning",

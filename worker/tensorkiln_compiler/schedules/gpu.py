@@ -12,17 +12,18 @@ import tvm_ffi
 from tvm import s_tir, tirx
 from tvm.s_tir import dlight
 
-from tensorkiln.hardware import Target
-from tensorkiln_compiler import extents
+from tensorkiln.contract.hardware import Target
+from tensorkiln_compiler.ir import extents
+from tensorkiln_compiler.ir.kernel import Kernel
+from tensorkiln_compiler.ir.tir_code import is_spatial, statements, with_root
 from tensorkiln_compiler.schedules.blocks import (
     Block,
     inline_producers,
-    is_spatial,
     new_schedule,
     split_loops,
     top_blocks,
 )
-from tensorkiln_compiler.schedules.kernel import Kernel, Settings
+from tensorkiln_compiler.schedules.candidate import Settings
 from tensorkiln_compiler.targets import to_tvm
 
 _MAX_GRID_Y_Z = 65535
@@ -194,19 +195,6 @@ def _shares_a_result(func: tirx.PrimFunc) -> bool:
         if each.block.init is not None  # The blocks that the lowering makes have none.
         for axis, value in zip(each.block.iter_vars, each.iter_values, strict=True)
     )
-
-
-def statements(body: Any) -> list[Any]:
-    return list(body.seq) if isinstance(body, tirx.SeqStmt) else [body]
-
-
-def with_root(func: tirx.PrimFunc, body: Any, allocations: Sequence[tirx.Var]) -> tirx.PrimFunc:
-    """The function with another body and other buffers in its root block."""
-    old = func.body.block
-    root = s_tir.SBlock(
-        [], [], [], "root", body, None, list(allocations), old.match_buffers, old.annotations
-    )
-    return func.with_body(s_tir.SBlockRealize([], True, root))
 
 
 def _binding(statement: Any) -> tuple[str, int] | None:

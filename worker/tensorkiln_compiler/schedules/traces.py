@@ -7,12 +7,13 @@ from typing import Any
 
 from tvm import s_tir, tirx
 
-from tensorkiln.hardware import Target
+from tensorkiln.contract.hardware import Target
+from tensorkiln_compiler.ir.kernel import Kernel
 from tensorkiln_compiler.schedules.blocks import new_schedule
-from tensorkiln_compiler.schedules.kernel import Kernel, Settings
+from tensorkiln_compiler.schedules.candidate import Settings
 
 
-class Trace:
+class TraceReplay:
     source = "metaschedule"
 
     def space(self, kernel: Kernel, target: Target) -> Sequence[Settings]:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
 
-from tensorkiln.problem import Diagnostic, Problem
+from tensorkiln.contract.problem import Diagnostic, Problem
 from tensorkiln.targets import can_run
 from tensorkiln_compiler.request import Request
 from tensorkiln_compiler.schedules.choice import Choice

@@ -11,10 +11,10 @@ from typing import Any
 
 from tvm.s_tir import meta_schedule as ms
 
-from tensorkiln.hardware import Target
+from tensorkiln.contract.hardware import Target
+from tensorkiln_compiler.ir.kernel import Kernel
 from tensorkiln_compiler.schedules.choice import Option
-from tensorkiln_compiler.schedules.kernel import Kernel
-from tensorkiln_compiler.schedules.traces import Trace, trace_settings
+from tensorkiln_compiler.schedules.traces import TraceReplay, trace_settings
 from tensorkiln_compiler.targets import to_tvm
 
 BATCH = 16
@@ -39,7 +39,9 @@ def propose(kernel: Kernel, target: Target, seed: int, times: list[float | None]
     if search.proposed and len(times) == len(search.proposed):
         _learn(search, times)
     search.proposed = list(search.context.generate_measure_candidates() or [])
-    return [Option(Trace.source, trace_settings(candidate.sch)) for candidate in search.proposed]
+    return [
+        Option(TraceReplay.source, trace_settings(candidate.sch)) for candidate in search.proposed
+    ]
 
 
 def _start(kernel: Kernel, target: Target, seed: int) -> _Search:

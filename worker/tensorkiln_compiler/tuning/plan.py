@@ -5,15 +5,14 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
-from tensorkiln import vendor
-from tensorkiln.problem import Diagnostic, KilnError
-from tensorkiln.records import RECORD_FORMAT, TuningRecord
-from tensorkiln.report import Report
-from tensorkiln.targets import can_run, device_name, nvidia
+from tensorkiln.contract.problem import Diagnostic, KilnError
+from tensorkiln.contract.records import RECORD_FORMAT, TuningRecord
+from tensorkiln.contract.report import Report
+from tensorkiln.targets import can_run, device_name, nvidia, vendor
+from tensorkiln_compiler.ir.kernel import Kernel
 from tensorkiln_compiler.request import Request
 from tensorkiln_compiler.schedules.choice import Choice, Option, spaces
 from tensorkiln_compiler.schedules.describe import unusable_record
-from tensorkiln_compiler.schedules.kernel import Kernel
 from tensorkiln_compiler.tuning.search import Search
 from tensorkiln_compiler.tuning.tuner import Tuner
 from tensorkiln_compiler.tuning.usable import why_unusable

@@ -7,11 +7,11 @@ from collections import deque
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from tensorkiln.hardware import Target
-from tensorkiln.records import TuningRecord
+from tensorkiln.contract.hardware import Target
+from tensorkiln.contract.records import TuningRecord
+from tensorkiln_compiler.ir.kernel import Kernel
 from tensorkiln_compiler.schedules.choice import Option, spaces
-from tensorkiln_compiler.schedules.kernel import Kernel
-from tensorkiln_compiler.schedules.traces import Trace
+from tensorkiln_compiler.schedules.traces import TraceReplay
 
 # MetaSchedule gives up on a kernel after this many trials without a win, and after a quarter of
 # them if its best is still this many times slower than another candidate's.
@@ -82,7 +82,7 @@ class Search:
     def note(self, option: Option, seconds: float | None, won: bool) -> None:
         """Counts a trial. `seconds` is None where it failed."""
         self.trials += 1
-        if option.source != Trace.source:
+        if option.source != TraceReplay.source:
             return
         self._trace_seconds = min(self._trace_seconds, seconds or math.inf)
         self._traces_since_win = 0 if won else self._traces_since_win + 1

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from pydantic import TypeAdapter
 
-from tensorkiln.records import TuningRecord
+from tensorkiln.contract.records import TuningRecord
 from tensorkiln_compiler.request import Request
 
 _FOLDER = Path(__file__).parent / "starting_records"

@@ -11,12 +11,12 @@ import numpy as np
 import tvm
 from tvm import tirx
 
-from tensorkiln.hardware import Target
-from tensorkiln_compiler.codegen import build_kernel
-from tensorkiln_compiler.schedules.anchor import find_anchor
+from tensorkiln.contract.hardware import Target
+from tensorkiln_compiler.execution.timing import time_kernel
+from tensorkiln_compiler.ir.anchor import find_anchor
+from tensorkiln_compiler.ir.kernel import Kernel
+from tensorkiln_compiler.packaging.library import build_kernel
 from tensorkiln_compiler.schedules.choice import Option, apply_option
-from tensorkiln_compiler.schedules.kernel import Kernel
-from tensorkiln_compiler.timing import time_kernel
 
 _SECONDS = {"cpu": 0.04, "cuda": 0.008}
 _KEPT_BYTES = 2 << 30

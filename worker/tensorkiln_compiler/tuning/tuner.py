@@ -17,8 +17,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tensorkiln.records import TuningRecord
-from tensorkiln.report import KernelTuning, TuningSummary
+from tensorkiln.contract.records import TuningRecord
+from tensorkiln.contract.report import KernelTuning, TuningSummary
 from tensorkiln.targets import device_name
 from tensorkiln_compiler import cpu_lock
 from tensorkiln_compiler.request import Request

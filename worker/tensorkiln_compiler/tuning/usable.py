@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from tensorkiln.hardware import Target
-from tensorkiln.record_settings import TRACE, fault_in
-from tensorkiln_compiler.schedules.anchor import find_anchor
+from tensorkiln.contract.hardware import Target
+from tensorkiln.contract.record_settings import TRACE, fault_in
+from tensorkiln_compiler.backends.cuda.gemm import Gemm, GemmOperands
+from tensorkiln_compiler.backends.cuda.gemm_space import Tiling, tilings
+from tensorkiln_compiler.ir.anchor import find_anchor
+from tensorkiln_compiler.ir.kernel import Kernel
 from tensorkiln_compiler.schedules.choice import Option, spaces
-from tensorkiln_compiler.schedules.cuda.gemm import Gemm, Product
-from tensorkiln_compiler.schedules.cuda.gemm_space import Tiling, tilings
-from tensorkiln_compiler.schedules.kernel import Kernel
 
 # A record may come from another card of the architecture. These two list what any card would.
 _MULTIPROCESSORS = (1, 2**40)
@@ -39,7 +39,7 @@ def _listed(kernel: Kernel, target: Target, source: str) -> list[Option]:
 def _is_tiling(kernel: Kernel, target: Target, option: Option) -> bool:
     """A product lists only its likeliest tilings, and any number of stages that fits will do."""
     anchor = find_anchor(kernel) if option.source == Gemm.source else None
-    product = Product.of(anchor) if anchor else None
+    product = GemmOperands.of(anchor) if anchor else None
     if product is None:
         return False
     problem, tiling = product.problem(kernel, target), Tiling(**option.settings)

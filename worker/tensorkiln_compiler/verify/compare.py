@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from tensorkiln.report import OutputCheck
-from tensorkiln.spec import Precision
+from tensorkiln.contract.report import OutputCheck
+from tensorkiln.contract.spec import Precision
 from tensorkiln_compiler.frontends.model import Traits
 from tensorkiln_compiler.frontends.rounding import Rounding
 

@@ -9,8 +9,8 @@ from functools import cached_property
 
 import numpy as np
 
-from tensorkiln.report import OutputCheck, VerificationRun
-from tensorkiln_compiler.frontends.model import ImportedModel, Reference, Runner, Trace
+from tensorkiln.contract.report import OutputCheck, VerificationRun
+from tensorkiln_compiler.frontends.model import ImportedModel, Reference, Runner, TracedModel
 from tensorkiln_compiler.frontends.samples import Sample
 from tensorkiln_compiler.verify.compare import Tolerance, compare, is_real
 from tensorkiln_compiler.verify.evidence import Judge
@@ -198,7 +198,7 @@ class Comparison:
         return None
 
     @cached_property
-    def _trace(self) -> Trace:
+    def _trace(self) -> TracedModel:
         assert self.model.trace is not None
         return self.model.trace(True)
 
@@ -213,7 +213,7 @@ class Comparison:
         return {node for node, value in pairs if is_real(value) and _is_undefined(value).any()}
 
 
-def traced_reference(trace: Trace, sample: Sample) -> tuple[Reference, list[np.ndarray]]:
+def traced_reference(trace: TracedModel, sample: Sample) -> tuple[Reference, list[np.ndarray]]:
     """The first runtime that can give the values of the nodes, and those values."""
     *preferred, last = trace.references
     for reference in preferred:

@@ -9,10 +9,10 @@ from typing import NamedTuple
 import tvm_ffi
 from tvm import tirx
 
-from tensorkiln.report import Signature
-from tensorkiln_compiler import extents
-from tensorkiln_compiler.extents import Extent
-from tensorkiln_compiler.schedules.kernel import Kernel
+from tensorkiln.contract.report import Signature
+from tensorkiln_compiler.ir import extents
+from tensorkiln_compiler.ir.extents import Extent
+from tensorkiln_compiler.ir.kernel import Kernel
 
 # A step that is no part of a sum moves memory, which takes about as long as this much arithmetic.
 _OPERATIONS_FOR_A_VALUE = 32

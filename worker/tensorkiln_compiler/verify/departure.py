@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import tvm
 
-from tensorkiln.problem import Diagnostic
+from tensorkiln.contract.problem import Diagnostic
 from tensorkiln_compiler.frontends.model import ImportedModel, Runner
 from tensorkiln_compiler.frontends.samples import Sample
 from tensorkiln_compiler.request import Request

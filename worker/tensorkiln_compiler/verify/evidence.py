@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from tensorkiln.report import OutputCheck
+from tensorkiln.contract.report import OutputCheck
 from tensorkiln_compiler.frontends.model import Reference
 from tensorkiln_compiler.frontends.rounding import Rounding
 from tensorkiln_compiler.verify.compare import FLOAT32_BITS, Evidence, Tolerance, compare, is_real

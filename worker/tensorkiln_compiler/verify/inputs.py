@@ -8,7 +8,7 @@ from collections.abc import Mapping
 import ml_dtypes  # noqa: F401  (teaches NumPy the name "bfloat16")
 import numpy as np
 
-from tensorkiln.report import Signature, TensorInfo
+from tensorkiln.contract.report import Signature, TensorInfo
 from tensorkiln_compiler.frontends.model import ImportedModel, Traits
 from tensorkiln_compiler.frontends.samples import Sample, given_sample
 from tensorkiln_compiler.request import Request

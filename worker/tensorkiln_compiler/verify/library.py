@@ -12,13 +12,13 @@ import tvm
 from safetensors import safe_open
 from tvm import relax
 
+from tensorkiln.contract.manifest import WEIGHTS_FILE, read_manifest
+from tensorkiln.contract.report import Verification
 from tensorkiln.loading.seeding import REFERENCE_KEY, key_setter
-from tensorkiln.manifest import WEIGHTS_FILE, read_manifest
-from tensorkiln.report import Verification
 from tensorkiln_compiler.frontends.model import ImportedModel, Runner
 from tensorkiln_compiler.frontends.samples import Sample, given_sample
+from tensorkiln_compiler.ir.kernel import Kernel
 from tensorkiln_compiler.request import FILES_FOLDER, Request
-from tensorkiln_compiler.schedules.kernel import Kernel
 from tensorkiln_compiler.verify.compare import tolerance_for
 from tensorkiln_compiler.verify.comparison import Comparison, Mismatch, holds_nan
 from tensorkiln_compiler.verify.inputs import example_sample, seeded_sample, typical_sizes

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from tensorkiln.problem import Diagnostic
-from tensorkiln.report import Verification
-from tensorkiln.spec import Precision
+from tensorkiln.contract.problem import Diagnostic
+from tensorkiln.contract.report import Verification
+from tensorkiln.contract.spec import Precision
 from tensorkiln_compiler.frontends.samples import Sample
 from tensorkiln_compiler.verify.comparison import Comparison
 

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from tensorkiln_compiler.frontends.model import ImportedModel
-from tensorkiln_compiler.schedules.kernel import Kernel
+from tensorkiln_compiler.ir.kernel import Kernel
 from tensorkiln_compiler.verify.cost import Cost, Estimator
 
 Sizes = dict[str, int]

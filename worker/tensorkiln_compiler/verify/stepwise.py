@@ -15,8 +15,8 @@ from functools import cached_property
 import numpy as np
 import tvm
 
-from tensorkiln.report import OutputCheck
-from tensorkiln_compiler.frontends.model import Runner, Trace
+from tensorkiln.contract.report import OutputCheck
+from tensorkiln_compiler.frontends.model import Runner, TracedModel
 from tensorkiln_compiler.verify.compare import Tolerance
 from tensorkiln_compiler.verify.evidence import Judge
 
@@ -28,13 +28,13 @@ _OFF_BY_ONE = 0.02
 
 @dataclass
 class Stepwise:
-    convert: Callable[[], Trace]
+    convert: Callable[[], TracedModel]
     build: Callable[[tvm.IRModule], Runner]
     tolerance: Tolerance
     used: bool = False
 
     @cached_property
-    def _twin(self) -> tuple[Trace, Runner]:
+    def _twin(self) -> tuple[TracedModel, Runner]:
         trace = self.convert()
         return trace, self.build(trace.module)
 

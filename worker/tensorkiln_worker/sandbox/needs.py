@@ -18,7 +18,7 @@ from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
-from tensorkiln import toolchain
+from tensorkiln.targets import toolchain
 
 # Container images keep their application here.
 UNNEEDED = [Path("/usr/src"), Path("/usr/local/src")]

@@ -14,15 +14,15 @@ import_tvm_without_cuda()
 import tvm  # noqa: E402
 from tvm import relax, tirx  # noqa: E402
 
-from tensorkiln.probe import probe  # noqa: E402
-from tensorkiln.report import Signature  # noqa: E402
+from tensorkiln.contract.report import Signature  # noqa: E402
 from tensorkiln.targets import resolve  # noqa: E402
-from tensorkiln_compiler.assemble import Assembly  # noqa: E402
+from tensorkiln.targets.probe import probe  # noqa: E402
+from tensorkiln_compiler.ir.kernel import find_kernels  # noqa: E402
+from tensorkiln_compiler.packaging.assemble import Assembly  # noqa: E402
 from tensorkiln_compiler.passes import sequence  # noqa: E402
 from tensorkiln_compiler.passes.fuse_kernels import fuse_kernels  # noqa: E402
 from tensorkiln_compiler.passes.program import Program  # noqa: E402
 from tensorkiln_compiler.schedules.choice import Choice  # noqa: E402
-from tensorkiln_compiler.schedules.kernel import find_kernels  # noqa: E402
 
 NATIVE = resolve("native", [probe()])
 # LLVM splits vectors that are too wide, so any machine can run the tiles meant for AVX-512.

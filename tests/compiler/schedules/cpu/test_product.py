@@ -3,8 +3,8 @@ import pytest
 from tvm import relax
 from tvm.relax import op
 
-from tensorkiln.probe import probe
 from tensorkiln.targets import can_run, resolve
+from tensorkiln.targets.probe import probe
 from tests.compiler.schedules.cpu import formulas
 from tests.compiler.schedules.cpu.building import (
     assert_close,

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from tvm.relax import op
 
-from tensorkiln_compiler.schedules.anchor import find_anchor
+from tensorkiln_compiler.ir.anchor import find_anchor
 from tests.compiler.schedules.cpu import formulas
 from tests.compiler.schedules.cpu.building import (
     assert_close,

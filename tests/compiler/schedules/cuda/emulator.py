@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 from tvm import tirx
 
-from tensorkiln_compiler.codegen.source_kernel import TensorMap
-from tensorkiln_compiler.schedules.cuda.source import template
+from tensorkiln_compiler.backends.cuda.source import template
+from tensorkiln_compiler.backends.cuda.source_kernel import TensorMap
 
 _GUARD = 4096
 

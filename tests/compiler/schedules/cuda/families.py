@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensorkiln_compiler.schedules.cuda.gemm_space import Tiling
+from tensorkiln_compiler.backends.cuda.gemm_space import Tiling
 
 
 class Family(NamedTuple):

@@ -6,8 +6,8 @@ import tvm
 from tvm import tirx
 
 from tensorkiln.targets import resolve
-from tensorkiln_compiler.codegen import build_kernel
-from tensorkiln_compiler.schedules.anchor import find_anchor
+from tensorkiln_compiler.ir.anchor import find_anchor
+from tensorkiln_compiler.packaging.library import build_kernel
 from tensorkiln_compiler.schedules.choice import Choice, Option, apply_option, candidates
 from tests.compiler.building import compile_ok, hardware, legalized, save_model
 from tests.compiler.schedules.cuda.emulator import emulate

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 import tensorkiln
-from tensorkiln import vendor
-from tensorkiln.problem import KilnError
-from tensorkiln.records import TuningRecord
-from tensorkiln_compiler.codegen.source_kernel import attached
+from tensorkiln.contract.problem import KilnError
+from tensorkiln.contract.records import TuningRecord
+from tensorkiln.targets import vendor
+from tensorkiln_compiler.backends.cuda.source_kernel import attached
 from tensorkiln_compiler.pipeline import compile_model
 from tensorkiln_compiler.schedules.choice import Option, apply_option
 from tensorkiln_compiler.versions import tuning_toolchain

@@ -10,8 +10,9 @@ from tensorkiln_compiler.frontends.graph.indexing import check_range, from_start
 from tensorkiln_compiler.frontends.graph.movement import concat, full, unsqueeze
 from tensorkiln_compiler.frontends.graph.ordering import cumulate
 from tensorkiln_compiler.frontends.graph.program import Array, Program
-from tensorkiln_compiler.frontends.graph.value import Value, lowest
-from tensorkiln_compiler.host_calls import NUMBER
+from tensorkiln_compiler.frontends.graph.value import Value
+from tensorkiln_compiler.ir.dtypes import lowest
+from tensorkiln_compiler.ir.host_calls import NUMBER
 
 
 def pool_rows(

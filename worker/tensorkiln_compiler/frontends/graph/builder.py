@@ -15,16 +15,17 @@ import tvm
 import tvm_ffi
 from tvm import relax, s_tir, te, tirx
 
-from tensorkiln.recipe import digest
-from tensorkiln_compiler import host_calls
-from tensorkiln_compiler.codegen.kernels import compile_here
+from tensorkiln.contract.recipe import digest
 from tensorkiln_compiler.frontends.graph import dims
 from tensorkiln_compiler.frontends.graph.dims import Dim, Operation, Size, Symbol
 from tensorkiln_compiler.frontends.graph.requirements import Requirement, about, relation
-from tensorkiln_compiler.frontends.graph.value import DTYPES, Invalid, Unsupported, Value, constant
+from tensorkiln_compiler.frontends.graph.value import Invalid, Unsupported, Value, constant
 from tensorkiln_compiler.frontends.limits import Guard
 from tensorkiln_compiler.frontends.model import STORED, SeparateWeights, Traits
-from tensorkiln_compiler.host_calls import NUMBER
+from tensorkiln_compiler.ir import host_calls
+from tensorkiln_compiler.ir.dtypes import DTYPES
+from tensorkiln_compiler.ir.host_calls import NUMBER
+from tensorkiln_compiler.packaging.kernels import compile_here
 
 # A constant may grow to this many elements by folding; beyond it, it is computed at run time.
 FOLD_LIMIT = 1 << 22
@@ -32,7 +33,7 @@ _LONGEST_FORMULA = 24
 # The fusion pattern of a kernel that stays alone.
 _OPAQUE = 8
 
-_current: ContextVar[Graph] = ContextVar("graph")
+_current: ContextVar[GraphBuilder] = ContextVar("graph")
 
 _FROM_TVM: dict[type, Callable[[Any, Any], Dim]] = {
     tirx.Add: lambda a, b: a + b,
@@ -66,7 +67,7 @@ class PendingChecks(Protocol):
         """Makes them, waits for the result, and raises if one failed."""
 
 
-class Graph:
+class GraphBuilder:
     def __init__(
         self, on_gpu: bool, guard: Guard, checks: PendingChecks, weights: SeparateWeights | None
     ) -> None:
@@ -298,7 +299,7 @@ class Graph:
             self.traits.index_limits[name] = min(known, smallest)
 
 
-def current() -> Graph:
+def current() -> GraphBuilder:
     return _current.get()
 
 
@@ -389,7 +390,7 @@ def finished_kernel(params: Sequence[Any], body: tirx.Stmt) -> tirx.PrimFunc:
     return tirx.PrimFunc(params, root).with_attrs(attributes)
 
 
-class Kernel:
+class KernelWriter:
     """The parameters of a PrimFunc that is being written, and the call of it."""
 
     def __init__(self, name: str) -> None:
@@ -455,7 +456,7 @@ def compute(
     The formula sees each `Value` among the operands as a tensor expression, and each size, also
     in a list, as a TVM expression.
     """
-    kernel = Kernel(name)
+    kernel = KernelWriter(name)
     inputs: list[Value] = []
     placeholders: list[te.Tensor] = []
 

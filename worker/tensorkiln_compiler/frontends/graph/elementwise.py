@@ -15,9 +15,6 @@ from tensorkiln_compiler.frontends.graph.builder import compute, conform, curren
 from tensorkiln_compiler.frontends.graph.dims import Dim
 from tensorkiln_compiler.frontends.graph.spans import span
 from tensorkiln_compiler.frontends.graph.value import (
-    DTYPES,
-    FLOATS,
-    HALVES,
     Invalid,
     Operand,
     Unsupported,
@@ -26,6 +23,7 @@ from tensorkiln_compiler.frontends.graph.value import (
     constant,
     exact_entries,
 )
+from tensorkiln_compiler.ir.dtypes import DTYPES, FLOATS, HALVES
 
 
 def _truncated(a: Dim, b: Dim) -> Dim | None:

@@ -13,7 +13,6 @@ from typing import Any
 
 from tvm import relax, tirx
 
-from tensorkiln_compiler import host_calls
 from tensorkiln_compiler.frontends.graph import dims, program
 from tensorkiln_compiler.frontends.graph.builder import current, emit, shape_expr
 from tensorkiln_compiler.frontends.graph.dims import Dim
@@ -21,7 +20,8 @@ from tensorkiln_compiler.frontends.graph.program import Array, Program
 from tensorkiln_compiler.frontends.graph.requirements import about
 from tensorkiln_compiler.frontends.graph.spans import span
 from tensorkiln_compiler.frontends.graph.value import Value
-from tensorkiln_compiler.host_calls import KERNEL_ROW
+from tensorkiln_compiler.ir import host_calls
+from tensorkiln_compiler.ir.host_calls import KERNEL_ROW
 
 # WebGPU binds eight buffers, and one is the table.
 _CHECKS_A_KERNEL = 7

@@ -12,7 +12,8 @@ import numpy as np
 
 from tensorkiln_compiler.frontends.graph.elementwise import binary, unary
 from tensorkiln_compiler.frontends.graph.reductions import layer_norm, rms_norm
-from tensorkiln_compiler.frontends.graph.value import HALVES, Value, constant
+from tensorkiln_compiler.frontends.graph.value import Value, constant
+from tensorkiln_compiler.ir.dtypes import HALVES
 
 
 def recognise(value: Value) -> Value:

@@ -37,7 +37,7 @@ from tensorkiln_compiler.frontends.graph.movement import (
 from tensorkiln_compiler.frontends.graph.program import Array, Program
 from tensorkiln_compiler.frontends.graph.spans import span
 from tensorkiln_compiler.frontends.graph.value import Invalid, Value, constant
-from tensorkiln_compiler.host_calls import NUMBER
+from tensorkiln_compiler.ir.host_calls import NUMBER
 
 _COMBINE: dict[str, Callable[[Any, Any], Any]] = {
     "set": lambda old, new: new,

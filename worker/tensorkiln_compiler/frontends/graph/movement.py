@@ -30,7 +30,7 @@ from tensorkiln_compiler.frontends.graph.value import (
     constant,
     exact_entries,
 )
-from tensorkiln_compiler.host_calls import NUMBER
+from tensorkiln_compiler.ir.host_calls import NUMBER
 
 OUT_OF_RANGE = f"has the index {NUMBER}, which is out of range for a size of {NUMBER}"
 

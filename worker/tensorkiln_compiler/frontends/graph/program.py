@@ -13,7 +13,7 @@ from typing import Any
 
 from tvm import te, tirx
 
-from tensorkiln_compiler.frontends.graph.builder import Kernel, current, finished_kernel
+from tensorkiln_compiler.frontends.graph.builder import KernelWriter, current, finished_kernel
 from tensorkiln_compiler.frontends.graph.dims import Dim, Size
 from tensorkiln_compiler.frontends.graph.value import Value
 
@@ -48,7 +48,7 @@ class Array:
 
 
 class Program:
-    def __init__(self, kernel: Kernel, on_gpu: bool) -> None:
+    def __init__(self, kernel: KernelWriter, on_gpu: bool) -> None:
         self._kernel, self.on_gpu = kernel, on_gpu
         self._statements: list[tirx.Stmt] = []
         self._thread: tirx.Expr | None = None
@@ -145,7 +145,7 @@ def run(
 
     Scratch space is an output that the caller ignores, so that it is planned with the rest.
     """
-    graph, kernel = current(), Kernel(name)
+    graph, kernel = current(), KernelWriter(name)
     results = [Value(tuple(shape), dtype) for shape, dtype in outputs]
     tensors = [*inputs, *results]
     folds = kernel.folds(inputs, results)

@@ -30,7 +30,8 @@ from tensorkiln_compiler.frontends.graph.movement import (
     select,
     swap_axes,
 )
-from tensorkiln_compiler.frontends.graph.value import Invalid, Value, constant, highest, lowest
+from tensorkiln_compiler.frontends.graph.value import Invalid, Value, constant
+from tensorkiln_compiler.ir.dtypes import highest, lowest
 
 Axes = Sequence[int] | None
 _PAIRWISE = {"sum": "add", "prod": "multiply", "min": "minimum", "max": "maximum"}

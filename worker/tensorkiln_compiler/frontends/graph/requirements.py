@@ -11,7 +11,7 @@ from tvm import tirx
 
 from tensorkiln_compiler.frontends.graph import dims
 from tensorkiln_compiler.frontends.graph.dims import Dim, Symbol
-from tensorkiln_compiler.host_calls import NUMBER, SizeTest
+from tensorkiln_compiler.ir.host_calls import NUMBER, SizeTest
 
 _LONGEST_QUOTE = 200
 

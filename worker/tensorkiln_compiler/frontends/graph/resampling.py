@@ -23,8 +23,9 @@ from tensorkiln_compiler.frontends.graph.movement import (
     unsqueeze,
 )
 from tensorkiln_compiler.frontends.graph.reductions import matmul, reduce
-from tensorkiln_compiler.frontends.graph.value import Value, constant, lowest
+from tensorkiln_compiler.frontends.graph.value import Value, constant
 from tensorkiln_compiler.frontends.graph.windows import Window
+from tensorkiln_compiler.ir.dtypes import lowest
 
 _RADIUS = {"linear": 1, "cubic": 2}
 

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 from tensorkiln_compiler.frontends.graph import dims
 from tensorkiln_compiler.frontends.graph.builder import current
 from tensorkiln_compiler.frontends.graph.dims import Dim
-from tensorkiln_compiler.frontends.graph.value import Value, highest, lowest
+from tensorkiln_compiler.frontends.graph.value import Value
+from tensorkiln_compiler.ir.dtypes import highest, lowest
 
 _DEEPEST = 16
 

@@ -7,17 +7,12 @@ from dataclasses import dataclass, field
 from fractions import Fraction
 from typing import Any, TypeAlias
 
-import ml_dtypes  # noqa: F401  (teaches NumPy the name "bfloat16")
 import numpy as np
 from tvm import relax
 
 from tensorkiln_compiler.frontends.graph import dims
 from tensorkiln_compiler.frontends.graph.dims import Dim, Size
-
-HALVES = ("float16", "bfloat16")
-FLOATS = (*HALVES, "float32", "float64")
-# What a library can take, return and compute in.
-DTYPES = (*FLOATS, "bool", *(f"{u}int{bits}" for u in ("", "u") for bits in (8, 16, 32, 64)))
+from tensorkiln_compiler.ir.dtypes import FLOATS, HALVES
 
 Operand: TypeAlias = "Value | Dim | float"
 
@@ -158,11 +153,3 @@ def exact_entries(value: Value) -> np.ndarray | None:
         return None
     exact = [int(n) if n % 1 == 0 else Fraction(n) for n in numbers.flat]
     return np.array(exact, object).reshape(numbers.shape)
-
-
-def lowest(dtype: str) -> float:
-    return -np.inf if dtype in FLOATS else 0 if dtype == "bool" else int(np.iinfo(dtype).min)
-
-
-def highest(dtype: str) -> float:
-    return np.inf if dtype in FLOATS else 1 if dtype == "bool" else int(np.iinfo(dtype).max)

@@ -31,8 +31,9 @@ from tensorkiln_compiler.frontends.graph.movement import (
     unsqueeze,
 )
 from tensorkiln_compiler.frontends.graph.reductions import arg_extreme, reduce
-from tensorkiln_compiler.frontends.graph.value import Invalid, Unsupported, Value, constant, lowest
-from tensorkiln_compiler.host_calls import NUMBER
+from tensorkiln_compiler.frontends.graph.value import Invalid, Unsupported, Value, constant
+from tensorkiln_compiler.ir.dtypes import lowest
+from tensorkiln_compiler.ir.host_calls import NUMBER
 
 
 @dataclass(frozen=True)

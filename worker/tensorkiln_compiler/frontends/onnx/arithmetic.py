@@ -24,8 +24,9 @@ from tensorkiln_compiler.frontends.graph.elementwise import (
 from tensorkiln_compiler.frontends.graph.indexing import require_elements
 from tensorkiln_compiler.frontends.graph.movement import swap_axes
 from tensorkiln_compiler.frontends.graph.reductions import Axes, matmul, reduce
-from tensorkiln_compiler.frontends.graph.value import DTYPES, Unsupported, Value, constant
+from tensorkiln_compiler.frontends.graph.value import Unsupported, Value, constant
 from tensorkiln_compiler.frontends.onnx.table import choice, convert_all, converts, dtype_of
+from tensorkiln_compiler.ir.dtypes import DTYPES
 
 
 def _unary(name: str) -> Callable[[Value], Value]:

@@ -18,7 +18,7 @@ from tensorkiln_compiler.frontends.graph.movement import (
     stack,
 )
 from tensorkiln_compiler.frontends.graph.value import Unsupported, Value, constant
-from tensorkiln_compiler.frontends.onnx.table import Node, convert_all, converts
+from tensorkiln_compiler.frontends.onnx.table import OnnxNode, convert_all, converts
 
 Subgraph = Callable[..., list[Any]]
 Ints = list[int] | None
@@ -56,7 +56,7 @@ def _scan(
     scan_input_directions: Ints = None,
     scan_output_axes: Ints = None,
     scan_output_directions: Ints = None,
-    node: Node,
+    node: OnnxNode,
 ) -> tuple[Value, ...]:
     if node.opset < 9:
         return _scan_batch(operands, body, num_scan_inputs, directions, node)
@@ -76,13 +76,13 @@ def _scan(
 
 
 def _scan_batch(
-    operands: Any, body: Subgraph, count: int, directions: Ints, node: Node
+    operands: Any, body: Subgraph, count: int, directions: Ints, node: OnnxNode
 ) -> tuple[Value, ...]:
     """In opset 8 every operand had a first axis of independent items."""
     lengths, *tensors = operands
     if lengths:
         raise Unsupported("has sequence_lens, which only opset 8 had; export with a later opset")
-    inner = Node(node.name, 9, node.outputs)
+    inner = OnnxNode(node.name, 9, node.outputs)
 
     def item(*own: Value) -> list[Value]:
         return list(
@@ -135,7 +135,7 @@ def _sequence_erase(items: list[Value], position: Value | None = None) -> list[V
 
 @converts("SequenceMap")
 def _sequence_map(
-    items: list[Value], *others: Any, body: Subgraph, node: Node
+    items: list[Value], *others: Any, body: Subgraph, node: OnnxNode
 ) -> tuple[list[Value], ...]:
     rows = [
         body(item, *[o[i] if isinstance(o, list) else o for o in others])

@@ -10,9 +10,9 @@ import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
+from tensorkiln.contract.problem import KilnError
+from tensorkiln.contract.report import TensorInfo
 from tensorkiln.loading.onnx_graph import graph_digest
-from tensorkiln.problem import KilnError
-from tensorkiln.report import TensorInfo
 from tensorkiln_compiler.frontends.files import ModelFile, damaged
 from tensorkiln_compiler.frontends.limits import Guard
 from tensorkiln_compiler.frontends.onnx.old_opsets import OLDEST_OPSET, upgrade

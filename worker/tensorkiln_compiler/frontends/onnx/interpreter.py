@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-from tensorkiln.problem import KilnError
+from tensorkiln.contract.problem import KilnError
 from tensorkiln_compiler.frontends.conversion import Obstacle, converting, refusal
 from tensorkiln_compiler.frontends.graph import dims, idioms
 from tensorkiln_compiler.frontends.graph.builder import conform, current
@@ -32,7 +32,7 @@ from tensorkiln_compiler.frontends.onnx import (  # noqa: F401  (each fills the 
 )
 from tensorkiln_compiler.frontends.onnx.file import OnnxFile, describe, opsets_of, subgraphs
 from tensorkiln_compiler.frontends.onnx.replaceable import replaceable_weights
-from tensorkiln_compiler.frontends.onnx.table import CONVERTERS, Node
+from tensorkiln_compiler.frontends.onnx.table import CONVERTERS, OnnxNode
 
 _WAYS_OUT = {
     "ai.onnx.ml": "Convert classical models to tensor operators first, with Hummingbird for one.",
@@ -222,7 +222,7 @@ class Interpreter:
             n: self._attribute(a, scope) for n, a in attributes.items() if n in converter.keywords
         }
         if "node" in converter.keywords:
-            keywords["node"] = Node(node_name(node), opset, list(node.output))
+            keywords["node"] = OnnxNode(node_name(node), opset, list(node.output))
         while operands and operands[-1] is None:
             operands = operands[:-1]
         result = converter.function(*operands, **keywords)

@@ -27,7 +27,7 @@ from tensorkiln_compiler.frontends.graph.reductions import reduce
 from tensorkiln_compiler.frontends.graph.value import Invalid, Unsupported, Value
 from tensorkiln_compiler.frontends.graph.windows import Window
 from tensorkiln_compiler.frontends.onnx.table import (
-    Node,
+    OnnxNode,
     choice,
     convert_all,
     converts,
@@ -100,7 +100,7 @@ def _conv_transpose(
 
 @converts("MaxPool", passes_on=SLIDING)
 def _max_pool(
-    x: Value, *, ceil_mode: int = 0, storage_order: int = 0, node: Node, **rest: Any
+    x: Value, *, ceil_mode: int = 0, storage_order: int = 0, node: OnnxNode, **rest: Any
 ) -> Any:
     found = sliding(x.shape[2:], **rest)
     pooled = windows.max_pool(x, found, bool(ceil_mode))
@@ -177,7 +177,7 @@ def _layer_norm(
     axis: int = -1,
     epsilon: float = 1e-5,
     stash_type: int = 1,
-    node: Node,
+    node: OnnxNode,
 ) -> Any:
     result = reductions.layer_norm(x, axis, scale, bias, epsilon)
     if not node.wants(1) and not node.wants(2):
@@ -233,7 +233,7 @@ def _lrn(
 
 
 def _along_axis(function: Callable[[Value, int], Value]) -> Callable[..., Value]:
-    def convert(x: Value, *, axis: int | None = None, node: Node) -> Value:
+    def convert(x: Value, *, axis: int | None = None, node: OnnxNode) -> Value:
         if node.opset >= 13:
             return function(x, -1 if axis is None else axis)
         # Before opset 13 the axis and all after it counted as one.
@@ -256,7 +256,7 @@ def _dropout(
     *,
     ratio: float = 0.5,
     seed: int = 0,
-    node: Node,
+    node: OnnxNode,
 ) -> Any:
     if training and training.scalar != 0 and (given is None or given.scalar != 0):
         raise Unsupported("is in training mode; export the model after calling eval()")

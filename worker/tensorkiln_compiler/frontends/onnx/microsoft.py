@@ -26,7 +26,7 @@ from tensorkiln_compiler.frontends.graph.reductions import matmul, reduce
 from tensorkiln_compiler.frontends.graph.value import Unsupported, Value
 from tensorkiln_compiler.frontends.onnx.arithmetic import gemm
 from tensorkiln_compiler.frontends.onnx.layers import SLIDING, conv, sliding
-from tensorkiln_compiler.frontends.onnx.table import Node, choice, convert_all, converts
+from tensorkiln_compiler.frontends.onnx.table import OnnxNode, choice, convert_all, converts
 
 Maybe = Value | None
 _ACTIVATIONS: dict[str, Callable[..., Value]] = {
@@ -103,7 +103,7 @@ def _fused_matmul(
     return matmul(swap_axes(a) if transA else a, swap_axes(b) if transB else b) * alpha
 
 
-def _with_sum(result: Value, total: Value, node: Node) -> tuple[Any, ...]:
+def _with_sum(result: Value, total: Value, node: OnnxNode) -> tuple[Any, ...]:
     if node.wants(1) or node.wants(2):
         raise Unsupported("gives its mean or deviation, which only training needs")
     return result, None, None, total
@@ -118,7 +118,7 @@ def _skip_layer_norm(
     bias: Maybe = None,
     *,
     epsilon: float = 1e-12,
-    node: Node,
+    node: OnnxNode,
 ) -> tuple[Any, ...]:
     total = total_of(x, bias, skip)
     return _with_sum(reductions.layer_norm(total, -1, scale, shift, epsilon), total, node)
@@ -126,7 +126,13 @@ def _skip_layer_norm(
 
 @converts("com.microsoft::SkipSimplifiedLayerNormalization")
 def _skip_rms_norm(
-    x: Value, skip: Value, scale: Value, bias: Maybe = None, *, epsilon: float = 1e-12, node: Node
+    x: Value,
+    skip: Value,
+    scale: Value,
+    bias: Maybe = None,
+    *,
+    epsilon: float = 1e-12,
+    node: OnnxNode,
 ) -> tuple[Any, ...]:
     total = total_of(x, bias, skip)
     return _with_sum(reductions.rms_norm(total, -1, scale, epsilon), total, node)

@@ -27,10 +27,11 @@ from tensorkiln_compiler.frontends.graph.movement import (
     swap_axes,
 )
 from tensorkiln_compiler.frontends.graph.reductions import linear, matmul, reduce, softmax
-from tensorkiln_compiler.frontends.graph.value import DTYPES, Unsupported, Value, constant
+from tensorkiln_compiler.frontends.graph.value import Unsupported, Value, constant
 from tensorkiln_compiler.frontends.onnx.layers import SLIDING, average_pool, conv
 from tensorkiln_compiler.frontends.onnx.microsoft import channels_first
 from tensorkiln_compiler.frontends.onnx.table import choice, convert_all, converts, dtype_of, one_of
+from tensorkiln_compiler.ir.dtypes import DTYPES
 
 Maybe = Value | None
 

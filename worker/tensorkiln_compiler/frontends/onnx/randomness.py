@@ -16,7 +16,7 @@ from tensorkiln_compiler.frontends.graph.movement import unsqueeze
 from tensorkiln_compiler.frontends.graph.reductions import arg_extreme
 from tensorkiln_compiler.frontends.graph.value import Value
 from tensorkiln_compiler.frontends.onnx.file import every_graph
-from tensorkiln_compiler.frontends.onnx.table import Node, converts, dtype_of
+from tensorkiln_compiler.frontends.onnx.table import OnnxNode, converts, dtype_of
 
 _OPERATORS = (
     "RandomNormal",
@@ -46,7 +46,7 @@ def _random(normal: bool) -> Callable[..., Value]:
         shape: list[int] | None = None,
         dtype: int | None = None,
         seed: float | None = None,
-        node: Node,
+        node: OnnxNode,
         **rest: float,
     ) -> Value:
         standard = noise.draw(
@@ -65,7 +65,7 @@ converts("RandomUniform", "RandomUniformLike", passes_on=("low", "high"))(_rando
 
 @converts("Bernoulli")
 def _bernoulli(
-    chance: Value, *, dtype: int | None = None, seed: float | None = None, node: Node
+    chance: Value, *, dtype: int | None = None, seed: float | None = None, node: OnnxNode
 ) -> Value:
     drawn = noise.draw(False, chance.shape, _seed(seed, node.outputs[0])) < chance.to("float32")
     return drawn.to(dtype_of(dtype) if dtype else chance.dtype)
@@ -78,7 +78,7 @@ def _multinomial(
     dtype: int = onnx.TensorProto.INT32,
     sample_size: int = 1,
     seed: float | None = None,
-    node: Node,
+    node: OnnxNode,
 ) -> Value:
     """With Gumbel noise added, each class is the largest with its own chance."""
     shape = [logits.shape[0], sample_size, logits.shape[1]]

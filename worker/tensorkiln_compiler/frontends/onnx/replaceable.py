@@ -6,9 +6,9 @@ import math
 
 import onnx
 
-from tensorkiln_compiler.frontends.graph.value import FLOATS
 from tensorkiln_compiler.frontends.onnx.file import every_node
 from tensorkiln_compiler.frontends.onnx.table import dtype_of
+from tensorkiln_compiler.ir.dtypes import FLOATS
 
 # For each operator, the first of its real-valued inputs that decide a size.
 _SIZES_FROM = {"Resize": 1, "Upsample": 1, "OneHot": 1, "Range": 0, "NonMaxSuppression": 2}

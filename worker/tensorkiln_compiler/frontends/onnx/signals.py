@@ -18,10 +18,11 @@ from tensorkiln_compiler.frontends.graph.movement import (
     unsqueeze,
 )
 from tensorkiln_compiler.frontends.graph.signal import Complex
-from tensorkiln_compiler.frontends.graph.value import Invalid, Value, constant, highest, lowest
+from tensorkiln_compiler.frontends.graph.value import Invalid, Value, constant
 from tensorkiln_compiler.frontends.onnx.layers import sliding
-from tensorkiln_compiler.frontends.onnx.table import Node, choice, converts, dtype_of, one_of
+from tensorkiln_compiler.frontends.onnx.table import OnnxNode, choice, converts, dtype_of, one_of
 from tensorkiln_compiler.frontends.onnx.tensors import entries
+from tensorkiln_compiler.ir.dtypes import highest, lowest
 
 _NEAREST: dict[str, Callable[[Value], Value]] = {
     "round_prefer_floor": lambda x: unary("ceil", x - 0.5),
@@ -97,7 +98,7 @@ def _resize(
     keep_aspect_ratio_policy: str = "stretch",
     mode: str = "nearest",
     nearest_mode: str = "round_prefer_floor",
-    node: Node,
+    node: OnnxNode,
 ) -> Value:
     transformation = coordinate_transformation_mode
     if node.opset < 11:
@@ -150,10 +151,13 @@ def _upsample(
     *,
     mode: str = "nearest",
     scales: list[float] | None = None,
-    node: Node,
+    node: OnnxNode,
 ) -> Value:
     return _resize(
-        x, given or constant(scales, "float32"), mode=mode, node=Node(node.name, 10, node.outputs)
+        x,
+        given or constant(scales, "float32"),
+        mode=mode,
+        node=OnnxNode(node.name, 10, node.outputs),
     )
 
 
@@ -183,7 +187,7 @@ def _roi_align(
     output_width: int = 1,
     sampling_ratio: int = 0,
     spatial_scale: float = 1.0,
-    node: Node,
+    node: OnnxNode,
 ) -> Value:
     shifts = {"half_pixel": node.opset >= 16, "output_half_pixel": False}
     return resampling.roi_align(
@@ -235,7 +239,7 @@ def _dft(
     axis: int = 1,
     inverse: int = 0,
     onesided: int = 0,
-    node: Node,
+    node: OnnxNode,
 ) -> Value:
     axis = x.axis(given.ints("its axis")[0] if given else -2 if node.opset >= 20 else axis)
     own = 2 * (x.shape[axis] - 1) if inverse and onesided else x.shape[axis]

@@ -8,11 +8,11 @@ from functools import partial
 
 import onnx
 
-from tensorkiln.report import ModelInfo, TensorInfo
-from tensorkiln.spec import DimRange
+from tensorkiln.contract.report import ModelInfo, TensorInfo
+from tensorkiln.contract.spec import DimRange
 from tensorkiln_compiler.frontends.conversion import Obstacle
 from tensorkiln_compiler.frontends.files import ModelFile
-from tensorkiln_compiler.frontends.graph.value import DTYPES, Value
+from tensorkiln_compiler.frontends.graph.value import Value
 from tensorkiln_compiler.frontends.inputs import Inputs
 from tensorkiln_compiler.frontends.limits import Guard
 from tensorkiln_compiler.frontends.model import Reference, Traits
@@ -20,6 +20,7 @@ from tensorkiln_compiler.frontends.onnx import quantizers, reference
 from tensorkiln_compiler.frontends.onnx.file import OnnxFile, describe
 from tensorkiln_compiler.frontends.onnx.interpreter import Interpreter, node_name, operator_name
 from tensorkiln_compiler.frontends.onnx.randomness import use_library_noise
+from tensorkiln_compiler.ir.dtypes import DTYPES
 
 
 class OnnxSource:

@@ -21,7 +21,7 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Node:
+class OnnxNode:
     name: str
     opset: int
     outputs: list[str]

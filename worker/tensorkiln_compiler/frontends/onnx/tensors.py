@@ -26,14 +26,14 @@ from tensorkiln_compiler.frontends.graph.movement import (
 from tensorkiln_compiler.frontends.graph.reductions import reduce
 from tensorkiln_compiler.frontends.graph.value import Unsupported, Value, constant
 from tensorkiln_compiler.frontends.onnx.table import (
-    Node,
+    OnnxNode,
     choice,
     convert_all,
     converts,
     dtype_of,
     one_of,
 )
-from tensorkiln_compiler.host_calls import NUMBER
+from tensorkiln_compiler.ir.host_calls import NUMBER
 
 _COMBINE = {"none": "set", **{name: name for name in ("add", "mul", "max", "min", "mean")}}
 
@@ -119,7 +119,7 @@ def _split(
     axis: int = 0,
     split: list[int] | None = None,
     num_outputs: int | None = None,
-    node: Node,
+    node: OnnxNode,
 ) -> tuple[Value, ...]:
     if sizes := read_sizes(lengths) if lengths else split:
         return tuple(movement.split(x, axis, sizes))

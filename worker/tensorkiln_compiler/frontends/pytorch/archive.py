@@ -20,7 +20,7 @@ import torch
 from torch._export.serde import schema, serialize
 from torch.utils import _pytree as pytree
 
-from tensorkiln.problem import KilnError
+from tensorkiln.contract.problem import KilnError
 from tensorkiln_compiler.frontends.files import EXPORT, damaged, wrong_kind
 from tensorkiln_compiler.frontends.limits import Guard
 from tensorkiln_compiler.frontends.pytorch.document import Document, clean, unsafe

@@ -25,9 +25,10 @@ from tensorkiln_compiler.frontends.graph.movement import (
     unsqueeze,
 )
 from tensorkiln_compiler.frontends.graph.reductions import matmul, reduce
-from tensorkiln_compiler.frontends.graph.value import HALVES, Value, as_value, constant
+from tensorkiln_compiler.frontends.graph.value import Value, as_value, constant
 from tensorkiln_compiler.frontends.pytorch.table import convert_all, converts
-from tensorkiln_compiler.host_calls import NUMBER
+from tensorkiln_compiler.ir.dtypes import HALVES
+from tensorkiln_compiler.ir.host_calls import NUMBER
 
 
 def typed(operand: Any, dtype: str) -> Value:

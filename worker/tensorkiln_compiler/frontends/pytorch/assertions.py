@@ -12,7 +12,7 @@ from tensorkiln_compiler.frontends.graph.dims import Dim
 from tensorkiln_compiler.frontends.graph.requirements import quoted
 from tensorkiln_compiler.frontends.pytorch.arithmetic import typed
 from tensorkiln_compiler.frontends.pytorch.table import converts
-from tensorkiln_compiler.host_calls import NUMBER
+from tensorkiln_compiler.ir.host_calls import NUMBER
 
 
 def runs_for_effect(node: torch.fx.Node) -> bool:

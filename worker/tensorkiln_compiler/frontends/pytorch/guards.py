@@ -16,11 +16,11 @@ from typing import Any
 
 from tvm import tirx
 
-from tensorkiln.problem import KilnError
+from tensorkiln.contract.problem import KilnError
 from tensorkiln_compiler.frontends.graph import dims
 from tensorkiln_compiler.frontends.graph.dims import Dim
 from tensorkiln_compiler.frontends.graph.requirements import Requirement, quoted
-from tensorkiln_compiler.host_calls import NUMBER
+from tensorkiln_compiler.ir.host_calls import NUMBER
 
 # From the keys that lead to an input, as ("batch", "ids"): its name and shape, or None.
 FindInput = Callable[[tuple[str, ...]], tuple[str, Sequence[Dim]] | None]

@@ -11,7 +11,7 @@ from torch import fx
 from torch._decomp import decomposition_table
 from torch.export import ExportedProgram
 
-from tensorkiln.problem import KilnError
+from tensorkiln.contract.problem import KilnError
 from tensorkiln_compiler.frontends.conversion import Obstacle
 from tensorkiln_compiler.frontends.pytorch import quantized
 from tensorkiln_compiler.frontends.pytorch.interpreter import (

@@ -11,14 +11,14 @@ from typing import Any
 
 import torch
 
-from tensorkiln.report import ModelInfo, TensorInfo
-from tensorkiln.spec import DimRange
+from tensorkiln.contract.report import ModelInfo, TensorInfo
+from tensorkiln.contract.spec import DimRange
 from tensorkiln_compiler.frontends.conversion import Obstacle, converting, refusal
 from tensorkiln_compiler.frontends.graph import dims
 from tensorkiln_compiler.frontends.graph.builder import current
 from tensorkiln_compiler.frontends.graph.dims import Dim
 from tensorkiln_compiler.frontends.graph.signal import Complex
-from tensorkiln_compiler.frontends.graph.value import DTYPES, FLOATS, HALVES, Value
+from tensorkiln_compiler.frontends.graph.value import Value
 from tensorkiln_compiler.frontends.inputs import Inputs, bad_shape
 from tensorkiln_compiler.frontends.limits import Guard
 from tensorkiln_compiler.frontends.model import Reference, Traits
@@ -40,6 +40,7 @@ from tensorkiln_compiler.frontends.pytorch.reference import (
     split_outputs,
     stored_tensors,
 )
+from tensorkiln_compiler.ir.dtypes import DTYPES, FLOATS, HALVES
 
 
 def _placeholders(program: torch.export.ExportedProgram) -> dict[str, torch.fx.Node]:

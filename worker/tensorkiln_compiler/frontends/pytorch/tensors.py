@@ -35,10 +35,11 @@ from tensorkiln_compiler.frontends.graph.movement import (
     unsqueeze,
 )
 from tensorkiln_compiler.frontends.graph.reductions import reduce
-from tensorkiln_compiler.frontends.graph.value import Unsupported, Value, constant, highest, lowest
+from tensorkiln_compiler.frontends.graph.value import Unsupported, Value, constant
 from tensorkiln_compiler.frontends.pytorch.arithmetic import typed
 from tensorkiln_compiler.frontends.pytorch.table import convert_all, converts
-from tensorkiln_compiler.host_calls import NUMBER
+from tensorkiln_compiler.ir.dtypes import highest, lowest
+from tensorkiln_compiler.ir.host_calls import NUMBER
 
 Indices = Sequence[Value | None]
 _COMBINE = {

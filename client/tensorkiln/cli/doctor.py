@@ -1,0 +1,103 @@
+"""Checks that this machine can build, and for which targets."""
+
+from __future__ import annotations
+
+import subprocess
+import sys
+from collections.abc import Sequence
+from importlib import metadata
+from typing import NamedTuple
+
+from tensorkiln.contract.hardware import Hardware
+from tensorkiln.contract.problem import KilnError
+from tensorkiln.targets import resolve, toolchain
+from tensorkiln.targets.probe import probe
+from tensorkiln.targets.tools import required_tools
+
+_PINNED = ("apache-tvm", "apache-tvm-ffi")
+# One target for each set of tools.
+_FAMILIES = {
+    "x86-64, OpenCL and WebGPU": "x86-64",
+    "AArch64": "aarch64",
+    "Metal": "metal",
+    "CUDA from sm_75": "sm_80,sm_90",
+    "CUDA before sm_75, and Orin": "sm_61,sm_70",
+    "Xavier": "xavier",
+    "ROCm": "gfx90a",
+    "Vulkan": "vulkan",
+}
+_IMPORT_TVM = """
+from tensorkiln.targets.tvm_import import import_tvm
+tvm = import_tvm()
+print(tvm.target.codegen.llvm_version_major(), tvm.cuda().exist)
+"""
+
+
+class Finding(NamedTuple):
+    subject: str
+    found: str
+    fix: str = ""  # Empty when all is well.
+    required: bool = True
+
+
+def examine(targets: Sequence[str]) -> list[Finding]:
+    hardware = probe()
+    cpu = hardware.cpu
+    findings = [Finding("CPU", f"{cpu.name} ({cpu.mcpu}), {cpu.cores} cores")]
+    findings += [_package(name) for name in (*_PINNED, "onnx", "onnxruntime")]
+    findings.append(_package("torch")._replace(required=False))
+    findings += _runtime(hardware)
+    findings += [_buildable(name, name, hardware) for name in ("native", *targets)]
+    for family, name in _FAMILIES.items():
+        findings.append(_buildable(family, name, hardware)._replace(required=False))
+    return findings
+
+
+def _package(name: str) -> Finding:
+    wanted = _pins().get(name)
+    fix = f"Run `pip install {name}{f'=={wanted}' if wanted else ''}`."
+    try:
+        version = metadata.version(name)
+    except metadata.PackageNotFoundError:
+        return Finding(name, "not installed" + "; .pt2 models need it" * (name == "torch"), fix)
+    return Finding(name, version, fix if wanted and version != wanted else "")
+
+
+def _pins() -> dict[str, str]:
+    try:
+        requirements = metadata.requires("tensorkiln") or []
+    except metadata.PackageNotFoundError:
+        return {}
+    parts = (requirement.partition("==") for requirement in requirements)
+    return {name: version for name, _, version in parts if name in _PINNED}
+
+
+def _runtime(hardware: Hardware) -> list[Finding]:
+    """In a child, because a broken TVM is as likely to crash as to raise."""
+    done = subprocess.run([sys.executable, "-c", _IMPORT_TVM], capture_output=True, text=True)
+    if done.returncode:
+        reason = (done.stderr.strip().splitlines() or [f"status {done.returncode}"])[-1]
+        return [Finding("TVM", f"does not load: {reason}", "Install it again, in a new venv.")]
+    llvm, sees_gpu = done.stdout.split()[-2:]
+    findings = [Finding("TVM", f"loads, with LLVM {llvm}")]
+    if not hardware.gpus:
+        fix = (
+            "CUDA libraries are built, but not run or tuned. If there is a card, see `nvidia-smi`."
+        )
+        return [*findings, Finding("GPU", "none is visible", fix, required=False)]
+    gpu = hardware.gpus[0]
+    fix = "TVM cannot use it. Its wheel needs NVIDIA's driver 580 or newer."
+    found = f"{gpu.name} ({gpu.arch}), driver for CUDA {gpu.driver_cuda}"
+    return [*findings, Finding("GPU", found, "" if sees_gpu == "True" else fix)]
+
+
+def _buildable(subject: str, name: str, hardware: Hardware) -> Finding:
+    try:
+        tools = required_tools(resolve(name, [hardware.without_tools()]))
+    except KilnError as error:
+        return Finding(subject, error.problem.detail, error.problem.fix)
+    for tool in tools:
+        if tool not in (hardware.tools or ()):
+            what, how = toolchain.advice(tool)
+            return Finding(subject, f"{what} is not installed", f"Run {how}.")
+    return Finding(subject, ", ".join(tools))

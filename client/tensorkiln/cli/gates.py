@@ -1,0 +1,54 @@
+"""Conditions that a build must meet. What was not measured does not pass."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from tensorkiln.cli import verdict
+from tensorkiln.contract.problem import Diagnostic
+from tensorkiln.contract.report import Report
+from tensorkiln.contract.spec import Spec
+
+_UNTIMED = "A library is timed only after it is verified on a worker with the target's hardware."
+
+
+@dataclass(frozen=True)
+class Gates:
+    max_latency_ms: float | None = None
+    min_speedup: float | None = None
+    max_size_mb: float | None = None
+    require_verified: bool = False
+    fail_on_warning: bool = False
+
+    def missed(self, report: Report, spec: Spec) -> list[Diagnostic]:
+        latency, faults = report.latency, []
+        tune = "Tune with --tune SECONDS, or lower --precision."
+        if self.max_latency_ms is not None:
+            if latency is None:
+                faults.append(("--max-latency-ms needs a latency, and there is none.", _UNTIMED))
+            elif latency.median_ms > self.max_latency_ms:
+                limit = f"--max-latency-ms {self.max_latency_ms:g}"
+                faults.append((f"The latency is {latency.median_ms:.4g} ms, over {limit}.", tune))
+        if self.min_speedup is not None:
+            if latency is None or not latency.reference_ms:
+                faults.append(("--min-speedup needs both runtimes timed.", _UNTIMED))
+            elif latency.reference_ms < self.min_speedup * latency.median_ms:
+                gain = f"{latency.reference_ms / latency.median_ms:.3g} times the original's speed"
+                faults.append((f"It has {gain}, under --min-speedup {self.min_speedup:g}.", tune))
+        size = (report.artifact.size if report.artifact else 0) / 1e6
+        if self.max_size_mb is not None and size > self.max_size_mb:
+            message = f"The library has {size:.4g} MB, over --max-size-mb {self.max_size_mb:g}."
+            faults.append((message, "Use --weights separate, or lower --precision."))
+        if self.require_verified and report.verification.status != "passed":
+            message = f"Its verification is {report.verification.status}, not passed."
+            warning = verdict.unverified(report, spec)
+            fix = warning.fix if warning else "Start a worker on the target's hardware."
+            faults.append((message, fix))
+        notes = verdict.diagnostics(report, spec)
+        warnings = sorted({note.code for note in notes if note.severity == "warning"})
+        if self.fail_on_warning and warnings:
+            faults.append((f"There are warnings: {', '.join(warnings)}.", "Follow their fixes."))
+        return [
+            Diagnostic(code="gate_failed", severity="error", stage="gate", message=text, fix=fix)
+            for text, fix in faults
+        ]

@@ -1,0 +1,154 @@
+"""`tensorkiln inspect`, `run` and `weights`. Every command imports this, so it imports little."""
+
+from __future__ import annotations
+
+import argparse
+import statistics
+import time
+import zipfile
+from itertools import chain
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tensorkiln.contract.problem import KilnError
+from tensorkiln.hosting.terminal import print_json, say
+
+if TYPE_CHECKING:
+    from tensorkiln.loading import Model
+
+
+def inspect(parser: argparse.ArgumentParser) -> None:
+    """Show what a library takes, returns and needs, without loading it."""
+    parser.add_argument("library", type=Path)
+    parser.add_argument("--json", action="store_true", help="print its whole manifest")
+    parser.set_defaults(run=_inspect)
+
+
+def run(parser: argparse.ArgumentParser) -> None:
+    """Run a library on this machine."""
+    add = parser.add_argument
+    add("library", type=Path)
+    add("--inputs", type=Path, metavar="X.npz", help="by name; without it, seeded inputs")
+    add("--dim", action="append", default=[], metavar="NAME=SIZE", help="for seeded inputs")
+    add("-o", "--output", type=Path, metavar="Y.npz", help="save the outputs, by name")
+    add("--weights", type=Path, metavar="FILE", help="a checkpoint, for separate weights")
+    add("--device", type=int, default=0, metavar="N", help="which GPU (0)")
+    add("--seed", type=int, metavar="N", help="repeat the numbers that the model itself draws")
+    add("--repeat", type=int, default=0, metavar="N", help="time this many further calls")
+    parser.set_defaults(run=_run)
+
+
+def weights(parser: argparse.ArgumentParser) -> None:
+    """Turn a new checkpoint into the weights file of a library, without compiling."""
+    parser.add_argument("library", type=Path)
+    parser.add_argument("checkpoint", type=Path, help="a safetensors, .npz or ONNX file")
+    parser.add_argument("-o", "--output", type=Path, required=True, metavar="FILE")
+    parser.set_defaults(run=_weights)
+
+
+def _weights(options: argparse.Namespace) -> None:
+    from tensorkiln.loading.weights import write_weights
+
+    count = write_weights(options.library, options.checkpoint, options.output)
+    say(f"Wrote {count} tensors to {options.output}")
+
+
+def _inspect(options: argparse.Namespace) -> None:
+    from tensorkiln.contract.manifest import read_manifest
+    from tensorkiln.loading.fit import check_hardware
+
+    manifest = read_manifest(options.library)
+    if options.json:
+        fields = manifest.model_dump(mode="json", exclude={"initial_state", "recipe"})
+        named = [step.weight.model_dump() for step in manifest.recipe.steps if step.weight]
+        print_json(fields | {"checkpoint": named, "library_id": manifest.recipe.library_id})
+        return
+    lines = [f"target  {manifest.target.name} ({manifest.target.key})"]
+    lines += manifest.signature.lines() if manifest.signature else []
+    lines += [f"needs   {need}" for need in manifest.needs]
+    built_by = (f"{name} {manifest.toolchain[name]}" for name in ("tensorkiln", "apache-tvm"))
+    lines.append(f"built   by {' and '.join(built_by)}")
+    try:
+        check_hardware(manifest, 0)
+        if manifest.target.kind in ("llvm", "cuda"):
+            lines.append("here    This machine's hardware can run it.")
+    except KilnError as error:
+        lines.append(f"here    {error}")
+    say(*lines)
+
+
+def _run(options: argparse.Namespace) -> None:
+    from tensorkiln.loading import load
+    from tensorkiln.loading.tensors import read_arrays
+
+    model = load(options.library, weights=options.weights, device=options.device, seed=options.seed)
+    if options.inputs:
+        inputs = dict(read_arrays(options.inputs, "invalid_input"))
+    else:
+        inputs = _seeded_inputs(model, options.dim)
+    if options.output:
+        _check_output(options, model)
+    outputs = model.run(inputs)
+    for name, array in outputs.items():
+        first = " ".join(f"{value:g}" for value in array.ravel()[:6].astype(float))
+        say(f"{name}: {array.dtype} {list(array.shape)}  {first}{' ...' * (array.size > 6)}")
+    if options.output:
+        _save(outputs, options.output)
+    times = []
+    for _ in range(options.repeat):
+        start = time.perf_counter()
+        model.run(inputs)
+        times.append(1000 * (time.perf_counter() - start))
+    if times:
+        print(f"{statistics.median(times):.3f} ms a call with copies (median of {len(times)})")
+
+
+def _check_output(options: argparse.Namespace, model: Model) -> None:
+    from tensorkiln.files.destinations import check_apart, check_writable
+    from tensorkiln.loading.stamps import places_beside
+    from tensorkiln.loading.tensors import files_of
+
+    # A checkpoint's constants are read from beside the library too.
+    beside = places_beside(options.library) if model.signature.weights else []
+    named = [path for path in (options.inputs, options.weights) if path]
+    check_writable(options.output)
+    check_apart(
+        [options.output],
+        [options.library, *filter(Path.exists, beside), *chain(*map(files_of, named))],
+    )
+
+
+def _save(outputs: dict[str, Any], path: Path) -> None:
+    """As np.savez does, which would take an output called "file" for its own argument."""
+    import numpy as np
+
+    from tensorkiln.files.replacing import replacing
+
+    with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
+        for name, array in outputs.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.save(member, array)
+
+
+def _seeded_inputs(model: Model, dims: list[str]) -> dict[str, Any]:
+    """Integers are all 1: a valid token id, and a mask that hides nothing."""
+    import numpy as np
+
+    signature = model.signature.model_copy(deep=True)
+    for word in dims:
+        name, _, size = word.partition("=")
+        if name not in signature.dims or not size.isdecimal() or not int(size):
+            symbols = ", ".join(signature.dims) or "none"
+            raise KilnError(
+                "invalid_input",
+                f"--dim {word} gives no symbol a size.",
+                f"Write NAME=SIZE, with a size of at least 1. This library's symbols: {symbols}.",
+            )
+        signature.dims[name].typical = int(size)
+    random = np.random.default_rng(0)
+    inputs = {}
+    for each in model.inputs:
+        shape = signature.typical_shape(each)
+        values = random.standard_normal(shape) if "float" in each.dtype else np.ones(shape)
+        inputs[each.name] = np.asarray(values).astype(each.dtype)
+    return inputs

@@ -1,0 +1,50 @@
+"""What the commands that talk to a service share: their flags, their client and their exit."""
+
+from __future__ import annotations
+
+import argparse
+import os
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING
+
+from tensorkiln.contract.problem import KilnError
+from tensorkiln.hosting.process import EXIT_REFUSED
+from tensorkiln.hosting.terminal import print_json, spell_problem, tell
+from tensorkiln.sdk.errors import UnavailableError, WaitTimeoutError
+
+if TYPE_CHECKING:
+    from tensorkiln.sdk.client import Client
+
+EXIT_JOB_FAILED, EXIT_GATE_FAILED, EXIT_TRY_AGAIN = 1, 3, 4
+
+
+def talks_to_service(
+    parser: argparse.ArgumentParser, run: Callable[[argparse.Namespace], int | None]
+) -> None:
+    def run_and_explain(options: argparse.Namespace) -> int | None:
+        try:
+            return run(options)
+        except KilnError as error:
+            problem = error.problem
+            tell(spell_problem(problem))
+            if options.json:
+                print_json({"error": problem.model_dump(mode="json")})
+            passing = isinstance(error, UnavailableError | WaitTimeoutError)
+            return EXIT_TRY_AGAIN if passing else EXIT_REFUSED
+
+    server = os.environ.get("TENSORKILN_SERVER")
+    add = parser.add_argument
+    add("--server", default=server, metavar="URL", help="without one, a service runs for this call")
+    add("--patience", type=float, default=120, metavar="SECONDS", help="for a service that is away")
+    add("--json", action="store_true", help="print one JSON document")
+    parser.set_defaults(run=run_and_explain)
+
+
+def connect(options: argparse.Namespace, *, workers: int = 0) -> AbstractContextManager[Client]:
+    from tensorkiln.sdk.client import Client
+    from tensorkiln.sdk.embedded import embedded_service
+
+    if options.server:
+        return Client(options.server, patience=options.patience)
+    return embedded_service(workers=workers)

@@ -1,0 +1,200 @@
+"""The report of a build. It never claims more than was run."""
+
+from __future__ import annotations
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, Field
+
+from tensorkiln.contract.hardware import Target
+from tensorkiln.contract.problem import Diagnostic, Problem
+from tensorkiln.contract.records import TuningRecord
+from tensorkiln.contract.spec import DimRange
+
+REPORT_FORMAT = 1
+
+
+class ModelInfo(BaseModel):
+    name: str
+    sha256: str
+    size: int
+    format: Literal["onnx", "pt2"] | None = None
+    producer: str | None = None
+    nodes: int | None = None
+    weight_bytes: int | None = None
+    operators: dict[str, int] = Field(default_factory=dict)
+
+
+class TensorInfo(BaseModel):
+    name: str
+    dtype: str
+    shape: list[int | str] | None = Field(description="A string is symbolic; null, unknown rank")
+
+    def spell(self) -> str:
+        shape = "of any shape" if self.shape is None else f"[{', '.join(map(str, self.shape))}]"
+        return f"{self.dtype} {shape}"
+
+
+class Signature(BaseModel):
+    """The tensors that `main` takes and returns, in order."""
+
+    inputs: list[TensorInfo]
+    outputs: list[TensorInfo]
+    dims: dict[str, DimRange] = Field(default_factory=dict)
+    weights: list[TensorInfo] = Field(
+        default_factory=list, description="With `weights: separate`: passed after the inputs"
+    )
+    state: dict[str, str] = Field(
+        default_factory=dict, description="For each input that is state, the output that follows it"
+    )
+
+    def typical_shape(self, tensor: TensorInfo) -> list[int]:
+        sizes = {name: each.typical or each.min or 1 for name, each in self.dims.items()}
+        return [
+            size if isinstance(size, int) else sizes.get(size, 1) for size in tensor.shape or ()
+        ]
+
+    def lines(self) -> list[str]:
+        """For people to read."""
+        lines = [f"input   {each.name}: {each.spell()}" for each in self.inputs]
+        lines += [f"output  {each.name}: {each.spell()}" for each in self.outputs]
+        lines += [f"state   {name} becomes {output}" for name, output in self.state.items()]
+        for name, size in self.dims.items():
+            low = 1 if size.min is None else size.min
+            lines.append(f"size    {name}: {low} to {size.max or 'any'}")
+        return lines + [f"weights {len(self.weights)} separate tensors"] * bool(self.weights)
+
+
+class StageTime(BaseModel):
+    name: str
+    seconds: float
+    status: Literal["ok", "failed"] = "ok"
+
+
+class KernelReport(BaseModel):
+    name: str
+    source: str = Field(description="Where its schedule came from")
+    key: str = Field("", description="The `kernel` of its tuning records")
+    settings: dict[str, Any] = Field(default_factory=dict)
+    nodes: list[str] = Field(default_factory=list)
+    calls: int = 1
+    time_us: float | None = Field(None, description="One call, where measured")
+    share: float | None = Field(None, description="Of the time in all kernels")
+    flops: float | None = None
+    bytes: int | None = None
+    roofline: float | None = Field(None, description="The device's best possible time over ours")
+    reused: bool = Field(False, description="Chosen by a stored tuning record")
+
+
+class KernelTuning(BaseModel):
+    name: str
+    trials: int
+    before_us: float
+    after_us: float
+
+
+class TuningSummary(BaseModel):
+    mode: str = "off"
+    trials: int = 0
+    failed: int = 0
+    failures: dict[str, int] = Field(default_factory=dict, description="Failed trials by reason")
+    reused: int = Field(0, description="Kernels chosen by stored records")
+    seconds: float = 0
+    first_trial_seconds: float | None = None
+    kernels: list[KernelTuning] = Field(default_factory=list)
+    curve: list[tuple[float, float]] = Field(
+        default_factory=list, description="Seconds spent, and microseconds in the tuned kernels"
+    )
+    records: list[TuningRecord] = Field(
+        default_factory=list, description="Those that chose this library's kernels"
+    )
+
+
+class OutputCheck(BaseModel):
+    name: str
+    passed: bool
+    max_abs_error: float | None = None
+    relative_l2: float | None = None
+    limit: float | None = Field(
+        None, description="What `relative_l2` was held to. Evidence raises it only as far as needed"
+    )
+    detail: str | None = None
+
+
+class VerificationRun(BaseModel):
+    inputs: Literal["given", "seeded"]
+    example: bool = Field(False, description="The inputs were given in the model's own file")
+    dims: dict[str, int] = Field(default_factory=dict)
+    outputs: list[OutputCheck] = Field(default_factory=list)
+
+    @property
+    def origin(self) -> str:
+        """Where the inputs came from, for people to read."""
+        return "example" if self.example else self.inputs
+
+
+class Verification(BaseModel):
+    status: Literal["passed", "graph_only", "not_run", "failed"] = "not_run"
+    reason: str | None = None
+    reference: str | None = None
+    device: str | None = None
+    runs: list[VerificationRun] = Field(default_factory=list)
+
+
+class Latency(BaseModel):
+    median_ms: float
+    min_ms: float
+    runs: int
+    device: str
+    dims: dict[str, int] = Field(default_factory=dict)
+    reference_ms: float | None = Field(None, description="The original runtime, on the CPU")
+
+
+class Memory(BaseModel):
+    weight_bytes: int | None = None
+    workspace_bytes: int | None = Field(None, description="Planned for intermediate tensors")
+    build_peak_bytes: int | None = None
+
+
+class Artifact(BaseModel):
+    sha256: str
+    size: int
+    needs: list[str] = Field(default_factory=list, description="At run time")
+    cuda_graph: bool = False
+
+
+class Report(BaseModel):
+    schema_version: int = REPORT_FORMAT
+    model: ModelInfo
+    target: Target
+    signature: Signature | None = None
+    stages: list[StageTime] = Field(default_factory=list)
+    kernels: list[KernelReport] = Field(default_factory=list)
+    tuning: TuningSummary = Field(default_factory=TuningSummary)
+    verification: Verification = Field(default_factory=Verification)
+    latency: Latency | None = None
+    memory: Memory = Field(default_factory=Memory)
+    diagnostics: list[Diagnostic] = Field(default_factory=list)
+    toolchain: dict[str, str] = Field(default_factory=dict)
+    artifact: Artifact | None = None
+    error: Problem | None = None
+
+
+class Inspection(BaseModel):
+    """What a model file says of itself, and what in it cannot be compiled."""
+
+    model: ModelInfo
+    inputs: list[TensorInfo]
+    outputs: list[TensorInfo]
+    unsupported: list[Diagnostic]
+
+    @classmethod
+    def of(cls, report: Report) -> Inspection:
+        """From the report of a job that only inspected."""
+        signature = report.signature or Signature(inputs=[], outputs=[])
+        return cls(
+            model=report.model,
+            inputs=signature.inputs,
+            outputs=signature.outputs,
+            unsupported=[note for note in report.diagnostics if note.severity == "error"],
+        )

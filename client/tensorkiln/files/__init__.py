@@ -1,0 +1,1 @@
+"""Reads and writes the user's own files."""

@@ -1,0 +1,1 @@
+"""What the service, the worker and the commands share as processes."""

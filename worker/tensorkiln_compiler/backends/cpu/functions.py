@@ -1,0 +1,162 @@
+"""exp, erf, tanh and sigmoid in plain arithmetic, which vectorizes where a call of libm does not.
+
+The coefficients are minimax fits of the relative error. A NaN passes through each clamp.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm import tirx
+
+from tensorkiln_compiler.backends.cpu.bindings import Bindings, legalize_bindings
+from tensorkiln_compiler.backends.cpu.code import fma
+
+Expr = Any
+
+# exp(r) for |r| <= ln(2) / 2.
+_EXP = (1.0, 1.0, 0.49999994, 0.1666652, 0.041668393, 0.008368757, 0.0013814517)
+# f(x) = x P(x²) / Q(x²), up to a limit beyond which f rounds to 1.
+_ERF = (
+    3.92,
+    (1.1283792, 0.18892027, 0.051389966, 0.0035461262, 0.00022939952),
+    (1.0, 0.50075895, 0.11246666, 0.014356661, 0.0010450117, 2.3132807e-05, -1.1251837e-07),
+)
+_TANH = (
+    9.02,
+    (1.0, 0.13382687, 0.0034974574, 2.0635818e-05, 1.3384285e-08),
+    (1.0, 0.46716008, 0.02588436, 0.0003288517, 7.790247e-07),
+)
+# The first part has so few bits that its product with an exponent is exact.
+_LN2_HIGH = 355 / 512
+_LN2_LOW = math.log(2) - _LN2_HIGH
+# Adding this leaves the nearest integer in the low bits of the sum.
+_ROUNDER, _ROUNDER_BITS = 1.5 * 2**23, 0x4B400000
+_MANTISSA_BITS, _EXPONENT_BIAS = 23, 127
+
+
+def exp(let: Bindings, x: Expr) -> Expr:
+    mantissa, rounded = _reduce_exp(let, let(_clamp(x, -104.0, 89.0)))
+    # Two factors, as the whole power of two may be no normal number while the result is one.
+    exponent = let(tirx.reinterpret("int32", rounded) - _ROUNDER_BITS)
+    half = let(exponent >> 1)
+    return mantissa * _power_of_two(half) * _power_of_two(exponent - half)
+
+
+def exp_of_negative(x: Expr) -> Expr:
+    """For softmax, where x <= 0. What would be a denormal number, slow to multiply, is zero."""
+    let = Bindings()
+    mantissa, rounded = _reduce_exp(let, let(tirx.Max(_number(-88.0), x)))
+    exponent = tirx.reinterpret("int32", rounded) - _ROUNDER_BITS
+    return let.around(mantissa * _power_of_two(exponent))
+
+
+def erf(let: Bindings, x: Expr) -> Expr:
+    return _saturating(let, x, *_ERF)
+
+
+def tanh(let: Bindings, x: Expr) -> Expr:
+    return _saturating(let, x, *_TANH)
+
+
+def sigmoid(let: Bindings, x: Expr) -> Expr:
+    return _number(1) / (_number(1) + exp(let, x * _number(-1)))
+
+
+def nearbyint(let: Bindings, x: Expr) -> Expr:
+    """TVM leaves a loop with this one scalar. In LLVM its `round` takes ties to even too."""
+    return tirx.round(x)
+
+
+_FUNCTIONS: dict[str, Callable[[Bindings, Expr], Expr]] = {
+    f"tirx.{function.__name__}": function for function in (exp, erf, tanh, sigmoid, nearbyint)
+}
+_BRANCH = "if_then_else"
+
+
+def expand(let: Bindings, value: Expr) -> Expr:
+    """Spells out the calls of these functions, but not in a branch: it may guard a load."""
+    calls = _calls(value)
+    if not any(_name(call) in _FUNCTIONS for call in calls):
+        return value
+    guarded = {inner for call in calls if _name(call).endswith(_BRANCH) for inner in _calls(call)}
+
+    def replace(call: tvm.ir.Call) -> Expr:
+        function = None if call in guarded else _FUNCTIONS.get(_name(call))
+        if function is None or str(call.ty.dtype) not in ("float32", "float16", "bfloat16"):
+            return call
+        return function(let, call.args[0].astype("float32")).astype(str(call.ty.dtype))
+
+    return tvm_ffi.structural_map(value, (tvm.ir.Call, replace))
+
+
+def expand_calls(func: tirx.PrimFunc) -> tirx.PrimFunc:
+    """`expand` for every value that a scheduled function stores."""
+
+    def whole(value: Expr) -> Expr:
+        if isinstance(value, tvm.ir.Call) and _name(value).endswith(_BRANCH):
+            return tirx.if_then_else(value.args[0], *map(whole, value.args[1:]))
+        let = Bindings()
+        return let.around(expand(let, value))
+
+    def rewrite(store: tirx.BufferStore) -> tirx.BufferStore:
+        return tirx.BufferStore(store.buffer, whole(store.value), store.indices)
+
+    if not any(_name(call) in _FUNCTIONS for call in _calls(func.body)):
+        return func
+    # TVM widens a function's own bfloat16 buffers, and would miss their uses in bound values.
+    if any(str(buffer.dtype) == "bfloat16" for buffer in func.body.block.alloc_buffers):
+        return func
+    expanded = tvm_ffi.structural_map(func.body, (tirx.BufferStore, rewrite))
+    return func.with_body(legalize_bindings(expanded))
+
+
+def _calls(node: Any) -> list[tvm.ir.Call]:
+    found: list[tvm.ir.Call] = []
+    tvm_ffi.structural_walk(node, (tvm.ir.Call, found.append))
+    return found
+
+
+def _name(call: tvm.ir.Call) -> str:
+    return str(getattr(call.op, "name", ""))
+
+
+def _reduce_exp(let: Bindings, x: Expr) -> tuple[Expr, Expr]:
+    """Splits exp(x) into a factor near 1 and a power of two, whose exponent is in low bits."""
+    rounded = let(fma(x, 1 / math.log(2), _ROUNDER))
+    exponent = let(rounded - _number(_ROUNDER))
+    rest = let(fma(exponent, -_LN2_LOW, fma(exponent, -_LN2_HIGH, x)))
+    return _polynomial(rest, _EXP), rounded
+
+
+def _power_of_two(exponent: Expr) -> Expr:
+    return tirx.reinterpret("float32", (exponent + _EXPONENT_BIAS) << _MANTISSA_BITS)
+
+
+def _saturating(
+    let: Bindings, x: Expr, limit: float, above: Sequence[float], below: Sequence[float]
+) -> Expr:
+    x = let(x)
+    square = let(tirx.Min(_number(limit * limit), x * x))
+    # Past the limit the ratio stays as it is, so the product passes 1 and is cut to exactly that.
+    ratio = _polynomial(square, above) / _polynomial(square, below)
+    return _clamp(x * ratio, -1.0, 1.0)
+
+
+def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
+    value = _number(coefficients[-1])
+    for coefficient in coefficients[-2::-1]:
+        value = fma(value, x, coefficient)
+    return value
+
+
+def _clamp(x: Expr, low: float, high: float) -> Expr:
+    return tirx.Min(_number(high), tirx.Max(_number(low), x))
+
+
+def _number(value: float) -> Expr:
+    return tirx.FloatImm("float32", value)

@@ -1,0 +1,152 @@
+"""CPU schedules that need nothing of a kernel."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from contextlib import suppress
+
+from tvm import s_tir, tirx
+
+from tensorkiln.contract.hardware import Target
+from tensorkiln_compiler.backends.cpu.functions import expand_calls
+from tensorkiln_compiler.backends.cpu.machine import Machine
+from tensorkiln_compiler.ir import extents
+from tensorkiln_compiler.ir.kernel import Kernel
+from tensorkiln_compiler.ir.tir_code import is_spatial, loads
+from tensorkiln_compiler.schedules.blocks import (
+    Block,
+    inline_producers,
+    new_schedule,
+    split_loops,
+    top_blocks,
+)
+from tensorkiln_compiler.schedules.candidate import Settings
+
+# A step of a generic loop nest takes about as long as this many operations of a product.
+_STEP_COST = 6
+_LEAST_STRIPS = 4
+
+
+class ParallelVector:
+    """Runs each block's outer loops in parallel, and its last output axis in vectors."""
+
+    source = "generic"
+
+    def space(self, kernel: Kernel, target: Target) -> Sequence[Settings]:
+        return [{}]
+
+    def apply(self, kernel: Kernel, target: Target, settings: Settings) -> tirx.PrimFunc:
+        schedule = new_schedule(kernel.func)
+        inline_producers(
+            schedule,
+            lambda block: all(is_spatial(schedule.get(b)) for b in schedule.get_consumers(block)),
+        )
+        machine = Machine.of(target)
+        for block in top_blocks(schedule):
+            _reduce_in_threads(schedule, block, kernel, machine)
+        for block in top_blocks(schedule):
+            _reduce_in_lanes(schedule, block, machine.lanes)
+        for block in top_blocks(schedule):
+            _schedule_block(schedule, block, kernel, machine)
+        return expand_calls(schedule.mod["main"])
+
+
+class Serial:
+    """The function as it was written."""
+
+    source = "serial"
+
+    def space(self, kernel: Kernel, target: Target) -> Sequence[Settings]:
+        return [{}]
+
+    def apply(self, kernel: Kernel, target: Target, settings: Settings) -> tirx.PrimFunc:
+        return kernel.func
+
+
+def _reduce_in_threads(
+    schedule: s_tir.Schedule, block: Block, kernel: Kernel, machine: Machine
+) -> None:
+    """Splits a large reduction to one value into a partial result for each core."""
+    node, (spatial, inner) = schedule.get(block), split_loops(schedule, block)
+    sizes = [extents.plain(schedule.get(loop).extent) for loop in inner]
+    if node.init is None or not all(extents.is_one(schedule.get(loop).extent) for loop in spatial):
+        return
+    if not extents.is_static(*sizes):
+        return
+    divisible = [loop for loop, n in zip(inner, sizes, strict=True) if n % machine.cores == 0]
+    if divisible and machine.is_worth_threads(kernel, math.prod(sizes) * _STEP_COST):
+        with suppress(s_tir.ScheduleError):
+            share, _ = schedule.split(divisible[0], [machine.cores, None])
+            loops = list(schedule.get_loops(schedule.rfactor(share, 0)))
+            position = len(spatial) + inner.index(divisible[0])
+            schedule.reorder(loops[position], *loops[:position])
+
+
+def _reduce_in_lanes(schedule: s_tir.Schedule, block: Block, lanes: int) -> None:
+    """Splits a reduction along memory into a partial result for each lane, and their reduction."""
+    node, (_, inner) = schedule.get(block), split_loops(schedule, block)
+    if node.init is None or not inner or not isinstance(node.body, tirx.BufferStore):
+        return
+    length, axis = extents.plain(schedule.get(inner[-1]).extent), node.iter_vars[-1].var
+    reads = [load for load in loads(node.body.value) if axis in extents.symbols(load)]
+    if not reads or not all(load.indices[-1].same_as(axis) for load in reads):
+        return
+    for width in (4 * lanes, lanes):
+        if extents.is_static(length) and length % width == 0 and length >= _LEAST_STRIPS * width:
+            with suppress(s_tir.ScheduleError):
+                _, lane = schedule.split(inner[-1], [None, width])
+                partial = schedule.rfactor(lane, -1)
+                loops = list(schedule.get_loops(partial))
+                kept = len(loops) - len(inner) - 1
+                schedule.reorder(loops[-1], *loops[kept:-1])
+            return
+
+
+def _schedule_block(
+    schedule: s_tir.Schedule, block: Block, kernel: Kernel, machine: Machine
+) -> None:
+    node, lanes = schedule.get(block), machine.lanes
+    spatial, inner = split_loops(schedule, block)
+    if not spatial or not isinstance(node.body, tirx.BufferStore):
+        return
+    steps = math.prod(kernel.size(axis.dom.extent) for axis in node.iter_vars)
+    last = extents.plain(schedule.get(spatial[-1]).extent)
+    widths = [4 * lanes, 2 * lanes, lanes, lanes // 2] if inner else [lanes, lanes // 2]
+    width = next((w for w in widths if extents.is_static(last) and last % w == 0), None)
+    regular = all(not _depends_on_loops(schedule, loop, kernel) for loop in inner)
+    if width and regular:
+        spatial[-1], vector = schedule.split(spatial[-1], [None, width])
+        schedule.reorder(*inner, vector)
+        schedule.vectorize(vector)
+    across = None if inner or not width else _transposed_axis(node, machine.lanes)
+    if across is not None:
+        # Squares, so that both tensors are walked a cache line at a time.
+        spatial[across], rows = schedule.split(spatial[across], [None, 2 * lanes])
+        schedule.reorder(*spatial[across + 1 :], rows)
+    # The last axis stays a loop of its own, free of divisions, if the others give enough tasks.
+    tasks = math.prod(kernel.size(schedule.get(loop).extent) for loop in spatial[:-1])
+    fused = schedule.fuse(*(spatial if inner or tasks < machine.cores else spatial[:-1] or spatial))
+    is_divisible = not extents.is_one(schedule.get(fused).extent)
+    if is_divisible and machine.is_worth_threads(kernel, steps * _STEP_COST):
+        schedule.parallel(fused)
+    if inner and regular and node.init is not None:
+        schedule.decompose_reduction(block, inner[0])
+
+
+def _transposed_axis(block: s_tir.SBlock, least: int) -> int | None:
+    """Another axis than the output's last, along which an input lies in memory."""
+    *others, last = block.iter_vars
+    for load in loads(block.body.value):
+        if last.var in extents.symbols(load) and last.var not in extents.symbols(load.indices[-1]):
+            for position, axis in enumerate(others):
+                size = extents.plain(axis.dom.extent)
+                if load.indices[-1].same_as(axis.var) and extents.is_static(size) and size >= least:
+                    return position
+    return None
+
+
+def _depends_on_loops(schedule: s_tir.Schedule, loop: Block, kernel: Kernel) -> bool:
+    node = schedule.get(loop)
+    used = extents.symbols(node.extent) + extents.symbols(node.min)
+    return not set(used) <= set(kernel.symbols) | set(kernel.func.params)

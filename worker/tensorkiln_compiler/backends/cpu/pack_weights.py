@@ -1,0 +1,89 @@
+"""Lays constant weights out as the CPU kernels read them, so that no run has to."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+
+import numpy as np
+
+from tensorkiln_compiler.backends.cpu.machine import Machine
+from tensorkiln_compiler.ir import extents
+from tensorkiln_compiler.ir.graph import Graph, Node
+from tensorkiln_compiler.ir.replaceable import Array, values
+from tensorkiln_compiler.operators import (
+    Conv,
+    Matmul,
+    PanelConv,
+    PanelMatmul,
+    WinogradConv,
+)
+
+# In the time of one multiply-add of a lane: reading a weight from memory, and by the side of
+# Winograd's squares, transforming one channel of one.
+_WEIGHT_COST = 20
+_TRANSFORM_COSTS = {2: 120, 4: 320}
+# Winograd's weights are larger, so it must save at least this much.
+_WINOGRAD_MARGIN = 0.8
+_USUAL_SIDE = 32
+
+
+@dataclasses.dataclass(frozen=True)
+class PackWeights:
+    machine: Machine
+
+    def __call__(self, graph: Graph, node: Node) -> Node | None:
+        weights = node.inputs[-1].array
+        if type(node.operator) not in (Conv, Matmul) or weights is None:
+            return None
+        if not self.machine.widens_cheaply(str(weights.dtype)):
+            weights = weights.astype("float32")
+        if isinstance(node.operator, Conv):
+            return self._winograd(graph, node, weights) or self._conv(graph, node, weights)
+        if math.prod(weights.shape[:-2]) > 1:
+            return None
+        matmul = PanelMatmul(**dataclasses.asdict(node.operator), columns=weights.shape[-1])
+        panels = cut_panels(self.machine, weights.reshape(weights.shape[-2:]))
+        return _with_weights(graph, node, matmul, panels)
+
+    def _conv(self, graph: Graph, node: Node, weights: Array) -> Node:
+        conv = PanelConv(**dataclasses.asdict(node.operator), filters=weights.shape[-1])
+        groups = [cut_panels(self.machine, group) for group in np.split(weights, conv.groups, -1)]
+        return _with_weights(graph, node, conv, np.stack(groups))
+
+    def _winograd(self, graph: Graph, node: Node, weights: Array) -> Node | None:
+        conv, (channels, filters) = node.operator, weights.shape[2:]
+        if [*conv.window, *conv.strides, *conv.dilation, conv.groups] != [3, 3, 1, 1, 1, 1, 1]:
+            return None
+        batch, height, width = (
+            size if extents.is_static(size) else usual
+            for size, usual in zip(node.shape, (1, _USUAL_SIDE, _USUAL_SIDE), strict=False)
+        )
+
+        def cost(side: int) -> float:
+            squares = batch * -(-height // side) * -(-width // side)
+            products = (side + 2) ** 2 * channels * filters * max(squares, _WEIGHT_COST)
+            # A vector with fewer channels than lanes takes as long as a full one.
+            transformed = sum(max(count, self.machine.lanes) for count in (channels, filters))
+            return float(products + squares * transformed * _TRANSFORM_COSTS[side])
+
+        side = min(_TRANSFORM_COSTS, key=cost)
+        direct = weights.size * max(batch * height * width, _WEIGHT_COST)
+        if cost(side) > _WINOGRAD_MARGIN * direct or not np.isfinite(values(weights)).all():
+            return None
+        winograd = WinogradConv(side, conv.padding, filters)
+        panels = cut_panels(self.machine, winograd.transform_weights(weights))
+        return _with_weights(graph, node, winograd, panels.swapaxes(0, 1))
+
+
+def _with_weights(graph: Graph, node: Node, operator: object, weights: Array) -> Node:
+    return graph.apply(operator, [node.inputs[0], graph.constant(weights)], node.shape, node.dtype)
+
+
+def cut_panels(machine: Machine, weights: Array) -> Array:
+    """`[..., columns]` as `[panels, ..., width]`."""
+    *outer, columns = weights.shape
+    width = machine.panel_width(columns)
+    if spare := -columns % width:
+        weights = np.pad(weights, [(0, 0)] * len(outer) + [(0, spare)])
+    return np.moveaxis(weights.reshape(*outer, -1, width), -2, 0)

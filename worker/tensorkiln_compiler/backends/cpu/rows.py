@@ -1,0 +1,117 @@
+"""Norms and softmax. A row is read from memory once; the later passes find it in the cache."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from tvm import tirx
+
+from tensorkiln.contract.hardware import Target
+from tensorkiln_compiler.backends.cpu.code import Buffer, Code, Value, index, load, load_wide
+from tensorkiln_compiler.backends.cpu.epilogue import Epilogue
+from tensorkiln_compiler.backends.cpu.functions import exp_of_negative
+from tensorkiln_compiler.backends.cpu.machine import Machine
+from tensorkiln_compiler.ir import extents
+from tensorkiln_compiler.ir.anchor import find_anchor
+from tensorkiln_compiler.ir.extents import Extent
+from tensorkiln_compiler.ir.kernel import Kernel
+from tensorkiln_compiler.operators import Normalize, Softmax
+from tensorkiln_compiler.schedules.candidate import Settings
+
+Element = Callable[[Value], Value]
+"""The value at a column."""
+_LOWEST = float(np.finfo("float32").min)
+
+
+class RowWise:
+    source = "cpu.rows"
+
+    def space(self, kernel: Kernel, target: Target) -> Sequence[Settings]:
+        anchor = find_anchor(kernel)
+        if anchor is None or not isinstance(anchor.operator, Normalize | Softmax):
+            return []
+        # Several vectors at a time hide the latency of each addition.
+        short = kernel.size(anchor.result.shape[-1]) < 8 * Machine.of(target).lanes
+        return [{"vectors": count} for count in ((1, 2) if short else (4, 2))]
+
+    def apply(self, kernel: Kernel, target: Target, settings: Settings) -> tirx.PrimFunc:
+        anchor, machine, code = find_anchor(kernel), Machine.of(target), Code()
+        assert anchor is not None
+        epilogue, (source,) = Epilogue(code, kernel, anchor), anchor.operands("first")[:1]
+        *outer, length = epilogue.shape
+        width = settings["vectors"] * machine.lanes
+        parallel = machine.is_worth_threads(kernel, kernel.flops)
+        with code.loop(extents.product(outer), parallel=parallel) as row:
+
+            def element(column: Value) -> Value:
+                return load_wide(source, row * length + column)
+
+            if isinstance(anchor.operator, Normalize):
+                result = _normalize(code, anchor.operator, length, width, element)
+            else:
+                assert isinstance(anchor.operator, Softmax)
+                result = _softmax(code, anchor.operator, length, width, element)
+            for column, _ in code.strips(length, width):
+                epilogue.store(row, column, result(column))
+        return epilogue.finish()
+
+
+def reduce_row(
+    code: Code, length: Extent, width: int, element: Element, combine: Value, start: float
+) -> Value:
+    partial = code.local(width)
+    code.fill(partial, width, start)
+    for column, lane in code.strips(length, width):
+        code.store(partial, lane, combine(load(partial, lane), element(column)))
+    return code.fold_lanes(partial, width, combine)
+
+
+def exponentiate(
+    code: Code, weights: Buffer, start: Value, length: Extent, width: int, score: Element
+) -> Value:
+    """Stores a row's softmax weights before their division, and returns their sum.
+
+    The sum is 0 if every score is minus infinity.
+    """
+
+    def stored(value: Element) -> Element:
+        def element(column: Value) -> Value:
+            code.store(weights, start + column, value(column))
+            return load(weights, start + column)
+
+        return element
+
+    peak = reduce_row(code, length, width, stored(score), _larger, _LOWEST)
+    weight = stored(lambda column: exp_of_negative(load(weights, start + column) - peak))
+    return reduce_row(code, length, width, weight, operator.add, 0)
+
+
+def _larger(a: Value, b: Value) -> Value:
+    """One instruction, as it may drop a NaN: that reaches every result through the sum."""
+    return tirx.Select(a > b, a, b)
+
+
+def _normalize(code: Code, norm: Normalize, length: Extent, width: int, value: Element) -> Element:
+    def mean_of(element: Element) -> Value:
+        total = reduce_row(code, length, width, element, operator.add, 0)
+        return code.keep(total / index(length).astype("float32"))
+
+    mean = mean_of(value) if norm.centred else None
+
+    def deviation(column: Value) -> Value:
+        return value(column) if mean is None else value(column) - mean
+
+    variance = mean_of(lambda column: deviation(column) * deviation(column))
+    scale = code.keep(tirx.rsqrt(variance + norm.epsilon))
+    return lambda column: deviation(column) * scale
+
+
+def _softmax(code: Code, softmax: Softmax, length: Extent, width: int, value: Element) -> Element:
+    weights = code.workspace(length)
+    total = exponentiate(code, weights, 0, length, width, value)
+    scale = code.keep(
+        tirx.Select(total.equal(0.0), total, 1.0 / total) if softmax.safe else 1.0 / total
+    )
+    return lambda column: load(weights, column) * scale

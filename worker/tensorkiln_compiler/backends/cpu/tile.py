@@ -1,0 +1,198 @@
+"""The micro-kernel of every product: a few rows times one panel of columns, summed in registers.
+
+A panel is `[depth, width]`, so the loop over the depth reads it as one stream. Rows are read
+where they lie and broadcast. The whole depth is summed at once, with no blocking along it: a step
+of 12 multiply-adds needs 88 bytes, which the second-level cache delivers with time to spare, and
+each result is then finished, bias and activation included, while it is still in the first.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+from tvm import tirx
+
+from tensorkiln_compiler.backends.cpu.code import (
+    Buffer,
+    Code,
+    Value,
+    fma,
+    index,
+    least,
+    load,
+    load_wide,
+    quotient,
+    remainder,
+)
+from tensorkiln_compiler.backends.cpu.machine import Machine
+from tensorkiln_compiler.ir import extents
+from tensorkiln_compiler.ir.extents import Extent
+
+LINE_BYTES = 64
+# Two multiply-add units with a latency of four cycles are kept busy by this many sums.
+_SUMS_IN_FLIGHT = 8
+_STEPS_PER_PREFETCHED_LINE = 4
+_PAIR_PRODUCTS = {
+    4: "llvm.x86.sse2.pmadd.wd",
+    8: "llvm.x86.avx2.pmadd.wd",
+    16: "llvm.x86.avx512.pmaddw.d.512",
+}
+
+
+@dataclass(frozen=True)
+class Rows:
+    """The left operand. A row is `runs` runs of `depth` adjacent values."""
+
+    buffer: Buffer
+    count: Extent
+    depth: Extent
+    start: Callable[[Value], Value]
+    runs: int = 1
+    run_start: Callable[[Value], Value] = lambda run: 0
+
+
+@dataclass(frozen=True)
+class Panel:
+    buffer: Buffer
+    start: Value
+    upcoming: Value = None
+    """Where to prefetch a cache line for every few steps, if anywhere."""
+
+
+@dataclass(frozen=True)
+class Tile:
+    height: int
+    width: int
+    lanes: int
+    run: int = 1
+    """The adjacent values of an operand that one step takes. Positions count such runs."""
+    sum_type: ClassVar[str] = "float32"
+    unroll: ClassVar[int] = 4
+
+    def multiply(self, code: Code, rows: Rows, first: Value, panel: Panel) -> tuple[Buffer, Value]:
+        """The sums for the rows from `first` on, as `[height, width]`, and how many rows exist."""
+        sums = code.local(self.height * self.width, self.sum_type)
+        count = code.keep(least(rows.count - first, self.height))
+        heights = self._heights(rows.count)
+
+        def emit(choice: int) -> None:
+            if choice == len(heights) - 1:
+                return self._sum(code, heights[choice], rows, first, panel, sums)
+            with code.when(count > heights[choice + 1]):
+                self._sum(code, heights[choice], rows, first, panel, sums)
+            with code.otherwise():
+                emit(choice + 1)
+
+        emit(0)
+        return sums, heights[0] if len(heights) == 1 and extents.is_static(rows.count) else count
+
+    def prefetched(self, rows: Rows, weights: Buffer) -> Extent:
+        """How far one tile moves `Panel.upcoming` on."""
+        return rows.runs * rows.depth * self._prefetch_step(weights)
+
+    def _prefetch_step(self, buffer: Buffer) -> int:
+        line = LINE_BYTES // np.dtype(str(buffer.dtype)).itemsize // self.run
+        return int(line // _STEPS_PER_PREFETCHED_LINE)
+
+    def _heights(self, count: Extent) -> list[int]:
+        if extents.is_static(count):
+            return [h for h in dict.fromkeys([min(count, self.height), count % self.height]) if h]
+        # A last tile repeats its last row, up to the next of these.
+        shorter = [_SUMS_IN_FLIGHT * self.lanes // self.width, 1]
+        return [self.height, *(height for height in shorter if height < self.height)]
+
+    def _sum(
+        self, code: Code, height: int, rows: Rows, first: Value, panel: Panel, result: Buffer
+    ) -> None:
+        vectors = height * self.width // self.lanes
+        sums, starts = code.local(height * self.width, self.sum_type), code.local(height, "int64")
+        with code.unrolled(height) as row:
+            exact = extents.is_static(rows.count)
+            own = first + row if exact else least(first + row, rows.count - 1)
+            code.store(starts, row, rows.start(own))
+        with code.unrolled(vectors) as vector, code.lanes(self.lanes) as lane:
+            code.store(sums, vector * self.lanes + lane, 0)
+        with code.loop(rows.runs) as run:
+            offset = code.keep(rows.run_start(run))
+
+            def step(k: Value) -> None:
+                source = panel.start + (run * rows.depth + k) * self.width
+                with code.unrolled(height) as row, code.unrolled(vectors // height) as vector:
+                    left = load(starts, row) + offset + k
+                    column = vector * self.lanes
+                    target = row * self.width + column
+                    self._add(code, sums, target, rows.buffer, left, panel.buffer, source + column)
+
+            whole, rest = quotient(rows.depth, self.unroll), remainder(rows.depth, self.unroll)
+            with code.loop(whole) as group:
+                if panel.upcoming is not None:
+                    steps = run * rows.depth + group * self.unroll
+                    ahead = panel.upcoming + steps * self._prefetch_step(panel.buffer)
+                    code.prefetch(panel.buffer, ahead * self.run)
+                with code.unrolled(self.unroll) as k:
+                    step(group * self.unroll + k)
+            if not extents.equal(rest, 0):
+                with code.loop(rest) as k:
+                    step(whole * self.unroll + k)
+        with code.unrolled(vectors) as vector, code.lanes(self.lanes) as lane:
+            code.store(result, vector * self.lanes + lane, load(sums, vector * self.lanes + lane))
+
+    def _add(
+        self, code: Code, sums: Buffer, at: Value, left: Buffer, i: Value, right: Buffer, j: Value
+    ) -> None:
+        """Adds `left[i]` times the vector at `right[j]` to the vector at `sums[at]`."""
+        with code.lanes(self.lanes) as lane:
+            total = fma(load_wide(left, i), load_wide(right, j + lane), load(sums, at + lane))
+            code.store(sums, at + lane, total)
+
+
+@dataclass(frozen=True)
+class IntegerTile(Tile):
+    """Sums products of integers exactly. x86 takes two of 16 bits at once, or four of 8."""
+
+    sum_type: ClassVar[str] = "int32"
+    # LLVM would regroup the additions of several steps, and run out of registers.
+    unroll: ClassVar[int] = 1
+
+    def _add(
+        self, code: Code, sums: Buffer, at: Value, left: Buffer, i: Value, right: Buffer, j: Value
+    ) -> None:
+        def vector(buffer: Buffer, start: Value, count: int) -> Value:
+            return load(buffer, tirx.Ramp(index(start), index(1), count))
+
+        shorts, words = f"int16x{self.lanes * self.run}", f"int32x{self.lanes}"
+        weights = vector(right, j * self.run, self.lanes * self.run)
+        total = vector(sums, at, self.lanes)
+
+        def repeated(dtype: str) -> Value:
+            word = tirx.reinterpret("int32", vector(left, i * self.run, self.run))
+            return tirx.reinterpret(dtype, tirx.Broadcast(word, self.lanes))
+
+        if self.run == 1:
+            row = tirx.Broadcast(load(left, i), self.lanes)
+            total += row.astype(words) * weights.astype(words)
+        elif self.run == 2:
+            operands = repeated(shorts), weights.astype(shorts)
+            total += tirx.call_llvm_pure_intrin(words, _PAIR_PRODUCTS[self.lanes], *operands)
+        else:
+            instruction = f"llvm.x86.avx512.vpdpbusd.{32 * self.lanes}"
+            operands = repeated(f"int8x{4 * self.lanes}"), weights
+            total = tirx.call_llvm_pure_intrin(words, instruction, total, *operands)
+        code.store(sums, tirx.Ramp(index(at), index(1), self.lanes), total)
+
+
+def tile_heights(machine: Machine, width: int, rows: int) -> list[int]:
+    """The heights worth trying for this many rows, the likeliest first."""
+    vectors, most = width // machine.lanes, machine.most_rows(width)
+
+    def cycles(height: int) -> float:
+        whole, rest = divmod(rows, height)
+        # The constant is for what each tile costs besides, such as reading the panel again.
+        each = [max(h * vectors, _SUMS_IN_FLIGHT) + 0.5 for h in (height, rest)]
+        return whole * each[0] + (each[1] if rest else 0)
+
+    heights = {min(height, max(rows, 1)) for height in range(max(1, most - 2), most + 1)}
+    return sorted(heights, key=lambda height: (cycles(height), -height))

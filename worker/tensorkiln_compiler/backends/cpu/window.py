@@ -1,0 +1,139 @@
+"""Depthwise convolution and pooling: channels in the lanes, a few adjacent pixels in registers.
+
+Each input pixel of a row is loaded once for all the outputs that it is a tap of. The border is
+skipped, not copied.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tvm import tirx
+
+from tensorkiln.contract.hardware import Target
+from tensorkiln_compiler.backends.cpu.code import (
+    Buffer,
+    Code,
+    Value,
+    fma,
+    index,
+    least,
+    load,
+    load_wide,
+    parts,
+    shape_of,
+)
+from tensorkiln_compiler.backends.cpu.epilogue import Epilogue
+from tensorkiln_compiler.backends.cpu.machine import Machine
+from tensorkiln_compiler.ir import extents
+from tensorkiln_compiler.ir.anchor import find_anchor
+from tensorkiln_compiler.ir.kernel import Kernel
+from tensorkiln_compiler.operators import Depthwise, Pool
+from tensorkiln_compiler.schedules.candidate import Settings
+
+_MOST_UNROLLED_TAPS = 7
+
+
+class CpuWindow:
+    source = "cpu.window"
+
+    def space(self, kernel: Kernel, target: Target) -> Sequence[Settings]:
+        anchor = find_anchor(kernel)
+        if anchor is None or not isinstance(anchor.operator, Depthwise | Pool):
+            return []
+        width = max(1, kernel.size(anchor.result.shape[2]))
+        # As even a split of the row as each limit allows.
+        counts = dict.fromkeys(-(-width // -(-width // most)) for most in (8, 4, 12))
+        return [{"pixels": count} for count in counts]
+
+    def apply(self, kernel: Kernel, target: Target, settings: Settings) -> tirx.PrimFunc:
+        anchor, machine, code = find_anchor(kernel), Machine.of(target), Code()
+        assert anchor is not None and isinstance(anchor.operator, Depthwise | Pool)
+        epilogue, pixels, lanes = Epilogue(code, kernel, anchor), settings["pixels"], machine.lanes
+        image, *weights = anchor.operands()
+        taps = _Taps(code, anchor.operator, image, weights[0] if weights else None, pixels, lanes)
+        batch, height, width, channels = epilogue.shape
+        parallel = machine.is_worth_threads(kernel, kernel.flops)
+        with code.loop(batch * height, parallel=parallel) as line:
+            n, y = code.unravel(line, [batch, height])
+            with (
+                code.loop(parts(width, pixels)) as part,
+                code.loop(parts(channels, lanes)) as strip,
+            ):
+                sums, results = code.local(pixels * lanes), code.local(pixels * lanes)
+                for lane in code.strip(strip, lanes, channels):
+                    taps.reduce(sums, n, y, part * pixels, strip * lanes + lane, lane)
+                    with code.unrolled(pixels) as x:
+                        code.store(results, x * lanes + lane, load(sums, x * lanes + lane))
+                with code.loop(least(pixels, width - part * pixels)) as x:
+                    for lane in code.strip(strip, lanes, channels):
+                        row, value = (
+                            line * width + part * pixels + x,
+                            load(results, x * lanes + lane),
+                        )
+                        epilogue.store(row, strip * lanes + lane, value)
+        return epilogue.finish()
+
+
+@dataclass(frozen=True)
+class _Taps:
+    code: Code
+    operator: Depthwise | Pool
+    image: Buffer
+    weights: Buffer | None
+    pixels: int
+    lanes: int
+
+    def reduce(
+        self, sums: Buffer, n: Value, y: Value, first: Value, channel: Value, lane: Value
+    ) -> None:
+        """Leaves the results for the output pixels from `first` on in `sums`."""
+        code, operator = self.code, self.operator
+        _, height, width, channels = shape_of(self.image)
+        across = operator.window[1]
+        unrolled = across if across <= _MOST_UNROLLED_TAPS else 1
+        with code.unrolled(self.pixels) as x:
+            code.store(sums, x * self.lanes + lane, -math.inf if self._is_maximum else 0)
+        with code.loop(operator.window[0]) as ky, code.loop(across // unrolled) as outer_kx:
+            row, origin = operator.position(y, first, ky, outer_kx)
+            row, origin = index(row - operator.padding[0]), index(origin - operator.padding[1])
+            with code.when(tirx.all(row >= 0, row < height)):
+                for offset, uses in self._uses(unrolled).items():
+                    column = origin + offset
+                    inside = unrolled == across and self._is_always_inside(offset)
+                    at = ((n * height + row) * width + column) * channels + channel
+                    with code.when(inside or tirx.all(column >= 0, column < width)):
+                        for x, kx in uses:
+                            tap = (ky * across + outer_kx + kx) * channels + channel
+                            self._add(sums, x * self.lanes + lane, load_wide(self.image, at), tap)
+
+    @property
+    def _is_maximum(self) -> bool:
+        return isinstance(self.operator, Pool) and self.operator.maximum
+
+    def _add(self, sums: Buffer, at: Value, pixel: Value, tap: Value) -> None:
+        total = load(sums, at)
+        if self.weights is not None:
+            total = fma(pixel, load_wide(self.weights, tap), total)
+        else:
+            total = tirx.Max(total, pixel) if self._is_maximum else total + pixel
+        self.code.store(sums, at, total)
+
+    def _uses(self, taps: int) -> dict[int, list[tuple[int, int]]]:
+        """For each input column, the output pixels that it is a tap of, and which tap."""
+        uses = defaultdict(list)
+        for x in range(self.pixels):
+            for kx in range(taps):
+                uses[self.operator.position(0, x, 0, kx)[1]].append((x, kx))
+        return dict(sorted(uses.items()))
+
+    def _is_always_inside(self, offset: int) -> bool:
+        operator, (_, height, width, _) = self.operator, shape_of(self.image)
+        if not extents.is_static(width):
+            return False
+        last = (operator.output_size(height, width)[1] - 1) // self.pixels * self.pixels
+        column = offset - operator.padding[1]
+        return bool(column >= 0 and column + last * operator.strides[1] < width)

@@ -1,0 +1,141 @@
+"""CUDA source to machine code, with no GPU or driver, cached on disk."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import re
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+from tensorkiln.contract.hardware import Target
+from tensorkiln.contract.manifest import CudaCode
+from tensorkiln.contract.problem import KilnError
+from tensorkiln.targets import nvidia, toolchain
+from tensorkiln_compiler.backends import serialization
+from tensorkiln_compiler.backends.cuda import fatbin
+from tensorkiln_compiler.backends.cuda.nvrtc import CompileError, Output, load_nvrtc
+from tensorkiln_compiler.backends.cuda.source_kernel import SourceKernel
+from tensorkiln_compiler.backends.serialization import CudaModule, DeviceModule
+
+_PRELUDE = Path(__file__).with_name("prelude.cuh").read_text()
+_TENSOR_MAP = "struct alignas(64) CUtensorMap { unsigned long long opaque[16]; };\n"
+_MENDS = (
+    # Our prelude replaces TVM's, which includes libcu++.
+    (r"(?s)#ifdef __CUDACC_RTC__\n  #include <cuda/std/cstdint>.*?<cuda\.h>\n#endif\n", ""),
+    # Since CUDA 12.2, cuda_fp16.h also serves the cards that TVM hides it from.
+    (r"\(__CUDA_ARCH__ >= 530\)", "1"),
+    # TVM defines this by the compiler's version, but it is the header's that counts.
+    (r"CUDA_UNSUPPORTED_HALF_MATH_UNARY\(htanh, tanhf\)", ""),
+    # A reinterpreted constant, as in bfloat16 arithmetic before sm_80; see the prelude.
+    (r"(\(\*\(\w+ \*\)\()&\(", r"\1address_of("),
+)
+# No --use_fast_math, which TVM passes: it flushes small numbers to zero and roughens exp and sqrt.
+_OPTIONS = ("--std=c++17", "--device-as-default-execution-space", "--disable-warnings")
+
+
+class CudaCompiler:
+    def __init__(self, target: Target, cache: Path | None, *, for_newer_cards: bool) -> None:
+        self._architectures = target.architectures or [target.resolved["arch"]]
+        self._major = nvidia.cuda_major(self._architectures)
+        self._nvrtc = load_nvrtc(self._major)
+        self._cache = cache / "cuda" if cache else None
+        # A board's GPU is never replaced. Without nvFatbin, one cubin is all that a module holds.
+        self._with_ptx = (
+            for_newer_cards
+            and self._architectures[-1] not in nvidia.BOARD_CPUS
+            and _has_fatbin(self._major)
+        )
+        self._hopper_only = False
+        self._shared_bytes = [0]
+
+    def compile_generated(self, module: DeviceModule) -> DeviceModule:
+        parsed = CudaModule.parse(module)
+        source = parsed.code.decode()
+        for pattern, replacement in _MENDS:
+            source = re.sub(pattern, replacement, source)
+        outputs = {arch: self._compile(source, arch) for arch in self._architectures}
+        return self._pack(parsed.functions, outputs)
+
+    def compile_written(self, kernel: SourceKernel) -> DeviceModule:
+        # wgmma and setmaxnreg exist only in Hopper's own, not forward-compatible, instruction set.
+        architectures = ["sm_90a"] if self._architectures == ["sm_90"] else self._architectures
+        try:
+            outputs = {arch: self._compile(kernel.source, arch) for arch in architectures}
+            kernel.check_parameters(outputs[architectures[0]].ptx.decode())
+        except (CompileError, ValueError) as error:
+            raise KilnError(
+                "codegen_failed",
+                f"The kernel {kernel.name} does not compile: {str(error).strip()[:1500]}",
+                "Run `tensorkiln doctor` on the worker. If it finds nothing, please report this.",
+            ) from error
+        if architectures[-1].endswith("a"):
+            self._hopper_only = True
+        self._shared_bytes.append(kernel.shared_bytes)
+        table = serialization.function_table(kernel.name, kernel.argument_types, kernel.launch_tags)
+        return self._pack(table, outputs)
+
+    def describe(self) -> CudaCode:
+        """All that has been compiled so far."""
+        return CudaCode(
+            architectures=self._architectures,
+            ptx=self._architectures[-1] if self._with_ptx and not self._hopper_only else None,
+            shared_bytes=max(self._shared_bytes),
+            driver_cuda=f"{self._major}.0",
+            compiler_cuda=self._nvrtc.version,
+        )
+
+    def _pack(self, functions: bytes, outputs: dict[str, Output]) -> DeviceModule:
+        newest = list(outputs)[-1]
+        ptx = {newest: outputs[newest].ptx} if self._with_ptx and not newest.endswith("a") else {}
+        if len(outputs) == 1 and not ptx:
+            return CudaModule("cubin", functions, outputs[newest].cubin).pack()
+        cubins = {arch: output.cubin for arch, output in outputs.items()}
+        return CudaModule("fatbin", functions, fatbin.pack(self._major, cubins, ptx)).pack()
+
+    def _compile(self, source: str, arch: str) -> Output:
+        declares_map = re.search(r"(struct|typedef|using)\b[^;(]*\bCUtensorMap\s*[{;=]", source)
+        tensor_map = _TENSOR_MAP if "CUtensorMap" in source and not declares_map else ""
+        # CUDA 12's headers count on NVRTC to provide this, which NVRTC 11 does not.
+        nv_target = "#include <nv/target>\n" if self._major == 11 else ""
+        source = f"{_PRELUDE}{nv_target}{tensor_map}#line 1\n{source}"
+        options = (f"--gpu-architecture={arch}", *_OPTIONS)
+        if self._cache is None:
+            return self._nvrtc.compile(source, options)
+        key = hashlib.sha256(repr((self._nvrtc.identity, options, source)).encode()).hexdigest()
+        entry = self._cache / key[:2] / key
+        output = _read_entry(entry)
+        if output is None:
+            output = self._nvrtc.compile(source, options)
+            _write_entry(entry, output)
+        return output
+
+
+def _has_fatbin(major: int) -> bool:
+    try:
+        return major > 11 and bool(toolchain.nvfatbin_library(major))
+    except KilnError:
+        return False
+
+
+def _read_entry(path: Path) -> Output | None:
+    """An entry is its own digest, the cubin's length, the cubin and the PTX."""
+    try:
+        data = path.read_bytes()
+    except OSError:
+        return None
+    if hashlib.sha256(data[32:]).digest() != data[:32]:
+        return None
+    reader = serialization.Reader(data[32:])
+    return Output(reader.string(), reader.read())
+
+
+def _write_entry(path: Path, output: Output) -> None:
+    body = len(output.cubin).to_bytes(8, "little") + output.cubin + output.ptx
+    # A cache that is full or read-only costs time, not the build.
+    with suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
+            file.write(hashlib.sha256(body).digest() + body)
+        os.replace(file.name, path)

@@ -1,0 +1,67 @@
+"""What the candidates that fill in a CUDA template have in common."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import ClassVar
+
+from tvm import tirx
+
+from tensorkiln.contract.hardware import Target
+from tensorkiln_compiler.backends.cuda.source import CudaSource
+from tensorkiln_compiler.backends.cuda.source_kernel import Launch, launcher
+from tensorkiln_compiler.ir.anchor import Anchor, find_anchor
+from tensorkiln_compiler.ir.kernel import Kernel
+from tensorkiln_compiler.ir.operator import Operator, Windowed
+from tensorkiln_compiler.schedules.candidate import Settings
+
+
+class TemplateRule:
+    source: ClassVar[str]
+    operators: ClassVar[tuple[type[Operator], ...]]
+
+    def space(self, kernel: Kernel, target: Target) -> Sequence[Settings]:
+        anchor = find_anchor(kernel)
+        if anchor is None or not isinstance(anchor.operator, self.operators):
+            return []
+        return self.settings(kernel, anchor, target)
+
+    def apply(self, kernel: Kernel, target: Target, settings: Settings) -> tirx.PrimFunc:
+        anchor = find_anchor(kernel)
+        assert anchor is not None
+        return launcher(kernel.func, [self.launch(kernel, anchor, target, settings)])
+
+    def settings(self, kernel: Kernel, anchor: Anchor, target: Target) -> Sequence[Settings]:
+        raise NotImplementedError
+
+    def launch(self, kernel: Kernel, anchor: Anchor, target: Target, settings: Settings) -> Launch:
+        raise NotImplementedError
+
+
+def multiprocessors(target: Target) -> int:
+    return int(target.limits.get("multiprocessors", 64))
+
+
+def shared_limit(target: Target) -> int:
+    return int(target.limits.get("shared_memory_per_block", 48 << 10))
+
+
+def describe_window(
+    source: CudaSource, operator: Windowed, image: tirx.Var, result: tirx.Var
+) -> None:
+    source.constants(
+        WINDOW_Y=operator.window[0],
+        WINDOW_X=operator.window[1],
+        STRIDE_Y=operator.strides[0],
+        STRIDE_X=operator.strides[1],
+        DILATION_Y=operator.dilation[0],
+        DILATION_X=operator.dilation[1],
+        PAD_TOP=operator.padding[0],
+        PAD_LEFT=operator.padding[1],
+    )
+    source.sizes(
+        height=image.shape[1],
+        width=image.shape[2],
+        out_height=result.shape[1],
+        out_width=result.shape[2],
+    )

@@ -1,0 +1,74 @@
+"""Lets one CUDA graph hold the whole call.
+
+A graph replays fixed addresses, so a kernel that reads one of the caller's tensors stays outside
+it and splits it in two. Such kernels are moved to the front or, where they also need a computed
+value, given a copy of the input. One that takes the call's random key goes to the front too.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import tvm
+from tvm import relax, te
+
+from tensorkiln_compiler.ir.relax_code import is_tensor_constant, map_operands, op_name, operands
+from tensorkiln_compiler.packaging.guard_main import key_parameter
+
+# With fewer launches than this, a graph saves less than a copy costs.
+MIN_LAUNCHES = 4
+
+
+def stage_inputs(module: tvm.IRModule) -> tvm.IRModule:
+    main = module["main"]
+    blocks = main.body.blocks
+    if len(blocks) != 1 or not all(isinstance(b, relax.VarBinding) for b in blocks[0].bindings):
+        return module
+    bindings = blocks[0].bindings
+    launches = [binding for binding in bindings if op_name(binding.value) == "call_tir"]
+    if not isinstance(blocks[0], relax.DataflowBlock) or len(launches) < MIN_LAUNCHES:
+        return module
+    builder = relax.BlockBuilder(module)
+    external, key = set(main.params), key_parameter(main)
+    front: list[relax.VarBinding] = []
+    rest: list[relax.VarBinding] = []
+    copies: dict[Any, relax.Var] = {}
+
+    def staged(value: Any) -> Any:
+        if (
+            value in external
+            and value not in copies
+            and isinstance(value.ty.shape, relax.ShapeExpr)
+        ):
+            copy = builder.normalize(
+                builder.call_te(_copy, value, primfunc_name_hint="stage_input")
+            )
+            copies[value] = relax.DataflowVar("staged", copy.ty)
+            front.append(relax.VarBinding(copies[value], copy))
+        return copies.get(value, value)
+
+    for binding in bindings:
+        op = op_name(binding.value)
+        computed = [value for value in operands(binding.value) if not is_tensor_constant(value)]
+        draws = key is not None and op == "call_tir" and _takes(binding.value, key.ty.values[0])
+        if op in ("call_tir", "reshape") and (computed or draws) and external.issuperset(computed):
+            front.append(binding)
+            if op == "reshape":
+                external.add(binding.var)
+        elif op == "call_tir" and isinstance(binding.var, relax.DataflowVar):
+            value = builder.normalize(map_operands(binding.value, staged))
+            rest.append(relax.VarBinding(binding.var, value))
+        else:
+            rest.append(binding)
+    body = relax.SeqExpr([relax.DataflowBlock(front + rest)], main.body.body)
+    function = relax.Function(main.params, body, main.ret_ty, main.is_pure, main.attrs)
+    builder.update_func(module.get_global_var("main"), builder.normalize(function))
+    return builder.get()
+
+
+def _takes(call: relax.Call, scalar: Any) -> bool:
+    return any(map(scalar.same_as, call.args[1].fields))
+
+
+def _copy(source: te.Tensor) -> te.Tensor:
+    return te.compute(source.shape, lambda *index: source(*index), "staged")

@@ -1,0 +1,156 @@
+"""The kernels that memory limits: norms and softmax, windows, means and elementwise work."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+
+from tvm import tirx
+
+from tensorkiln.contract.hardware import Target
+from tensorkiln_compiler.backends.cuda.rule import TemplateRule, describe_window, multiprocessors
+from tensorkiln_compiler.backends.cuda.source import CudaSource, result_of, widest_vector
+from tensorkiln_compiler.backends.cuda.source_kernel import Launch, launcher
+from tensorkiln_compiler.ir import extents
+from tensorkiln_compiler.ir.anchor import Anchor
+from tensorkiln_compiler.ir.kernel import Kernel
+from tensorkiln_compiler.ir.tir_code import is_spatial
+from tensorkiln_compiler.operators import Depthwise, Normalize, Pool, Softmax, SpatialMean
+from tensorkiln_compiler.schedules.candidate import Settings
+
+# With fewer threads than this on each multiprocessor, latency and not bandwidth is the limit.
+_BUSY_THREADS = 512
+
+
+class CudaRows(TemplateRule):
+    source = "cuda.rows"
+    operators = (Normalize, Softmax)
+
+    def settings(self, kernel: Kernel, anchor: Anchor, target: Target) -> Sequence[Settings]:
+        *leading, length = anchor.result.shape
+        if not extents.is_static(length):
+            return []
+        vector = widest_vector(kernel, length)
+        vectors, rows = kernel.size(length) // vector, kernel.size(extents.product(leading))
+        many = rows * vectors > _BUSY_THREADS * multiprocessors(target)
+        wanted = vectors / (4 if many else 2)
+        fitting = [2**power for power in range(11) if vectors * vector <= 32 * 2**power]
+        fitting = [lanes for lanes in fitting if lanes < 2 * vectors]
+        fitting.sort(key=lambda lanes: (lanes < wanted, abs(lanes - wanted)))
+        return [
+            {"lanes": lanes, "threads": threads}
+            for lanes in fitting[:3]
+            for threads in dict.fromkeys(max(lanes, least) for least in (128, 256))
+        ]
+
+    def launch(self, kernel: Kernel, anchor: Anchor, target: Target, settings: Settings) -> Launch:
+        operator, lanes, threads = anchor.operator, settings["lanes"], settings["threads"]
+        source = CudaSource(kernel, anchor.result, widest_vector(kernel, anchor.result.shape[-1]))
+        source.operands(source=anchor.operands("first")[0])
+        source.sizes(rows=source.rows)
+        norm = operator if isinstance(operator, Normalize) else Normalize(0.0, False)
+        source.constants(
+            N=source.columns,
+            LANES=lanes,
+            THREADS=threads,
+            SOFTMAX=isinstance(operator, Softmax),
+            SAFE=isinstance(operator, Softmax) and operator.safe,
+            CENTRED=norm.centred,
+            EPSILON=float(norm.epsilon),
+        )
+        blocks = extents.ceil_div(source.rows, threads // lanes)
+        return source.launch("row_norm", target, blocks, threads, shared_bytes=2 * 32 * 4 + 16)
+
+
+class CudaWindow(TemplateRule):
+    source = "cuda.window"
+    operators = (Depthwise, Pool)
+
+    def settings(self, kernel: Kernel, anchor: Anchor, target: Target) -> Sequence[Settings]:
+        operator, shape = anchor.operator, anchor.result.shape
+        assert isinstance(operator, Depthwise | Pool)
+        if not extents.is_static(shape[3]) or operator.reach(1) > 32:
+            return []
+        widest, elements = widest_vector(kernel, shape[3]), kernel.size(extents.product(shape))
+        sizes = [(4, widest), (2, widest), (1, widest), (2, widest // 2), (1, widest // 2)]
+        sizes = [(pixels, vector) for pixels, vector in [*sizes, (1, widest // 4)] if vector]
+        enough = _BUSY_THREADS // 2 * multiprocessors(target)
+        # The most work for a thread that still leaves enough threads, or else the least.
+        sizes.sort(key=lambda size: max(enough - elements / (size[0] * size[1]), 0))
+        return [
+            {"pixels": pixels, "vector": vector, "threads": threads}
+            for threads, (pixels, vector) in itertools.product((128, 256), sizes)
+        ]
+
+    def launch(self, kernel: Kernel, anchor: Anchor, target: Target, settings: Settings) -> Launch:
+        operator, (image, *weights) = anchor.operator, anchor.operands()
+        assert isinstance(operator, Depthwise | Pool)
+        source = CudaSource(kernel, anchor.result, settings["vector"])
+        source.operands(source=image, **({"weights": weights[0]} if weights else {}))
+        source.sizes(rows=source.rows)
+        describe_window(source, operator, image, anchor.result)
+        small = operator.window[0] * operator.window[1] * settings["pixels"] <= 50
+        source.macros(WEIGHTED=len(weights), UNROLL_ROWS='"unroll"' if small else '"unroll 1"')
+        source.constants(
+            N=source.columns,
+            PIXELS=settings["pixels"],
+            THREADS=settings["threads"],
+            MAXIMUM=isinstance(operator, Pool) and operator.maximum,
+            CONSTANT_RIGHT=isinstance(operator, Depthwise) and operator.constant_right,
+        )
+        batch, height, width, _ = map(extents.plain, anchor.result.shape)
+        runs = extents.ceil_div(width, settings["pixels"])
+        work = extents.product([batch, height, runs, source.columns // source.vector])
+        blocks = extents.ceil_div(work, settings["threads"])
+        return source.launch("window", target, blocks, settings["threads"])
+
+
+class CudaMean(TemplateRule):
+    source = "cuda.mean"
+    operators = (SpatialMean,)
+
+    def settings(self, kernel: Kernel, anchor: Anchor, target: Target) -> Sequence[Settings]:
+        batch, height, width, channels = anchor.operands("first")[0].shape
+        if not extents.is_static(channels):
+            return []
+        vectors = kernel.size(batch * channels) // widest_vector(kernel, channels)
+        pixels = kernel.size(height * width)
+        across = next((n for n in (8, 4, 2) if vectors // n >= multiprocessors(target) // 2), 1)
+        threads = next((n for n in (128, 256, 512) if pixels * across <= 4 * n), 1024)
+        pairs = [(across, threads), *itertools.product((1, 2, 8), (128, 512, 1024))]
+        return [{"across": a, "threads": t} for a, t in dict.fromkeys(pairs)]
+
+    def launch(self, kernel: Kernel, anchor: Anchor, target: Target, settings: Settings) -> Launch:
+        image, across, threads = (
+            anchor.operands("first")[0],
+            settings["across"],
+            settings["threads"],
+        )
+        source = CudaSource(kernel, anchor.result, widest_vector(kernel, image.shape[3]))
+        source.operands(source=image)
+        source.sizes(rows=source.rows, pixels=extents.product(image.shape[1:3]))
+        source.constants(N=source.columns, ACROSS=across, THREADS=threads)
+        blocks = source.rows * extents.ceil_div(source.columns // source.vector, across)
+        shared = threads // 32 * across * source.vector * 4 + 16
+        return source.launch("spatial_mean", target, blocks, threads, shared)
+
+
+class CudaElementwise:
+    source = "cuda.elementwise"
+
+    def space(self, kernel: Kernel, target: Target) -> Sequence[Settings]:
+        if not kernel.blocks or not all(map(is_spatial, kernel.blocks)):
+            return []
+        shape = result_of(kernel).shape
+        widest = widest_vector(kernel, shape[-1] if shape else 1)
+        vectors = list(dict.fromkeys([widest, max(widest // 4, 1)]))
+        if kernel.size(extents.product(shape)) < 4 * _BUSY_THREADS * multiprocessors(target):
+            vectors.reverse()
+        return [{"vector": vector, "threads": n} for n in (128, 256) for vector in vectors]
+
+    def apply(self, kernel: Kernel, target: Target, settings: Settings) -> tirx.PrimFunc:
+        return launcher(kernel.func, [self.launch(kernel, None, target, settings)])
+
+    def launch(self, kernel: Kernel, anchor: None, target: Target, settings: Settings) -> Launch:
+        source = CudaSource(kernel, anchor, settings["vector"])
+        return source.launch_elementwise(target, settings["threads"])

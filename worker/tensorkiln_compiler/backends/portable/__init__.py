@@ -1,0 +1,1 @@
+"""The GPUs other than NVIDIA's, for which TVM generates every kernel."""

@@ -1,0 +1,1 @@
+"""Runs and times libraries on this machine."""

@@ -1,0 +1,36 @@
+"""Reads and rewrites the statements of a kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm import s_tir, tirx
+
+
+def loads(expression: Any) -> list[tvm.ir.TensorLoad]:
+    found: list[tvm.ir.TensorLoad] = []
+    if not isinstance(expression, int):
+        tvm_ffi.structural_walk(expression, (tvm.ir.TensorLoad, found.append))
+    return found
+
+
+def is_spatial(block: s_tir.SBlock) -> bool:
+    """Whether it stores one value for each point of its loops, with no reduction."""
+    parallel = all(axis.iter_type == tirx.IterVar.DataPar for axis in block.iter_vars)
+    return parallel and block.init is None and isinstance(block.body, tirx.BufferStore)
+
+
+def statements(body: Any) -> list[Any]:
+    return list(body.seq) if isinstance(body, tirx.SeqStmt) else [body]
+
+
+def with_root(func: tirx.PrimFunc, body: Any, allocations: Sequence[tirx.Var]) -> tirx.PrimFunc:
+    """The function with another body and other buffers in its root block."""
+    old = func.body.block
+    root = s_tir.SBlock(
+        [], [], [], "root", body, None, list(allocations), old.match_buffers, old.annotations
+    )
+    return func.with_body(s_tir.SBlockRealize([], True, root))

@@ -1,0 +1,1 @@
+"""From a scheduled kernel to what a code generator takes, around the faults of TVM's passes."""

@@ -1,0 +1,79 @@
+"""Puts the chosen schedules into the module and builds it, dropping any that will not compile."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import tvm
+
+from tensorkiln.contract.hardware import Target
+from tensorkiln.contract.problem import KilnError
+from tensorkiln.contract.recipe import Recipe
+from tensorkiln.contract.report import Signature
+from tensorkiln_compiler.backends.lift_workspaces import lift_workspaces
+from tensorkiln_compiler.packaging.library import build_kernel, build_library
+from tensorkiln_compiler.packaging.lower_to_vm import Lowered, lower_to_vm
+from tensorkiln_compiler.schedules.choice import Choice
+
+
+@dataclass(frozen=True)
+class Assembly:
+    """A fused module, and where its library goes."""
+
+    module: tvm.IRModule
+    signature: Signature
+    target: Target
+    path: Path
+    cache: Path | None
+    cuda_graph: bool = False
+    examples: Mapping[str, np.ndarray] | None = None
+    recipe: Recipe | None = None
+
+    def build(self, choices: Sequence[Choice]) -> tuple[Lowered, list[str]]:
+        """The module as it was built, and what the library needs at run time."""
+        try:
+            return self._build(choices)
+        except (KilnError, RuntimeError, ValueError):
+            # A schedule can look sound and still fail in code generation, so each kernel is now
+            # built alone, down its list of candidates.
+            with tempfile.TemporaryDirectory(dir=self.path.parent) as scratch:
+                libraries = [Path(scratch, f"{index}.so") for index in range(len(choices))]
+                with ThreadPoolExecutor() as threads:
+                    demoted = list(threads.map(self._demote_until_built, choices, libraries))
+            if not any(demoted):
+                raise
+        return self._build(choices)
+
+    def _build(self, choices: Sequence[Choice]) -> tuple[Lowered, list[str]]:
+        module = self.module.clone()
+        for choice in choices:
+            module[choice.kernel.name] = choice.func
+        if self.target.kind != "llvm":
+            module = lift_workspaces(module)
+        lowered = lower_to_vm(module, self.signature.dims, self.cuda_graph)
+        return lowered, build_library(
+            lowered.module,
+            self.target,
+            self.path,
+            self.cache,
+            signature=self.signature,
+            examples=self.examples,
+            recipe=self.recipe,
+        )
+
+    def _demote_until_built(self, choice: Choice, library: Path) -> bool:
+        first = choice.option
+        while True:
+            try:
+                build_kernel(choice.func, self.target, library, self.cache)
+            except (KilnError, RuntimeError, ValueError) as error:
+                if isinstance(error, KilnError) and error.problem.code != "codegen_failed":
+                    raise
+                choice.demote(error)
+            else:
+                return choice.option != first
