@@ -45,7 +45,8 @@ def test_this_machine_builds_and_runs_its_own_target():
 
 @pytest.mark.parametrize("given", [{}, {"TVM_NUM_THREADS": "1"}, {"OMP_NUM_THREADS": "1"}])
 def test_tvm_gets_a_thread_for_each_core_unless_told_otherwise(given):
-    script = "from tensorkiln.targets.tvm_import import import_tvm; print(import_tvm().runtime.num_threads())"
+    script = "from tensorkiln.targets.tvm_import import import_tvm\n"
+    script += "print(import_tvm().runtime.num_threads())"
     others = {name: value for name, value in os.environ.items() if "NUM_THREADS" not in name}
     printed = subprocess.check_output([sys.executable, "-c", script], env=others | given)
     assert int(printed) == (1 if given else physical_cores())

@@ -1,6 +1,7 @@
 """Small ONNX models from text, and the compiler's stages run on them."""
 
 import functools
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -10,7 +11,11 @@ from tensorkiln.contract.spec import Spec
 from tensorkiln.targets import resolve
 from tensorkiln.targets.probe import probe
 from tensorkiln_compiler import pipeline
-from tensorkiln_compiler.request import Listener, Request
+from tensorkiln_compiler.execution.executor import Executor
+from tensorkiln_compiler.request import LIBRARY_NAME, Request
+from tensorkiln_compiler.stages import building
+from tensorkiln_compiler.stages.context import Context
+from tensorkiln_compiler.verify.library import verify_runner
 
 hardware = functools.cache(probe)
 
@@ -56,8 +61,20 @@ def compile_ok(model, target="native", listener=None, **options):
 
 
 def legalized(model, target, **spec):
-    """A build that has its kernels, and no schedules yet."""
-    build = pipeline.Build(request_for(model, target, **spec), Listener())
-    for stage in (pipeline.import_model, pipeline.normalize, pipeline.optimize, pipeline.legalize):
-        stage(build)
-    return build
+    """The model with its kernels and no schedules yet, and the request that it came from."""
+    context = Context(request_for(model, target, **spec))
+    value = None
+    for stage in (building.import_model, building.normalize, building.optimize, building.legalize):
+        value = stage(context, value)
+    return SimpleNamespace(**vars(value), request=context.request, library=context.library)
+
+
+def runner_of(request):
+    """Runs the library that a request was built to."""
+    return Executor(request.target).load(request.folder / LIBRARY_NAME).run
+
+
+def verify_on_cpu(library, model, request):
+    return verify_runner(
+        Executor(resolve("native", [hardware()])).load(library).run, model, request
+    )

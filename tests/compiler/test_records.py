@@ -8,8 +8,9 @@ from tensorkiln.contract.record_settings import CANDIDATES, REVISION, TRACE, fau
 from tensorkiln.contract.records import TuningRecord
 from tensorkiln.targets import resolve
 from tensorkiln_compiler import pipeline
+from tensorkiln_compiler.backends.registry import backend_for
 from tensorkiln_compiler.frontends.onnx.interpreter import CONVERTERS
-from tensorkiln_compiler.schedules.choice import AS_WRITTEN, Option, candidates, spaces
+from tensorkiln_compiler.schedules.choice import AS_WRITTEN, Option, spaces
 from tensorkiln_compiler.tuning import plan
 from tensorkiln_compiler.tuning.starting import starting_records
 from tensorkiln_compiler.tuning.usable import why_unusable
@@ -26,13 +27,16 @@ GOOD = {"height": 2, "block": 4, "prefetch": False}
 
 def test_the_table_has_the_compilers_candidates_and_revision():
     targets = [resolve(name, []) for name in ("x86-64-v3", "h100", "webgpu")]
-    assert {each.source for t in targets for each in candidates(t)} == {*CANDIDATES, TRACE}
+    assert {each.source for t in targets for each in backend_for(t).candidates} == {
+        *CANDIDATES,
+        TRACE,
+    }
     assert tuning_toolchain().endswith(REVISION)
     assert {record.fault() for record in starting_records("cuda/sm_90")} == {None}
 
 
 def assert_usable(kernel, listing, using):
-    for option in (option for space in spaces(kernel, listing) for option in space):
+    for option in (option for space in spaces(kernel, backend_for(listing)) for option in space):
         assert option == AS_WRITTEN or why_unusable(kernel, using, option) is None, option
 
 

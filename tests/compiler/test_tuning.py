@@ -8,6 +8,7 @@ import pytest
 from tvm import te
 
 from tensorkiln.targets import resolve
+from tensorkiln_compiler.backends.registry import backend_for
 from tensorkiln_compiler.ir.kernel import Kernel
 from tensorkiln_compiler.packaging.library import build_kernel
 from tensorkiln_compiler.request import Listener
@@ -120,8 +121,8 @@ def test_metaschedule_proposes_traces_that_replay_and_match(tmp_path):
     assert first and second and not any(option in first for option in second)
     default, traced = tmp_path / "default.so", tmp_path / "traced.so"
     build_kernel(kernel.func, target, default, None)
-    build_kernel(apply_option(kernel, target, second[0]), target, traced, None)
-    assert trial.matches(kernel, "cpu", traced, default)
+    build_kernel(apply_option(kernel, backend_for(target), second[0]), target, traced, None)
+    assert trial.matches(kernel, target, traced, default)
 
 
 def test_a_kernel_with_one_wrong_element_does_not_match(tmp_path):
@@ -131,8 +132,8 @@ def test_a_kernel_with_one_wrong_element_does_not_match(tmp_path):
     for name, result in (("right", right), ("wrong", wrong)):
         build_kernel(te.create_prim_func([x, result]), cpu, tmp_path / f"{name}.so", None)
     kernel = Kernel("double", te.create_prim_func([x, right]))
-    assert trial.matches(kernel, "cpu", tmp_path / "right.so", tmp_path / "right.so")
-    assert not trial.matches(kernel, "cpu", tmp_path / "wrong.so", tmp_path / "right.so")
+    assert trial.matches(kernel, cpu, tmp_path / "right.so", tmp_path / "right.so")
+    assert not trial.matches(kernel, cpu, tmp_path / "wrong.so", tmp_path / "right.so")
 
 
 def test_a_kernel_that_misreads_its_indices_does_not_match(tmp_path):
@@ -143,8 +144,8 @@ def test_a_kernel_that_misreads_its_indices_does_not_match(tmp_path):
     for name, result in (("right", right), ("wrong", wrong)):
         build_kernel(te.create_prim_func([table, ids, result]), cpu, tmp_path / f"{name}.so", None)
     kernel = Kernel("take", te.create_prim_func([table, ids, right]))
-    assert trial.matches(kernel, "cpu", tmp_path / "right.so", tmp_path / "right.so")
-    assert not trial.matches(kernel, "cpu", tmp_path / "wrong.so", tmp_path / "right.so")
+    assert trial.matches(kernel, cpu, tmp_path / "right.so", tmp_path / "right.so")
+    assert not trial.matches(kernel, cpu, tmp_path / "wrong.so", tmp_path / "right.so")
 
 
 def test_a_remote_lasts_and_is_replaced_after_a_crash_or_a_hang():

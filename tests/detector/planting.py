@@ -5,11 +5,12 @@ import functools
 import numpy as np
 
 from tensorkiln_compiler import pipeline
-from tensorkiln_compiler.request import Listener
+from tensorkiln_compiler.stages.context import Context
+from tensorkiln_compiler.stages.variants import variant_runner
 from tensorkiln_compiler.verify.compare import tolerance_for
-from tensorkiln_compiler.verify.library import load_runner, verify_runner
+from tensorkiln_compiler.verify.library import verify_runner
 from tensorkiln_compiler.verify.stepwise import Stepwise
-from tests.compiler.building import request_for
+from tests.compiler.building import request_for, runner_of
 from tests.compiler.frontends.models import imported
 from tests.detector.models import FAULTS, KNOBS, save
 
@@ -30,19 +31,18 @@ class Planted:
         self.request = request_for(self.path, target, precision=lowered)
         self.original = imported(self.path, target=target, precision=lowered)
         path, self.knobs = save(folder / "faulty", name, self.dtype, has_knobs=True)
-        self.build = pipeline.Build(request_for(path, target, precision=lowered), Listener())
-        for _, stage, _ in pipeline.STAGES:
-            if stage not in (pipeline.verify, pipeline.profile):
-                stage(self.build)
-        self.library = load_runner(self.build.library, self.build.device)
+        self.context, self.built = Context(request_for(path, target, precision=lowered)), None
+        for stage in pipeline.stages_for(self.context.request):
+            if stage.name not in ("verify", "profile"):
+                self.built = stage.run(self.context, self.built)
+        self.library = runner_of(self.context.request)
         self.faults = {name: fault for name, fault in FAULTS.items() if {*fault} <= {*self.knobs}}
 
     @functools.cached_property
     def twin(self):
         """The second build, which shows the values at the quantizers and has the fault too."""
-        return pipeline._runner(
-            self.build, False, True, self.build.model.trace_quantizers(False).module
-        )
+        module = self.built.model.trace_quantizers(False).module
+        return variant_runner(self.context, self.built, False, True, module)
 
     def verify(self, fault):
         values = [fault.get(knob, KNOBS[knob][1]) for knob in self.knobs]

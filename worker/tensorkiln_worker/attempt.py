@@ -118,7 +118,7 @@ class Attempt:
 
     def _prepare(self, folder: JobFolder, home: Path) -> Order:
         slot, lease = self._slot, self._lease
-        lock = slot.scratch.device_lock(lease.target.kind)
+        lock = slot.scratch.device_lock(lease.target.is_cpu)
         request = Request(
             model=folder.given / "model",
             model_name=lease.name,

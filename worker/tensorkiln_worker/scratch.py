@@ -58,10 +58,10 @@ class Scratch:
         with suppress(OSError):
             (self.folder / _HEALTH_MARK).touch()
 
-    def device_lock(self, kind: str) -> Path:
+    def device_lock(self, is_cpu: bool) -> Path:
         """One file for each device, shared by the workers of this machine."""
         card = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
-        name = "cpu" if kind == "llvm" else f"gpu-{re.sub(r'[^0-9A-Za-z-]', '', card)}"
+        name = "cpu" if is_cpu else f"gpu-{re.sub(r'[^0-9A-Za-z-]', '', card)}"
         path = self._settings.scratch_dir / f"{name}.lock"
         path.touch()
         return path

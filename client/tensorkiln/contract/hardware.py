@@ -53,3 +53,7 @@ class Target(BaseModel):
     @property
     def kind(self) -> str:
         return str(self.resolved["kind"])
+
+    @property
+    def is_cpu(self) -> bool:
+        return self.kind == "llvm"

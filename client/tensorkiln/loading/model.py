@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import tempfile
 import threading
 from collections.abc import Mapping
 from pathlib import Path
@@ -13,6 +12,7 @@ from tensorkiln.contract.manifest import Manifest, read_manifest
 from tensorkiln.contract.problem import KilnError
 from tensorkiln.contract.report import Signature
 from tensorkiln.loading import fit
+from tensorkiln.loading.entry import Entry, device_of, open_library
 from tensorkiln.loading.seeding import Keys
 from tensorkiln.loading.tensors import Checker, is_dlpack
 from tensorkiln.loading.weights import Preparation, Weights, file_beside
@@ -42,11 +42,8 @@ def load(
     fit.check_hardware(manifest, device)
     tvm = import_tvm()
     fit.check_runtime(manifest, tvm)
-    kind = manifest.target.kind
-    on = tvm.cpu() if kind == "llvm" else tvm.device(kind, device)
-    module = _open(path)
-    main = tvm.relax.VirtualMachine(module, on)["main"]
-    model = Model(path.absolute(), manifest, manifest.signature, main, on, Keys(module, seed))
+    entry = Entry(_open(path), device_of(manifest.target, device))
+    model = Model(path.absolute(), manifest, manifest.signature, entry, seed)
     if weights is not None or manifest.signature.weights:
         model.set_weights(file_beside(path) if weights is None else weights)
     return model
@@ -64,15 +61,14 @@ class Model:
         path: Path,
         manifest: Manifest,
         signature: Signature,
-        main: Any,
-        device: Any,
-        keys: Keys,
+        entry: Entry,
+        seed: int | None,
     ) -> None:
-        self.manifest, self.signature, self.device = manifest, signature, device
+        self.manifest, self.signature, self.device = manifest, signature, entry.device
         self.inputs = [each for each in signature.inputs if each.name not in signature.state]
         following = signature.state.values()
         self.outputs = [each for each in signature.outputs if each.name not in following]
-        self._path, self._main, self._keys = path, main, keys
+        self._path, self._entry, self._keys = path, entry, Keys(entry.set_key, seed)
         self._weights: list[Any] = []
         self._state: dict[str, Any] = {}
         self._lock = threading.Lock()
@@ -127,15 +123,13 @@ class Model:
             tensors = [checker.place(each, values[each.name]) for each in signature.inputs]
             try:
                 self._keys.advance()
-                result = self._main(*tensors, *self._weights)
-                self.device.sync()
+                results = self._entry.run([*tensors, *self._weights])
             except (RuntimeError, ValueError, TypeError) as error:
                 raise KilnError(
                     "run_failed",
                     f"The library stopped: {str(error).strip()[-1000:]}",
                     "Check that the original model accepts these inputs.",
                 ) from error
-            results = [result] if is_dlpack(result) else list(result)
             by_name = dict(zip((each.name for each in signature.outputs), results, strict=True))
             self._state = {name: by_name[output] for name, output in signature.state.items()}
         outputs = [by_name[each.name] for each in self.outputs]
@@ -147,21 +141,8 @@ class Model:
 
 
 def _open(path: Path) -> Any:
-    import tvm_ffi
-
     status = path.stat()
     identity = (status.st_dev, status.st_ino, status.st_mtime_ns)
     if identity not in _modules:
-        # Under a new name: given an old one, dlopen returns the library that was there before.
-        with tempfile.TemporaryDirectory() as folder:
-            alias = Path(folder) / "model.so"
-            alias.symlink_to(path.absolute())
-            try:
-                _modules[identity] = tvm_ffi.load_module(str(alias))
-            except RuntimeError as error:
-                raise KilnError(
-                    "invalid_library",
-                    f"{path} does not load: {str(error).strip()[-500:]}",
-                    "Compare its SHA-256 with the report's, and see `tensorkiln inspect`.",
-                ) from error
+        _modules[identity] = open_library(path)
     return _modules[identity]

@@ -9,26 +9,17 @@ from __future__ import annotations
 import hashlib
 import operator
 from collections.abc import Callable
-from typing import Any
 
 # With this key an operator draws the same numbers each time it runs, in a loop too, so that
 # verification can give them to the original model.
 REFERENCE_KEY = 0x548C9DECBCE65297
-_SETTER = "tensorkiln_set_key"
-
-
-def key_setter(module: Any) -> Callable[[int], object]:
-    """A library with no random operator has no key to set."""
-    if not module.implements_function(_SETTER, query_imports=True):
-        return lambda key: None
-    return module.get_function(_SETTER, query_imports=True)
 
 
 class Keys:
     """The keys of one loaded model. With no seed, the library picks its own."""
 
-    def __init__(self, module: Any, seed: int | None) -> None:
-        self._set, self._calls = key_setter(module), 0
+    def __init__(self, set_key: Callable[[int], None], seed: int | None) -> None:
+        self._set, self._calls = set_key, 0
         self._seed = None if seed is None else operator.index(seed)
 
     def reset(self) -> None:

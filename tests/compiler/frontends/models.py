@@ -10,8 +10,7 @@ from tensorkiln.contract.report import ModelInfo
 from tensorkiln_compiler import frontends, pipeline
 from tensorkiln_compiler.frontends.onnx.file import every_graph
 from tensorkiln_compiler.ir.relax_code import bindings, op_name
-from tensorkiln_compiler.verify.library import load_runner
-from tests.compiler.building import request_for
+from tests.compiler.building import request_for, runner_of
 
 TARGETS = ["native", pytest.param("cuda", marks=pytest.mark.gpu)]
 
@@ -88,8 +87,7 @@ def verified(model, inputs=None, target="native", **spec):
     report = pipeline.compile_model(request)
     assert report.error is None, report.error.detail
     assert report.verification.status == "passed", report.verification.reason
-    build = pipeline.Build(request, pipeline.Listener())
-    run = load_runner(build.library, build.device)
+    run = runner_of(request)
     return report, lambda *arrays: run([np.asarray(array) for array in arrays])
 
 

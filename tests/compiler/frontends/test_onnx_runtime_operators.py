@@ -6,7 +6,7 @@ import pytest
 from onnxruntime import quantization
 
 from tensorkiln_compiler import pipeline
-from tensorkiln_compiler.verify.library import load_runner
+from tests.compiler.building import runner_of
 from tests.compiler.frontends.models import TARGETS, refusal, request_with, save_onnx, verified
 
 rng = np.random.default_rng(0)
@@ -173,7 +173,6 @@ def test_operators_that_only_a_gpu_runs_compile_and_the_report_says_why_not_veri
     request = request_with(save_onnx(tmp_path, FOR_GPUS + FUSED, 21, **weights))
     verification = pipeline.compile_model(request).verification
     assert verification.status == "not_run" and "before it was optimized" in verification.reason
-    build = pipeline.Build(request, pipeline.Listener())
-    outputs = load_runner(build.library, build.device)(list(inputs.values()))
+    outputs = runner_of(request)(list(inputs.values()))
     for got, want in zip(outputs, plain.run(None, inputs), strict=True):
         np.testing.assert_allclose(got, want, atol=1e-4, strict=True)

@@ -2,15 +2,14 @@
 
 import numpy as np
 import pytest
-import tvm
 
 from tensorkiln.targets import resolve
+from tensorkiln_compiler.backends.registry import backend_for
 from tensorkiln_compiler.ir.anchor import find_anchor
 from tensorkiln_compiler.ir.extents import is_one
 from tensorkiln_compiler.packaging.assemble import Assembly
 from tensorkiln_compiler.schedules.choice import Choice, Option
-from tensorkiln_compiler.verify import verify_library
-from tests.compiler.building import compile_ok, hardware, legalized, save_model
+from tests.compiler.building import compile_ok, hardware, legalized, save_model, verify_on_cpu
 from tests.compiler.frontends.models import verified
 from tests.compiler.schedules.cuda.families import FAMILIES
 
@@ -19,9 +18,9 @@ def checked_kernels(folder, text, weights, dtype="float32", **spec):
     """The operator of each launch, after the H100's graph has matched ONNX Runtime on the CPU."""
     build = legalized(save_model(folder, text, dtype, **weights), "h100", **spec)
     cpu = resolve("native", [hardware()])
-    choices = [Choice(kernel, cpu, [Option("serial")]) for kernel in build.kernels]
+    choices = [Choice(kernel, backend_for(cpu), [Option("serial")]) for kernel in build.kernels]
     Assembly(build.module, build.model.signature, cpu, build.library, None).build(choices)
-    result = verify_library(build.library, tvm.cpu(), build.model, build.request)
+    result = verify_on_cpu(build.library, build.model, build.request)
     assert result.status == "passed", result.reason
     anchors = [find_anchor(kernel) for kernel in build.kernels for _ in range(kernel.calls)]
     return sorted(anchor.operator.name if anchor else "copy" for anchor in anchors), build
@@ -60,7 +59,7 @@ def test_a_gate_does_not_join_the_product_that_computes_it(tmp_path):
         c = Conv(x, w)  m = GlobalAveragePool(c)  e = Conv(m, v)  g = Sigmoid(e)
         s = Mul(c, g)  y = GlobalAveragePool(s) }"""
     _, build = checked_kernels(tmp_path, text, {"w": (8, 8, 1, 1), "v": (8, 8, 1, 1)})
-    choices = [Choice(kernel, build.request.target) for kernel in build.kernels]
+    choices = [Choice(kernel, backend_for(build.request.target)) for kernel in build.kernels]
     assert all(choice.option.source.startswith("cuda.") for choice in choices)
 
 

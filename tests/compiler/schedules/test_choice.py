@@ -11,6 +11,7 @@ from tensorkiln.contract.report import Signature
 from tensorkiln.targets import resolve
 from tensorkiln_compiler.backends.cuda.source_kernel import Launch, launcher
 from tensorkiln_compiler.backends.lift_workspaces import lift_workspaces
+from tensorkiln_compiler.backends.registry import backend_for
 from tensorkiln_compiler.ir.kernel import Kernel, find_kernels
 from tensorkiln_compiler.ir.tir_code import loads
 from tensorkiln_compiler.packaging.assemble import Assembly
@@ -72,7 +73,7 @@ def test_an_unbound_kernel_is_caught_before_code_generation():
 )
 @pytest.mark.parametrize("compute", [mean_to_scalar, uneven_windows, two_launches])
 def test_odd_kernels_are_bound_and_compile(compute, first, tmp_path):
-    choice = Choice(kernel_of(compute), H100, first)
+    choice = Choice(kernel_of(compute), backend_for(H100), first)
     assert not first or choice.option == first[0], choice.rejected
     build_kernel(choice.func, H100, tmp_path / "kernel.so", None)
 
@@ -82,26 +83,26 @@ def test_a_reduction_that_tvm_would_let_threads_race_on_is_not_shared(leading, s
     n = tirx.Var("n", "int64")
     x, k = te.placeholder((*leading, n, n), "float32"), te.reduce_axis((0, n), "k")
     peak = te.compute((*leading, n), lambda *row: te.max(x[(*row, k)], k), "peak")
-    choice = Choice(Kernel("peak", te.create_prim_func([x, n, peak]), {"n": 49}), H100)
+    choice = Choice(Kernel("peak", te.create_prim_func([x, n, peak]), {"n": 49}), backend_for(H100))
     assert choice.option.source == source
     assert ("race" in choice.rejected[-1][1]) == (source == "generic")
     build_kernel(choice.func, H100, tmp_path / "kernel.so", None)
 
 
 def test_dlight_is_kept_from_loops_of_varying_length():
-    assert Choice(kernel_of(uneven_windows), H100).option.source == "generic"
+    assert Choice(kernel_of(uneven_windows), backend_for(H100)).option.source == "generic"
 
 
 def test_an_option_that_raises_or_exceeds_the_device_falls_to_the_next():
     broken = [Option("metaschedule", {"trace": "nonsense"}), Option("generic", {"threads": 4096})]
-    choice = Choice(kernel_of(uneven_windows), H100, broken)
+    choice = Choice(kernel_of(uneven_windows), backend_for(H100), broken)
     assert choice.option == Option("generic", {"threads": 256})
     assert [option for option, _ in choice.rejected] == broken
 
 
 def test_a_schedule_that_does_not_compile_is_replaced(tmp_path):
     module = module_of(uneven_windows)
-    (choice,) = [Choice(kernel, H100) for kernel in find_kernels(module, {}, {})]
+    (choice,) = [Choice(kernel, backend_for(H100)) for kernel in find_kernels(module, {}, {})]
     source = 'extern "C" __global__ void broken() { not C++ }'
     choice.func = launcher(choice.kernel.func, [Launch("broken", source, [], [1], [1])])
     signature = Signature(inputs=[], outputs=[])
@@ -113,7 +114,9 @@ def test_a_schedule_that_does_not_compile_is_replaced(tmp_path):
 def test_a_buffer_between_two_launches_joins_the_memory_plan():
     module = module_of(two_launches)
     (kernel,) = find_kernels(module, {}, {})
-    module[kernel.name] = Choice(kernel, H100, [Option("generic", {"threads": 64})]).func
+    module[kernel.name] = Choice(
+        kernel, backend_for(H100), [Option("generic", {"threads": 64})]
+    ).func
     lifted = lift_workspaces(module)
     (func,) = [f for f in lifted.functions.values() if isinstance(f, tirx.PrimFunc)]
     assert (len(func.params), len(func.body.block.alloc_buffers)) == (3, 0)
@@ -131,7 +134,9 @@ def test_a_reversed_index_that_is_divided_reads_the_right_elements(divide, tmp_p
         return np.array_equal(result.numpy(), divide(19 - np.arange(10), 5))
 
     assert not is_right(tirx.build(kernel.func, "llvm"))
-    build_kernel(Choice(kernel, cpu, [Option("serial")]).func, cpu, tmp_path / "ours.so", None)
+    build_kernel(
+        Choice(kernel, backend_for(cpu), [Option("serial")]).func, cpu, tmp_path / "ours.so", None
+    )
     assert is_right(tvm.runtime.load_module(str(tmp_path / "ours.so")))
 
 
@@ -141,5 +146,5 @@ def test_a_long_chain_of_squares_is_not_inlined_whole():
             x = te.compute((70,), lambda i: x[i] * x[i] - 1, f"step{step}")  # noqa: B023
         return x
 
-    choice = Choice(kernel_of(squares), H100, [Option("generic", {"threads": 64})])
+    choice = Choice(kernel_of(squares), backend_for(H100), [Option("generic", {"threads": 64})])
     assert len(loads(choice.func.body)) < 10_000

@@ -6,13 +6,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-import tvm
 
 import tensorkiln
 from tensorkiln_compiler import pipeline
 from tensorkiln_compiler.frontends.onnx.interpreter import CONVERTERS
-from tensorkiln_compiler.verify import typical_inputs, verify_library
+from tensorkiln_compiler.verify.inputs import typical_inputs
 from tensorkiln_compiler.verify.library import verify_runner
+from tests.compiler.building import verify_on_cpu
 from tests.compiler.frontends.models import (
     imported,
     request_with,
@@ -41,7 +41,7 @@ def test_a_library_that_is_right_at_one_size_only_fails(tmp_path):
     request = request_with(save_onnx(tmp_path, "(float[n, 2] x) => (float y) { y = Identity(x) }"))
     assert pipeline.compile_model(request).error is None
     other = save_onnx(tmp_path, "(float[n, 2] x) => (float y) { y = CumSum(x, a) }", a=np.int64(0))
-    result = verify_library(request.folder / "model.so", tvm.cpu(), imported(other), request)
+    result = verify_on_cpu(request.folder / "model.so", imported(other), request)
     assert [run.outputs[0].passed for run in result.runs] == [True, False]
     assert "n = 3" in result.reason
 

@@ -1,1 +1,1 @@
-"""Everything that depends on the kind of target."""
+"""Everything that depends on the kind of target. `base.py` says what a back end is."""

@@ -109,17 +109,6 @@ def source_table(sources: Mapping[str, str]) -> bytes:
     return _list(_string(name) + _string(text) for name, text in sources.items())
 
 
-def device_source(module: DeviceModule) -> str:
-    """Of an OpenCL, Metal or WebGPU module, which is compiled where it runs."""
-    reader = Reader(module.data)
-    if module.kind != "webgpu":
-        reader.string()
-    reader.items(reader.function)
-    return (
-        reader.string().decode() if module.kind == "opencl" else "".join(reader.sources().values())
-    )
-
-
 def pack_tree(program: Path | None, modules: Sequence[DeviceModule]) -> list[Piece]:
     """The Relax program, if any, imports the library's own code, which imports the modules."""
     first = 2 if program else 1

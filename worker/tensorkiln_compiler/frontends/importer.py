@@ -97,7 +97,7 @@ def import_model(request: Request, info: ModelInfo) -> ImportedModel:
         raise refusal(obstacles)
     inputs = source.inputs()
     inputs.apply(request, source.resizable)
-    on_gpu = request.target.kind not in ("llvm", "c")
+    on_gpu = not request.target.is_cpu
     separate = request.spec.weights == "separate"
     converted = convert(inputs, source.convert, request, on_gpu, separate)
     converted.signature.state = source.state()

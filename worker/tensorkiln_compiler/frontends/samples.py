@@ -12,6 +12,7 @@ import numpy as np
 from tensorkiln.contract.problem import KilnError
 from tensorkiln.contract.report import Signature, TensorInfo
 from tensorkiln_compiler.frontends.limits import Guard
+from tensorkiln_compiler.ir.dtypes import is_float
 from tensorkiln_compiler.request import Request
 
 _SAVE = "Save one array for each input with numpy.savez(path, name=array, ...)."
@@ -75,7 +76,7 @@ def _fit(array: np.ndarray, tensor: TensorInfo, dims: dict[str, int]) -> np.ndar
         array = array.view(tensor.dtype)  # An .npz file cannot name this type.
     if fits and array.dtype.kind in "biuf" and array.dtype != tensor.dtype:
         converted = array.astype(tensor.dtype)
-        if "float" in tensor.dtype or np.array_equal(converted, array):
+        if is_float(tensor.dtype) or np.array_equal(converted, array):
             array = converted
     if not fits or array.dtype != tensor.dtype:
         bound = "".join(f", with {name} = {dims[name]}" for name in dims if name in shape)

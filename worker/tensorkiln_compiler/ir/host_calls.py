@@ -4,7 +4,7 @@ A kernel cannot raise, so checks fill in a table. Each row starts with 0, or wit
 1) of the message to raise; the numbers to put into that message follow.
 
 Such calls would split a CUDA graph or be captured in it. Where they can wait until the start or
-the end of `main`, a front end therefore leaves them to `passes/guard_main.py`, in attributes.
+the end of `main`, a front end therefore leaves them to `packaging/guard_main.py`, in attributes.
 """
 
 from __future__ import annotations
@@ -69,3 +69,8 @@ def _integer(number: int) -> tirx.Expr:
 
 def _strings(messages: Sequence[str]) -> list[tvm.ir.StringImm]:
     return [tvm.ir.StringImm(message) for message in messages]
+
+
+def key_parameter(main: relax.Function) -> relax.Var | None:
+    """A model that draws random numbers takes their key as a shape of one entry."""
+    return next((each for each in main.params if isinstance(each.ty, relax.ShapeType)), None)

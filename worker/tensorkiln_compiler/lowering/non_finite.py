@@ -8,28 +8,26 @@ All this is mended in lowering, so it is no part of a kernel's key.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import tvm
 import tvm_ffi
 from tvm import s_tir, tirx
 
-from tensorkiln_compiler.backends.portable.math_functions import is_nan_by_bits
+from tensorkiln_compiler.ir.dtypes import is_float
+from tensorkiln_compiler.lowering.dialect import Dialect
 from tensorkiln_compiler.lowering.opaque import Expr, Opaque, map_bodies, rewrite
 
 _UNKNOWN = Opaque("unknown")
 _QUIET = Opaque("quiet_nan")
-# TVM cannot write a choice between vectors in every shading language.
-_SHADERS = ("opencl", "metal", "webgpu", "vulkan")
 _SCALAR = Opaque("scalar", vectorized=False)
 _COMPARISONS = (tirx.LT, tirx.LE, tirx.GT, tirx.GE, tirx.EQ, tirx.NE)
 _EXTREMES = (tirx.Min, tirx.Max)
 
 
-def protect_non_finite(module: tvm.IRModule, target: tvm.target.Target) -> tvm.IRModule:
+def protect_non_finite(module: tvm.IRModule, dialect: Dialect) -> tvm.IRModule:
     """The step before TVM's pipeline."""
-    in_shader = target.kind.name in _SHADERS
+    in_shader = not dialect.selects_vectors
 
     def comparison(node: Any) -> Expr:
         return _UNKNOWN(type(node)(_UNKNOWN(node.a), node.b)) if _is_float(node.a) else node
@@ -37,22 +35,22 @@ def protect_non_finite(module: tvm.IRModule, target: tvm.target.Target) -> tvm.I
     def extreme(node: Any) -> Expr:
         return _SCALAR(node) if in_shader and _is_float(node) else node
 
-    if target.kind.name != "llvm":  # This pass knows a reduction by its original form.
+    if dialect.has_threads:  # This pass knows a reduction by its original form.
         module = s_tir.transform.LowerCrossThreadReduction()(module)
     module = map_bodies(module, lambda func: _with_mended_stores(func, in_shader))
     return rewrite(module, (_COMPARISONS, comparison), (_EXTREMES, extreme))
 
 
-def lower_non_finite(module: tvm.IRModule, target: tvm.target.Target) -> tvm.IRModule:
+def lower_non_finite(module: tvm.IRModule, dialect: Dialect) -> tvm.IRModule:
     """The last step before code generation, as TVM's own lowering of `erf` makes a `Min`."""
 
     def call(node: tvm.ir.Call) -> Expr:
         if _QUIET.made(node):
-            return _quiet(node.args[0], target)
+            return dialect.quiet(node.args[0])
         return node.args[0] if _UNKNOWN.made(node) or _SCALAR.made(node) else node
 
     def extreme(node: Any) -> Expr:
-        return _extreme(node, target) if _is_float(node) else node
+        return dialect.extreme(node) if _is_float(node) else node
 
     lowered = rewrite(module, (tvm.ir.Call, call), (_EXTREMES, extreme))
     # An expression that occurs twice now binds its names twice.
@@ -107,56 +105,5 @@ def _is_rounded_to_bfloat16(value: Expr) -> bool:
     return str(value.ty.dtype) == "bfloat16" and not isinstance(value, tvm.ir.TensorLoad)
 
 
-def _extreme(node: Any, target: tvm.target.Target) -> Expr:
-    kind, dtype, is_max = type(node), str(node.ty.dtype), isinstance(node, tirx.Max)
-    if target.kind.name == "cuda":
-        return tirx.call_pure_extern(dtype, "max_nan" if is_max else "min_nan", node.a, node.b)
-    is_llvm = target.kind.name in ("llvm", "rocm")
-    on_arm = str(target.attrs.get("mtriple", "")).startswith(("aarch64", "arm64"))
-    if on_arm and not dtype.startswith("float16"):
-        name = "llvm.maximum" if is_max else "llvm.minimum"
-        return tirx.call_llvm_pure_intrin(dtype, name, node.a, node.b)
-    a, b = (node.b, node.a) if _is_number(node.b) else (node.a, node.b)
-    # For LLVM these are x86's own instructions, which give their second operand if either is NaN.
-    if is_llvm and _is_number(a):
-        return kind(a, b)
-    if is_llvm:
-        return _bound(lambda x: tirx.Select(_is_nan(x, target), x, kind(x, b)), a)
-
-    def choose(x: Expr, y: Expr) -> Expr:
-        result = tirx.Select(_is_nan(y, target), y, kind(x, y))
-        return result if _is_number(x) else tirx.Select(_is_nan(x, target), x, result)
-
-    return _bound(lambda x: _bound(lambda y: choose(x, y), b), a)
-
-
-def _quiet(value: Expr, target: tvm.target.Target) -> Expr:
-    """With the one NaN that rounding to bfloat16 cannot carry into the sign."""
-    dtype = tvm.DataType(str(value.ty.dtype))
-    if target.kind.name == "cuda":
-        return tirx.call_pure_extern(str(dtype), "quiet_nan", value)
-    nan = tirx.FloatImm("float32", math.nan)
-    nan = tirx.Broadcast(nan, dtype.lanes) if dtype.lanes > 1 else nan
-    return _bound(lambda x: tirx.Select(_is_nan(x, target), nan, x), value)
-
-
-def _is_nan(value: Expr, target: tvm.target.Target) -> Expr:
-    if target.kind.name in ("metal", "webgpu"):
-        return is_nan_by_bits(value.astype("float32"))
-    return tirx.Not(tirx.EQ(value, value))
-
-
-def _bound(use: Callable[[Expr], Expr], value: Expr) -> Expr:
-    if isinstance(value, tirx.Var | tirx.FloatImm):
-        return use(value)
-    name = tirx.Var("operand", value.ty)
-    return tirx.Let(name, value, use(name))
-
-
 def _is_float(value: Expr) -> bool:
-    return "float" in str(value.ty.dtype)
-
-
-def _is_number(value: Expr) -> bool:
-    value = value.value if isinstance(value, tirx.Broadcast) else value
-    return isinstance(value, tirx.FloatImm) and not math.isnan(value.value)
+    return is_float(value.ty.dtype)

@@ -2,7 +2,7 @@
 
 Each is a frozen dataclass whose `compute` defines it in TE, accumulating in fp32. Its last block
 carries the dataclass as an annotation, which survives fusion, so a schedule can tell what a fused
-kernel is without guessing from loops (see `schedules/anchor.py`).
+kernel is without guessing from loops (see `ir/anchor.py`).
 """
 
 from tensorkiln_compiler.ir.operator import Operator

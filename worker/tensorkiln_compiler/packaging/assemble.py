@@ -5,7 +5,7 @@ from __future__ import annotations
 import tempfile
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +15,8 @@ from tensorkiln.contract.hardware import Target
 from tensorkiln.contract.problem import KilnError
 from tensorkiln.contract.recipe import Recipe
 from tensorkiln.contract.report import Signature
-from tensorkiln_compiler.backends.lift_workspaces import lift_workspaces
+from tensorkiln_compiler.backends.base import Launcher
+from tensorkiln_compiler.backends.registry import backend_for
 from tensorkiln_compiler.packaging.library import build_kernel, build_library
 from tensorkiln_compiler.packaging.lower_to_vm import Lowered, lower_to_vm
 from tensorkiln_compiler.schedules.choice import Choice
@@ -30,7 +31,7 @@ class Assembly:
     target: Target
     path: Path
     cache: Path | None
-    cuda_graph: bool = False
+    launcher: Launcher = field(default_factory=Launcher)
     examples: Mapping[str, np.ndarray] | None = None
     recipe: Recipe | None = None
 
@@ -53,9 +54,9 @@ class Assembly:
         module = self.module.clone()
         for choice in choices:
             module[choice.kernel.name] = choice.func
-        if self.target.kind != "llvm":
-            module = lift_workspaces(module)
-        lowered = lower_to_vm(module, self.signature.dims, self.cuda_graph)
+        for module_pass in backend_for(self.target).after_scheduling:
+            module = module_pass(module)
+        lowered = lower_to_vm(module, self.signature.dims, self.launcher)
         return lowered, build_library(
             lowered.module,
             self.target,

@@ -14,12 +14,13 @@ from tvm import relax, tirx
 
 from tensorkiln.contract.spec import DimRange
 from tensorkiln_compiler.ir import extents, host_calls
-from tensorkiln_compiler.ir.host_calls import FINDINGS, NUMBER, REQUIREMENTS, SizeTest
-
-
-def key_parameter(main: relax.Function) -> relax.Var | None:
-    """A model that draws random numbers takes their key as a shape of one entry."""
-    return next((each for each in main.params if isinstance(each.ty, relax.ShapeType)), None)
+from tensorkiln_compiler.ir.host_calls import (
+    FINDINGS,
+    NUMBER,
+    REQUIREMENTS,
+    SizeTest,
+    key_parameter,
+)
 
 
 def guard_main(module: tvm.IRModule, dims: Mapping[str, DimRange], marks: bool) -> tvm.IRModule:

@@ -18,14 +18,12 @@ from tensorkiln.contract.report import Signature
 from tensorkiln.contract.stored_array import StoredArray
 from tensorkiln_compiler import versions
 from tensorkiln_compiler.backends import host_source, serialization
+from tensorkiln_compiler.backends.registry import backend_for
 from tensorkiln_compiler.packaging import linker, needs
 from tensorkiln_compiler.packaging.kernels import compile_kernels
 from tensorkiln_compiler.packaging.mapped_weights import MappedWeights
 from tensorkiln_compiler.request import FILES_FOLDER
 from tensorkiln_compiler.targets import to_tvm
-
-# These are compiled where they run, so users get to read them.
-_SOURCE_FILES = {"opencl": "kernels.cl", "metal": "kernels.metal", "webgpu": "kernels.wgsl"}
 
 
 def build_library(
@@ -44,8 +42,11 @@ def build_library(
     from its value in `examples`.
     """
     builder, weights = relax.ExecBuilder(), MappedWeights(target)
+    backend = backend_for(target)
     runtime = host_source.runtime_sources(module)
-    module = vm_build._vmcodegen(builder, weights.take_from(module))
+    module = vm_build._vmcodegen(
+        builder, weights.take_from(module) if backend.maps_weights else module
+    )
     with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
         folder = Path(scratch)
         code = compile_kernels(module, target, folder, cache)
@@ -58,7 +59,7 @@ def build_library(
             # How the target was spelled must not change the bytes.
             target=target.model_copy(update={"given": target.name, "repairs": []}),
             toolchain=versions.packages(),
-            needs=needs.describe(target, code.cuda, libraries),
+            needs=needs.describe(backend, code.cuda, libraries),
             libraries=libraries,
             cuda=code.cuda,
             recipe=recipe or Recipe(),
@@ -72,10 +73,10 @@ def build_library(
         objects = [*code.objects, *host_source.compile_runtime(runtime, target, folder)]
         objects += weights.append_to(payload, folder)
         linker.link(target, objects, [*payload, manifest.framed()], folder, path)
-    if target.kind in _SOURCE_FILES:
-        listing = path.parent / FILES_FOLDER / _SOURCE_FILES[target.kind]
+    if backend.source_file:
+        listing = path.parent / FILES_FOLDER / backend.source_file
         listing.parent.mkdir(exist_ok=True)
-        listing.write_text("\n".join(map(serialization.device_source, code.modules)))
+        listing.write_text("\n".join(map(backend.source_of, code.modules)))
     return manifest.needs
 
 
@@ -86,5 +87,5 @@ def build_kernel(
     module = tvm.IRModule({"main": func.with_attr("global_symbol", "main")})
     with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
         folder = Path(scratch)
-        code = compile_kernels(module, target, folder, cache, for_newer_cards=False)
+        code = compile_kernels(module, target, folder, cache, for_newer_devices=False)
         linker.link(target, code.objects, serialization.pack_tree(None, code.modules), folder, path)

@@ -10,7 +10,6 @@ import json
 import os
 import shutil
 import struct
-import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -18,9 +17,9 @@ from typing import Any, BinaryIO
 import tvm
 
 from tensorkiln.contract.hardware import Target
-from tensorkiln.contract.problem import KilnError
 from tensorkiln.targets import cpus, toolchain
 from tensorkiln.targets.tools import host_of
+from tensorkiln_compiler.backends.linking import run_linker
 from tensorkiln_compiler.backends.serialization import SYMBOL, Piece, size
 
 _ELF_MACHINES = {"x86_64": 62, "aarch64": 183}
@@ -62,17 +61,6 @@ def _prepare_mach_o(host: dict[str, Any], payload: Sequence[Piece], folder: Path
             "zig",
         ),
     ]
-
-
-def run_linker(command: Sequence[str], folder: Path) -> None:
-    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
-    if done.returncode:
-        raise KilnError(
-            "link_failed",
-            f"The linker ended with status {done.returncode}: {done.stderr.strip()[:1500]}",
-            "Check the worker's free disk space, and run `tensorkiln doctor` there.",
-            status=500,
-        )
 
 
 def _write_elf_object(file: BinaryIO, payload: Sequence[Piece], machine: int) -> None:

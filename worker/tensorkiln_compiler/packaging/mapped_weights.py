@@ -15,7 +15,6 @@ import tvm
 from tvm import relax, tirx
 
 from tensorkiln.contract.hardware import Target
-from tensorkiln.targets import cpus
 from tensorkiln_compiler.backends import serialization
 from tensorkiln_compiler.backends.serialization import Piece
 from tensorkiln_compiler.ir.relax_code import as_array, rewrite_functions
@@ -58,9 +57,6 @@ class MappedWeights:
 
     def take_from(self, module: tvm.IRModule) -> tvm.IRModule:
         """The lowered module, with a look-up in place of each large constant of a kernel's call."""
-        # Nothing aligns the payload of a Mach-O library.
-        if self._target.kind != "llvm" or cpus.is_macos(self._target.resolved):
-            return module
         return rewrite_functions(module, _LookUpWeights(module, self))
 
     def number(self, array: np.ndarray) -> int:

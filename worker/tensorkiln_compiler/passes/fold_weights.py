@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from tensorkiln_compiler.ir import extents
+from tensorkiln_compiler.ir.dtypes import is_float
 from tensorkiln_compiler.ir.graph import Graph, Node, reduced_axes
 from tensorkiln_compiler.ir.replaceable import Array, Replaceable, derive
 
@@ -23,7 +24,7 @@ def fold_weights(graph: Graph, node: Node) -> Node | None:
     weights = [array for array in arrays if isinstance(array, Replaceable)]
     if not weights or node.op not in _FOLDS or any(array is None for array in arrays):
         return None
-    if "float" not in node.dtype or not extents.is_static(*node.shape):
+    if not is_float(node.dtype) or not extents.is_static(*node.shape):
         return None
     total = sum(np.prod(item.shape) for item in node.inputs)
     grows = np.prod(node.shape) > total

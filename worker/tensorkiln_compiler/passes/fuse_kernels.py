@@ -25,7 +25,10 @@ Origins = dict[str, list[str]]
 
 
 def fuse_kernels(
-    module: tvm.IRModule, target: tvm.target.Target, origins: Mapping[str, tuple[str, ...]]
+    module: tvm.IRModule,
+    target: tvm.target.Target,
+    origins: Mapping[str, tuple[str, ...]],
+    most_buffers: int | None = None,
 ) -> tuple[tvm.IRModule, Origins]:
     """`origins` holds the model's nodes by the name of a variable in `module`."""
     with target:
@@ -36,21 +39,21 @@ def fuse_kernels(
                 relax.transform.AnnotateTIROpPattern(),
                 relax.transform.DeadCodeElimination(),
             ]
-        )(split_wide_concats(module, target.kind.name))
+        )(split_wide_concats(module, most_buffers))
         for function in [f for f in legal.functions.values() if isinstance(f, relax.Function)]:
             correct_fusion_patterns(legal, bindings(function.body))
         try:
-            return _fuse(legal, target, origins)
+            return _fuse(legal, most_buffers, origins)
         except tvm.error.InternalError:
             for function in [f for f in legal.functions.values() if isinstance(f, relax.Function)]:
                 isolate_respelled(legal, bindings(function.body))
-            return _fuse(legal, target, origins)
+            return _fuse(legal, most_buffers, origins)
 
 
 def _fuse(
-    legal: tvm.IRModule, target: tvm.target.Target, origins: Mapping[str, tuple[str, ...]]
+    legal: tvm.IRModule, most_buffers: int | None, origins: Mapping[str, tuple[str, ...]]
 ) -> tuple[tvm.IRModule, Origins]:
-    grouped = merge_size_params(fuse_within_limit(legal, target.kind.name))
+    grouped = merge_size_params(fuse_within_limit(legal, most_buffers))
     nodes = _trace_origins(legal, grouped, origins)
     fused = order_size_params(relax.transform.FuseTIR()(grouped))
     fused = relax.transform.RewriteDataflowReshape()(fused)

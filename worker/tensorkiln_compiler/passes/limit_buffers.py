@@ -7,25 +7,23 @@ from tvm import relax
 
 from tensorkiln_compiler.ir.relax_code import rewrite_functions
 
-# Metal binds 31, one of which holds the scalars.
-MAX_BUFFERS = {"webgpu": 8, "metal": 30}
 _DEPTHS = (256, 32, 16, 8, 6, 4, 3, 2, 1)
 
 
-def split_wide_concats(module: tvm.IRModule, kind: str) -> tvm.IRModule:
-    if kind not in MAX_BUFFERS:
+def split_wide_concats(module: tvm.IRModule, most: int | None) -> tvm.IRModule:
+    if most is None:
         return module
-    return rewrite_functions(module, _ConcatSplitter(module, MAX_BUFFERS[kind] - 1))
+    return rewrite_functions(module, _ConcatSplitter(module, most - 1))
 
 
-def fuse_within_limit(module: tvm.IRModule, kind: str) -> tvm.IRModule:
+def fuse_within_limit(module: tvm.IRModule, most: int | None) -> tvm.IRModule:
     """FuseOps cannot count a group's buffers, so groups are made smaller until all fit."""
-    if kind not in MAX_BUFFERS:
+    if most is None:
         return relax.transform.FuseOps()(module)
     for depth in _DEPTHS:
         with tvm.transform.PassContext(config={"relax.FuseOps.max_depth": depth}):
             grouped = relax.transform.FuseOps()(module)
-        if max(map(_buffers, grouped.functions.values())) <= MAX_BUFFERS[kind]:
+        if max(map(_buffers, grouped.functions.values())) <= most:
             break
     return grouped
 

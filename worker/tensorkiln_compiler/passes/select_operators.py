@@ -8,7 +8,7 @@ import numpy as np
 from tvm import relax
 
 from tensorkiln_compiler.ir import extents
-from tensorkiln_compiler.ir.dtypes import HALVES, SINGLE_AND_HALVES
+from tensorkiln_compiler.ir.dtypes import HALVES, SINGLE_AND_HALVES, is_float
 from tensorkiln_compiler.ir.graph import Graph, Node, reduced_axes
 from tensorkiln_compiler.operators import (
     Conv,
@@ -43,7 +43,7 @@ class SelectOperators:
     def __call__(self, graph: Graph, node: Node) -> Node | None:
         if node.op == "where":
             return _safe_softmax(graph, node)
-        if node.op in ("multiply", "divide") and "float" in node.dtype:
+        if node.op in ("multiply", "divide") and is_float(node.dtype):
             return _keep_zero(graph, node)
         if not all(value.dtype in SINGLE_AND_HALVES for value in (node, *node.inputs)):
             return None

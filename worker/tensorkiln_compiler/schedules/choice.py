@@ -5,46 +5,27 @@ from __future__ import annotations
 import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Protocol
 
 from tvm import tirx
 
 from tensorkiln.contract.hardware import Target
 from tensorkiln.contract.problem import KilnError
-from tensorkiln_compiler.backends.cpu.candidates import CANDIDATES as CPU_CANDIDATES
-from tensorkiln_compiler.backends.cuda import attention, streaming
-from tensorkiln_compiler.backends.cuda.gemm import Gemm
-from tensorkiln_compiler.backends.cuda.vendor.calls import CublasLt, Cudnn
 from tensorkiln_compiler.ir.kernel import Kernel
-from tensorkiln_compiler.schedules import gpu
 from tensorkiln_compiler.schedules.candidate import Candidate, Settings
-from tensorkiln_compiler.schedules.traces import TraceReplay
 
 _log = logging.getLogger(__name__)
 
-# Each list is in order of preference, and ends with a candidate that always works.
-_CPU: list[Candidate] = [TraceReplay(), *CPU_CANDIDATES]
-_GPU: list[Candidate] = [
-    TraceReplay(),
-    gpu.DLight("Matmul"),
-    # Not GEMV: where it reorders two output axes, threads read each other's local sums as zeros.
-    gpu.DLight("Reduction"),
-    gpu.DLight("GeneralReduction"),
-    gpu.GenericBinding(),
-    gpu.SingleThread(),
-]
-_CUDA: list[Candidate] = [
-    Gemm(),
-    CublasLt(),
-    Cudnn(),
-    attention.FlashAttention(),
-    streaming.CudaRows(),
-    streaming.CudaWindow(),
-    streaming.CudaMean(),
-    streaming.CudaElementwise(),
-    *_GPU[:-2],
-    gpu.BlockReduction(),
-    *_GPU[-2:],
-]
+
+class Rules(Protocol):
+    """The part of a back end that chooses kernels."""
+
+    target: Target
+
+    @property
+    def candidates(self) -> Sequence[Candidate]: ...
+
+    def check(self, func: tirx.PrimFunc) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -67,17 +48,13 @@ class Option:
 AS_WRITTEN = Option("as_written")
 
 
-def candidates(target: Target) -> list[Candidate]:
-    return {"llvm": _CPU, "cuda": _CUDA}.get(target.kind, _GPU)
-
-
-def spaces(kernel: Kernel, target: Target) -> Iterator[list[Option]]:
+def spaces(kernel: Kernel, backend: Rules) -> Iterator[list[Option]]:
     """The options of each candidate that applies, in order of preference."""
     if kernel.is_scheduled:
         yield [AS_WRITTEN]
-    for candidate in candidates(target)[-1:] if kernel.is_scheduled else candidates(target):
+    for candidate in backend.candidates[-1:] if kernel.is_scheduled else backend.candidates:
         try:
-            space = candidate.space(kernel, target)
+            space = candidate.space(kernel, backend.target)
         except Exception as error:  # A rule's failure on an odd kernel must not fail the build.
             _log.info("%s cannot analyse %s: %r", candidate.source, kernel.name, error)
             continue
@@ -85,22 +62,25 @@ def spaces(kernel: Kernel, target: Target) -> Iterator[list[Option]]:
             yield [Option(candidate.source, settings) for settings in space]
 
 
-def apply_option(kernel: Kernel, target: Target, option: Option) -> tirx.PrimFunc:
+def options_of(kernel: Kernel, backend: Rules, source: str) -> list[Option]:
+    return next((space for space in spaces(kernel, backend) if space[0].source == source), [])
+
+
+def apply_option(kernel: Kernel, backend: Rules, option: Option) -> tirx.PrimFunc:
     """The kernel scheduled as the option says. Raises if that fails, or leaves a loop unbound."""
     func = kernel.func
     if option != AS_WRITTEN:
-        candidate = {item.source: item for item in candidates(target)}[option.source]
-        func = candidate.apply(kernel, target, option.settings)
-    if target.kind != "llvm":
-        gpu.check_bindings(func, target)
+        candidate = {item.source: item for item in backend.candidates}[option.source]
+        func = candidate.apply(kernel, backend.target, option.settings)
+    backend.check(func)
     return func.with_attr("tirx.is_scheduled", True)
 
 
 class Choice:
     """The option in use for a kernel. `demote` moves on to the next, should it not compile."""
 
-    def __init__(self, kernel: Kernel, target: Target, preferred: Sequence[Option] = ()) -> None:
-        self.kernel, self._target = kernel, target
+    def __init__(self, kernel: Kernel, backend: Rules, preferred: Sequence[Option] = ()) -> None:
+        self.kernel, self._backend = kernel, backend
         self.rejected: list[tuple[Option, str]] = []
         self.demoted: list[tuple[Option, str]] = []
         """The rejected options that gave a schedule, which then did not compile."""
@@ -114,19 +94,19 @@ class Choice:
 
     def _options(self, preferred: Sequence[Option]) -> Iterator[Option]:
         yield from preferred
-        yield from (space[0] for space in spaces(self.kernel, self._target))
+        yield from (space[0] for space in spaces(self.kernel, self._backend))
 
     def _next(self) -> tuple[Option, tirx.PrimFunc]:
         for option in self._remaining:
             try:
-                return option, apply_option(self.kernel, self._target, option)
+                return option, apply_option(self.kernel, self._backend, option)
             except Exception as error:  # TVM's rules raise every kind, assertions too.
                 self._reject(option, error)
         nodes = ", ".join(self.kernel.nodes[:8]) or "none named"
         raise KilnError(
             "kernel_not_built",
             f"No schedule of kernel {self.kernel.name} (nodes: {nodes}) compiles for "
-            f"{self._target.name}. The last failed with: {self.rejected[-1][1]}",
+            f"{self._backend.target.name}. The last failed with: {self.rejected[-1][1]}",
             "Rewrite those nodes with other operators or types, or build for another target.",
         )
 
@@ -141,10 +121,3 @@ def summary(error: BaseException) -> str:
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
     complaints = [line for line in lines if "error" in line.lower()]
     return (complaints[:1] or lines[-1:] or [type(error).__name__])[0][:300]
-
-
-def has_attention_kernel(target: Target, dtype: str, depth: int) -> bool:
-    """Without one, attention is faster as separate products than as one generic kernel."""
-    if target.kind == "llvm":
-        return depth > 0
-    return target.kind == "cuda" and attention.accepts(target, dtype, depth)

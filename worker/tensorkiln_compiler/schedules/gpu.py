@@ -36,6 +36,8 @@ class Unsuitable(Exception):
 @dataclass(frozen=True)
 class DLight:
     rule: str
+    # The kind of target that the rule is told of, if not the real one.
+    as_kind: str | None = None
 
     @property
     def source(self) -> str:
@@ -48,8 +50,10 @@ class DLight:
     def apply(self, kernel: Kernel, target: Target, settings: Settings) -> tirx.PrimFunc:
         # DLight's tensor-core path imports intrinsics for half a minute, and loses to our kernels.
         func = kernel.func.with_attr("dlight.do_not_tensorize", True)
-        if target.kind == "metal":  # Its Metal path does that too, and cannot be switched off.
-            target = target.model_copy(update={"resolved": target.resolved | {"kind": "opencl"}})
+        if self.as_kind:
+            target = target.model_copy(
+                update={"resolved": target.resolved | {"kind": self.as_kind}}
+            )
         with to_tvm(target) as tvm_target:
             result = getattr(dlight.gpu, self.rule)().apply(func, tvm_target, False)
         if result is None:

@@ -9,11 +9,10 @@ from pathlib import Path
 
 import tvm
 
-from tensorkiln.contract.report import KernelReport
 from tensorkiln.contract.sources import IR_PREFIX, SOURCES, Listing, Sources
-from tensorkiln_compiler.backends.cuda.source_kernel import attached
 from tensorkiln_compiler.request import FILES_FOLDER, Request
 from tensorkiln_compiler.schedules.choice import Choice
+from tensorkiln_compiler.stages.context import Context
 
 _log = logging.getLogger(__name__)
 # Printing takes time in proportion to the text, so this bounds what an ordinary build pays.
@@ -23,15 +22,14 @@ _NOISE = re.compile(
 )
 
 
-def write_sources(
-    request: Request, choices: Sequence[Choice], kernels: Sequence[KernelReport]
-) -> None:
+def write_sources(context: Context, choices: Sequence[Choice]) -> None:
     """The costliest kernels first; all of them with `dump_ir`."""
+    request, kernels = context.request, context.report.kernels
     cost = {each.name: (each.share or 0, (each.flops or 0) * each.calls) for each in kernels}
     sources, printed = Sources(), 0
     for choice in sorted(choices, key=lambda c: cost.get(c.kernel.name, (0, 0)), reverse=True):
-        if written := attached(choice.func):
-            listing = Listing(language="CUDA", text="\n".join(each.source for each in written))
+        if written := context.backend.listing(choice.func):
+            listing = written
         elif printed < _USUAL_CHARACTERS or request.spec.dump_ir:
             listing = Listing(language="TIR", text=_NOISE.sub(r"\1", _script(choice.func)))
             printed += len(listing.text)
@@ -41,13 +39,9 @@ def write_sources(
     _path(request, SOURCES).write_text(sources.model_dump_json())
 
 
-def write_ir(
-    request: Request, number: int, stage: str, module: tvm.IRModule, choices: Sequence[Choice]
-) -> None:
-    module = module.clone()
-    for choice in choices:
-        module[choice.kernel.name] = choice.func
-    _path(request, f"{IR_PREFIX}{number}-{stage}.txt").write_text(_script(module))
+def write_ir(request: Request, number: int, stage: str, module: tvm.IRModule | None) -> None:
+    if module is not None:
+        _path(request, f"{IR_PREFIX}{number}-{stage}.txt").write_text(_script(module))
 
 
 def _script(node: tvm.IRModule | tvm.tirx.PrimFunc) -> str:

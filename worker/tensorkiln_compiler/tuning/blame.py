@@ -10,6 +10,7 @@ from pathlib import Path
 
 from tensorkiln.contract.problem import Diagnostic, Problem
 from tensorkiln.targets import can_run
+from tensorkiln_compiler.backends.registry import backend_for
 from tensorkiln_compiler.request import Request
 from tensorkiln_compiler.schedules.choice import Choice
 from tensorkiln_compiler.tuning import trial
@@ -25,8 +26,9 @@ def tuned_choices(choices: Sequence[Choice], request: Request) -> list[Choice]:
     if request.spec.tuning.mode != "tune":
         keys = {record.kernel for record in request.records}
         choices = [each for each in choices if keys & {each.kernel.key, each.kernel.digest}]
+    backend = backend_for(request.target)
     distinct = {choice.kernel.key: choice for choice in choices}.values()
-    return [each for each in distinct if each.option != Choice(each.kernel, request.target).option]
+    return [each for each in distinct if each.option != Choice(each.kernel, backend).option]
 
 
 def records_dropped(suspects: Sequence[Choice], request: Request, failure: Problem) -> Diagnostic:
@@ -55,11 +57,12 @@ def _matches(choice: Choice, request: Request, folder: Path, remote: Remote) -> 
     """Whether the kernel alone computes what the untuned one does."""
     kernel, target = choice.kernel, request.target
     paths = [folder / f"{kernel.key}-{name}.so" for name in ("recorded", "untuned")]
-    device = "cpu" if target.kind == "llvm" else target.kind
     try:
-        for option, path in zip((choice.option, Choice(kernel, target).option), paths, strict=True):
+        for option, path in zip(
+            (choice.option, Choice(kernel, backend_for(target)).option), paths, strict=True
+        ):
             remote.call(_SECONDS, trial.build, kernel, target, option, path, request.cache)
-        return remote.call(_SECONDS, trial.matches, kernel, device, *paths)
+        return remote.call(_SECONDS, trial.matches, kernel, target, *paths)
     except RemoteError as error:
         _log.info("%s cannot be run alone: %s", kernel.name, error)
         remote.close()  # A GPU fault spoils every later call of its process.

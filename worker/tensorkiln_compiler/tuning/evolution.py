@@ -12,6 +12,7 @@ from typing import Any
 from tvm.s_tir import meta_schedule as ms
 
 from tensorkiln.contract.hardware import Target
+from tensorkiln_compiler.backends.registry import backend_for
 from tensorkiln_compiler.ir.kernel import Kernel
 from tensorkiln_compiler.schedules.choice import Option
 from tensorkiln_compiler.schedules.traces import TraceReplay, trace_settings
@@ -48,7 +49,7 @@ def _start(kernel: Kernel, target: Target, seed: int) -> _Search:
     # The rules that TVM picks from the target name tensor intrinsics, which take half a minute to
     # import, as TuneContext would. Our own kernels are the ones that use those instructions.
     sys.modules.setdefault(_INTRINSICS, types.ModuleType(_INTRINSICS))
-    rules = "llvm" if target.kind == "llvm" else "cuda"
+    rules = backend_for(target).search_rules
     cores = len(os.sched_getaffinity(0))
     population = min(512, 32 * cores)
     context = ms.TuneContext(

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
-from tensorkiln.contract.problem import Diagnostic, KilnError
+from tensorkiln.contract.problem import Diagnostic
 from tensorkiln.contract.records import RECORD_FORMAT, TuningRecord
 from tensorkiln.contract.report import Report
-from tensorkiln.targets import can_run, device_name, nvidia, vendor
+from tensorkiln.targets import can_run, device_name
+from tensorkiln_compiler.backends.registry import backend_for
 from tensorkiln_compiler.ir.kernel import Kernel
 from tensorkiln_compiler.request import Request
 from tensorkiln_compiler.schedules.choice import Choice, Option, spaces
@@ -28,7 +29,7 @@ def choose_schedules(
 ) -> tuple[list[Choice], dict[str, Option]]:
     """A choice for each kernel, and by key the options that stored records gave."""
     target, tuning = request.target, request.spec.tuning
-    report.tuning.mode = tuning.mode
+    backend, report.tuning.mode = backend_for(target), tuning.mode
     runs_here = can_run(target, request.hardware)
     device = device_name(target, request.hardware) if runs_here else target.name
     if request.spec.libraries:
@@ -50,7 +51,7 @@ def choose_schedules(
             # What an equal or larger budget has settled is not searched again.
             settled = record is not None and record.budget >= tuning.effort
             if not (record and settled and record.kernel == kernel.key):
-                default = Choice(kernel, target).option
+                default = Choice(kernel, backend).option
                 searches.append(Search.start(kernel, target, default, record, settled))
         if searches:
             Tuner(request, searches, report.tuning, save, progress).run()
@@ -63,7 +64,7 @@ def choose_schedules(
             if stored.get(search.kernel.key) != search.best:
                 stored.pop(search.kernel.key, None)
     choices = [
-        Choice(kernel, target, [preferred[kernel.key]] if kernel.key in preferred else [])
+        Choice(kernel, backend, [preferred[kernel.key]] if kernel.key in preferred else [])
         for kernel in kernels
     ]
     return choices, stored
@@ -90,23 +91,13 @@ def note_records_used(report: Report, records: Sequence[TuningRecord], request: 
 
 
 def _allow_libraries(kernels: Sequence[Kernel], request: Request, report: Report) -> None:
-    target = request.target
-    if target.kind != "cuda" or nvidia.cuda_major(target.architectures) != 13:
-        message = f"No vendor library is used for {target.name}: the library is self-contained."
-        _warn(report, "libraries_unused", message, 'Leave "libraries" out.')
+    backend = backend_for(request.target)
+    if refusal := backend.without_libraries(request.hardware):
+        _warn(report, "libraries_unused", *refusal)
         return
-    if can_run(target, request.hardware):
-        try:
-            for file in vendor.LIBRARIES:
-                vendor.load(file)
-        except KilnError:
-            packages = " ".join(library.package for library in vendor.LIBRARIES.values())
-            message = f"This worker lacks {file}, so the library is self-contained."
-            _warn(report, "libraries_unused", message, f"On it, run `pip install {packages}`.")
-            return
     for kernel in kernels:
         kernel.libraries = True
-        kernel.libraries = any(space[0].is_vendor for space in spaces(kernel, target))
+        kernel.libraries = any(space[0].is_vendor for space in spaces(kernel, backend))
 
 
 def _best_records(

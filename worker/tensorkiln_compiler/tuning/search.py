@@ -9,6 +9,7 @@ from pathlib import Path
 
 from tensorkiln.contract.hardware import Target
 from tensorkiln.contract.records import TuningRecord
+from tensorkiln_compiler.backends.registry import backend_for
 from tensorkiln_compiler.ir.kernel import Kernel
 from tensorkiln_compiler.schedules.choice import Option, spaces
 from tensorkiln_compiler.schedules.traces import TraceReplay
@@ -52,7 +53,7 @@ class Search:
         """`only_libraries`: the stored record has settled all the other candidates."""
         # The libraries and the default's whole space. The other candidates are fallbacks for it,
         # and can take seconds for one run.
-        found = [option for space in spaces(kernel, target) for option in space]
+        found = [option for space in spaces(kernel, backend_for(target)) for option in space]
         options = [option for option in found if option.is_vendor]
         if not only_libraries:
             rivals = {default.source} if default.is_specialized else {default.source, "generic"}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,13 +13,14 @@ import tvm
 from tvm import tirx
 
 from tensorkiln.contract.hardware import Target
-from tensorkiln_compiler.execution.timing import time_kernel
+from tensorkiln_compiler.backends.registry import backend_for
+from tensorkiln_compiler.execution.executor import Executor
 from tensorkiln_compiler.ir.anchor import find_anchor
+from tensorkiln_compiler.ir.dtypes import is_float
 from tensorkiln_compiler.ir.kernel import Kernel
 from tensorkiln_compiler.packaging.library import build_kernel
 from tensorkiln_compiler.schedules.choice import Option, apply_option
 
-_SECONDS = {"cpu": 0.04, "cuda": 0.008}
 _KEPT_BYTES = 2 << 30
 _PATTERN_LENGTH = 65521  # prime, so that the repeating input matches no tile
 # Relative L2 distances that another order of summation explains, by the output's type.
@@ -38,46 +40,42 @@ _operands: dict[str, _Operands] = {}
 
 
 def build(kernel: Kernel, target: Target, option: Option, path: Path, cache: Path | None) -> None:
-    build_kernel(apply_option(kernel, target, option), target, path, cache)
+    build_kernel(apply_option(kernel, backend_for(target), option), target, path, cache)
 
 
-def measure(kernel: Kernel, device_type: str, path: Path) -> float:
+def measure(kernel: Kernel, target: Target, path: Path) -> float:
     """Seconds for one run."""
-    device = tvm.device(device_type)
-    function, arguments = _load(path), _operands_of(kernel, device).arguments
-    return time_kernel(lambda: function(*arguments), device, _SECONDS[device_type])
+    executor = Executor(target)
+    function, arguments = executor.load_kernel(path), _operands_of(kernel, executor).arguments
+    return executor.time_kernel(lambda: function(*arguments), executor.backend.trial_seconds)
 
 
-def matches(kernel: Kernel, device_type: str, path: Path, default: Path) -> bool:
+def matches(kernel: Kernel, target: Target, path: Path, default: Path) -> bool:
     """Whether the library computes what the untuned one does."""
-    device = tvm.device(device_type)
-    operands = _operands_of(kernel, device)
+    executor = Executor(target)
+    operands = _operands_of(kernel, executor)
     if operands.expected is None:
-        operands.expected = _results(default, operands)
+        operands.expected = _results(executor.load_kernel(default), operands)
     anchor = find_anchor(kernel)
     types = [str(buffer.dtype) for buffer in kernel.buffers]
     tolerance = max(_TOLERANCES.get(dtype, 0) for dtype in types)
     if anchor and getattr(anchor.operator, "tf32", False):
         tolerance = max(tolerance, _TF32_TOLERANCE)
-    pairs = zip(_results(path, operands), operands.expected, strict=True)
+    pairs = zip(_results(executor.load_kernel(path), operands), operands.expected, strict=True)
     return all(_close(got, want, tolerance) for got, want in pairs)
 
 
-def _load(path: Path) -> Any:
-    return tvm.runtime.load_module(str(path))["main"]
-
-
-def _results(path: Path, operands: _Operands) -> list[np.ndarray]:
+def _results(function: Callable[..., object], operands: _Operands) -> list[np.ndarray]:
     for output in operands.outputs:
         dtype = str(output.dtype)
         # An element that the kernel never writes must not keep another's right answer.
-        output.copyfrom(np.full(output.shape, np.nan if "float" in dtype else 1, dtype))
-    _load(path)(*operands.arguments)
+        output.copyfrom(np.full(output.shape, np.nan if is_float(dtype) else 1, dtype))
+    function(*operands.arguments)
     return [output.numpy() for output in operands.outputs]
 
 
 def _close(got: np.ndarray, want: np.ndarray, tolerance: float) -> bool:
-    if "float" not in want.dtype.name:
+    if not is_float(want.dtype):
         return bool(np.array_equal(got, want))
     got, want = (array.astype(np.result_type(np.float32, array.dtype)) for array in (got, want))
     finite = np.isfinite(want)
@@ -91,13 +89,13 @@ def _close(got: np.ndarray, want: np.ndarray, tolerance: float) -> bool:
     return bool(overall and error.max(initial=0) <= worst_allowed)
 
 
-def _operands_of(kernel: Kernel, device: tvm.runtime.Device) -> _Operands:
+def _operands_of(kernel: Kernel, executor: Executor) -> _Operands:
     if kernel.key not in _operands:
         if sum(kept.size for kept in _operands.values()) > _KEPT_BYTES:
             _operands.clear()
         rng = np.random.default_rng(0)
         arguments = [
-            tvm.runtime.tensor(_sample(kernel, param, rng), device)
+            executor.tensor(_sample(kernel, param, rng))
             if tirx.is_buffer_var(param)
             else kernel.size(param)
             for param in kernel.func.params
@@ -114,7 +112,7 @@ def _operands_of(kernel: Kernel, device: tvm.runtime.Device) -> _Operands:
 def _sample(kernel: Kernel, buffer: tirx.Var, rng: np.random.Generator) -> np.ndarray:
     shape, dtype = [kernel.size(size) for size in buffer.shape], str(buffer.dtype)
     length = min(math.prod(shape), _PATTERN_LENGTH)
-    low, high = (-1, 1) if "float" in dtype else (0, 16)
+    low, high = (-1, 1) if is_float(dtype) else (0, 16)
     if dtype in ("int32", "int64"):
         # They may be indices, on any axis of another operand. Those beyond it would be clamped.
         sizes = (kernel.size(n) for other in kernel.buffers for n in other.shape)

@@ -62,13 +62,13 @@ class Tuner:
         self._save, self._progress = save, progress
         self._searches = sorted(searches, key=_estimated_cost, reverse=True)
         self._budget = request.spec.tuning
-        self._device = "cpu" if request.target.kind == "llvm" else request.target.kind
+        self._target = request.target
         self._started = time.monotonic()
         self._waited, self._patience = 0.0, max(_WAITING_SECONDS, self._budget.seconds or 0)
         self._numbers = itertools.count()
         self._cores = cores = len(os.sched_getaffinity(0))
         # A GPU is timed while others build, and its runner needs a core.
-        spare = 0 if self._device == "cpu" else 1
+        spare = 0 if self._target.is_cpu else 1
         self._width = max(1, min(cores - spare, (self._budget.trials or cores) + 1))
 
     def run(self) -> None:
@@ -187,7 +187,7 @@ class Tuner:
     def _built(self, trials: Sequence[_Trial]) -> Iterator[tuple[_Trial, RemoteError | None]]:
         """Each trial once it is built, until the time is up."""
         futures = {self._threads.submit(self._build, attempt): attempt for attempt in trials}
-        if self._device == "cpu":
+        if self._target.is_cpu:
             # A CPU cannot be timed while it compiles. Builds stop early enough to be timed.
             wait(futures, max(self._remaining() - 0.2 * len(trials), self._remaining() / 2))
             wait([future for future in futures if not future.cancel()])
@@ -216,7 +216,7 @@ class Tuner:
         try:
             with self._quiet(), self._request.measuring():
                 return self._runner.call(
-                    timeout, function, search.kernel, self._device, attempt.library, *more
+                    timeout, function, search.kernel, self._target, attempt.library, *more
                 )
         except RemoteError:
             self._runner.close()  # A GPU fault spoils every later call of its process.
@@ -225,7 +225,7 @@ class Tuner:
     @contextmanager
     def _quiet(self) -> Iterator[None]:
         """Waits until no job on this machine compiles, if the CPU is what is timed."""
-        lock, began = self._request.cpu_lock if self._device == "cpu" else None, time.monotonic()
+        lock, began = self._request.cpu_lock if self._target.is_cpu else None, time.monotonic()
         with cpu_lock.alone(lock, self._patience - self._waited) as is_quiet:
             self._waited += time.monotonic() - began
             if not is_quiet:

@@ -11,10 +11,11 @@ from tensorkiln.contract.report import OutputCheck
 from tensorkiln.contract.spec import Precision
 from tensorkiln_compiler.frontends.model import Traits
 from tensorkiln_compiler.frontends.rounding import Rounding
+from tensorkiln_compiler.ir.dtypes import FLOATS, HALF_OF, TYPES, is_float
 
-# The significant bits of each type. TF32 has those of float16.
-_BITS = {"float64": 53, "float32": 24, "float16": 11, "bfloat16": 8}
-_COMPUTES_IN = {"tf32": "float16", "fp16": "float16", "bf16": "bfloat16"}
+_BITS = {name: TYPES[name].significant_bits for name in FLOATS}
+# TF32 has the significant bits of float16.
+_COMPUTES_IN = {"tf32": "float16", **HALF_OF}
 # A build in float32 also rounds within each sum, and in another order than the original.
 FLOAT32_BITS = 19
 # For the narrowest type: the error that needs no evidence, and the most that evidence allows.
@@ -93,7 +94,7 @@ def compare(
 
 
 def is_real(array: np.ndarray) -> bool:
-    return "float" in array.dtype.name
+    return is_float(array.dtype)
 
 
 def _compare_integers(

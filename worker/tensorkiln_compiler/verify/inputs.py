@@ -11,6 +11,7 @@ import numpy as np
 from tensorkiln.contract.report import Signature, TensorInfo
 from tensorkiln_compiler.frontends.model import ImportedModel, Traits
 from tensorkiln_compiler.frontends.samples import Sample, given_sample
+from tensorkiln_compiler.ir.dtypes import FLOATS
 from tensorkiln_compiler.request import Request
 
 _LENGTHS = re.compile(r"(^|[_.])(seq)?len(s|gths?)?($|[_.])")
@@ -77,7 +78,7 @@ def _seeded(
     rng: np.random.Generator,
     gentle: bool,
 ) -> np.ndarray:
-    name, is_float = tensor.name.lower(), "float" in tensor.dtype
+    name, is_float = tensor.name.lower(), tensor.dtype in FLOATS
     limit, example = traits.index_limits.get(tensor.name), traits.examples.get(tensor.name)
     if example is not None and example.shape == shape and not is_float and limit is None:
         return example

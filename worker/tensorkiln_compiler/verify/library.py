@@ -1,24 +1,18 @@
-"""Loads an exported library as a user would, and compares every output with the original's."""
+"""Compares every output of a library with the original's, on each set of inputs in turn."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import chain
-from pathlib import Path
 
 import numpy as np
-import tvm
-from safetensors import safe_open
-from tvm import relax
 
-from tensorkiln.contract.manifest import WEIGHTS_FILE, read_manifest
 from tensorkiln.contract.report import Verification
-from tensorkiln.loading.seeding import REFERENCE_KEY, key_setter
 from tensorkiln_compiler.frontends.model import ImportedModel, Runner
 from tensorkiln_compiler.frontends.samples import Sample, given_sample
 from tensorkiln_compiler.ir.kernel import Kernel
-from tensorkiln_compiler.request import FILES_FOLDER, Request
+from tensorkiln_compiler.request import Request
 from tensorkiln_compiler.verify.compare import tolerance_for
 from tensorkiln_compiler.verify.comparison import Comparison, Mismatch, holds_nan
 from tensorkiln_compiler.verify.inputs import example_sample, seeded_sample, typical_sizes
@@ -28,35 +22,6 @@ from tensorkiln_compiler.verify.stepwise import Stepwise
 
 # Further seeded inputs, while an output has had one value only.
 _FURTHER_SEEDS = 2
-
-
-def read_weights(library: Path) -> Iterator[np.ndarray]:
-    """The separate weights of a build, if it has any, one at a time in the order of `main`."""
-    path = library.parent / FILES_FOLDER / WEIGHTS_FILE
-    if path.exists() and (signature := read_manifest(library).signature):
-        for weight in signature.weights:
-            # Opened anew for each, or every page that was read would stay in memory.
-            with safe_open(path, framework="np") as file:
-                yield file.get_tensor(weight.name)
-
-
-def load_runner(library: Path, device: tvm.runtime.Device) -> Runner:
-    module = tvm.runtime.load_module(str(library))
-    main, set_key = relax.VirtualMachine(module, device)["main"], key_setter(module)
-    weights = [tvm.runtime.tensor(array, device) for array in read_weights(library)]
-
-    def run(arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
-        set_key(REFERENCE_KEY)
-        result = main(*[tvm.runtime.tensor(array, device) for array in arrays], *weights)
-        return [tensor.numpy() for tensor in ([result] if hasattr(result, "numpy") else result)]
-
-    return run
-
-
-def verify_library(
-    library: Path, device: tvm.runtime.Device, model: ImportedModel, request: Request
-) -> Verification:
-    return verify_runner(load_runner(library, device), model, request)
 
 
 def verify_runner(

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Literal
+
 from tensorkiln.contract.problem import Diagnostic
 from tensorkiln.contract.report import Verification
 from tensorkiln.contract.spec import Precision
@@ -81,3 +83,27 @@ def not_verified(verification: Verification) -> Diagnostic:
         fix="Give sample inputs on which the original runs on a CPU, or check the library's "
         "outputs yourself before you use it.",
     )
+
+
+def precision_cost(verification: Verification, precision: Precision) -> list[Diagnostic]:
+    """What verification measured of the error that a lowered precision brought."""
+    checks = [c for run in verification.runs for c in run.outputs if c.relative_l2 is not None]
+    # The CPU that stands in for an absent GPU has no TF32.
+    if (
+        precision == "model"
+        or not checks
+        or (precision, verification.status) == ("tf32", "graph_only")
+    ):
+        return []
+    worst = max(checks, key=lambda check: check.relative_l2 or 0)
+    message = (
+        f"In {precision}, output {worst.name!r} differs from the original by "
+        f"{worst.relative_l2:.1e} (relative L2), and by at most {worst.max_abs_error:.1e}."
+    )
+    severity: Literal["warning", "info"] = "warning" if (worst.relative_l2 or 0) > 0.1 else "info"
+    fix = 'Check the model\'s accuracy on your own data, or set "precision" to "model".'
+    return [
+        Diagnostic(
+            code="precision_cost", severity=severity, stage="verify", message=message, fix=fix
+        )
+    ]

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from tensorkiln_compiler.backends.registry import backend_for
 from tensorkiln_compiler.targets import import_tvm_without_cuda, to_tvm
 
 import_tvm_without_cuda()
@@ -19,9 +20,9 @@ from tensorkiln.targets import resolve  # noqa: E402
 from tensorkiln.targets.probe import probe  # noqa: E402
 from tensorkiln_compiler.ir.kernel import find_kernels  # noqa: E402
 from tensorkiln_compiler.packaging.assemble import Assembly  # noqa: E402
-from tensorkiln_compiler.passes import sequence  # noqa: E402
 from tensorkiln_compiler.passes.fuse_kernels import fuse_kernels  # noqa: E402
 from tensorkiln_compiler.passes.program import Program  # noqa: E402
+from tensorkiln_compiler.passes.rows import NORMALIZE  # noqa: E402
 from tensorkiln_compiler.schedules.choice import Choice  # noqa: E402
 
 NATIVE = resolve("native", [probe()])
@@ -57,10 +58,12 @@ def choose(make, shapes, dtype="float32", target=NATIVE):
             result = builder.emit_output(make(*inputs))
         builder.emit_func_output(result)
     program = Program(builder.get())
-    sequence.normalize(program)
-    sequence.optimize(program, target, "model")
+    for row in (*NORMALIZE, *backend_for(target).passes("model")):
+        program.rewrite(*row)
     module, nodes = fuse_kernels(program.to_module(), to_tvm(target), program.origins)
-    return module, [Choice(kernel, target) for kernel in find_kernels(module, {}, nodes)]
+    return module, [
+        Choice(kernel, backend_for(target)) for kernel in find_kernels(module, {}, nodes)
+    ]
 
 
 @dataclass

@@ -8,6 +8,7 @@ from scipy import special
 from tvm.relax import op
 
 from tensorkiln.targets import resolve
+from tensorkiln_compiler.backends.registry import backend_for
 from tensorkiln_compiler.schedules.choice import Choice, spaces
 from tests.compiler.codegen.test_cpus import emulate  # noqa: F401
 from tests.compiler.schedules.cpu import formulas
@@ -75,8 +76,10 @@ def test_every_setting_that_the_tuner_tries(kind):
     source, x, make, formula = KINDS[kind]
     module, choices = choose(make, [x.shape])
     (own,) = (choice for choice in choices if choice.option.source == source)
-    for option in next(spaces(own.kernel, NATIVE)):
-        tried = [Choice(own.kernel, NATIVE, [option]) if c is own else c for c in choices]
+    for option in next(spaces(own.kernel, backend_for(NATIVE))):
+        tried = [
+            Choice(own.kernel, backend_for(NATIVE), [option]) if c is own else c for c in choices
+        ]
         assert_close(load(module, tried)(x), formula(x.astype("float64")))
 
 

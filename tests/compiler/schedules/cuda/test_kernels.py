@@ -6,9 +6,10 @@ import tvm
 from tvm import tirx
 
 from tensorkiln.targets import resolve
+from tensorkiln_compiler.backends.registry import backend_for
 from tensorkiln_compiler.ir.anchor import find_anchor
 from tensorkiln_compiler.packaging.library import build_kernel
-from tensorkiln_compiler.schedules.choice import Choice, Option, apply_option, candidates
+from tensorkiln_compiler.schedules.choice import Choice, Option, apply_option
 from tests.compiler.building import compile_ok, hardware, legalized, save_model
 from tests.compiler.schedules.cuda.emulator import emulate
 from tests.compiler.schedules.cuda.families import FAMILIES
@@ -25,7 +26,7 @@ def model_of(family, folder):
 def kernel_of(family, folder, target):
     """The costliest kernel of the family's kind, with its untuned settings."""
     build = legalized(model_of(family, folder), target, **family.spec)
-    choices = [Choice(kernel, build.request.target) for kernel in build.kernels]
+    choices = [Choice(kernel, backend_for(build.request.target)) for kernel in build.kernels]
     own = [choice for choice in choices if choice.option.source == family.source]
     assert own, [(choice.kernel.name, choice.option, choice.rejected) for choice in choices]
     choice = max(own, key=lambda choice: choice.kernel.flops)
@@ -75,7 +76,7 @@ def check(family, folder, target_name, result_of, with_nans=False):
 
 def check_emulated(family, folder, **options):
     def emulated(kernel, target, settings, arrays, _):
-        rule = next(item for item in candidates(target) if item.source == family.source)
+        rule = next(item for item in backend_for(target).candidates if item.source == family.source)
         launch = rule.launch(kernel, find_anchor(kernel), target, settings)
         return emulate(kernel, launch, arrays, folder)[-1]
 
@@ -101,7 +102,7 @@ def test_kernel_compiles_for_each_generation(name, architecture, tmp_path):
     if (name, architecture) == ("attention", "sm_75"):  # It becomes products and a softmax there.
         family = family._replace(source="cuda.gemm")
     kernel, target, settings = kernel_of(family, tmp_path, architecture)
-    func = apply_option(kernel, target, Option(family.source, settings))
+    func = apply_option(kernel, backend_for(target), Option(family.source, settings))
     build_kernel(func, target, tmp_path / "kernel.so", None)
     assert architecture.encode() in (tmp_path / "kernel.so").read_bytes()
 
@@ -110,7 +111,7 @@ def test_kernel_compiles_for_each_generation(name, architecture, tmp_path):
 @each_family
 def test_kernel_matches_its_definition_on_a_gpu(family, tmp_path):
     def launched(kernel, target, settings, arrays, number):
-        func = apply_option(kernel, target, Option(family.source, settings))
+        func = apply_option(kernel, backend_for(target), Option(family.source, settings))
         return run(kernel, func, target, arrays, tmp_path / f"{number}.so")
 
     if hardware().gpus[0].arch != "sm_90":

@@ -10,6 +10,7 @@ from tensorkiln.contract.problem import KilnError
 from tensorkiln.contract.records import TuningRecord
 from tensorkiln.targets import vendor
 from tensorkiln_compiler.backends.cuda.source_kernel import attached
+from tensorkiln_compiler.backends.registry import backend_for
 from tensorkiln_compiler.pipeline import compile_model
 from tensorkiln_compiler.schedules.choice import Option, apply_option
 from tensorkiln_compiler.versions import tuning_toolchain
@@ -63,7 +64,10 @@ def record_for(kernel, target, source):
 def test_only_an_epilogue_that_the_library_lacks_gets_a_kernel(name, launches, tmp_path):
     family, source = CASES[name]
     _, kernel, target = product_of(family, tmp_path, "h100")
-    assert len(attached(apply_option(kernel, target, Option(source, {"pick": 0})))) == launches
+    assert (
+        len(attached(apply_option(kernel, backend_for(target), Option(source, {"pick": 0}))))
+        == launches
+    )
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ from tvm import tirx
 
 from tensorkiln_compiler.backends.cpu.bindings import Bindings, legalize_bindings
 from tensorkiln_compiler.backends.cpu.code import fma
+from tensorkiln_compiler.ir.dtypes import SINGLE_AND_HALVES
 
 Expr = Any
 
@@ -87,7 +88,7 @@ def expand(let: Bindings, value: Expr) -> Expr:
 
     def replace(call: tvm.ir.Call) -> Expr:
         function = None if call in guarded else _FUNCTIONS.get(_name(call))
-        if function is None or str(call.ty.dtype) not in ("float32", "float16", "bfloat16"):
+        if function is None or str(call.ty.dtype) not in SINGLE_AND_HALVES:
             return call
         return function(let, call.args[0].astype("float32")).astype(str(call.ty.dtype))
 

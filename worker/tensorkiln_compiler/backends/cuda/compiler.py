@@ -6,18 +6,27 @@ import hashlib
 import os
 import re
 import tempfile
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
+from typing import Any
+
+import tvm
+from tvm import tirx
 
 from tensorkiln.contract.hardware import Target
 from tensorkiln.contract.manifest import CudaCode
 from tensorkiln.contract.problem import KilnError
 from tensorkiln.targets import nvidia, toolchain
 from tensorkiln_compiler.backends import serialization
+from tensorkiln_compiler.backends.base import DeviceCompiler
 from tensorkiln_compiler.backends.cuda import fatbin
 from tensorkiln_compiler.backends.cuda.nvrtc import CompileError, Output, load_nvrtc
-from tensorkiln_compiler.backends.cuda.source_kernel import SourceKernel
+from tensorkiln_compiler.backends.cuda.source_kernel import SourceKernel, attached
 from tensorkiln_compiler.backends.serialization import CudaModule, DeviceModule
+from tensorkiln_compiler.lowering.dialect import Dialect
+from tensorkiln_compiler.lowering.opaque import Expr
 
 _PRELUDE = Path(__file__).with_name("prelude.cuh").read_text()
 _TENSOR_MAP = "struct alignas(64) CUtensorMap { unsigned long long opaque[16]; };\n"
@@ -35,8 +44,20 @@ _MENDS = (
 _OPTIONS = ("--std=c++17", "--device-as-default-execution-space", "--disable-warnings")
 
 
-class CudaCompiler:
+class _Prelude(Dialect):
+    """Calls the functions of prelude.cuh."""
+
+    def extreme(self, node: Any) -> Expr:
+        name = "max_nan" if isinstance(node, tirx.Max) else "min_nan"
+        return tirx.call_pure_extern(str(node.ty.dtype), name, node.a, node.b)
+
+    def quiet(self, value: Expr) -> Expr:
+        return tirx.call_pure_extern(str(value.ty.dtype), "quiet_nan", value)
+
+
+class CudaCompiler(DeviceCompiler):
     def __init__(self, target: Target, cache: Path | None, *, for_newer_cards: bool) -> None:
+        super().__init__(_Prelude())
         self._architectures = target.architectures or [target.resolved["arch"]]
         self._major = nvidia.cuda_major(self._architectures)
         self._nvrtc = load_nvrtc(self._major)
@@ -50,13 +71,17 @@ class CudaCompiler:
         self._hopper_only = False
         self._shared_bytes = [0]
 
-    def compile_generated(self, module: DeviceModule) -> DeviceModule:
-        parsed = CudaModule.parse(module)
+    def generate(self, module: tvm.IRModule, target: tvm.target.Target) -> DeviceModule:
+        parsed = CudaModule.parse(super().generate(module, target))
         source = parsed.code.decode()
         for pattern, replacement in _MENDS:
             source = re.sub(pattern, replacement, source)
         outputs = {arch: self._compile(source, arch) for arch in self._architectures}
         return self._pack(parsed.functions, outputs)
+
+    def written_kernels(self, module: tvm.IRModule) -> list[Callable[[], DeviceModule]]:
+        kernels = {each for func in module.functions.values() for each in attached(func)}
+        return [partial(self.compile_written, kernel) for kernel in sorted(kernels)]
 
     def compile_written(self, kernel: SourceKernel) -> DeviceModule:
         # wgmma and setmaxnreg exist only in Hopper's own, not forward-compatible, instruction set.

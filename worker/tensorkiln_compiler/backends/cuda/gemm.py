@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 from tvm import tirx
@@ -20,7 +21,7 @@ from tensorkiln_compiler.backends.cuda.rule import (
 from tensorkiln_compiler.backends.cuda.source import CudaSource, oldest_architecture, widest_vector
 from tensorkiln_compiler.backends.cuda.source_kernel import Launch, TensorMap
 from tensorkiln_compiler.ir import extents
-from tensorkiln_compiler.ir.anchor import Anchor
+from tensorkiln_compiler.ir.anchor import Anchor, find_anchor
 from tensorkiln_compiler.ir.dtypes import HALVES
 from tensorkiln_compiler.ir.extents import Extent
 from tensorkiln_compiler.ir.kernel import Kernel
@@ -184,3 +185,15 @@ def _wgmma_macros(columns: int, dtype: str) -> dict[str, str]:
         f'{{{registers}}}, %{count}, %{count + 1}, 1, 1, 1, 0, 0;"',
         "WGMMA_SUMS": ", ".join(f'"+f"(sums[{index}])' for index in range(count)),
     }
+
+
+def is_tiling(kernel: Kernel, target: Target, settings: Settings) -> bool:
+    """A product lists only its likeliest tilings, and any number of stages that fits will do."""
+    anchor = find_anchor(kernel)
+    operands = GemmOperands.of(anchor) if anchor else None
+    if operands is None:
+        return False
+    problem, tiling = operands.problem(kernel, target), Tiling(**settings)
+    return tiling.shared_bytes(problem) <= problem.shared_limit and any(
+        replace(each, stages=tiling.stages) == tiling for each in tilings(problem)
+    )

@@ -12,8 +12,8 @@ from typing import Any
 import tvm
 from tvm import relax, te
 
+from tensorkiln_compiler.ir.host_calls import key_parameter
 from tensorkiln_compiler.ir.relax_code import is_tensor_constant, map_operands, op_name, operands
-from tensorkiln_compiler.packaging.guard_main import key_parameter
 
 # With fewer launches than this, a graph saves less than a copy costs.
 MIN_LAUNCHES = 4

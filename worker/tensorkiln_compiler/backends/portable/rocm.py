@@ -1,4 +1,4 @@
-"""Gives TVM's AMD code generator the right device libraries, and a linker that needs no ROCm."""
+"""AMD GPUs, through LLVM, with the right device libraries and a linker that needs no ROCm."""
 
 from __future__ import annotations
 
@@ -8,12 +8,28 @@ from pathlib import Path
 import tvm
 
 from tensorkiln.targets import toolchain
-from tensorkiln_compiler.packaging.linker import run_linker
+from tensorkiln_compiler.backends.base import DeviceCompiler
+from tensorkiln_compiler.backends.gpu import Gpu
+from tensorkiln_compiler.backends.linking import run_linker
+from tensorkiln_compiler.backends.portable.math_functions import lower_math
+from tensorkiln_compiler.lowering.dialect import Llvm
 
 
-def install_callbacks() -> None:
-    tvm.register_global_func("tvm_callback_rocm_bitcode_path", _device_libraries, override=True)
-    tvm.register_global_func("tvm_callback_rocm_link", _link, override=True)
+class _Amd(Llvm):
+    has_threads = True
+
+    def lower_math(self, module: tvm.IRModule) -> tvm.IRModule:
+        return lower_math(module, "rocm")
+
+
+class Rocm(Gpu):
+    dialect = _Amd()
+    device = "An AMD GPU of architecture {mcpu}, and a ROCm that loads code object version 5"
+
+    def compiler(self, cache: Path | None, *, for_newer_devices: bool) -> DeviceCompiler:
+        tvm.register_global_func("tvm_callback_rocm_bitcode_path", _device_libraries, override=True)
+        tvm.register_global_func("tvm_callback_rocm_link", _link, override=True)
+        return DeviceCompiler(self.dialect)
 
 
 def _device_libraries() -> list[str]:

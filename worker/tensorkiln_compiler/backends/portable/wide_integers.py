@@ -12,6 +12,7 @@ from typing import Any
 import tvm
 from tvm import tirx
 
+from tensorkiln_compiler.ir.dtypes import is_float
 from tensorkiln_compiler.lowering.opaque import Expr, rewrite
 
 _PAIR = "uint32x2"
@@ -142,7 +143,7 @@ class _Splitter:
             return value
         if dtype == "bool":
             return _call(dtype, "ne", value, _pair(0, 0))
-        if "float" in dtype:
+        if is_float(dtype):
             return _call("float32", f"to_float_{_sign(source)}", value).astype(dtype)
         return _call("int32", "low", value).astype(dtype)
 
@@ -160,7 +161,7 @@ class _Splitter:
 
 
 def _widened(value: Expr) -> Expr:
-    if "float" in _dtype(value):
+    if is_float(_dtype(value)):
         return _call(_PAIR, "from_float", value.astype("float32"))
     word = "int32" if _sign(value) == "signed" else "uint32"
     return _call(_PAIR, f"from_{_sign(value)}", tirx.Cast(word, value))

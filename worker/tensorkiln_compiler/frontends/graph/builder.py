@@ -25,7 +25,7 @@ from tensorkiln_compiler.frontends.model import STORED, SeparateWeights, Traits
 from tensorkiln_compiler.ir import host_calls
 from tensorkiln_compiler.ir.dtypes import DTYPES
 from tensorkiln_compiler.ir.host_calls import NUMBER
-from tensorkiln_compiler.packaging.kernels import compile_here
+from tensorkiln_compiler.lowering.lower import compile_here
 
 # A constant may grow to this many elements by folding; beyond it, it is computed at run time.
 FOLD_LIMIT = 1 << 22

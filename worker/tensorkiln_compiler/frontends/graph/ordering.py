@@ -27,6 +27,7 @@ from tensorkiln_compiler.frontends.graph.movement import (
 from tensorkiln_compiler.frontends.graph.program import Array, Program
 from tensorkiln_compiler.frontends.graph.reductions import reduce
 from tensorkiln_compiler.frontends.graph.value import Value, constant
+from tensorkiln_compiler.ir.dtypes import is_float
 
 
 def _log_add_exp(a: Any, b: Any) -> Any:
@@ -88,7 +89,7 @@ def cumulate(
 
 def _is_below(a: Any, b: Any) -> Any:
     """A total order, in which NaN is above every number."""
-    if "float" not in str(a.ty.dtype):
+    if not is_float(a.ty.dtype):
         return a < b
     return tirx.all(tirx.Not(tirx.isnan(a)), tirx.any(tirx.isnan(b), a < b))
 

@@ -1,85 +1,19 @@
-"""Times the exported library, whole and kernel by kernel, and says what would make it faster."""
+"""Says from the times of a library's kernels what would make it faster."""
 
 from __future__ import annotations
 
-import statistics
-from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
-from typing import Any
-
-import numpy as np
-import tvm
-from tvm import relax
+from collections.abc import Iterator, Sequence
 
 from tensorkiln.contract.hardware import Target
 from tensorkiln.contract.problem import Diagnostic
-from tensorkiln.contract.report import KernelReport, Latency, Report
+from tensorkiln.contract.report import KernelReport, Report
 from tensorkiln.contract.spec import Spec
-from tensorkiln_compiler.backends.lift_workspaces import SUFFIX
-from tensorkiln_compiler.execution.timing import time_calls, time_kernel
-from tensorkiln_compiler.frontends.model import Reference
 from tensorkiln_compiler.ir.anchor import find_anchor
 from tensorkiln_compiler.ir.dtypes import HALVES
 from tensorkiln_compiler.ir.kernel import Kernel
 from tensorkiln_compiler.operators import Attention, Conv, Matmul
 
-_MODEL_SECONDS, _KERNEL_SECONDS = 0.3, 0.003
-# The original runtime is timed on the CPU, where more work than this takes seconds.
-_REFERENCE_FLOPS = 1e11
 _GENERIC_SOURCES = ("generic", "single_thread", "serial")
-
-
-def profile_library(
-    path: Path,
-    device: tvm.runtime.Device,
-    inputs: Iterable[np.ndarray],
-    kernels: list[KernelReport],
-) -> list[float]:
-    """Fills in each kernel's time, and returns the seconds of some whole calls."""
-    library = tvm.runtime.load_module(str(path))
-    tensors = [tvm.runtime.tensor(array, device) for array in inputs]
-    waiting = {kernel.name: kernel for kernel in kernels}
-
-    # Each kernel is timed when first called, on the tensors that it really gets.
-    def observe(function: Any, name: str, before: bool, _: Any, *arguments: Any) -> int:
-        kernel = None if before else waiting.pop(name.removesuffix(SUFFIX), None)
-        if kernel is not None:
-            seconds = time_kernel(lambda: function(*arguments), device, _KERNEL_SECONDS)
-            kernel.time_us = round(seconds * 1e6, 3)
-        return int(relax.VMInstrumentReturnKind.NO_OP)
-
-    main = relax.VirtualMachine(library, device)["main"]
-    main(*tensors)
-    device.sync()
-    times = time_calls(lambda: main(*tensors), device, _MODEL_SECONDS)
-    # A second machine, as the first now replays its CUDA graph without calling the kernels.
-    observed = relax.VirtualMachine(library, device)
-    observed.set_instrument(observe)
-    observed["main"](*tensors)
-    device.sync()
-    total = sum((kernel.time_us or 0) * kernel.calls for kernel in kernels)
-    for kernel in kernels:
-        if kernel.time_us:
-            kernel.share = round(kernel.time_us * kernel.calls / total, 4)
-    return times
-
-
-def latency(times: Sequence[float], device: str, dims: dict[str, int]) -> Latency:
-    median, least = (round(f(times) * 1e3, 4) for f in (statistics.median, min))
-    return Latency(median_ms=median, min_ms=least, runs=len(times), device=device, dims=dims)
-
-
-def time_reference(
-    reference: Reference, inputs: Sequence[np.ndarray], kernels: Sequence[KernelReport]
-) -> float | None:
-    """Milliseconds in the model's original runtime."""
-    if sum((kernel.flops or 0) * kernel.calls for kernel in kernels) > _REFERENCE_FLOPS:
-        return None
-    reference = reference.for_timing()
-    reference.run(inputs)
-    times = time_calls(lambda: reference.run(inputs), tvm.cpu(), 0.3, 200)
-    # Its best time: its threads suffer most from a busy worker, which would flatter the library.
-    return round(min(times) * 1e3, 4)
 
 
 def assess(report: Report, spec: Spec, fused: Sequence[Kernel]) -> None:

@@ -1,0 +1,67 @@
+"""The way into a library, through TVM's virtual machine. `load` and the compiler both use it."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from tensorkiln.contract.hardware import Target
+from tensorkiln.contract.problem import KilnError
+from tensorkiln.targets.tvm_import import import_tvm
+
+# Gets the name of each function that a call has just run, and a way to run it again.
+Watch = Callable[[str, Callable[[], object]], None]
+_KEY_SETTER = "tensorkiln_set_key"
+
+
+def device_of(target: Target, number: int = 0) -> Any:
+    return import_tvm().cpu() if target.is_cpu else import_tvm().device(target.kind, number)
+
+
+def open_library(path: Path) -> Any:
+    # Under a new name: given an old one, dlopen returns the library that was there before.
+    with tempfile.TemporaryDirectory() as folder:
+        alias = Path(folder) / "model.so"
+        alias.symlink_to(path.absolute())
+        try:
+            return import_tvm().runtime.load_module(str(alias))
+        except RuntimeError as error:
+            raise KilnError(
+                "invalid_library",
+                f"{path} does not load: {str(error).strip()[-500:]}",
+                "Compare its SHA-256 with the report's, and see `tensorkiln inspect`.",
+            ) from error
+
+
+class Entry:
+    """One caller at a time."""
+
+    def __init__(self, module: Any, device: Any, watch: Watch | None = None) -> None:
+        relax, self.device = import_tvm().relax, device
+        machine = relax.VirtualMachine(module, device)
+
+        def instrument(function: Any, name: str, before: bool, _: Any, *arguments: Any) -> int:
+            if watch and not before:
+                watch(name, partial(function, *arguments))
+            return int(relax.VMInstrumentReturnKind.NO_OP)
+
+        if watch:
+            machine.set_instrument(instrument)
+        self.main = machine["main"]
+        # A library with no random operator has no key to set.
+        is_random = module.implements_function(_KEY_SETTER, query_imports=True)
+        self._setter = module.get_function(_KEY_SETTER, query_imports=True) if is_random else None
+
+    def set_key(self, key: int) -> None:
+        """For the random numbers of this thread's next call."""
+        if self._setter is not None:
+            self._setter(key)
+
+    def run(self, tensors: Sequence[Any]) -> list[Any]:
+        """The outputs, once the device has written them."""
+        result = self.main(*tensors)
+        self.device.sync()
+        return [result] if hasattr(result, "__dlpack__") else list(result)

@@ -1,0 +1,68 @@
+"""x86-64 and AArch64, through LLVM."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from tensorkiln.contract.spec import Precision
+from tensorkiln.targets import cpus
+from tensorkiln_compiler.backends.base import Backend, DeviceCompiler
+from tensorkiln_compiler.backends.cpu.attention import FusedAttention
+from tensorkiln_compiler.backends.cpu.few_rows import FewRows
+from tensorkiln_compiler.backends.cpu.generic import ParallelVector, Serial
+from tensorkiln_compiler.backends.cpu.machine import Machine
+from tensorkiln_compiler.backends.cpu.pack_integers import PackIntegers
+from tensorkiln_compiler.backends.cpu.pack_weights import PackWeights
+from tensorkiln_compiler.backends.cpu.product import Product
+from tensorkiln_compiler.backends.cpu.restate_products import expand_batches, unfold_depth
+from tensorkiln_compiler.backends.cpu.rows import RowWise
+from tensorkiln_compiler.backends.cpu.window import CpuWindow
+from tensorkiln_compiler.backends.cpu.winograd import Winograd
+from tensorkiln_compiler.ir.graph import Rule
+from tensorkiln_compiler.lowering.dialect import Llvm
+from tensorkiln_compiler.passes.fuse_attention import fuse_attention
+from tensorkiln_compiler.passes.rows import FLATTEN_VIEWS, TIDY, precision_rows
+from tensorkiln_compiler.passes.select_operators import SelectOperators
+from tensorkiln_compiler.passes.simplify_views import simplify_views
+from tensorkiln_compiler.passes.use_channels_last import use_channels_last
+from tensorkiln_compiler.schedules.candidate import Candidate
+from tensorkiln_compiler.schedules.traces import TraceReplay
+from tensorkiln_compiler.targets import to_tvm
+
+
+class Cpu(Backend):
+    search_rules = "llvm"
+    trial_seconds = 0.04
+
+    def passes(self, precision: Precision) -> Iterator[Sequence[Rule]]:
+        machine = Machine.of(self.target)
+        yield from precision_rows(precision)
+        yield fuse_attention(lambda dtype, depth: depth > 0), *TIDY
+        yield PackIntegers(machine), unfold_depth, use_channels_last, *TIDY
+        yield FLATTEN_VIEWS
+        yield expand_batches, simplify_views
+        yield SelectOperators(transposed=False, tf32=False), simplify_views
+        yield (PackWeights(machine),)
+
+    @property
+    def candidates(self) -> Sequence[Candidate]:
+        return [
+            TraceReplay(),
+            FewRows(),
+            Product(),
+            Winograd(),
+            CpuWindow(),
+            RowWise(),
+            FusedAttention(),
+            ParallelVector(),
+            Serial(),
+        ]
+
+    def compiler(self, cache: Path | None, *, for_newer_devices: bool) -> DeviceCompiler:
+        return DeviceCompiler(Llvm.of(to_tvm(self.target)))
+
+    @property
+    def maps_weights(self) -> bool:
+        """Nothing aligns the payload of a Mach-O library."""
+        return not cpus.is_macos(self.target.resolved)

@@ -1,0 +1,132 @@
+"""NVIDIA GPUs: our own kernels first, compiled by NVRTC and replayed as one CUDA graph."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import tvm
+from tvm import tirx
+
+from tensorkiln.contract.hardware import Hardware
+from tensorkiln.contract.problem import KilnError
+from tensorkiln.contract.sources import Listing
+from tensorkiln.contract.spec import DimRange, Precision
+from tensorkiln.targets import can_run, nvidia, vendor
+from tensorkiln_compiler.backends.base import Call, DeviceCompiler, Launcher
+from tensorkiln_compiler.backends.cuda import attention, source_kernel
+from tensorkiln_compiler.backends.cuda.compiler import CudaCompiler
+from tensorkiln_compiler.backends.cuda.float_integers import float_integers
+from tensorkiln_compiler.backends.cuda.gemm import Gemm, is_tiling
+from tensorkiln_compiler.backends.cuda.launcher import choose_launcher
+from tensorkiln_compiler.backends.cuda.narrow_biases import narrow_biases
+from tensorkiln_compiler.backends.cuda.replay import replayed
+from tensorkiln_compiler.backends.cuda.split_reductions import split_reductions
+from tensorkiln_compiler.backends.cuda.streaming import (
+    CudaElementwise,
+    CudaMean,
+    CudaRows,
+    CudaWindow,
+)
+from tensorkiln_compiler.backends.cuda.vendor.calls import CublasLt, Cudnn
+from tensorkiln_compiler.backends.gpu import Gpu
+from tensorkiln_compiler.ir.graph import Rule
+from tensorkiln_compiler.ir.kernel import Kernel
+from tensorkiln_compiler.passes.fuse_attention import fuse_attention
+from tensorkiln_compiler.passes.rows import FLATTEN_VIEWS, TIDY, precision_rows
+from tensorkiln_compiler.passes.select_operators import SelectOperators
+from tensorkiln_compiler.passes.simplify_views import simplify_views
+from tensorkiln_compiler.passes.use_channels_last import use_channels_last
+from tensorkiln_compiler.schedules.candidate import Candidate
+from tensorkiln_compiler.schedules.choice import Option, options_of
+from tensorkiln_compiler.schedules.gpu import BlockReduction, GenericBinding, SingleThread
+
+_OLDEST_DRIVERS = {"11.0": "450.80.02", "12.0": "525.60.13", "13.0": "580.65.06"}
+# A record may come from another card of the architecture. These two list what any card would.
+_MULTIPROCESSORS = (1, 2**40)
+
+
+class Cuda(Gpu):
+    def passes(self, precision: Precision) -> Iterator[Sequence[Rule]]:
+        yield from precision_rows(precision)
+        yield fuse_attention(partial(attention.accepts, self.target)), *TIDY
+        yield float_integers, use_channels_last, *TIDY
+        yield FLATTEN_VIEWS
+        yield SelectOperators(transposed=True, tf32=precision == "tf32"), simplify_views
+        yield (narrow_biases,)
+        yield (split_reductions,)
+
+    @property
+    def candidates(self) -> Sequence[Candidate]:
+        return [
+            Gemm(),
+            CublasLt(),
+            Cudnn(),
+            attention.FlashAttention(),
+            CudaRows(),
+            CudaWindow(),
+            CudaMean(),
+            CudaElementwise(),
+            *self.general_rules(),
+            BlockReduction(),
+            GenericBinding(),
+            SingleThread(),
+        ]
+
+    def takes(self, kernel: Kernel, option: Option) -> bool:
+        """Only our templates assume anything of their settings, such as a vector that divides."""
+
+        def on_card(count: int) -> bool:
+            limits = self.target.limits | {"multiprocessors": count}
+            card = self.target.model_copy(update={"limits": limits})
+            return option in options_of(kernel, Cuda(card), option.source) or (
+                option.source == Gemm.source and is_tiling(kernel, card, option.settings)
+            )
+
+        return not option.source.startswith("cuda.") or any(map(on_card, _MULTIPROCESSORS))
+
+    def without_libraries(self, hardware: Hardware) -> tuple[str, str] | None:
+        if not self._uses_newest_cuda():
+            return super().without_libraries(hardware)
+        for file in vendor.LIBRARIES if can_run(self.target, hardware) else ():
+            try:
+                vendor.load(file)
+            except KilnError:
+                packages = " ".join(library.package for library in vendor.LIBRARIES.values())
+                message = f"This worker lacks {file}, so the library is self-contained."
+                return message, f"On it, run `pip install {packages}`."
+        return None
+
+    def compiler(self, cache: Path | None, *, for_newer_devices: bool) -> DeviceCompiler:
+        return CudaCompiler(self.target, cache, for_newer_cards=for_newer_devices)
+
+    def listing(self, func: tirx.PrimFunc) -> Listing | None:
+        sources = [each.source for each in source_kernel.attached(func)]
+        return Listing(language="CUDA", text="\n".join(sources)) if sources else None
+
+    def launcher(
+        self, module: tvm.IRModule, dims: Mapping[str, DimRange], weights_move: bool
+    ) -> Launcher:
+        return choose_launcher(module, dims, weights_move)
+
+    def repeated(self, call: Call, seconds: float) -> AbstractContextManager[tuple[Call, int]]:
+        return replayed(call, seconds)
+
+    def runtime_need(self) -> str:
+        return "" if self._uses_newest_cuda() else super().runtime_need()
+
+    def device_needs(self, cuda: Any) -> list[str]:
+        gpu = f"An NVIDIA GPU of architecture {' or '.join(cuda.architectures)}"
+        if cuda.ptx:
+            gpu += f", or a newer one whose driver is for CUDA {cuda.compiler_cuda} or later"
+        driver = f"An NVIDIA driver for CUDA {cuda.driver_cuda} or later"
+        if cuda.architectures[0] not in nvidia.BOARD_CPUS:
+            driver += f" (version {_OLDEST_DRIVERS[cuda.driver_cuda]})"
+        return [gpu, driver]
+
+    def _uses_newest_cuda(self) -> bool:
+        """The one that PyPI's TVM and NVIDIA's libraries are built for."""
+        return nvidia.cuda_major(self.target.architectures) == 13

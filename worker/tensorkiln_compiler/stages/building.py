@@ -1,0 +1,120 @@
+"""The stages from a model's file to its library."""
+
+from __future__ import annotations
+
+import tvm
+
+from tensorkiln.contract.recipe import Recipe
+from tensorkiln.contract.records import TuningRecord
+from tensorkiln.contract.report import Artifact, Signature
+from tensorkiln_compiler import frontends
+from tensorkiln_compiler.frontends.samples import given_sample
+from tensorkiln_compiler.ir.kernel import find_kernels
+from tensorkiln_compiler.ir.replaceable import Replaceable
+from tensorkiln_compiler.packaging.assemble import Assembly
+from tensorkiln_compiler.passes.fuse_kernels import fuse_kernels
+from tensorkiln_compiler.passes.program import Program
+from tensorkiln_compiler.passes.rows import NORMALIZE
+from tensorkiln_compiler.passes.separate_weights import store_weights
+from tensorkiln_compiler.request import FILES_FOLDER
+from tensorkiln_compiler.schedules.describe import describe_kernels
+from tensorkiln_compiler.stages.context import Context, digest
+from tensorkiln_compiler.stages.values import (
+    Built,
+    Fused,
+    Imported,
+    Rewritten,
+    Scheduled,
+    StageValue,
+)
+from tensorkiln_compiler.targets import to_tvm
+from tensorkiln_compiler.tuning.plan import choose_schedules, note_records_used
+
+
+def inspect(context: Context, _: StageValue) -> StageValue:
+    request, report = context.request, context.report
+    found = frontends.inspect_model(request.model, report.model, request.folder, request.limits)
+    report.signature = Signature(inputs=found.inputs, outputs=found.outputs)
+    report.diagnostics += found.unsupported
+    return StageValue()
+
+
+def import_model(context: Context, _: StageValue) -> Imported:
+    report = context.report
+    model = frontends.import_model(context.request, report.model)
+    report.signature = model.signature
+    report.diagnostics += model.diagnostics
+    report.memory.weight_bytes = report.model.weight_bytes
+    given_sample(model.signature, context.request)  # Refuses unfit inputs before the long work.
+    imported = Imported(model, model.module, model.weights)
+    if model.weights:  # The model would hold a copy of the weights to the end.
+        model.weights, model.module = None, tvm.IRModule()
+    return imported
+
+
+def normalize(context: Context, imported: Imported) -> Rewritten:
+    named = imported.weights.params.values() if imported.weights else ()
+    program = Program(imported.module, [Replaceable.weight(*each) for each in named])
+    for row in NORMALIZE:
+        program.rewrite(*row)
+    return Rewritten(imported.model, program, imported.weights)
+
+
+def optimize(context: Context, rewritten: Rewritten) -> Rewritten:
+    for row in context.backend.passes(context.request.spec.precision):
+        rewritten.program.rewrite(*row)
+    return rewritten
+
+
+def legalize(context: Context, rewritten: Rewritten) -> Fused:
+    backend, program, signature = context.backend, rewritten.program, rewritten.model.signature
+    module, nodes = fuse_kernels(
+        program.to_module(), to_tvm(backend.target), program.origins, backend.most_buffers
+    )
+    recipe, separate = Recipe(), rewritten.weights
+    if separate:
+        files = context.request.folder / FILES_FOLDER
+        module, signature.weights, recipe = store_weights(module, program.weights, separate, files)
+    launcher = backend.launcher(module, signature.dims, weights_move=bool(separate))
+    context.report.diagnostics += launcher.diagnostics
+    module = launcher.before_scheduling(module)
+    sizes = {name: size.typical for name, size in signature.dims.items() if size.typical}
+    return Fused(rewritten.model, module, find_kernels(module, sizes, nodes), launcher, recipe)
+
+
+def schedule(context: Context, fused: Fused) -> Scheduled:
+    records = list(context.request.records)
+
+    def save(record: TuningRecord) -> None:
+        records.append(record)
+        context.listener.record(record)
+
+    choices, stored = choose_schedules(
+        fused.kernels, context.request, context.report, save, context.advance
+    )
+    describe_kernels(choices, stored, context.report)
+    return Scheduled(fused, choices, stored, records)
+
+
+def build(context: Context, scheduled: Scheduled) -> Built:
+    request, report, fused = context.request, context.report, scheduled.fused
+    planned, needs = Assembly(
+        fused.module,
+        fused.model.signature,
+        request.target,
+        context.library,
+        request.cache,
+        fused.launcher,
+        fused.model.traits.examples,
+        fused.recipe,
+    ).build(scheduled.choices)
+    describe_kernels(scheduled.choices, scheduled.stored, report)
+    note_records_used(report, scheduled.records, request)
+    report.memory.workspace_bytes = planned.workspace_bytes
+    report.artifact = Artifact(
+        sha256=digest(context.library),
+        size=context.library.stat().st_size,
+        needs=needs,
+        cuda_graph=planned.cuda_graph,
+    )
+    return Built(fused.model, scheduled.choices, scheduled.records)

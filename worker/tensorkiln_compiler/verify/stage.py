@@ -1,0 +1,89 @@
+"""The stage that fails a build whose library does not match the original model."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+
+from tensorkiln.contract.problem import Diagnostic, KilnError
+from tensorkiln.contract.report import Verification
+from tensorkiln_compiler.execution.executor import Executor
+from tensorkiln_compiler.frontends.samples import Sample
+from tensorkiln_compiler.stages.context import Context
+from tensorkiln_compiler.stages.values import Built
+from tensorkiln_compiler.stages.variants import variant, variant_runner
+from tensorkiln_compiler.tuning.blame import tuned_choices
+from tensorkiln_compiler.verify.compare import tolerance_for
+from tensorkiln_compiler.verify.departure import first_departure
+from tensorkiln_compiler.verify.library import verify_runner
+from tensorkiln_compiler.verify.remarks import not_verified, precision_cost
+from tensorkiln_compiler.verify.stepwise import Stepwise
+
+OnFailure = Callable[[Sample], None]
+
+
+def verify(context: Context, built: Built) -> Built:
+    request, report = context.request, context.report
+    absent = f"This worker has no {request.target.name}"
+    mismatches: list[Sample] = []
+    if request.spec.verify == "off":
+        report.verification = Verification(reason='The spec has "verify": "off".')
+    elif context.runs_here:
+        report.verification = _on_device(context, built, False, mismatches.append)
+    elif request.spec.verify == "require":
+        fix = 'Start a worker on that hardware, or set "verify" to "auto".'
+        raise KilnError("verification_needs_hardware", f"{absent} to verify on.", fix)
+    else:
+        report.verification = _graph_only(context, built, absent, mismatches.append)
+    if report.verification.status == "failed":
+        context.listener.snapshot(report)
+        found = _locate_fault(context, built, mismatches[-1])
+        findings = " ".join([str(report.verification.reason), *[each.message for each in found]])
+        raise KilnError(
+            "verification_failed",
+            f"The library does not match the original model. {findings}",
+            'If "precision" is lowered, build without it. Otherwise this is a fault in '
+            "TensorKiln: report it with this job's report.",
+            diagnostics=found,
+        )
+    if report.verification.status == "not_run" and request.spec.verify != "off":
+        report.diagnostics.append(not_verified(report.verification))
+    report.diagnostics += precision_cost(report.verification, request.spec.precision)
+    return built
+
+
+def _on_device(
+    context: Context, built: Built, for_cpu: bool, on_failure: OnFailure
+) -> Verification:
+    model, request = built.model, context.request
+    stepwise = None
+    if model.trace_quantizers:
+        stepwise = Stepwise(
+            partial(model.trace_quantizers, for_cpu),
+            partial(variant_runner, context, built, for_cpu, True),
+            tolerance_for(model.traits, request.spec.precision),
+        )
+    run = Executor(request.target).load(context.library).run
+    result = verify_runner(run, model, request, built.kernels, stepwise, on_failure)
+    result.device = context.device_name
+    return result
+
+
+def _graph_only(context: Context, built: Built, absent: str, on_failure: OnFailure) -> Verification:
+    """Builds the same model for this machine's CPU, and verifies that."""
+    with variant(context, built, built.model.module_for_cpu(), for_cpu=True) as twin:
+        result = _on_device(*twin, True, on_failure)
+    if result.status == "passed":
+        note = f"{absent}, so the library was not run. The same graph matched on the CPU."
+        result.status, result.reason = "graph_only", " ".join(filter(None, [note, result.reason]))
+    return result
+
+
+def _locate_fault(context: Context, built: Built, sample: Sample) -> list[Diagnostic]:
+    # A build without the records comes first, and looks for the node if it fails too.
+    if context.runs_here and tuned_choices(built.choices, context.request):
+        return []
+    for_cpu = not context.runs_here
+    runner = partial(variant_runner, context, built, for_cpu, False)
+    found = first_departure(built.model, context.request, sample, runner, for_cpu)
+    return [found] if found else []
