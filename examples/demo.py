@@ -10,7 +10,6 @@ from torch import nn
 from tvm import relax
 
 import tensorkiln
-from tensorkiln.hosting.terminal import summary
 
 
 def convolution(inputs: int, outputs: int, size: int, stride: int = 1) -> nn.Module:
@@ -38,6 +37,14 @@ def resnet20() -> nn.Module:
     return nn.Sequential(convolution(3, 16, 3), nn.ReLU(), *map(Block, widths, widths[1:]), *head)
 
 
+def describe(report: tensorkiln.Report) -> None:
+    seconds = sum(stage.seconds for stage in report.stages)
+    print(f"Built {len(report.kernels)} kernels for {report.target.name} in {seconds:.1f} s")
+    print(f"Verification: {report.verification.status} ({report.verification.reference})")
+    if report.latency:
+        print(f"Latency: {report.latency.median_ms:.4g} ms on {report.latency.device}")
+
+
 def main(folder: Path) -> None:
     torch.manual_seed(0)
     network, image = resnet20().eval(), torch.randn(1, 3, 32, 32)
@@ -46,9 +53,9 @@ def main(folder: Path) -> None:
     with tensorkiln.embedded_service(data_dir=folder / "data") as client:
         print(f"Uploading resnet20.pt2 to {client.url}")
         job = client.wait(client.submit(folder / "resnet20.pt2", {"target": "native"}))
-        print(summary(client.report(job)))
         if job.error:
-            raise SystemExit(1)
+            raise SystemExit(f"{job.error.detail} {job.error.fix}")
+        describe(client.report(job))
         library = client.download(job, folder / "resnet20.so")
 
     run = relax.VirtualMachine(tvm.runtime.load_module(str(library)), tvm.cpu())["main"]

@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tensorkiln.hosting.terminal import one_line
+from tensorkiln.contract.plain_text import one_line
 
 if TYPE_CHECKING:
     from tensorkiln_service.tokens import Tokens

@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 from tensorkiln.cli import main
+from tensorkiln.cli.printing import summary
 from tensorkiln.cli.verdict import diagnostics
 from tensorkiln.contract.report import Verification
-from tensorkiln.hosting.terminal import summary
 from tests.compiler.building import save_model
 from tests.tiny_models import linear
 

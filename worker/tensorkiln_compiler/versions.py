@@ -13,7 +13,7 @@ from pathlib import Path
 import tensorkiln
 from tensorkiln.targets import vendor
 from tensorkiln.targets.toolchain import cuda_headers, installed_tools
-from tensorkiln.targets.tvm_import import wheel_files
+from tensorkiln.targets.wheels import wheel_files
 
 # Raise this when stored settings would no longer rebuild the kernel that was timed.
 SCHEDULE_REVISION = 1

@@ -35,7 +35,7 @@ from tensorkiln_worker.sandbox import Level
 from tensorkiln_worker.scratch import JobFolder, Scratch
 from tensorkiln_worker.settings import Settings
 from tensorkiln_worker.transcript import Transcript
-from tensorkiln_worker.uplink import Uplink, is_passing, persist
+from tensorkiln_worker.uplink import UnwantedError, Uplink, is_passing, persist
 
 log = logging.getLogger(__name__)
 _MEMORY_CHECK_SECONDS = 0.25
@@ -70,6 +70,8 @@ class Attempt:
         log.info("Compiling %s for %s", self._lease.name, self._lease.target.name, extra=fields)
         try:
             outcome = self._produce()
+        except UnwantedError:
+            outcome = self._outcome("released")
         except KilnError as error:
             outcome = self._outcome("interrupted" if is_passing(error) else "failed", error.problem)
         except OSError as error:

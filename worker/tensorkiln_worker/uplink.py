@@ -12,10 +12,16 @@ from pydantic import BaseModel
 from tensorkiln.contract.job import Lane, Worker
 from tensorkiln.contract.problem import KilnError
 from tensorkiln.contract.protocol import Claim, Heartbeat, Lease, Outcome, Verdict, Welcome
-from tensorkiln.sdk.transport import Transport, digest_of_file
+from tensorkiln.files.reading import digest_of_file
+from tensorkiln.sdk.calls import Call, Download
+from tensorkiln.sdk.transport import Transport
 from tensorkiln_worker.settings import Settings
 
 Result = TypeVar("Result")
+
+
+class UnwantedError(Exception):
+    """The attempt was given up while one of its files was still coming."""
 
 
 def is_passing(error: KilnError) -> bool:
@@ -53,13 +59,25 @@ class Uplink:
         return Lease.model_validate_json(answer)
 
     def fetch(self, lease: Lease, digest: str, path: Path, wanted: Callable[[], bool]) -> None:
-        self._transport.download(f"{_of(lease)}/files/{path.name}", path, digest, wanted)
+        """Raises UnwantedError, and leaves part of the file, once `wanted` says no."""
+
+        def check_wanted() -> None:
+            if not wanted():
+                raise UnwantedError
+
+        route = f"{_of(lease)}/files/{path.name}"
+        with path.open("wb") as file:
+            download = Download(file, check_wanted)
+            self._transport.send(Call("GET", route, download=download))
+        download.check(route, digest)
 
     def heartbeat(self, lease: Lease, beat: Heartbeat) -> bool:
         return Verdict.model_validate_json(self._post(f"{_of(lease)}/heartbeat", beat, 10)).proceed
 
     def store(self, lease: Lease, file: BinaryIO) -> str:
-        return self._transport.upload(f"{_of(lease)}/blobs", file, digest_of_file(file))
+        digest = digest_of_file(file)
+        self._transport.send(Call("PUT", f"{_of(lease)}/blobs/{digest}", upload=file))
+        return digest
 
     def finish(self, lease: Lease, outcome: Outcome) -> None:
         self._post(f"{_of(lease)}/outcome", outcome, 30)

@@ -17,31 +17,27 @@ from typing import Any
 from tensorkiln.cli import verdict
 from tensorkiln.cli.gates import Gates
 from tensorkiln.cli.jobs import save_report
+from tensorkiln.cli.printing import print_json, spell, summary
+from tensorkiln.cli.progress import Meter, progress_meter
 from tensorkiln.cli.sarif import sarif_log
 from tensorkiln.cli.service import EXIT_GATE_FAILED, EXIT_JOB_FAILED, connect
 from tensorkiln.contract.job import ACTIVE, Job, JobEvent
+from tensorkiln.contract.plain_text import one_line
 from tensorkiln.contract.problem import Diagnostic, KilnError
 from tensorkiln.contract.protocol import LIBRARY
 from tensorkiln.contract.report import Report
 from tensorkiln.contract.spec import Spec
 from tensorkiln.files.destinations import check_apart, check_ours, check_writable, claim_places
+from tensorkiln.files.reading import open_source
 from tensorkiln.files.replacing import replacing
-from tensorkiln.hosting.terminal import (
-    Meter,
-    one_line,
-    print_json,
-    progress_meter,
-    spell,
-    summary,
-    tell,
-)
+from tensorkiln.hosting.terminal import tell
 from tensorkiln.sdk.client import Client
-from tensorkiln.sdk.model_files import is_url, open_source
+from tensorkiln.sdk.model_files import is_url
 from tensorkiln.sdk.operations import timed_out
 
 
 @dataclasses.dataclass
-class Outcome:
+class FinishedJob:
     job: Job
     report: Report
     missed: list[Diagnostic]
@@ -83,19 +79,19 @@ def run_builds(options: argparse.Namespace, specs: list[Spec]) -> int:
             if not options.server or (len(jobs) < len(specs) and error.problem.status < 500):
                 _cancel(client, jobs)
             raise
-        outcomes = {
+        finished = {
             name: _collect(client, client.wait(job), options, folders[name])
             for name, job in jobs.items()
         }
     if options.sarif:
-        notes = {name: outcome.diagnostics() for name, outcome in outcomes.items()}
+        notes = {name: each.diagnostics() for name, each in finished.items()}
         with replacing(options.sarif) as file:
             file.write(json.dumps(sarif_log(options.model.partition("?")[0], notes)).encode())
     if options.json:
-        print_json({"builds": [outcome.as_json() for outcome in outcomes.values()]})
-    if any(outcome.job.error for outcome in outcomes.values()):
+        print_json({"builds": [each.as_json() for each in finished.values()]})
+    if any(each.job.error for each in finished.values()):
         return EXIT_JOB_FAILED
-    return EXIT_GATE_FAILED if any(outcome.missed for outcome in outcomes.values()) else 0
+    return EXIT_GATE_FAILED if any(each.missed for each in finished.values()) else 0
 
 
 def _check_paths(options: argparse.Namespace, by_folder: dict[str, Spec]) -> None:
@@ -196,7 +192,7 @@ def _cancel(client: Client, jobs: dict[str, Job]) -> None:
                 tell(f"Cancelled job {job.id}.")
 
 
-def _collect(client: Client, job: Job, options: argparse.Namespace, folder: str) -> Outcome:
+def _collect(client: Client, job: Job, options: argparse.Namespace, folder: str) -> FinishedJob:
     def placed(path: Path) -> Path:
         with suppress(OSError):  # Writing the file then says why.
             (path.parent / folder).mkdir(exist_ok=True)
@@ -220,4 +216,4 @@ def _collect(client: Client, job: Job, options: argparse.Namespace, folder: str)
     # Last, and whatever the flags are, so that it is not overlooked.
     if warning := verdict.unverified(report, job.spec):
         tell(spell(warning))
-    return Outcome(job, report, missed, files)
+    return FinishedJob(job, report, missed, files)

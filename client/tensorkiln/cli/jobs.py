@@ -6,8 +6,10 @@ import argparse
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from tensorkiln.cli.printing import print_json, say, spell, summary
 from tensorkiln.cli.service import connect, talks_to_service
-from tensorkiln.hosting.terminal import harmless, print_json, say, spell, summary, tell
+from tensorkiln.contract.plain_text import harmless
+from tensorkiln.hosting.terminal import tell
 
 if TYPE_CHECKING:
     from tensorkiln.contract.job import Job

@@ -10,8 +10,8 @@ from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from tensorkiln.cli.printing import print_json, say
 from tensorkiln.contract.problem import KilnError
-from tensorkiln.hosting.terminal import print_json, say
 
 if TYPE_CHECKING:
     from tensorkiln.loading import Model
@@ -56,6 +56,7 @@ def _weights(options: argparse.Namespace) -> None:
 def _inspect(options: argparse.Namespace) -> None:
     from tensorkiln.contract.manifest import read_manifest
     from tensorkiln.loading.fit import check_hardware
+    from tensorkiln.targets.devices import is_probed
 
     manifest = read_manifest(options.library)
     if options.json:
@@ -70,7 +71,7 @@ def _inspect(options: argparse.Namespace) -> None:
     lines.append(f"built   by {' and '.join(built_by)}")
     try:
         check_hardware(manifest, 0)
-        if manifest.target.kind in ("llvm", "cuda"):
+        if is_probed(manifest.target):
             lines.append("here    This machine's hardware can run it.")
     except KilnError as error:
         lines.append(f"here    {error}")

@@ -7,7 +7,7 @@ import json
 import os
 from typing import TYPE_CHECKING
 
-from tensorkiln.hosting.terminal import print_json, say
+from tensorkiln.cli.printing import print_json, say
 
 if TYPE_CHECKING:
     from tensorkiln.contract.hardware import Hardware

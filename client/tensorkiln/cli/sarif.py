@@ -7,8 +7,8 @@ from typing import Any
 from urllib.parse import quote
 
 from tensorkiln import __version__
+from tensorkiln.contract.plain_text import harmless, one_line
 from tensorkiln.contract.problem import Diagnostic
-from tensorkiln.hosting.terminal import harmless, one_line
 
 _LEVELS = {"info": "note", "warning": "warning", "error": "error"}
 

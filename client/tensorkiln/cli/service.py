@@ -8,9 +8,10 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING
 
+from tensorkiln.cli.printing import print_json
 from tensorkiln.contract.problem import KilnError
 from tensorkiln.hosting.process import EXIT_REFUSED
-from tensorkiln.hosting.terminal import print_json, spell_problem, tell
+from tensorkiln.hosting.terminal import spell_problem, tell
 from tensorkiln.sdk.errors import UnavailableError, WaitTimeoutError
 
 if TYPE_CHECKING:

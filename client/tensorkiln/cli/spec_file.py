@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from tensorkiln.contract.problem import KilnError
-from tensorkiln.sdk.model_files import open_source
+from tensorkiln.files.reading import open_source
 
 # UTF-32's marks come first, as one of them starts with UTF-16's.
 _MARKS = {

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import ValidationError
 
+from tensorkiln.cli.printing import say
 from tensorkiln.contract.problem import KilnError
 from tensorkiln.contract.records import TuningRecord
-from tensorkiln.hosting.terminal import say
 
 if TYPE_CHECKING:
     from tensorkiln.sdk.transport import Transport

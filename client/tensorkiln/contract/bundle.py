@@ -11,8 +11,8 @@ from importlib import resources
 from string import Template
 
 from tensorkiln.contract.manifest import MANIFEST_FORMAT
+from tensorkiln.contract.plain_text import one_line
 from tensorkiln.contract.report import Report, Signature, TensorInfo
-from tensorkiln.hosting.terminal import one_line
 
 _DEVICES = {
     "llvm": "kDLCPU",

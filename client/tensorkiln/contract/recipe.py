@@ -16,7 +16,7 @@ from tensorkiln.contract.report import TensorInfo
 from tensorkiln.contract.stored_array import StoredArray
 
 
-class Step(BaseModel):
+class RecipeStep(BaseModel):
     """A weight of the model, a constant, or an operation on earlier steps."""
 
     weight: TensorInfo | None = None
@@ -28,7 +28,7 @@ class Step(BaseModel):
 
 
 class Recipe(BaseModel):
-    steps: list[Step] = Field(default_factory=list)
+    steps: list[RecipeStep] = Field(default_factory=list)
     results: dict[str, int] = Field(
         default_factory=dict, description="For a tensor of `signature.weights`, its last step"
     )
@@ -41,7 +41,7 @@ class Recipe(BaseModel):
         "", description="What a weights file for this library is stamped with; empty if none was"
     )
 
-    def follow(self, result: str, read: Callable[[Step], Any]) -> Any:
+    def follow(self, result: str, read: Callable[[RecipeStep], Any]) -> Any:
         """Computes one tensor. `read` gives the array of a step that is a weight."""
         known: dict[int, Any] = {}
 

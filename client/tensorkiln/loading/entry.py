@@ -8,7 +8,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from tensorkiln.contract.hardware import Target
 from tensorkiln.contract.problem import KilnError
 from tensorkiln.targets.tvm_import import import_tvm
 
@@ -17,17 +16,17 @@ Watch = Callable[[str, Callable[[], object]], None]
 _KEY_SETTER = "tensorkiln_set_key"
 
 
-def device_of(target: Target, number: int = 0) -> Any:
-    return import_tvm().cpu() if target.is_cpu else import_tvm().device(target.kind, number)
-
-
 def open_library(path: Path) -> Any:
+    import_tvm()
+    import tvm_ffi
+
     # Under a new name: given an old one, dlopen returns the library that was there before.
+    # `tvm.runtime.load_module` would follow the link back to the old name.
     with tempfile.TemporaryDirectory() as folder:
         alias = Path(folder) / "model.so"
         alias.symlink_to(path.absolute())
         try:
-            return import_tvm().runtime.load_module(str(alias))
+            return tvm_ffi.load_module(str(alias))
         except RuntimeError as error:
             raise KilnError(
                 "invalid_library",

@@ -9,6 +9,7 @@ from tensorkiln.contract.hardware import Cpu, Gpu
 from tensorkiln.contract.manifest import CudaCode, Manifest
 from tensorkiln.contract.problem import KilnError
 from tensorkiln.targets import cpus, nvidia, vendor
+from tensorkiln.targets.devices import check_device_runtime
 from tensorkiln.targets.probe.cpu import probe_cpu
 from tensorkiln.targets.probe.driver import query_gpus
 from tensorkiln.targets.tools import host_of
@@ -91,14 +92,7 @@ def check_runtime(manifest: Manifest, tvm: Any) -> None:
             f"The library was built with TVM {built_with}, but TVM {tvm.__version__} is installed.",
             f"Run `pip install apache-tvm=={built_with}`, or compile the model again.",
         )
-    kind = manifest.target.kind
-    if kind != "llvm" and not tvm.get_global_func(f"device_api.{kind}", allow_missing=True):
-        raise KilnError(
-            "runtime_mismatch",
-            f"The installed TVM has no working {kind} runtime.",
-            "PyPI's wheel has one for CUDA 13, which needs NVIDIA's driver 580 or newer, and no "
-            f"other. Otherwise build TVM's runtime with USE_{kind.upper()}=ON.",
-        )
+    check_device_runtime(manifest.target, tvm)
 
 
 def _numbers(version: str) -> list[int]:

@@ -12,10 +12,11 @@ from tensorkiln.contract.manifest import Manifest, read_manifest
 from tensorkiln.contract.problem import KilnError
 from tensorkiln.contract.report import Signature
 from tensorkiln.loading import fit
-from tensorkiln.loading.entry import Entry, device_of, open_library
+from tensorkiln.loading.entry import Entry, open_library
 from tensorkiln.loading.seeding import Keys
 from tensorkiln.loading.tensors import Checker, is_dlpack
 from tensorkiln.loading.weights import Preparation, Weights, file_beside
+from tensorkiln.targets.devices import device_of
 from tensorkiln.targets.tvm_import import import_tvm
 
 # TVM never unloads a library, so each file is loaded once, with one copy of its weights.

@@ -23,16 +23,18 @@ def graph_digest(model: onnx.ModelProto, read: Callable[[onnx.TensorProto], np.n
 
     Of names, only those of the inputs, outputs and weights count. `read` gives a tensor's values.
     """
-    graph, walk = model.graph, _Walk(model.opset_import, read)
+    graph, hasher = model.graph, _GraphHasher(model.opset_import, read)
     scope = {value.name: _hash("input", value.name) for value in graph.input}
     scope |= {t.name: _hash("weight", t.name, t.data_type, *t.dims) for t in graph.initializer}
-    scope |= {each.values.name: walk.describe(each, {}, 0) for each in graph.sparse_initializer}
+    scope |= {each.values.name: hasher.describe(each, {}, 0) for each in graph.sparse_initializer}
     outputs = [value.name for value in graph.output]
-    functions = sorted(_Walk(each.opset_import, read).function(each) for each in model.functions)
-    return _hash(outputs, walk.body(graph.node, outputs, scope, 0), functions)
+    functions = sorted(
+        _GraphHasher(each.opset_import, read).function(each) for each in model.functions
+    )
+    return _hash(outputs, hasher.body(graph.node, outputs, scope, 0), functions)
 
 
-class _Walk:
+class _GraphHasher:
     def __init__(
         self,
         opsets: Iterable[onnx.OperatorSetIdProto],

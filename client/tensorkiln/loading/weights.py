@@ -12,7 +12,7 @@ import numpy as np
 
 from tensorkiln.contract.manifest import Manifest, read_manifest
 from tensorkiln.contract.problem import KilnError
-from tensorkiln.contract.recipe import Step, digest
+from tensorkiln.contract.recipe import RecipeStep, digest
 from tensorkiln.contract.report import TensorInfo
 from tensorkiln.contract.weights_file import (
     Stamp,
@@ -126,7 +126,7 @@ class Preparation:
                 "Compile the new model. If only its weights changed, export it as the first was.",
             )
 
-    def _name(self, step: Step) -> str | None:
+    def _name(self, step: RecipeStep) -> str | None:
         return next((name for name in _names(step) if name in self._names), None)
 
     def _check_fixed(self) -> None:
@@ -164,7 +164,7 @@ class Preparation:
     def _compute(self, result: str) -> np.ndarray:
         finite: dict[str, bool] = {}
 
-        def read(step: Step) -> np.ndarray:
+        def read(step: RecipeStep) -> np.ndarray:
             assert step.weight is not None
             name = self._name(step) or step.weight.name
             array = _on_host(self._given[name])
@@ -183,7 +183,7 @@ class Preparation:
         return np.asarray(array, order="C")
 
 
-def _names(step: Step) -> list[str]:
+def _names(step: RecipeStep) -> list[str]:
     assert step.weight is not None
     return [step.weight.name, *step.aliases]
 

@@ -14,10 +14,10 @@ import httpx
 from tensorkiln.contract.job import Job, JobEvent, StoredFile, WorkerStatus
 from tensorkiln.contract.protocol import LIBRARY
 from tensorkiln.contract.report import Inspection, Report
+from tensorkiln.files.reading import Source, open_source
 from tensorkiln.sdk import operations, transport
-from tensorkiln.sdk.calls import Call, EventCursor, Plan, Step, T
+from tensorkiln.sdk.calls import Action, Call, EventCursor, Plan, T
 from tensorkiln.sdk.errors import UnavailableError
-from tensorkiln.sdk.model_files import Source, open_source
 from tensorkiln.sdk.operations import JobFilters, JobOptions, SpecLike
 
 Destination = str | os.PathLike[str]
@@ -115,25 +115,25 @@ class AsyncClient:
         with closing(plan):
             while True:
                 try:
-                    step = resume(outcome)
+                    action = resume(outcome)
                 except StopIteration as end:
                     value: T = end.value
                     return value
                 try:
-                    resume, outcome = plan.send, await self._take(step)
+                    resume, outcome = plan.send, await self._take(action)
                 except Exception as error:
                     resume, outcome = plan.throw, error
 
-    async def _take(self, step: Step) -> object:
-        if not isinstance(step, Call):
-            return await (asyncio.to_thread(step) if callable(step) else asyncio.sleep(step))
-        async with self._open(step) as answer:
-            if step.download is None:
+    async def _take(self, action: Action) -> object:
+        if not isinstance(action, Call):
+            return await (asyncio.to_thread(action) if callable(action) else asyncio.sleep(action))
+        async with self._open(action) as answer:
+            if action.download is None:
                 await answer.aread()
             else:
-                step.download.begin(answer)
+                action.download.begin(answer)
                 async for chunk in answer.aiter_bytes():
-                    step.download.write(chunk)
+                    action.download.write(chunk)
         return answer
 
     @asynccontextmanager

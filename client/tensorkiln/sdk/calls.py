@@ -13,6 +13,7 @@ from typing import Any, BinaryIO, TypeVar
 import httpx
 
 from tensorkiln.contract.job import ACTIVE, JobEvent
+from tensorkiln.contract.problem import KilnError
 from tensorkiln.sdk.errors import UnavailableError
 
 T = TypeVar("T")
@@ -24,9 +25,10 @@ _FIRST_CONTACT_SECONDS = 2
 
 
 class Download:
-    """Receives a file, and after a break asks for the rest."""
+    """Receives a file, and after a break asks for the rest. `on_chunk` may raise to stop it."""
 
-    def __init__(self, file: BinaryIO) -> None:
+    def __init__(self, file: BinaryIO, on_chunk: Callable[[], None] = lambda: None) -> None:
+        self._on_chunk = on_chunk
         self._file, self._hash, self._tag = file, hashlib.sha256(), ""
 
     def headers(self) -> dict[str, str]:
@@ -41,12 +43,15 @@ class Download:
             self._hash = hashlib.sha256()
 
     def write(self, chunk: bytes) -> None:
+        self._on_chunk()
         self._file.write(chunk)
         self._hash.update(chunk)
 
-    @property
-    def digest(self) -> str:
-        return f"sha256:{self._hash.hexdigest()}"
+    def check(self, route: str, digest: str | None) -> None:
+        if digest != f"sha256:{self._hash.hexdigest()}":
+            detail = f"What {route} sent does not have the digest that the job lists."
+            fix = "Try again. If it stays so, the service's blob store is damaged."
+            raise KilnError("digest_mismatch", detail, fix)
 
 
 @dataclass
@@ -86,8 +91,8 @@ class Call:
 
 
 # An operation yields calls to make, seconds to pause, or blocking work, and is sent each result.
-Step = Call | float | Callable[[], Any]
-Plan = Generator[Step, Any, T]
+Action = Call | float | Callable[[], Any]
+Plan = Generator[Action, Any, T]
 
 
 class Outage:

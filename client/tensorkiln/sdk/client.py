@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing
 from pathlib import Path
 from typing import Any, Self, Unpack
 
@@ -14,9 +14,9 @@ import httpx
 from tensorkiln.contract.job import Job, JobEvent, StoredFile, WorkerStatus
 from tensorkiln.contract.protocol import LIBRARY
 from tensorkiln.contract.report import Inspection, Report
-from tensorkiln.sdk.calls import Call, EventCursor, Plan, Step, T
+from tensorkiln.files.reading import Source, open_source
+from tensorkiln.sdk.calls import Action, Call, EventCursor, Plan, T
 from tensorkiln.sdk.errors import UnavailableError
-from tensorkiln.sdk.model_files import Source, open_source
 from tensorkiln.sdk.operations import Build, JobFilters, JobOptions, Operations, SpecLike, job_path
 from tensorkiln.sdk.transport import Transport
 
@@ -89,7 +89,7 @@ class Client:
         cursor = EventCursor(job_path(self.job(job), "events"), self._plans.patience)
         while not cursor.ended:
             try:
-                with self._open(cursor.call()) as answer:
+                with self._transport.open(cursor.call()) as answer:
                     yield from filter(None, map(cursor.read, answer.iter_lines()))
                 time.sleep(0 if cursor.ended else 0.2)
             except UnavailableError as error:
@@ -129,36 +129,22 @@ class Client:
     def _run(self, plan: Plan[T]) -> T:
         with closing(plan):
             try:
-                step = next(plan)
+                action = next(plan)
                 while True:
                     try:
-                        result = self._take(step)
+                        result = self._take(action)
                     except Exception as error:
-                        step = plan.throw(error)
+                        action = plan.throw(error)
                     else:
-                        step = plan.send(result)
+                        action = plan.send(result)
             except StopIteration as end:
                 value: T = end.value
                 return value
 
-    def _take(self, step: Step) -> object:
-        if callable(step):
-            return step()
-        if not isinstance(step, Call):
-            time.sleep(step)
+    def _take(self, action: Action) -> object:
+        if callable(action):
+            return action()
+        if not isinstance(action, Call):
+            time.sleep(action)
             return None
-        with self._open(step) as answer:
-            if step.download is None:
-                answer.read()
-            else:
-                step.download.begin(answer)
-                for chunk in answer.iter_bytes():
-                    step.download.write(chunk)
-        return answer
-
-    @contextmanager
-    def _open(self, call: Call) -> Iterator[httpx.Response]:
-        options: dict[str, Any] = call.options()
-        options |= {"content": call.chunks() if call.upload else None}
-        with self._transport.stream(options.pop("method"), options.pop("url"), **options) as answer:
-            yield answer
+        return self._transport.send(action)

@@ -11,26 +11,11 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from tensorkiln.contract.problem import KilnError
-
-Source = str | os.PathLike[str] | bytes
+from tensorkiln.files.reading import Source, open_source
 
 
 def is_url(model: object) -> bool:
     return isinstance(model, str) and model.startswith(("http://", "https://", "s3://"))
-
-
-def open_source(source: Source) -> BinaryIO:
-    if isinstance(source, bytes):
-        return io.BytesIO(source)
-    try:
-        file = Path(source).open("rb")  # noqa: SIM115
-    except OSError as error:
-        detail = f"Cannot read {error.filename}: {error.strerror}."
-        raise KilnError("file_unreadable", detail, "Check the path.") from None
-    if file.seekable():
-        return file
-    with file:  # A pipe, which could not be read a second time after its digest.
-        return io.BytesIO(file.read())
 
 
 def open_model(

@@ -28,6 +28,7 @@ from tensorkiln.files.destinations import (
     check_writable,
     claim_places,
 )
+from tensorkiln.files.reading import Source, digest_of_file
 from tensorkiln.files.replacing import replacing_all
 from tensorkiln.sdk import model_files
 from tensorkiln.sdk.calls import Call, Download, Outage, Plan, Progress, T
@@ -38,8 +39,6 @@ from tensorkiln.sdk.errors import (
     WaitTimeoutError,
     error_from,
 )
-from tensorkiln.sdk.model_files import Source
-from tensorkiln.sdk.transport import digest_of_file
 
 _POLL_SECONDS = 30
 SpecLike = Spec | Mapping[str, Any] | str
@@ -203,10 +202,7 @@ class Operations:
                 route = job_path(job, *(["artifact"] if name == LIBRARY else ["files", name]))
                 download = Download(draft)
                 yield from self.send(Call("GET", route, download=download))
-                if download.digest != digests.get(name):
-                    detail = f"What {route} sent does not have the digest that the job lists."
-                    fix = "Try again. If it stays so, the service's blob store is damaged."
-                    raise KilnError("digest_mismatch", detail, fix)
+                download.check(route, digests.get(name))
 
     def compile(
         self,

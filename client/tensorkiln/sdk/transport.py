@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-import hashlib
 import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from pathlib import Path
-from typing import Any, BinaryIO
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
 
 import httpx
 from pydantic import BaseModel, ValidationError
 
 from tensorkiln.contract.problem import KilnError, Problem
+from tensorkiln.sdk.calls import Call
 from tensorkiln.sdk.errors import UnavailableError, error_from
 
 DEFAULT_URL = "http://127.0.0.1:8000"
-_CHUNK_BYTES = 1 << 20
 _LOCAL_HOSTS = ("127.0.0.1", "localhost", "::1")
 
 
@@ -57,19 +55,6 @@ def refusal(url: str, response: httpx.Response) -> KilnError:
         return error_from(error.problem)
 
 
-def _chunks(file: BinaryIO) -> Iterator[bytes]:
-    file.seek(0)
-    while chunk := file.read(_CHUNK_BYTES):
-        yield chunk
-
-
-def digest_of_file(file: BinaryIO) -> str:
-    digest = hashlib.sha256()
-    for chunk in _chunks(file):
-        digest.update(chunk)
-    return f"sha256:{digest.hexdigest()}"
-
-
 class Transport:
     def __init__(self, url: str, token: str | None) -> None:
         self.http = httpx.Client(**connection(url, token))
@@ -99,33 +84,16 @@ class Transport:
         except httpx.TransportError as error:
             raise unreachable(self.url, error) from error
 
-    def upload(self, folder: str, file: BinaryIO, digest: str) -> str:
-        headers = {"Content-Length": str(file.seek(0, os.SEEK_END))}
-        self.request("PUT", f"{folder}/{digest}", content=_chunks(file), headers=headers)
-        return digest
+    def open(self, call: Call) -> AbstractContextManager[httpx.Response]:
+        options = call.options() | {"content": call.chunks() if call.upload else None}
+        return self.stream(options.pop("method"), options.pop("url"), **options)
 
-    def download(
-        self,
-        path: str,
-        destination: Path,
-        digest: str | None = None,
-        wanted: Callable[[], bool] = lambda: True,
-    ) -> None:
-        """All or nothing, and checked against `digest` or else the one that the service names."""
-        draft = destination.with_name(f".{destination.name}.{os.getpid()}.part")
-        try:
-            with self.stream("GET", path) as response, draft.open("wb") as file:
-                received = hashlib.sha256()
-                for chunk in response.iter_bytes(_CHUNK_BYTES):
-                    if not wanted():
-                        return
-                    file.write(chunk)
-                    received.update(chunk)
-            digest = digest or response.headers.get("etag", "").removeprefix("W/").strip('"')
-            if digest.startswith("sha256:") and digest != f"sha256:{received.hexdigest()}":
-                detail = f"What {path} sent does not have the digest {digest}."
-                fix = "Try again. If it stays so, the service's blob store is damaged."
-                raise KilnError("digest_mismatch", detail, fix)
-            draft.replace(destination)
-        finally:
-            draft.unlink(missing_ok=True)
+    def send(self, call: Call) -> httpx.Response:
+        with self.open(call) as answer:
+            if call.download is None:
+                answer.read()
+            else:
+                call.download.begin(answer)
+                for chunk in answer.iter_bytes():
+                    call.download.write(chunk)
+        return answer

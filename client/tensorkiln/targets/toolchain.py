@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 
 from tensorkiln.contract.problem import KilnError
-from tensorkiln.targets.tvm_import import wheel_files
+from tensorkiln.targets.wheels import wheel_files
 
 _NVRTC_FILES = {11: "libnvrtc.so.11.2", 12: "libnvrtc.so.12", 13: "libnvrtc.so.13"}
 _OLD_CUDA = "pip install nvidia-cuda-nvrtc-cu12 nvidia-cuda-runtime-cu12 nvidia-nvfatbin-cu12"

@@ -6,13 +6,9 @@ import ctypes
 import os
 import sys
 from functools import cache
-from pathlib import Path
 from typing import Any
 
-
-def wheel_files(pattern: str) -> list[Path]:
-    """Files of installed wheels that are no Python modules, such as NVIDIA's libraries."""
-    return [path for folder in sys.path for path in sorted(Path(folder).absolute().glob(pattern))]
+from tensorkiln.targets.wheels import wheel_files
 
 
 def import_tvm() -> Any:

@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from tensorkiln.contract.problem import KilnError
-from tensorkiln.targets.tvm_import import wheel_files
+from tensorkiln.targets.wheels import wheel_files
 
 
 class VendorLibrary(NamedTuple):

@@ -12,10 +12,10 @@ from sqlalchemy import select
 
 from tensorkiln.contract.hardware import Target
 from tensorkiln.contract.job import ACTIVE
+from tensorkiln.contract.plain_text import harmless
 from tensorkiln.contract.problem import KilnError, Problem
 from tensorkiln.contract.protocol import REPORT
 from tensorkiln.contract.report import ModelInfo, Report, TuningSummary
-from tensorkiln.hosting.terminal import harmless
 from tensorkiln_service.jobs import lifecycle
 from tensorkiln_service.jobs.leases import PART_REPORT
 from tensorkiln_service.state import Service

@@ -23,7 +23,7 @@ _SEVERITIES = ("error", "warning", "info")
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Banner:
     tone: str
     headline: str
     detail: str
@@ -72,24 +72,24 @@ def _head(blobs: Blobs, file: FileRow, most: int) -> str:
     return text.decode(errors="replace")
 
 
-def _verdict(report: Report, verify_off: bool) -> Verdict:
+def _verdict(report: Report, verify_off: bool) -> Banner:
     check, error = report.verification, report.error
     if error and error.code == "cancelled":
-        return Verdict("warning", "Cancelled", "The job ended before it had a library.")
+        return Banner("warning", "Cancelled", "The job ended before it had a library.")
     if error and check.status == "failed":
-        return Verdict("error", "The library gave wrong results", error.detail)
+        return Banner("error", "The library gave wrong results", error.detail)
     if error:
         headline = f"Failed in the {error.stage} stage" if error.stage else "Failed"
-        return Verdict("error", headline, error.detail)
+        return Banner("error", headline, error.detail)
     if check.status == "passed":
         detail = f"The library ran on {check.device}, and every output matched {check.reference}."
-        return Verdict("ok", "Built and verified", detail, check.reason or "")
+        return Banner("ok", "Built and verified", detail, check.reason or "")
     if check.status == "graph_only":
-        return Verdict("warning", "Built, but not run on its target", check.reason or "")
+        return Banner("warning", "Built, but not run on its target", check.reason or "")
     if verify_off:
-        return Verdict("warning", "Built, but not verified", check.reason or "")
+        return Banner("warning", "Built, but not verified", check.reason or "")
     detail = "Nothing has checked this library's results, though verification was not turned off."
-    return Verdict("error", "Built, but it could not be verified", detail, check.reason or "")
+    return Banner("error", "Built, but it could not be verified", detail, check.reason or "")
 
 
 def _next_steps(report: Report) -> list[str]:

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tensorkiln.targets.tvm_import import wheel_files
+from tensorkiln.targets.wheels import wheel_files
 from tests.compiler.codegen.binaries import elf
 from tests.compiler.codegen.models import WEIGHTS, build, case, parse
 from tests.servers import program

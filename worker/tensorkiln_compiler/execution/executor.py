@@ -13,8 +13,9 @@ from safetensors import safe_open
 
 from tensorkiln.contract.hardware import Target
 from tensorkiln.contract.manifest import WEIGHTS_FILE, read_manifest
-from tensorkiln.loading.entry import Entry, device_of, open_library
+from tensorkiln.loading.entry import Entry, open_library
 from tensorkiln.loading.seeding import REFERENCE_KEY
+from tensorkiln.targets.devices import device_of
 from tensorkiln_compiler.backends.base import Call
 from tensorkiln_compiler.backends.registry import backend_for
 from tensorkiln_compiler.execution import timing

@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from tensorkiln.contract.recipe import UFUNCS, Recipe, Step, perform
+from tensorkiln.contract.recipe import UFUNCS, Recipe, RecipeStep, perform
 from tensorkiln.contract.report import TensorInfo
 from tensorkiln.contract.stored_array import StoredArray
 
@@ -24,7 +24,7 @@ Array: TypeAlias = Any
 class Formula:
     """Apart from the values, so that those of intermediate steps are freed."""
 
-    def __init__(self, step: Step, operands: Sequence[Formula] = ()) -> None:
+    def __init__(self, step: RecipeStep, operands: Sequence[Formula] = ()) -> None:
         self.step, self.operands = step, operands
 
     @property
@@ -43,7 +43,7 @@ class Replaceable(np.lib.mixins.NDArrayOperatorsMixin):
     @classmethod
     def weight(cls, names: Sequence[str], values: np.ndarray) -> Replaceable:
         info = TensorInfo(name=names[0], dtype=values.dtype.name, shape=list(values.shape))
-        return cls(values, Formula(Step(weight=info, aliases=list(names[1:]))))
+        return cls(values, Formula(RecipeStep(weight=info, aliases=list(names[1:]))))
 
     def astype(self, dtype: Any, copy: bool = False) -> Array:
         return self if self.dtype == dtype else derive("astype", [self], np.dtype(dtype).name)
@@ -92,10 +92,12 @@ def derive(operation: str, operands: Sequence[Array], *options: Any) -> Replacea
     formulas = [
         each.formula
         if isinstance(each, Replaceable)
-        else Formula(Step(constant=StoredArray.pack(np.asarray(each))))
+        else Formula(RecipeStep(constant=StoredArray.pack(np.asarray(each))))
         for each in operands
     ]
-    return Replaceable(result, Formula(Step(operation=operation, options=list(options)), formulas))
+    return Replaceable(
+        result, Formula(RecipeStep(operation=operation, options=list(options)), formulas)
+    )
 
 
 def write_recipe(results: Mapping[str, Formula], fixed: dict[str, str], names: list[str]) -> Recipe:

@@ -1,0 +1,49 @@
+"""What the commands print as their results."""
+
+from __future__ import annotations
+
+import json
+from typing import TYPE_CHECKING
+
+from tensorkiln.contract.plain_text import one_line
+from tensorkiln.hosting.terminal import spell_problem
+
+if TYPE_CHECKING:
+    from tensorkiln.contract.problem import Diagnostic
+    from tensorkiln.contract.report import Report
+
+
+def say(*lines: str) -> None:
+    print("\n".join(map(one_line, lines)))
+
+
+def print_json(document: object) -> None:
+    """In ASCII, as a terminal also obeys some characters that JSON does not have to escape."""
+    print(json.dumps(document, indent=2))
+
+
+def spell(note: Diagnostic) -> str:
+    return one_line(" ".join(f"{note.severity} [{note.code}]: {note.message} {note.fix}".split()))
+
+
+def summary(report: Report) -> str:
+    """A few lines on what was built, or on why not."""
+    lines, error = [f"{report.model.name} for {report.target.name}"], report.error
+    for note in report.diagnostics:
+        if note.severity != "info" and not (error and note.message in error.detail):
+            lines.append(spell(note))
+    if error:
+        return "\n".join([*map(one_line, lines), spell_problem(error)])
+    check, tuning, count = report.verification, report.tuning, len(report.kernels)
+    seconds = sum(stage.seconds for stage in report.stages)
+    lines.append(f"Built {count} kernel{'s' * (count != 1)} in {seconds:.1f} s")
+    if tuning.trials or tuning.reused:
+        lines.append(f"Tuning: {tuning.trials} trials, {tuning.reused} kernels from records")
+    lines.append(f"Verification: {check.status}")
+    lines[-1] += f" ({check.reference})" if check.reference else ""
+    lines[-1] += f". {' '.join(check.reason.split())}" if check.reason else ""
+    if latency := report.latency:
+        lines.append(f"Latency: {latency.median_ms:.4g} ms on {latency.device}")
+        if latency.reference_ms:
+            lines[-1] += f" ({check.reference} on the CPU: {latency.reference_ms:.4g} ms)"
+    return "\n".join(map(one_line, lines))
