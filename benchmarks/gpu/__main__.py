@@ -27,7 +27,7 @@ PEERS = {
     "torch": contenders.pytorch,
     "tensorrt": contenders.tensorrt,
 }
-MODES = ("default", "tuned", "stored", "libraries")
+MODES = ("rules", "records", "tuned", "libraries")
 TUNING_MODES = ("tuned", "libraries")
 
 
@@ -100,7 +100,7 @@ def _build_all(
     def build(row: Workload, suffix: str, tuning: dict[str, Any]) -> tuple[Workload, str, Path]:
         name, folder = f"{mode}/{suffix}", root / row.name
         spec = {"target": "cuda", "tuning": tuning, "libraries": mode == "libraries"}
-        if mode != "default":  # The error column checks these, in less of the GPU's time.
+        if mode != "rules":  # The error column checks these, in less of the GPU's time.
             spec["verify"] = "off"
         if row.symbolic:
             symbols = {name: ["batch", "length"] for name in workloads.TEXT_INPUTS}
@@ -127,7 +127,7 @@ def _build_all(
         # One at a time, for each to have all the cores. The other format reuses the records.
         built += [build(*job, {"seconds": options.tune}) for job in jobs[: len(rows)]]
         jobs = jobs[len(rows) :]
-    tuning = {"mode": "off" if mode == "default" else "reuse"}
+    tuning = {"mode": "off" if mode == "rules" else "reuse"}
     with ThreadPoolExecutor(options.workers) as threads:
         built += threads.map(lambda job: build(*job, tuning), jobs)
     return [entry for entry in built if entry[2].exists()]
@@ -180,7 +180,7 @@ def _parse() -> argparse.Namespace:
     add("--workloads", type=some_of(WORKLOADS), default=[row.name for row in TABLE])
     add("--formats", type=some_of(["pt2", "onnx"]), default=["pt2", "onnx"])
     add("--peers", type=some_of(PEERS), default=peers)
-    add("--modes", type=some_of(MODES), default=["default", "tuned"],
+    add("--modes", type=some_of(MODES), default=["rules", "tuned"],
         help="docs/performance.md describes each")  # fmt: skip
     add("--tune", type=float, default=180, help="seconds for each model")
     add("--workers", type=int, default=max(1, (os.cpu_count() or 1) // 2))

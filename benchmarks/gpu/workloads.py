@@ -12,6 +12,7 @@ import numpy as np
 
 TOKENS = 128
 TEXT_INPUTS = ["ids", "mask"]
+MINILM_SIZES = {"hidden_size": 384, "num_hidden_layers": 6, "intermediate_size": 1536}
 
 
 @dataclass(frozen=True)
@@ -129,15 +130,16 @@ def _create(workload: Workload) -> tuple[Any, tuple[Any, ...]]:
 
     if workload.model == "matmul512":
         return Product(), (torch.randn(512, 512), torch.randn(512, 512))
-    if workload.model in ("bert", "gpt2"):
+    if workload.model in ("bert", "minilm", "gpt2"):
         import transformers as hf
 
         ids = torch.randint(0, 30000, (workload.batch, TOKENS))
         mask = torch.ones_like(ids)
         mask[0, -9:] = 0
-        if workload.model == "bert":
-            return Text(hf.BertModel(hf.BertConfig(), add_pooling_layer=False)), (ids, mask)
-        return Text(hf.GPT2LMHeadModel(hf.GPT2Config(use_cache=False))), (ids, mask)
+        if workload.model == "gpt2":
+            return Text(hf.GPT2LMHeadModel(hf.GPT2Config(use_cache=False))), (ids, mask)
+        config = hf.BertConfig(**(MINILM_SIZES if workload.model == "minilm" else {}))
+        return Text(hf.BertModel(config, add_pooling_layer=False)), (ids, mask)
     import torchvision
 
     model = getattr(torchvision.models, workload.model)()
