@@ -16,19 +16,16 @@ from tensorkiln.contract.problem import Diagnostic, KilnError
 from tensorkiln.contract.report import Signature, TensorInfo
 from tensorkiln.contract.spec import DimRange
 from tensorkiln_compiler.frontends.admission import Admission
-from tensorkiln_compiler.frontends.graph import dims
-from tensorkiln_compiler.frontends.graph.builder import (
-    GraphBuilder,
-    Learned,
-    NeedsKey,
-    conform,
-    current,
-    tensor_type,
-)
+from tensorkiln_compiler.frontends.graph import dims, elementwise
+from tensorkiln_compiler.frontends.graph.builder import GraphBuilder, NeedsKey, current, tensor_type
+from tensorkiln_compiler.frontends.graph.calls import conform
+from tensorkiln_compiler.frontends.graph.constraints import Learned, insist
 from tensorkiln_compiler.frontends.graph.dims import Dim
 from tensorkiln_compiler.frontends.graph.faults import Checks
+from tensorkiln_compiler.frontends.graph.kernels import as_expr
 from tensorkiln_compiler.frontends.graph.requirements import Requirement, relation
 from tensorkiln_compiler.frontends.graph.value import Invalid, Unsupported, Value
+from tensorkiln_compiler.frontends.graph.wrapping import wrap
 from tensorkiln_compiler.frontends.inputs import Inputs, bad_shape, check_type
 from tensorkiln_compiler.frontends.limits import Guard
 from tensorkiln_compiler.frontends.model import SeparateWeights, Traits
@@ -122,7 +119,7 @@ def convert(
     random = False
     while True:
         checks, weights = Checks(), SeparateWeights() if separate else None
-        graph = GraphBuilder(on_gpu, Guard(request.limits), checks, weights)
+        graph = GraphBuilder(on_gpu, Guard(request.limits), elementwise, checks, weights)
         graph.traits.random = random
         with graph.active():
             try:
@@ -161,11 +158,11 @@ def _write_module(
 
     def write() -> relax.Expr:
         for requirement in _relations(inputs, own, tied):
-            graph.insist(requirement)
+            insist(requirement)
         values = []
         for tensor, param in zip(inputs.tensors, params, strict=False):
             graph.node = tensor.name
-            value = conform(graph.wrap(param, _shape_in(tensor, own)), _shape_in(tensor, tied))
+            value = conform(wrap(param, _shape_in(tensor, own)), _shape_in(tensor, tied))
             value.sources = frozenset([tensor.name] if "int" in tensor.dtype else [])
             values.append(value)
         graph.node = ""
@@ -180,7 +177,7 @@ def _write_module(
             outputs.append(TensorInfo(name=name, dtype=value.dtype, shape=shape))
         tables = checks.tables()
         findings.extend(messages for _, messages in tables)
-        exprs = [*[graph.expr(v) for _, v in results], *[graph.expr(table) for table, _ in tables]]
+        exprs = [*[as_expr(v) for _, v in results], *[as_expr(table) for table, _ in tables]]
         return graph.bind(exprs[0] if len(exprs) == 1 else relax.Tuple(exprs))
 
     module = graph.finish(params, graph.scope(params, write))

@@ -9,7 +9,7 @@ from tensorkiln.contract.problem import Diagnostic, KilnError
 from tensorkiln.contract.report import TensorInfo
 from tensorkiln.contract.spec import UNNAMED, DimRange
 from tensorkiln_compiler.frontends.graph import dims
-from tensorkiln_compiler.frontends.graph.builder import Learned
+from tensorkiln_compiler.frontends.graph.constraints import Learned
 from tensorkiln_compiler.frontends.graph.dims import Dim, Size, Symbol
 from tensorkiln_compiler.ir.dtypes import DTYPES
 from tensorkiln_compiler.request import Request

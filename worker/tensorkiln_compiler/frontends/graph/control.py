@@ -11,8 +11,11 @@ import tvm
 from tvm import relax
 
 from tensorkiln_compiler.frontends.graph import dims
-from tensorkiln_compiler.frontends.graph.builder import conform, current, shape_expr, tensor_type
+from tensorkiln_compiler.frontends.graph.builder import current, shape_expr, tensor_type
+from tensorkiln_compiler.frontends.graph.calls import conform
+from tensorkiln_compiler.frontends.graph.constraints import unify
 from tensorkiln_compiler.frontends.graph.dims import Dim, Symbol
+from tensorkiln_compiler.frontends.graph.kernels import as_expr
 from tensorkiln_compiler.frontends.graph.movement import (
     concat,
     flatten,
@@ -22,6 +25,7 @@ from tensorkiln_compiler.frontends.graph.movement import (
     stack,
 )
 from tensorkiln_compiler.frontends.graph.value import Unsupported, Value, constant
+from tensorkiln_compiler.frontends.graph.wrapping import wrap
 
 # A loop of at most this many known steps is written out, so that its steps can be fused.
 UNROLL_LIMIT = 8
@@ -69,13 +73,13 @@ def _unpack(result: relax.Expr, patterns: Sequence[_Pattern]) -> list[Value]:
     for index, pattern in enumerate(patterns):
         shape = pattern.fresh_shape()
         field = graph.bind(relax.TupleGetItem(results, index))
-        values.append(graph.wrap(graph.match(field, tensor_type(shape, pattern.dtype)), shape))
+        values.append(wrap(graph.match(field, tensor_type(shape, pattern.dtype)), shape))
     return values
 
 
 def _pack(values: Sequence[Value]) -> relax.Expr:
     graph = current()
-    return graph.bind(relax.Tuple([graph.expr(value) for value in values]))
+    return graph.bind(relax.Tuple([as_expr(value) for value in values]))
 
 
 def _choose(
@@ -86,7 +90,7 @@ def _choose(
     if flag.scalar is not None:
         return yes() if flag.scalar else no()
     # A condition on sizes is decided on the host, with no wait for the device.
-    test = graph.expr(flag) if flag.data is None else dims.to_tvm(flag.data.item()) > 0
+    test = as_expr(flag) if flag.data is None else dims.to_tvm(flag.data.item()) > 0
     return graph.bind(relax.If(test, graph.scope([], yes), graph.scope([], no)))
 
 
@@ -150,7 +154,7 @@ def scan(
     state: list[Value], lines: Sequence[Value], body: Callable[..., list[Value]]
 ) -> tuple[list[Value], list[Value]]:
     """Calls `body` with the state and one slice of each line; it gives the state, then outputs."""
-    steps = reduce(current().unify, [line.shape[0] for line in lines])
+    steps = reduce(unify, [line.shape[0] for line in lines])
     lines = [conform(line, [steps, *line.shape[1:]]) for line in lines]
 
     def step(number: Dim, carried: list[Value]) -> tuple[Value, list[Value], list[Value]]:
@@ -212,7 +216,7 @@ class _Loop:
     def _call(
         self, function: tvm.ir.GlobalVar, sizes: list[Dim], state: Sequence[Value]
     ) -> relax.Expr:
-        arguments = [self._sizes(*sizes), *map(self.graph.expr, state), *self.captured]
+        arguments = [self._sizes(*sizes), *map(as_expr, state), *self.captured]
         return self.graph.bind(relax.Call(function, arguments))
 
     def _write_driver(self) -> tvm.ir.GlobalVar:

@@ -3,64 +3,41 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import reduce
-from typing import Any
 
 import numpy as np
 from tvm import relax, tirx
 
-from tensorkiln_compiler.frontends.graph import dims, faults
-from tensorkiln_compiler.frontends.graph.builder import compute, conform, current, emit, may_fold
-from tensorkiln_compiler.frontends.graph.dims import Dim
-from tensorkiln_compiler.frontends.graph.spans import span
+from tensorkiln_compiler.frontends.graph import dims
+from tensorkiln_compiler.frontends.graph.broadcasting import (
+    broadcast_shape,
+    c_function,
+    common_operands,
+    fit,
+    pointwise,
+)
+from tensorkiln_compiler.frontends.graph.calls import emit
+from tensorkiln_compiler.frontends.graph.divisors import check_divisor, may_trap
+from tensorkiln_compiler.frontends.graph.folding import (
+    BINARY,
+    UNARY,
+    UNARY_ON_SIZES,
+    fold_sizes,
+    is_rounded,
+    numbers_of,
+    truncated,
+)
 from tensorkiln_compiler.frontends.graph.value import (
-    Invalid,
     Operand,
     Unsupported,
     Value,
     as_value,
     constant,
-    exact_entries,
+    may_fold,
 )
 from tensorkiln_compiler.ir.dtypes import DTYPES, FLOATS, HALVES
 
-
-def _truncated(a: Dim, b: Dim) -> Dim | None:
-    return a // b if dims.at_most(0, a) and dims.at_most(0, b) else None
-
-
-def _divide(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    return a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b
-
-
-# Each operator on arrays, and on sizes (None where the result is no size).
-_BINARY: dict[str, tuple[Callable[..., Any], Callable[[Any, Any], Any] | None]] = {
-    "add": (np.add, operator.add),
-    "subtract": (np.subtract, operator.sub),
-    "multiply": (np.multiply, operator.mul),
-    "divide": (_divide, _truncated),
-    "floor_divide": (np.floor_divide, operator.floordiv),
-    "floor_mod": (np.mod, operator.mod),
-    "mod": (np.fmod, lambda a, b: None if _truncated(a, b) is None else a % b),
-    "power": (np.power, None),
-    "atan2": (np.arctan2, None),
-    "minimum": (np.minimum, dims.minimum),
-    "maximum": (np.maximum, dims.maximum),
-    "equal": (np.equal, dims.equal),
-    "not_equal": (np.not_equal, lambda a, b: 1 - dims.equal(a, b)),
-    "less": (np.less, dims.less),
-    "greater": (np.greater, lambda a, b: dims.less(b, a)),
-    "less_equal": (np.less_equal, lambda a, b: 1 - dims.less(b, a)),
-    "greater_equal": (np.greater_equal, lambda a, b: 1 - dims.less(a, b)),
-    "logical_and": (np.logical_and, operator.mul),
-    "logical_or": (np.logical_or, dims.maximum),
-    "bitwise_and": (np.bitwise_and, None),
-    "bitwise_or": (np.bitwise_or, None),
-    "bitwise_xor": (np.bitwise_xor, None),
-    "left_shift": (np.left_shift, None),
-    "right_shift": (np.right_shift, None),
-}
 _COMPARISONS = {"equal", "not_equal", "less", "greater", "less_equal", "greater_equal"}
 _ON_BOOLEANS = {
     **dict.fromkeys(("bitwise_and", "logical_and", "multiply", "minimum"), "logical_and"),
@@ -69,38 +46,6 @@ _ON_BOOLEANS = {
 }
 _DIVISIONS = ("divide", "floor_divide", "floor_mod", "mod")
 _NEUTRAL = {"add": 0, "subtract": 0, "multiply": 1, "divide": 1, "logical_and": 1, "logical_or": 0}
-
-
-def _erf(x: np.ndarray) -> np.ndarray:
-    from scipy.special import erf
-
-    return erf(x)
-
-
-_UNARY: dict[str, Callable[[np.ndarray], np.ndarray]] = {
-    **{
-        name: getattr(np, name)
-        for name in ("abs", "ceil", "floor", "trunc", "round", "sign", "sqrt", "exp", "log",
-                     "sin", "cos", "tan", "sinh", "cosh", "tanh", "expm1", "log1p", "isnan",
-                     "logical_not", "bitwise_not")
-    },
-    **{f"a{name}": getattr(np, f"arc{name}")
-       for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
-    "erf": _erf,
-    "rsqrt": lambda x: 1 / np.sqrt(x),
-    "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
-    "relu": lambda x: np.maximum(x, 0),
-    "silu": lambda x: x / (1 + np.exp(-x)),
-    "gelu": lambda x: x * (1 + _erf(x * 0.5**0.5)) / 2,
-    "gelu_tanh": lambda x: x * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3))) / 2,
-}  # fmt: skip
-_UNARY_ON_SIZES: dict[str, Callable[[Any], Any]] = {
-    "floor": lambda size: size // 1,
-    "ceil": lambda size: -(-size // 1),
-    "abs": lambda size: dims.maximum(size, -size),
-    "relu": lambda size: dims.maximum(size, 0),
-    "logical_not": lambda size: 1 - size,
-}
 _ROUNDINGS = ("floor", "ceil", "trunc", "round")
 # TVM builds these from formulas that lose precision or overflow, or not at all in half precision.
 # The C library and CUDA both have them under the same names.
@@ -119,61 +64,9 @@ _FROM_C = {
 }
 
 
-def broadcast_shape(shapes: Sequence[Sequence[Dim]]) -> tuple[Dim, ...]:
-    rank = max(map(len, shapes))
-    columns = zip(*[(1,) * (rank - len(shape)) + tuple(shape) for shape in shapes], strict=True)
-    try:
-        return tuple(
-            reduce(current().unify, [size for size in column if size != 1] or [1])
-            for column in columns
-        )
-    except Invalid as error:
-        listed = " and ".join(str(list(shape)) for shape in shapes)
-        raise Invalid(f"shapes {listed} do not broadcast") from error
-
-
-def fit(value: Value, shape: Sequence[Dim]) -> Value:
-    """Makes the value's sizes those of a shape that it broadcasts to, but for its ones."""
-    wanted = shape[len(shape) - value.rank :]
-    return conform(
-        value, [1 if own == 1 else size for own, size in zip(value.shape, wanted, strict=True)]
-    )
-
-
-def _operands(*operands: Operand) -> tuple[list[Value], tuple[Dim, ...]]:
-    dtype = next((x.dtype for x in operands if isinstance(x, Value)), "int64")
-    values = [as_value(operand, dtype) for operand in operands]
-    if any(value.dtype != dtype for value in values):
-        raise Invalid(f"operands {values} must have one type")
-    return values, broadcast_shape([value.shape for value in values])
-
-
-def _numbers(value: Value) -> np.ndarray:
-    array = value.array()
-    return array.astype(np.float32) if value.dtype in HALVES else array
-
-
-def _on_sizes(
-    function: Callable[..., Any] | None, values: Sequence[Value], dtype: str
-) -> Value | None:
-    entries = [exact_entries(value) for value in values]
-    if function is None or any(entry is None for entry in entries):
-        return None
-    result = np.asarray(np.frompyfunc(function, len(values), 1)(*entries), object)
-    return None if any(entry is None for entry in result.flat) else constant(result, dtype)
-
-
-def _is_rounded(value: Value) -> bool:
-    """Whether the model holds only a rounding of an exact size, as of `n / 3`. Its floor is the
-    same, but further arithmetic would let the two fall on different sides of a whole number."""
-    if value.data is None or value.is_constant:
-        return False
-    return any(dims.denominator(entry).bit_count() > 1 for entry in value.data.flat)
-
-
 def binary(name: str, left: Operand, right: Operand) -> Value:
     """A Relax operator by name. A plain number takes the other operand's type."""
-    (a, b), shape = _operands(left, right)
+    (a, b), shape = common_operands(left, right)
     if a.dtype == "bool":
         name = _ON_BOOLEANS.get(name, name)
         if name in _COMPARISONS:
@@ -181,17 +74,17 @@ def binary(name: str, left: Operand, right: Operand) -> Value:
     dtype = "bool" if name in _COMPARISONS else a.dtype
     divides_integers = name in _DIVISIONS and not a.is_float
     if divides_integers:
-        _check_divisor(b, dims.product(shape))
-    on_arrays, on_sizes = _BINARY[name]
+        check_divisor(b, dims.product(shape))
+    on_arrays, on_sizes = BINARY[name]
     if may_fold(shape, a, b):
         if a.is_constant and b.is_constant:
             with np.errstate(all="ignore"):
-                return constant(on_arrays(_numbers(a), _numbers(b)), dtype)
+                return constant(on_arrays(numbers_of(a), numbers_of(b)), dtype)
         on_sizes = dims.exact_quotient if name == "divide" and a.is_float else on_sizes
         if (
-            not _is_rounded(a)
-            and not _is_rounded(b)
-            and (folded := _on_sizes(on_sizes, [a, b], dtype))
+            not is_rounded(a)
+            and not is_rounded(b)
+            and (folded := fold_sizes(on_sizes, [a, b], dtype))
         ):
             return folded
     if name in _NEUTRAL:
@@ -200,7 +93,7 @@ def binary(name: str, left: Operand, right: Operand) -> Value:
         if b.shape == shape and a.scalar == _NEUTRAL[name] and name not in ("subtract", "divide"):
             return b
     a, b = fit(a, shape), fit(b, shape)
-    if divides_integers and _may_trap(b):
+    if divides_integers and may_trap(b):
         return _divide_without_trap(name, a, b)
     if name in _SPECIAL and (special := _SPECIAL[name](a, b)):
         return special
@@ -209,24 +102,6 @@ def binary(name: str, left: Operand, right: Operand) -> Value:
     result = emit(getattr(relax.op, name), _tidy(a, b), _tidy(b, a))
     result.origin = (name, a, b)
     return result
-
-
-def _check_divisor(divisor: Value, count: Dim) -> None:
-    """`count` is the number of quotients: with none, nothing is divided."""
-    problem = "divides an integer by zero"
-    if divisor.is_constant:
-        current().require(dims.minimum(count, int(not divisor.array().all())), 0, problem)
-    elif divisor.data is not None:
-        for size in divisor.data.flat:
-            current().require(dims.minimum(count, 1), dims.maximum(size, -size), problem)
-    elif not dims.at_most(1, span(divisor).low):
-        faults.check(divisor, lambda entry, n: tirx.all(entry == 0, n > 0), problem, count)
-
-
-def _may_trap(divisor: Value) -> bool:
-    if divisor.is_constant:
-        return bool(np.isin(divisor.array(), (0, -1)).any())
-    return not dims.at_most(1 if divisor.data is None else 0, span(divisor).low)
 
 
 def _divide_without_trap(name: str, a: Value, b: Value) -> Value:
@@ -247,27 +122,6 @@ def _tidy(value: Value, other: Value) -> Value:
         if other.rank and (number != number or (value.dtype == "uint64" and number >= 2**63)):
             return constant(value.array().reshape(1))
     return value
-
-
-def pointwise(name: str, formula: Callable[..., tirx.Expr], *values: Value) -> Value:
-    """Applies a formula on TVM's scalar expressions to each element."""
-    shape = broadcast_shape([value.shape for value in values])
-
-    def read(index: list[tirx.Expr], value: Value, tensor: Any) -> tirx.Expr:
-        own = zip(value.shape, index[len(index) - value.rank :], strict=True)
-        return tensor(*[0 if size == 1 else i for size, i in own])
-
-    def element(index: list[tirx.Expr], *tensors: Any) -> tirx.Expr:
-        return formula(*[read(index, *pair) for pair in zip(values, tensors, strict=True)])
-
-    return compute(name, shape, element, *[fit(value, shape) for value in values])
-
-
-def c_function(name: str, *values: Value) -> Value:
-    wide = [value.widened() for value in values]
-    symbol = name + ("f" if wide[0].dtype == "float32" else "")
-    result = pointwise(name, lambda *xs: tirx.call_pure_extern(wide[0].dtype, symbol, *xs), *wide)
-    return result.to(values[0].dtype)
 
 
 def _power(a: Value, b: Value) -> Value:
@@ -338,8 +192,8 @@ def unary(name: str, x: Value) -> Value:
     dtype = "bool" if name == "isnan" else x.dtype
     if x.is_constant:
         with np.errstate(all="ignore"):
-            return constant(_UNARY[name](_numbers(x)), dtype)
-    if folded := _on_sizes(_UNARY_ON_SIZES.get(name), [x], dtype):
+            return constant(UNARY[name](numbers_of(x)), dtype)
+    if folded := fold_sizes(UNARY_ON_SIZES.get(name), [x], dtype):
         return folded
     if name in _FROM_C or (name == "erf" and x.dtype == "float64"):
         return c_function(name, x)
@@ -365,7 +219,7 @@ def cast(x: Value, dtype: str) -> Value:
         return x.differs(0)
     if x.data is not None and dtype in ("int32", "int64", "float32", "float64"):
         whole = dtype not in FLOATS and x.is_float
-        if folded := _on_sizes(lambda size: _truncated(size, 1) if whole else size, [x], dtype):
+        if folded := fold_sizes(lambda size: truncated(size, 1) if whole else size, [x], dtype):
             return folded
     if x.origin[:1] == ("cast",) and x.origin[1].dtype == dtype and _holds(x.dtype, dtype):
         return x.origin[1]
@@ -400,13 +254,13 @@ def _holds(wide: str, narrow: str) -> bool:
 def where(condition: Value, yes: Operand, no: Operand, dtype: str = "int64") -> Value:
     """`dtype` is for when both choices are plain numbers."""
     dtype = next((x.dtype for x in (yes, no) if isinstance(x, Value)), dtype)
-    (a, b), _ = _operands(as_value(yes, dtype), no)
+    (a, b), _ = common_operands(as_value(yes, dtype), no)
     condition = condition.to("bool")
     shape = broadcast_shape([condition.shape, a.shape, b.shape])
     if may_fold(shape, condition, a, b):
         if all(value.is_constant for value in (condition, a, b)):
             return constant(np.where(condition.array(), a.array(), b.array()))
-        if folded := _on_sizes(lambda c, x, y: c * x + (1 - c) * y, [condition, a, b], dtype):
+        if folded := fold_sizes(lambda c, x, y: c * x + (1 - c) * y, [condition, a, b], dtype):
             return folded
     if condition.is_constant:
         for chosen, always in ((a, condition.array().all()), (b, not condition.array().any())):

@@ -14,8 +14,11 @@ from typing import Any
 from tvm import relax, tirx
 
 from tensorkiln_compiler.frontends.graph import dims, program
-from tensorkiln_compiler.frontends.graph.builder import current, emit, shape_expr
+from tensorkiln_compiler.frontends.graph.builder import current, shape_expr
+from tensorkiln_compiler.frontends.graph.calls import emit
+from tensorkiln_compiler.frontends.graph.constraints import require
 from tensorkiln_compiler.frontends.graph.dims import Dim
+from tensorkiln_compiler.frontends.graph.kernels import as_expr
 from tensorkiln_compiler.frontends.graph.program import Array, Program
 from tensorkiln_compiler.frontends.graph.requirements import about
 from tensorkiln_compiler.frontends.graph.spans import span
@@ -60,7 +63,7 @@ class Checks:
     def settle(self) -> None:
         graph = current()
         for table, messages in self.tables():
-            rows = graph.bind(host_calls.read_table(graph.expr(table)))
+            rows = graph.bind(host_calls.read_table(as_expr(table)))
             graph.bind(host_calls.check_table(rows, messages))
 
 
@@ -86,7 +89,7 @@ def forbid(flags: Value, problem: str) -> None:
     if not flags.is_constant:
         check(flags.to("int32"), lambda flag, _: flag != 0, problem)
     elif flags.array().any():
-        current().require(1, 0, problem)
+        require(1, 0, problem)
 
 
 def _table(checks: Sequence[_Check]) -> Value:

@@ -15,9 +15,12 @@ import numpy as np
 from tvm import relax, tirx
 
 from tensorkiln_compiler.frontends.graph import dims, faults, program
-from tensorkiln_compiler.frontends.graph.builder import compute, current, emit, may_fold, settled
+from tensorkiln_compiler.frontends.graph.broadcasting import broadcast_shape
+from tensorkiln_compiler.frontends.graph.calls import emit
+from tensorkiln_compiler.frontends.graph.constraints import note_index, require, require_below
 from tensorkiln_compiler.frontends.graph.dims import Dim
-from tensorkiln_compiler.frontends.graph.elementwise import broadcast_shape, clip, unary, where
+from tensorkiln_compiler.frontends.graph.elementwise import clip, unary, where
+from tensorkiln_compiler.frontends.graph.kernels import compute, settled
 from tensorkiln_compiler.frontends.graph.movement import (
     OUT_OF_RANGE,
     expand,
@@ -36,7 +39,7 @@ from tensorkiln_compiler.frontends.graph.movement import (
 )
 from tensorkiln_compiler.frontends.graph.program import Array, Program
 from tensorkiln_compiler.frontends.graph.spans import span
-from tensorkiln_compiler.frontends.graph.value import Invalid, Value, constant
+from tensorkiln_compiler.frontends.graph.value import Invalid, Value, constant, may_fold
 from tensorkiln_compiler.ir.host_calls import NUMBER
 
 _COMBINE: dict[str, Callable[[Any, Any], Any]] = {
@@ -50,16 +53,16 @@ _COMBINE: dict[str, Callable[[Any, Any], Any]] = {
 
 def check_range(indices: Value, size: Dim, wraps: bool = True) -> None:
     """Has a call fail if an index is not within an axis. With `wraps`, one may be negative."""
-    graph, first, known = current(), -size if wraps else 0, span(indices)
+    first, known = -size if wraps else 0, span(indices)
     if indices.size == 0 or known.within(first, size - 1):
         return
     # Even a clamped index needs one element to read.
-    graph.require(dims.minimum(indices.size, 1), size, "has an index into an empty tensor")
+    require(dims.minimum(indices.size, 1), size, "has an index into an empty tensor")
     if known.exact:  # As with a table of positions, which sets the longest sequence.
-        graph.require_below(known.high, size)
+        require_below(known.high, size)
     if known.exact and dims.at_most(1, indices.size):
-        graph.require(first, known.low, OUT_OF_RANGE, known.low, size)
-        graph.require(known.high + 1, size, OUT_OF_RANGE, known.high, size)
+        require(first, known.low, OUT_OF_RANGE, known.low, size)
+        require(known.high + 1, size, OUT_OF_RANGE, known.high, size)
     elif wraps:
         faults.check(indices, lambda i, n: tirx.any(i < -n, i >= n), OUT_OF_RANGE, size)
     else:
@@ -79,11 +82,11 @@ def check_lengths(lengths: Value, room: Dim) -> None:
 def require_elements(x: Value, axes: Iterable[int] | None) -> None:
     """For an operator that picks one element along these axes, or of all."""
     count = dims.product(x.shape[axis] for axis in axes) if axes and x.rank else x.size
-    current().require(1, count, "picks an element from none")
+    require(1, count, "picks an element from none")
 
 
 def from_start(indices: Value, size: Dim) -> Value:
-    current().note_index(indices, size)
+    note_index(indices, size)
     indices = indices.to("int64")
     is_natural = dims.at_most(0, span(indices).low)
     return indices if is_natural else where(indices < 0, indices + size, indices)
@@ -100,7 +103,7 @@ def _require_room(indices: Value, x: Value, axes: Iterable[int]) -> None:
     for axis in axes:
         needed, size = indices.shape[axis], x.shape[axis]
         problem = f"has {NUMBER} indices along axis {axis}, for a size of {NUMBER}"
-        current().require(needed, size, problem, needed, size)
+        require(needed, size, problem, needed, size)
 
 
 def take(x: Value, indices: Value, axis: int, wraps: bool = True) -> Value:
@@ -283,7 +286,7 @@ def _placement(axes: list[int], points: int, rank: int) -> list[int]:
 
 
 def one_hot(indices: Value, depth: Dim, axis: int) -> Value:
-    current().note_index(indices, depth)
+    note_index(indices, depth)
     hot = unsqueeze(indices.to("int64"), -1).equals(iota(depth))
     return move_axis(hot, -1, axis)
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 from tvm import tirx
 
 from tensorkiln_compiler.frontends.graph import dims, faults, program
-from tensorkiln_compiler.frontends.graph.elementwise import broadcast_shape, where
+from tensorkiln_compiler.frontends.graph.broadcasting import broadcast_shape
+from tensorkiln_compiler.frontends.graph.elementwise import where
 from tensorkiln_compiler.frontends.graph.movement import (
     concat,
     expand,

@@ -10,18 +10,14 @@ import numpy as np
 from tvm import relax, tirx
 
 from tensorkiln_compiler.frontends.graph import dims
-from tensorkiln_compiler.frontends.graph.builder import (
-    compute,
-    conform,
-    current,
-    emit,
-    is_static,
-    may_fold,
-    read_sizes,
-    shape_expr,
-)
+from tensorkiln_compiler.frontends.graph.broadcasting import broadcast_shape, fit
+from tensorkiln_compiler.frontends.graph.builder import current, shape_expr
+from tensorkiln_compiler.frontends.graph.calls import conform, emit
+from tensorkiln_compiler.frontends.graph.constraints import require, unify
 from tensorkiln_compiler.frontends.graph.dims import Dim
-from tensorkiln_compiler.frontends.graph.elementwise import broadcast_shape, clip, fit, unary, where
+from tensorkiln_compiler.frontends.graph.elementwise import clip, unary, where
+from tensorkiln_compiler.frontends.graph.kernels import compute
+from tensorkiln_compiler.frontends.graph.reading import read_sizes
 from tensorkiln_compiler.frontends.graph.value import (
     Invalid,
     Operand,
@@ -29,6 +25,8 @@ from tensorkiln_compiler.frontends.graph.value import (
     as_value,
     constant,
     exact_entries,
+    is_static,
+    may_fold,
 )
 from tensorkiln_compiler.ir.host_calls import NUMBER
 
@@ -66,7 +64,7 @@ def reshape(x: Value, shape: Sequence[Dim]) -> Value:
         return reshape(x.origin[1], shape)
     if x.size != dims.product(shape):
         # Checked at run time, or a size that the model cannot take would read out of bounds.
-        current().unify(x.size, dims.product(shape))
+        unify(x.size, dims.product(shape))
         flat = conform(emit(relax.op.reshape, x, shape_expr([x.size])), [dims.product(shape)])
         return reshape(flat, shape)
     result = emit(relax.op.reshape, x, shape_expr(shape))
@@ -88,7 +86,7 @@ def unsqueeze(x: Value, *axes: int) -> Value:
 
 def squeeze(x: Value, *axes: int) -> Value:
     dropped = {x.axis(axis) for axis in axes}
-    x = conform(x, [current().unify(s, 1) if i in dropped else s for i, s in enumerate(x.shape)])
+    x = conform(x, [unify(s, 1) if i in dropped else s for i, s in enumerate(x.shape)])
     return reshape(x, [size for axis, size in enumerate(x.shape) if axis not in dropped])
 
 
@@ -174,7 +172,7 @@ def concat(parts: Sequence[Value], axis: int) -> Value:
     if len(parts) == 1:
         return parts[0]
     columns = zip(*[replaced(part.shape, axis, 0) for part in parts], strict=True)
-    shape = [reduce(current().unify, column) for column in columns]
+    shape = [reduce(unify, column) for column in columns]
     if all(part.is_constant for part in parts):
         return constant(np.concatenate([part.array() for part in parts], axis))
     known = [exact_entries(part) for part in parts]
@@ -229,7 +227,7 @@ def narrow(x: Value, axis: int, start: Dim, length: Dim, step: int = 1) -> Value
 def select(x: Value, axis: int, index: Dim) -> Value:
     size = x.shape[axis]
     for lesser, greater in ((-size, index), (index + 1, size)):
-        current().require(lesser, greater, OUT_OF_RANGE, index, size)
+        require(lesser, greater, OUT_OF_RANGE, index, size)
     if dims.at_most(size, index) or dims.at_most(index, -size - 1):  # In a branch, if it is taken.
         return full(replaced(x.shape, x.axis(axis)), 0, x.dtype)
     return squeeze(narrow(x, axis, index + dims.less(index, 0) * size, 1), axis)
@@ -261,7 +259,7 @@ def cut(x: Value, axis: int, start: Operand | None, stop: Operand | None, step: 
 
 def split(x: Value, axis: int, lengths: Sequence[Dim]) -> list[Value]:
     axis = x.axis(axis)
-    x = conform(x, replaced(x.shape, axis, current().unify(x.shape[axis], sum(lengths))))
+    x = conform(x, replaced(x.shape, axis, unify(x.shape[axis], sum(lengths))))
     return [narrow(x, axis, sum(lengths[:i]), length) for i, length in enumerate(lengths)]
 
 

@@ -9,7 +9,6 @@ import numpy as np
 from tvm import tirx
 
 from tensorkiln_compiler.frontends.graph import dims, program
-from tensorkiln_compiler.frontends.graph.builder import read_sizes
 from tensorkiln_compiler.frontends.graph.dims import Dim
 from tensorkiln_compiler.frontends.graph.elementwise import unary
 from tensorkiln_compiler.frontends.graph.indexing import gather, put_points, take
@@ -25,6 +24,7 @@ from tensorkiln_compiler.frontends.graph.movement import (
     stack,
 )
 from tensorkiln_compiler.frontends.graph.program import Array, Program
+from tensorkiln_compiler.frontends.graph.reading import read_sizes
 from tensorkiln_compiler.frontends.graph.reductions import reduce
 from tensorkiln_compiler.frontends.graph.value import Value, constant
 from tensorkiln_compiler.ir.dtypes import is_float

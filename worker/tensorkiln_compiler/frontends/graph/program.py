@@ -13,8 +13,9 @@ from typing import Any
 
 from tvm import te, tirx
 
-from tensorkiln_compiler.frontends.graph.builder import KernelWriter, current, finished_kernel
+from tensorkiln_compiler.frontends.graph.builder import current
 from tensorkiln_compiler.frontends.graph.dims import Dim, Size
+from tensorkiln_compiler.frontends.graph.kernels import KernelWriter, finished_kernel
 from tensorkiln_compiler.frontends.graph.value import Value
 
 # The largest block that every GPU API allows.

@@ -9,7 +9,8 @@ from typing import Any
 from tvm import tirx
 
 from tensorkiln_compiler.frontends.graph import program
-from tensorkiln_compiler.frontends.graph.builder import conform, current
+from tensorkiln_compiler.frontends.graph.calls import conform
+from tensorkiln_compiler.frontends.graph.constraints import unify
 from tensorkiln_compiler.frontends.graph.elementwise import where
 from tensorkiln_compiler.frontends.graph.movement import (
     along,
@@ -59,7 +60,7 @@ def run_cell(
     def given(value: Value | None, *shape: Any) -> Value:
         if value is None:
             return full(shape, 0, dtype)
-        return conform(value.to(dtype), list(map(current().unify, value.shape, shape)))
+        return conform(value.to(dtype), list(map(unify, value.shape, shape)))
 
     inputs = [
         projected,

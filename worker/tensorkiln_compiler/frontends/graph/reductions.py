@@ -9,16 +9,12 @@ import numpy as np
 from tvm import relax
 
 from tensorkiln_compiler.frontends.graph import dims
-from tensorkiln_compiler.frontends.graph.builder import compute, conform, current, emit, may_fold
+from tensorkiln_compiler.frontends.graph.broadcasting import broadcast_shape, fit
+from tensorkiln_compiler.frontends.graph.calls import conform, emit
+from tensorkiln_compiler.frontends.graph.constraints import unify
 from tensorkiln_compiler.frontends.graph.dims import Dim
-from tensorkiln_compiler.frontends.graph.elementwise import (
-    binary,
-    broadcast_shape,
-    fit,
-    is_infinite,
-    unary,
-    where,
-)
+from tensorkiln_compiler.frontends.graph.elementwise import binary, is_infinite, unary, where
+from tensorkiln_compiler.frontends.graph.kernels import compute
 from tensorkiln_compiler.frontends.graph.movement import (
     along,
     expand,
@@ -30,7 +26,7 @@ from tensorkiln_compiler.frontends.graph.movement import (
     select,
     swap_axes,
 )
-from tensorkiln_compiler.frontends.graph.value import Invalid, Value, constant
+from tensorkiln_compiler.frontends.graph.value import Invalid, Value, constant, may_fold
 from tensorkiln_compiler.ir.dtypes import highest, lowest
 
 Axes = Sequence[int] | None
@@ -132,7 +128,7 @@ def matmul(a: Value, b: Value, dtype: str | None = None) -> Value:
     if a.rank == 1:
         product = matmul(reshape(a, [1, a.size]), b, dtype)
         return reshape(product, replaced(product.shape, product.rank - 2))
-    inner = current().unify(a.shape[-1], b.shape[-2])
+    inner = unify(a.shape[-1], b.shape[-2])
     batch = broadcast_shape([a.shape[:-2], b.shape[:-2]])
     shape = [*batch, a.shape[-2], b.shape[-1]]
     if inner == 0 or 0 in shape:

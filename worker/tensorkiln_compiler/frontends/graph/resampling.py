@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from functools import reduce as fold_left
 
 from tensorkiln_compiler.frontends.graph import dims
-from tensorkiln_compiler.frontends.graph.builder import is_static, read_sizes, settled
 from tensorkiln_compiler.frontends.graph.dims import Dim
 from tensorkiln_compiler.frontends.graph.elementwise import clip, maximum, minimum, unary, where
 from tensorkiln_compiler.frontends.graph.indexing import check_range, floor_index, subscript, take
+from tensorkiln_compiler.frontends.graph.kernels import settled
 from tensorkiln_compiler.frontends.graph.movement import (
     along,
     iota,
@@ -22,8 +22,9 @@ from tensorkiln_compiler.frontends.graph.movement import (
     select,
     unsqueeze,
 )
+from tensorkiln_compiler.frontends.graph.reading import read_sizes
 from tensorkiln_compiler.frontends.graph.reductions import matmul, reduce
-from tensorkiln_compiler.frontends.graph.value import Value, constant
+from tensorkiln_compiler.frontends.graph.value import Value, constant, is_static
 from tensorkiln_compiler.frontends.graph.windows import Window
 from tensorkiln_compiler.ir.dtypes import lowest
 

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from fractions import Fraction
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 from tvm import relax
@@ -16,6 +18,9 @@ from tensorkiln_compiler.ir.dtypes import FLOATS, HALVES
 
 Operand: TypeAlias = "Value | Dim | float"
 
+# A constant may grow to this many elements by folding; beyond it, it is computed at run time.
+FOLD_LIMIT = 1 << 22
+
 
 class Unsupported(Exception):
     """A use of an operator that cannot be compiled. The message completes "The node ..."."""
@@ -25,11 +30,32 @@ class Invalid(Exception):
     """A node that breaks its operator's rules, or whose shapes do not fit together."""
 
 
+class Arithmetic(Protocol):
+    """What the operators of a `Value` call. It is `elementwise.py`, which builds on this module."""
+
+    def binary(self, name: str, left: Operand, right: Operand) -> Value: ...
+
+    def unary(self, name: str, x: Value) -> Value: ...
+
+    def cast(self, x: Value, dtype: str) -> Value: ...
+
+
+_arithmetic: ContextVar[Arithmetic] = ContextVar("arithmetic")
+
+
+@contextmanager
+def computing_with(arithmetic: Arithmetic) -> Iterator[None]:
+    token = _arithmetic.set(arithmetic)
+    try:
+        yield
+    finally:
+        _arithmetic.reset(token)
+
+
 def _operator(name: str, reflected: bool = False) -> Callable[[Value, Operand], Value]:
     def apply(self: Value, other: Operand) -> Value:
-        from tensorkiln_compiler.frontends.graph.elementwise import binary
-
-        return binary(name, other, self) if reflected else binary(name, self, other)
+        left, right = (other, self) if reflected else (self, other)
+        return _arithmetic.get().binary(name, left, right)
 
     return apply
 
@@ -39,6 +65,7 @@ class Value:
     """Has `data` if it is known at compile time, and `expr` otherwise.
 
     Data that depends on symbolic sizes is an array of objects: integers, fractions and `Size`s.
+    Its operators and `to` work only while a `GraphBuilder` is active.
     """
 
     shape: tuple[Dim, ...]
@@ -69,14 +96,12 @@ class Value:
         return self * -1 if self.is_float else 0 - self
 
     def __invert__(self) -> Value:
-        from tensorkiln_compiler.frontends.graph.elementwise import unary
-
-        return unary("logical_not" if self.dtype == "bool" else "bitwise_not", self)
+        return _arithmetic.get().unary(
+            "logical_not" if self.dtype == "bool" else "bitwise_not", self
+        )
 
     def to(self, dtype: str) -> Value:
-        from tensorkiln_compiler.frontends.graph.elementwise import cast
-
-        return cast(self, dtype)
+        return _arithmetic.get().cast(self, dtype)
 
     def widened(self) -> Value:
         """In single precision, if it was in half."""
@@ -138,6 +163,18 @@ def constant(data: Any, dtype: str | None = None) -> Value:
 
 def as_value(operand: Operand, dtype: str) -> Value:
     return operand if isinstance(operand, Value) else constant(operand, dtype)
+
+
+def is_static(shape: Sequence[Dim]) -> bool:
+    return all(isinstance(size, int) for size in shape)
+
+
+def may_fold(shape: Sequence[Dim], *operands: Value) -> bool:
+    """Whether a result of this shape is worth keeping as a constant."""
+    if not is_static(shape) or any(operand.data is None for operand in operands):
+        return False
+    size = dims.product(shape)
+    return size <= FOLD_LIMIT or size <= sum(operand.size for operand in operands)  # type: ignore[operator]
 
 
 def exact_entries(value: Value) -> np.ndarray | None:

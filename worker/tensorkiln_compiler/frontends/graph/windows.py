@@ -11,10 +11,12 @@ import numpy as np
 from tvm import relax, te, tirx
 
 from tensorkiln_compiler.frontends.graph import dims
-from tensorkiln_compiler.frontends.graph.builder import compute, conform, current, emit, is_static
+from tensorkiln_compiler.frontends.graph.calls import conform, emit
+from tensorkiln_compiler.frontends.graph.constraints import require, unify
 from tensorkiln_compiler.frontends.graph.dims import Dim
 from tensorkiln_compiler.frontends.graph.elementwise import clip, where
 from tensorkiln_compiler.frontends.graph.indexing import gather, take
+from tensorkiln_compiler.frontends.graph.kernels import compute
 from tensorkiln_compiler.frontends.graph.movement import (
     along,
     flatten,
@@ -31,7 +33,13 @@ from tensorkiln_compiler.frontends.graph.movement import (
     unsqueeze,
 )
 from tensorkiln_compiler.frontends.graph.reductions import arg_extreme, reduce
-from tensorkiln_compiler.frontends.graph.value import Invalid, Unsupported, Value, constant
+from tensorkiln_compiler.frontends.graph.value import (
+    Invalid,
+    Unsupported,
+    Value,
+    constant,
+    is_static,
+)
 from tensorkiln_compiler.ir.dtypes import lowest
 from tensorkiln_compiler.ir.host_calls import NUMBER
 
@@ -66,7 +74,7 @@ class Window:
         if dims.at_most(count, 0):
             raise Invalid(f"a window of {self.span} does not fit in a size of {length}")
         problem = f"has a window of {self.span}, which does not fit in a size of {NUMBER}"
-        current().require(1, count, problem, length)
+        require(1, count, problem, length)
         return count
 
     def same(self, length: Dim, extra_first: bool = False) -> Window:
@@ -120,7 +128,7 @@ def convolve(
         raise Invalid(f"an input of {x} does not fit a kernel of {weight}")
     if not 1 <= len(windows) <= 3:
         raise Unsupported(f"convolves along {len(windows)} axes; 1 to 3 are supported")
-    x = conform(x, replaced(x.shape, 1, current().unify(x.shape[1], weight.shape[1] * groups)))
+    x = conform(x, replaced(x.shape, 1, unify(x.shape[1], weight.shape[1] * groups)))
     if len(windows) == 1:  # As an image of one row, which has the fast schedules.
         rows = convolve(unsqueeze(x, 2), unsqueeze(weight, 2), bias, [Window(1), *windows], groups)
         return squeeze(rows, 2)

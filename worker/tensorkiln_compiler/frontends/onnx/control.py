@@ -6,17 +6,11 @@ from collections.abc import Callable
 from typing import Any
 
 from tensorkiln_compiler.frontends.graph import control, dims, movement
-from tensorkiln_compiler.frontends.graph.builder import read_sizes
 from tensorkiln_compiler.frontends.graph.dims import Dim
 from tensorkiln_compiler.frontends.graph.elementwise import clip
 from tensorkiln_compiler.frontends.graph.indexing import check_range, take
-from tensorkiln_compiler.frontends.graph.movement import (
-    concat,
-    flip,
-    move_axis,
-    squeeze,
-    stack,
-)
+from tensorkiln_compiler.frontends.graph.movement import concat, flip, move_axis, squeeze, stack
+from tensorkiln_compiler.frontends.graph.reading import read_sizes
 from tensorkiln_compiler.frontends.graph.value import Unsupported, Value, constant
 from tensorkiln_compiler.frontends.onnx.table import OnnxNode, convert_all, converts
 

@@ -15,8 +15,10 @@ import onnx
 from tensorkiln.contract.problem import KilnError
 from tensorkiln_compiler.frontends.conversion import Obstacle, converting, refusal
 from tensorkiln_compiler.frontends.graph import dims, idioms
-from tensorkiln_compiler.frontends.graph.builder import conform, current
+from tensorkiln_compiler.frontends.graph.builder import current
+from tensorkiln_compiler.frontends.graph.calls import conform
 from tensorkiln_compiler.frontends.graph.value import Invalid, Unsupported, Value, constant
+from tensorkiln_compiler.frontends.graph.wrapping import named_tensor
 from tensorkiln_compiler.frontends.onnx import (  # noqa: F401  (each fills the table)
     arithmetic,
     control,
@@ -181,7 +183,7 @@ class Interpreter:
         if array.dtype == object:
             return Value(array.shape, "string")
         if name:
-            return current().named_tensor([name], array, name in self._replaceable)
+            return named_tensor([name], array, name in self._replaceable)
         return constant(array)
 
     def _node(self, node: onnx.NodeProto, operands: list[Any], scope: _Scope) -> Sequence[Any]:

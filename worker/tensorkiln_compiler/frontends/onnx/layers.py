@@ -9,7 +9,6 @@ from typing import Any
 from tvm import tirx
 
 from tensorkiln_compiler.frontends.graph import dims, indexing, recurrent, reductions, windows
-from tensorkiln_compiler.frontends.graph.builder import read_sizes
 from tensorkiln_compiler.frontends.graph.elementwise import binary, unary, where
 from tensorkiln_compiler.frontends.graph.movement import (
     chunk,
@@ -23,6 +22,7 @@ from tensorkiln_compiler.frontends.graph.movement import (
     swap_axes,
     unsqueeze,
 )
+from tensorkiln_compiler.frontends.graph.reading import read_sizes
 from tensorkiln_compiler.frontends.graph.reductions import reduce
 from tensorkiln_compiler.frontends.graph.value import Invalid, Unsupported, Value
 from tensorkiln_compiler.frontends.graph.windows import Window

@@ -6,12 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tensorkiln_compiler.frontends.graph import dims, reductions, windows
-from tensorkiln_compiler.frontends.graph.elementwise import (
-    clip,
-    hard_sigmoid,
-    leaky_relu,
-    unary,
-)
+from tensorkiln_compiler.frontends.graph.elementwise import clip, hard_sigmoid, leaky_relu, unary
 from tensorkiln_compiler.frontends.graph.indexing import check_range, take
 from tensorkiln_compiler.frontends.graph.movement import (
     chunk,

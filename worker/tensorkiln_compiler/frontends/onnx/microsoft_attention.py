@@ -7,7 +7,7 @@ from typing import Any
 
 from tensorkiln_compiler.frontends.graph import attention, dims
 from tensorkiln_compiler.frontends.graph.attention import merge_heads, split_heads
-from tensorkiln_compiler.frontends.graph.builder import current, read_sizes
+from tensorkiln_compiler.frontends.graph.constraints import expect
 from tensorkiln_compiler.frontends.graph.dims import Dim
 from tensorkiln_compiler.frontends.graph.elementwise import clip, maximum, minimum, where
 from tensorkiln_compiler.frontends.graph.indexing import check_lengths, check_range, gather, take
@@ -26,6 +26,7 @@ from tensorkiln_compiler.frontends.graph.movement import (
     stack,
     unsqueeze,
 )
+from tensorkiln_compiler.frontends.graph.reading import read_sizes
 from tensorkiln_compiler.frontends.graph.reductions import matmul
 from tensorkiln_compiler.frontends.graph.value import Unsupported, Value, constant
 from tensorkiln_compiler.frontends.onnx.microsoft import Maybe, total_of
@@ -206,7 +207,7 @@ def _group_query_attention(
     query, key, value = map(split_heads, (query, key, value), counts)
     length, (longest,) = query.shape[2], read_sizes(total)
     held = past_key.shape[2] if past_key else 0
-    current().expect(longest, held + length)
+    expect(longest, held + length)
     room = dims.maximum(longest, held)
 
     ends = reshape(last_places.to("int64") + 1, [-1, 1, 1, 1])

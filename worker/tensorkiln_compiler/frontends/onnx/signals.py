@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import Any
 
 from tensorkiln_compiler.frontends.graph import dims, indexing, resampling, signal
-from tensorkiln_compiler.frontends.graph.builder import read_sizes
 from tensorkiln_compiler.frontends.graph.dims import Dim
 from tensorkiln_compiler.frontends.graph.elementwise import binary, clip, maximum, unary, where
 from tensorkiln_compiler.frontends.graph.movement import (
@@ -17,6 +16,7 @@ from tensorkiln_compiler.frontends.graph.movement import (
     select,
     unsqueeze,
 )
+from tensorkiln_compiler.frontends.graph.reading import read_sizes
 from tensorkiln_compiler.frontends.graph.signal import Complex
 from tensorkiln_compiler.frontends.graph.value import Invalid, Value, constant
 from tensorkiln_compiler.frontends.onnx.layers import sliding

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tensorkiln_compiler.frontends.graph import dims, faults, indexing, movement, ordering
-from tensorkiln_compiler.frontends.graph.builder import current, read_signed, read_sizes
+from tensorkiln_compiler.frontends.graph.constraints import require
 from tensorkiln_compiler.frontends.graph.dims import Dim
 from tensorkiln_compiler.frontends.graph.elementwise import maximum, minimum, where
 from tensorkiln_compiler.frontends.graph.indexing import checked
@@ -23,6 +23,7 @@ from tensorkiln_compiler.frontends.graph.movement import (
     stack,
     unsqueeze,
 )
+from tensorkiln_compiler.frontends.graph.reading import read_signed, read_sizes
 from tensorkiln_compiler.frontends.graph.reductions import reduce
 from tensorkiln_compiler.frontends.graph.value import Unsupported, Value, constant
 from tensorkiln_compiler.frontends.onnx.table import (
@@ -243,7 +244,7 @@ def _tensor_scatter(
     else:
         last = cache.shape[axis] - update.shape[axis]
         problem = f"writes from place {NUMBER}, but its rows fit only from 0 to {NUMBER}"
-        current().require(0, last, problem, 0, last)
+        require(0, last, problem, 0, last)
         if starts:
             faults.check_between(starts, last, problem)
     moved = indexing.gather(update, movement.expand(offset, cache.shape) % update.shape[axis], axis)
@@ -281,7 +282,7 @@ def _top_k(
 ) -> tuple[Value, ...]:
     # A sorted result is also a valid unsorted one.
     count, size = read_sizes(given)[0] if given else k, x.shape[axis]
-    current().require(count, size, f"wants the top {NUMBER} of only {NUMBER}", count, size)
+    require(count, size, f"wants the top {NUMBER} of only {NUMBER}", count, size)
     return tuple(ordering.top_k(x, count, axis, bool(largest)))
 
 

@@ -11,7 +11,8 @@ import numpy as np
 import torch
 
 from tensorkiln_compiler.frontends.graph import elementwise, ordering, reductions
-from tensorkiln_compiler.frontends.graph.builder import current
+from tensorkiln_compiler.frontends.graph.broadcasting import c_function
+from tensorkiln_compiler.frontends.graph.constraints import require
 from tensorkiln_compiler.frontends.graph.elementwise import binary, clip, hard_sigmoid, unary, where
 from tensorkiln_compiler.frontends.graph.indexing import require_elements, take
 from tensorkiln_compiler.frontends.graph.movement import (
@@ -134,13 +135,11 @@ convert_all(
         "log2": lambda x, *, out: unary("log", x.to(out).widened()) / math.log(2),
         "log10": lambda x, *, out: unary("log", x.to(out).widened()) / math.log(10),
         "exp2": lambda x, *, out: binary("power", 2, x.to(out)),
-        "erfc": lambda x, *, out: elementwise.c_function("erfc", x.to(out)),
-        "lgamma": lambda x, *, out: elementwise.c_function("lgamma", x.to(out)),
-        "hypot": _pointwise(lambda a, b: elementwise.c_function("hypot", a, b)),
-        "copysign": _pointwise(lambda a, b: elementwise.c_function("copysign", a, b)),
-        "signbit": lambda x: (
-            elementwise.c_function("copysign", constant(1, "float32"), x.to("float32")) < 0
-        ),
+        "erfc": lambda x, *, out: c_function("erfc", x.to(out)),
+        "lgamma": lambda x, *, out: c_function("lgamma", x.to(out)),
+        "hypot": _pointwise(lambda a, b: c_function("hypot", a, b)),
+        "copysign": _pointwise(lambda a, b: c_function("copysign", a, b)),
+        "signbit": lambda x: c_function("copysign", constant(1, "float32"), x.to("float32")) < 0,
         "fmax": _pointwise(lambda a, b: where((a > b) | unary("isnan", b), a, b)),
         "fmin": _pointwise(lambda a, b: where((a < b) | unary("isnan", b), a, b)),
         "isnan": lambda x: unary("isnan", x),
@@ -230,13 +229,13 @@ def _median(x: Value, axis: int, keep: bool) -> list[Value]:
 @converts("topk.default")
 def _top_k(x: Value, k: Any, axis: int, largest: bool, _sorted: bool = True) -> list[Value]:
     size = x.shape[axis] if x.rank else 1
-    current().require(k, size, f"wants the top {NUMBER} of only {NUMBER}", k, size)
+    require(k, size, f"wants the top {NUMBER} of only {NUMBER}", k, size)
     return ordering.top_k(x, k, axis, largest)
 
 
 @converts("kthvalue.default")
 def _kth_value(x: Value, k: Any, axis: int, keep: bool) -> list[Value]:
-    current().require(1, k, f"wants number {NUMBER} in order, but they count from 1", k)
+    require(1, k, f"wants number {NUMBER} in order, but they count from 1", k)
     found = [narrow(part, axis, k - 1, 1) for part in _top_k(x, k, axis, False)]
     return found if keep else [squeeze(part, axis) for part in found]
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from tensorkiln_compiler.frontends.graph import faults
-from tensorkiln_compiler.frontends.graph.builder import current
+from tensorkiln_compiler.frontends.graph.constraints import require
 from tensorkiln_compiler.frontends.graph.dims import Dim
 from tensorkiln_compiler.frontends.graph.requirements import quoted
 from tensorkiln_compiler.frontends.pytorch.arithmetic import typed
@@ -31,16 +31,16 @@ def _assert(condition: Any, message: str = "") -> None:
     if holds.data is None or holds.is_constant:
         faults.forbid(~holds, problem)
     else:
-        current().require(1, holds.data.item(), problem)
+        require(1, holds.data.item(), problem)
 
 
 @converts("sym_constrain_range")
 def _constrain(size: Dim, *, min: int | None = None, max: int | None = None) -> None:
     problem = f"has the value {NUMBER}, outside the range that the model promises"
     if min is not None:
-        current().require(min, size, problem, size)
+        require(min, size, problem, size)
     if max is not None:
-        current().require(size, max, problem, size)
+        require(size, max, problem, size)
 
 
 @converts("sym_constrain_range_for_size")

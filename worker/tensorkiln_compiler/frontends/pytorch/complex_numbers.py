@@ -6,8 +6,9 @@ from collections.abc import Callable
 from typing import Any
 
 from tensorkiln_compiler.frontends.graph import dims, signal
+from tensorkiln_compiler.frontends.graph.broadcasting import c_function
 from tensorkiln_compiler.frontends.graph.dims import Dim
-from tensorkiln_compiler.frontends.graph.elementwise import binary, c_function, unary
+from tensorkiln_compiler.frontends.graph.elementwise import binary, unary
 from tensorkiln_compiler.frontends.graph.movement import expand
 from tensorkiln_compiler.frontends.graph.reductions import matmul
 from tensorkiln_compiler.frontends.graph.signal import Complex

@@ -13,11 +13,19 @@ from torch import fx
 
 from tensorkiln_compiler.frontends.conversion import Obstacle, converting
 from tensorkiln_compiler.frontends.graph import control, idioms
-from tensorkiln_compiler.frontends.graph.builder import read_signed
 from tensorkiln_compiler.frontends.graph.elementwise import binary, unary, where
+from tensorkiln_compiler.frontends.graph.reading import read_signed
 from tensorkiln_compiler.frontends.graph.signal import Complex
 from tensorkiln_compiler.frontends.graph.value import Unsupported, Value, constant
-from tensorkiln_compiler.frontends.pytorch import layers, linear_algebra, quantized, tensors, vision  # noqa: F401  (each fills the table)
+from tensorkiln_compiler.frontends.pytorch import (  # noqa: F401  (each fills the table)
+    factories,
+    layers,
+    linear_algebra,
+    quantized,
+    subscripts,
+    tensors,
+    vision,
+)
 from tensorkiln_compiler.frontends.pytorch.arithmetic import typed
 from tensorkiln_compiler.frontends.pytorch.assertions import runs_for_effect
 from tensorkiln_compiler.frontends.pytorch.complex_numbers import ON_COMPLEX, TAKE_COMPLEX

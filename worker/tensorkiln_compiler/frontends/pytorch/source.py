@@ -16,9 +16,11 @@ from tensorkiln.contract.spec import DimRange
 from tensorkiln_compiler.frontends.conversion import Obstacle, converting, refusal
 from tensorkiln_compiler.frontends.graph import dims
 from tensorkiln_compiler.frontends.graph.builder import current
+from tensorkiln_compiler.frontends.graph.constraints import insist, unify
 from tensorkiln_compiler.frontends.graph.dims import Dim
 from tensorkiln_compiler.frontends.graph.signal import Complex
 from tensorkiln_compiler.frontends.graph.value import Value
+from tensorkiln_compiler.frontends.graph.wrapping import named_tensor
 from tensorkiln_compiler.frontends.inputs import Inputs, bad_shape
 from tensorkiln_compiler.frontends.limits import Guard
 from tensorkiln_compiler.frontends.model import Reference, Traits
@@ -156,7 +158,7 @@ class TorchSource:
                 step, base = rest.as_coeff_Mul()
                 if base in bases:
                     with converting("input", graph.node, shapes[key], []):
-                        graph.unify(own, bases[base] * int(step) + int(offset))
+                        unify(own, bases[base] * int(step) + int(offset))
                 bases.setdefault(base, (own - int(offset)) // int(step))
 
     def _enforce_guards(self, shapes: dict[str, Sequence[Dim]]) -> None:
@@ -167,7 +169,7 @@ class TorchSource:
 
         for guard in filter(None, (parse_guard(text, find) for text in self.document.guards)):
             if guard.symbols:
-                current().insist(guard)
+                insist(guard)
             elif not guard.holds({}):
                 raise bad_shape(guard.complaint({}), "Change `shapes`, or export at that shape.")
 
@@ -205,7 +207,7 @@ class TorchSource:
         found: dict[str, Value] = {}
         for keys in filter(used.intersection, tied.values()):
             array, names = to_numpy(state[keys[0]]), list(map(self._name, keys))
-            value = current().named_tensor(names, array, array.dtype.name in FLOATS)
+            value = named_tensor(names, array, array.dtype.name in FLOATS)
             found |= dict.fromkeys(keys, value)
         return found
 
