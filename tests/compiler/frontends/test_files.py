@@ -20,7 +20,7 @@ from tensorkiln.contract.problem import KilnError
 from tensorkiln.contract.report import ModelInfo
 from tensorkiln_compiler.frontends import inspect_model
 from tensorkiln_compiler.frontends.files import find_model
-from tensorkiln_compiler.frontends.limits import Guard
+from tensorkiln_compiler.frontends.limits import Limiter
 from tests.compiler.frontends.models import imported, refusal, save_onnx, save_program, verified
 
 LINEAR = "(float[n, 40] x) => (float[n, 40] y) { y = MatMul(x, w) }"
@@ -158,7 +158,7 @@ def test_any_member_names_give_a_clear_error_and_stay_inside(tmp_path_factory, n
     folder = tmp_path_factory.mktemp("archive")
     (folder / "upload").write_bytes(pack(dict.fromkeys(names, b"x")))
     with pytest.raises(KilnError):
-        find_model(folder / "upload", "upload", folder / "a" / "b", Guard(Limits()))
+        find_model(folder / "upload", "upload", folder / "a" / "b", Limiter(Limits()))
     assert {path.name for path in (*folder.iterdir(), *folder.glob("a/*"))} <= {"upload", "a", "b"}
 
 

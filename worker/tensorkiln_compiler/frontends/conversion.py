@@ -27,7 +27,7 @@ from tensorkiln_compiler.frontends.graph.requirements import Requirement, relati
 from tensorkiln_compiler.frontends.graph.value import Invalid, Unsupported, Value
 from tensorkiln_compiler.frontends.graph.wrapping import wrap
 from tensorkiln_compiler.frontends.inputs import Inputs, bad_shape, check_type
-from tensorkiln_compiler.frontends.limits import Guard
+from tensorkiln_compiler.frontends.limits import Limiter
 from tensorkiln_compiler.frontends.model import SeparateWeights, Traits
 from tensorkiln_compiler.frontends.samples import given_sample
 from tensorkiln_compiler.ir.host_calls import FINDINGS, NUMBER, REQUIREMENTS
@@ -119,7 +119,7 @@ def convert(
     random = False
     while True:
         checks, weights = Checks(), SeparateWeights() if separate else None
-        graph = GraphBuilder(on_gpu, Guard(request.limits), elementwise, checks, weights)
+        graph = GraphBuilder(on_gpu, Limiter(request.limits), elementwise, checks, weights)
         graph.traits.random = random
         with graph.active():
             try:
@@ -231,5 +231,5 @@ def _signature(
         name: r.model_copy(update={"typical": typical[name]}) for name, r in ranges.items()
     }
     for tensor in inputs.tensors:
-        graph.guard.check_tensor(tensor.name, _shape_in(tensor, typical), tensor.dtype)
+        graph.limiter.check_tensor(tensor.name, _shape_in(tensor, typical), tensor.dtype)
     return signature

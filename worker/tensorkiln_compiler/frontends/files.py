@@ -15,7 +15,7 @@ from pathlib import Path, PurePosixPath
 from typing import IO, Any, Literal
 
 from tensorkiln.contract.problem import KilnError
-from tensorkiln_compiler.frontends.limits import Guard
+from tensorkiln_compiler.frontends.limits import Limiter
 
 EXPORT = (
     "Export the model with torch.export.save(torch.export.export(model, example_inputs), "
@@ -87,7 +87,7 @@ def wrong_kind(name: str, kind: str, fix: str) -> KilnError:
     return KilnError("not_a_model", f"{name!r} is {kind}.", fix)
 
 
-def find_model(path: Path, name: str, scratch: Path, guard: Guard) -> ModelFile:
+def find_model(path: Path, name: str, scratch: Path, limiter: Limiter) -> ModelFile:
     """Unpacks into `scratch` as far as needed."""
     for layer in range(_LAYERS):
         folder = scratch / str(layer)
@@ -100,10 +100,10 @@ def find_model(path: Path, name: str, scratch: Path, guard: Guard) -> ModelFile:
             )
             if opener:
                 with opener(path) as stream:
-                    path = _Unpacker(folder, guard).write("content", stream)
+                    path = _Unpacker(folder, limiter).write("content", stream)
             elif head.startswith(b"PK") or head[257:262] == b"ustar":
                 members = _zip_members(path, name) if head.startswith(b"PK") else _tar_members(path)
-                return _only_model(_Unpacker(folder, guard).extract(members), name, folder)
+                return _only_model(_Unpacker(folder, limiter).extract(members), name, folder)
             else:
                 raise _describe(head, name)
         except _DAMAGE as error:
@@ -180,13 +180,13 @@ def _unsafe(member: str, finding: str) -> KilnError:
 
 
 class _Unpacker:
-    def __init__(self, folder: Path, guard: Guard) -> None:
-        self.folder, self.guard, self.written = folder, guard, 0
+    def __init__(self, folder: Path, limiter: Limiter) -> None:
+        self.folder, self.limiter, self.written = folder, limiter, 0
 
     def extract(self, members: Iterator[Member]) -> list[Path]:
         files = []
         for count, (name, stream) in enumerate(members, 1):
-            self.guard.check_members(count)
+            self.limiter.check_members(count)
             member = PurePosixPath(name.replace("\\", "/"))
             if member.is_absolute() or ".." in member.parts:
                 raise _unsafe(name, "would lie outside the archive's folder")
@@ -214,7 +214,7 @@ class _Unpacker:
         with path.open("xb") as file:
             while block := stream.read(1 << 20):
                 self.written += len(block)
-                self.guard.check_unpacked(self.written)
+                self.limiter.check_unpacked(self.written)
                 file.write(block)
         return path
 

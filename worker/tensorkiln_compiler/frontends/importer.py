@@ -15,7 +15,7 @@ from tensorkiln_compiler.frontends.conversion import Body, Obstacle, convert, re
 from tensorkiln_compiler.frontends.files import find_model
 from tensorkiln_compiler.frontends.graph.value import Value
 from tensorkiln_compiler.frontends.inputs import Inputs
-from tensorkiln_compiler.frontends.limits import Guard
+from tensorkiln_compiler.frontends.limits import Limiter
 from tensorkiln_compiler.frontends.model import ImportedModel, Reference, TracedModel, Traits
 from tensorkiln_compiler.frontends.onnx.source import OnnxSource
 from tensorkiln_compiler.request import Request
@@ -60,11 +60,11 @@ class ModelSource(Protocol):
 
 
 def _open(path: Path, info: ModelInfo, folder: Path, limits: Limits) -> ModelSource:
-    guard = Guard(limits)
-    found = find_model(path, info.name, folder / _UNPACKED, guard)
+    limiter = Limiter(limits)
+    found = find_model(path, info.name, folder / _UNPACKED, limiter)
     info.format = found.format
     if found.format == "onnx":
-        return OnnxSource(found, info.name, guard)
+        return OnnxSource(found, info.name, limiter)
     if importlib.util.find_spec("torch") is None:
         raise KilnError(
             "torch_not_installed",
@@ -73,7 +73,7 @@ def _open(path: Path, info: ModelInfo, folder: Path, limits: Limits) -> ModelSou
         )
     from tensorkiln_compiler.frontends.pytorch.source import TorchSource
 
-    return TorchSource(found.path, info.name, guard)
+    return TorchSource(found.path, info.name, limiter)
 
 
 def inspect_model(

@@ -14,7 +14,7 @@ from tensorkiln.contract.problem import KilnError
 
 
 @dataclass(frozen=True)
-class Guard:
+class Limiter:
     limits: Limits
 
     def check_unpacked(self, size: int) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 
 from tensorkiln.contract.problem import KilnError
 from tensorkiln.contract.report import Signature, TensorInfo
-from tensorkiln_compiler.frontends.limits import Guard
+from tensorkiln_compiler.frontends.limits import Limiter
 from tensorkiln_compiler.ir.dtypes import is_float
 from tensorkiln_compiler.request import Request
 
@@ -29,7 +29,7 @@ def given_sample(signature: Signature, request: Request) -> Sample | None:
     """Reads an .npz file, by name or else in order, and checks it against the signature."""
     if request.inputs is None:
         return None
-    stored = _read_arrays(request.inputs, Guard(request.limits))
+    stored = _read_arrays(request.inputs, Limiter(request.limits))
     names = [tensor.name for tensor in signature.inputs]
     if not set(names) <= set(stored):
         misplaced = any(key in names and key != at for key, at in zip(stored, names, strict=False))
@@ -55,10 +55,10 @@ def given_sample(signature: Signature, request: Request) -> Sample | None:
     return Sample(arrays, dims, "given")
 
 
-def _read_arrays(path: Path, guard: Guard) -> dict[str, np.ndarray]:
+def _read_arrays(path: Path, limiter: Limiter) -> dict[str, np.ndarray]:
     try:
         with zipfile.ZipFile(path) as archive:
-            guard.check_unpacked(sum(member.file_size for member in archive.infolist()))
+            limiter.check_unpacked(sum(member.file_size for member in archive.infolist()))
         with np.load(path, allow_pickle=False) as stored:
             return {name: np.asarray(stored[name]) for name in stored.files}
     except (OSError, ValueError, EOFError, MemoryError, zipfile.BadZipFile) as error:

@@ -15,7 +15,7 @@ from tensorkiln_compiler.frontends.graph import dims
 from tensorkiln_compiler.frontends.graph.dims import Dim, Symbol
 from tensorkiln_compiler.frontends.graph.requirements import Requirement
 from tensorkiln_compiler.frontends.graph.value import Arithmetic, Value, computing_with
-from tensorkiln_compiler.frontends.limits import Guard
+from tensorkiln_compiler.frontends.limits import Limiter
 from tensorkiln_compiler.frontends.model import SeparateWeights, Traits
 
 _current: ContextVar[GraphBuilder] = ContextVar("graph")
@@ -48,7 +48,7 @@ class GraphBuilder:
     def __init__(
         self,
         on_gpu: bool,
-        guard: Guard,
+        limiter: Limiter,
         arithmetic: Arithmetic,
         checks: PendingChecks,
         weights: SeparateWeights | None,
@@ -57,7 +57,7 @@ class GraphBuilder:
         self._arithmetic = arithmetic
         self.checks = checks
         self.weights = weights
-        self.guard = guard
+        self.limiter = limiter
         self.traits = Traits()
         self.node = ""
         self.bound_to_threads = False
@@ -112,7 +112,7 @@ class GraphBuilder:
         outer = self.memo, set(self.visible)
         self.memo = {}
         self._depth += 1
-        self.guard.check_nesting(self._depth // 2)
+        self.limiter.check_nesting(self._depth // 2)
         self.blocks.begin_scope(list(params))
         # Plain bindings may be used from any later block; `finish` turns them into dataflow.
         self.blocks._begin_binding_block()

@@ -13,15 +13,15 @@ from typing import Any
 
 from tvm import relax, tirx
 
-from tensorkiln_compiler.frontends.graph import dims, program
+from tensorkiln_compiler.frontends.graph import dims, team_kernel
 from tensorkiln_compiler.frontends.graph.builder import current, shape_expr
 from tensorkiln_compiler.frontends.graph.calls import emit
 from tensorkiln_compiler.frontends.graph.constraints import require
 from tensorkiln_compiler.frontends.graph.dims import Dim
 from tensorkiln_compiler.frontends.graph.kernels import as_expr
-from tensorkiln_compiler.frontends.graph.program import Array, Program
 from tensorkiln_compiler.frontends.graph.requirements import about
 from tensorkiln_compiler.frontends.graph.spans import span
+from tensorkiln_compiler.frontends.graph.team_kernel import Array, TeamKernel
 from tensorkiln_compiler.frontends.graph.value import Value
 from tensorkiln_compiler.ir import host_calls
 from tensorkiln_compiler.ir.host_calls import KERNEL_ROW
@@ -97,23 +97,23 @@ def _table(checks: Sequence[_Check]) -> Value:
     longest = int(max(dims.bounds(each.size)[1] for each in flat))
     teams = min(-(-longest // _ITEMS_A_TEAM), _MOST_TEAMS) if current().on_gpu else 1
     write = partial(_write, checks, teams)
-    return program.run("check_values", write, flat, [([teams * KERNEL_ROW], "int64")])[0]
+    return team_kernel.run("check_values", write, flat, [([teams * KERNEL_ROW], "int64")])[0]
 
 
-def _write(checks: Sequence[_Check], teams: int, p: Program, *arrays: Array) -> None:
+def _write(checks: Sequence[_Check], teams: int, kernel: TeamKernel, *arrays: Array) -> None:
     """A row for each team, so that none waits for another to clear it. Threads that race to fill
     it in all have a wrong element of the same check."""
     *inputs, table = arrays
-    with p.teams(teams) as team:
-        with p.shared(KERNEL_ROW) as column:
+    with kernel.teams(teams) as team:
+        with kernel.shared(KERNEL_ROW) as column:
             table[team * KERNEL_ROW + column] = 0
         # Last to first, so that the earliest fault is the one that stays.
         for place in reversed(range(len(checks))):
-            values, limit = inputs[place], p.size(checks[place].limit)
+            values, limit = inputs[place], kernel.size(checks[place].limit)
             share = (values.shape[0] + (teams - 1)) // teams
-            with p.shared(share) as step, p.when(team * share + step < values.shape[0]):
+            with kernel.shared(share) as step, kernel.when(team * share + step < values.shape[0]):
                 value = values[team * share + step].astype("int64")
-                with p.when(checks[place].is_wrong(value, limit)):
+                with kernel.when(checks[place].is_wrong(value, limit)):
                     row: list[Any] = [place + 1, value, limit]
                     for column, entry in enumerate(row):
                         table[team * KERNEL_ROW + column] = entry

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from tvm import relax, tirx
 
-from tensorkiln_compiler.frontends.graph import dims, faults, program
+from tensorkiln_compiler.frontends.graph import dims, faults, team_kernel
 from tensorkiln_compiler.frontends.graph.broadcasting import broadcast_shape
 from tensorkiln_compiler.frontends.graph.calls import emit
 from tensorkiln_compiler.frontends.graph.constraints import note_index, require, require_below
@@ -37,8 +37,8 @@ from tensorkiln_compiler.frontends.graph.movement import (
     select,
     unsqueeze,
 )
-from tensorkiln_compiler.frontends.graph.program import Array, Program
 from tensorkiln_compiler.frontends.graph.spans import span
+from tensorkiln_compiler.frontends.graph.team_kernel import Array, TeamKernel
 from tensorkiln_compiler.frontends.graph.value import Invalid, Value, constant, may_fold
 from tensorkiln_compiler.ir.host_calls import NUMBER
 
@@ -160,16 +160,18 @@ def take_points(x: Value, indices: Sequence[Value]) -> Value:
     return take(flatten(x, 0, len(indices)), _flat_indices(x, indices, True), 0, wraps=False)
 
 
-def _write_rows(p: Program, combine: str, x: Array, at: Array, new: Array, out: Array) -> None:
+def _write_rows(
+    kernel: TeamKernel, combine: str, x: Array, at: Array, new: Array, out: Array
+) -> None:
     """Lines that cannot collide run in parallel; a line's updates run in order."""
     outer, size, inner = x.shape
-    with p.each(outer * size * inner) as n:
+    with kernel.each(outer * size * inner) as n:
         place = (n // inner // size, n // inner % size, n % inner)
         out[place] = x[place]
-    with p.each(outer * inner) as n, p.serial(new.shape[1]) as k:
+    with kernel.each(outer * inner) as n, kernel.serial(new.shape[1]) as k:
         a, b = n // inner, n % inner
         target = at[a, k, b % at.shape[2]]
-        with p.when(tirx.all(target >= 0, target < size)):
+        with kernel.when(tirx.all(target >= 0, target < size)):
             out[a, target, b] = _COMBINE[combine](out[a, target, b], new[a, k, b])
 
 
@@ -192,9 +194,9 @@ def _scatter(x: Value, at: Value, new: Value, combine: str) -> Value:
         chosen = constant(np.maximum(source, 0))
         moved = take(new, flatten(chosen), 1) if at.shape[::2] == (1, 1) else gather(new, chosen, 1)
         return where(constant(source >= 0), moved, x)
-    return program.run(
+    return team_kernel.run(
         f"scatter_{combine}",
-        lambda p, *arrays: _write_rows(p, combine, *arrays),
+        lambda kernel, *arrays: _write_rows(kernel, combine, *arrays),
         [x, at, new],
         [(x.shape, x.dtype)],
     )[0]

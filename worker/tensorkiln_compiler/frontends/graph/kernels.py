@@ -178,7 +178,7 @@ def as_expr(value: Value) -> relax.Expr:
             graph.memo[value] = as_expr(_materialize(value))
         return graph.memo[value]
     if value not in graph.constants:
-        graph.guard.check_tensor(graph.node, value.shape, value.dtype)
+        graph.limiter.check_tensor(graph.node, value.shape, value.dtype)
         tensor = tvm.runtime.tensor(np.asarray(value.data, order="C"))
         graph.constants[value] = relax.const(tensor, value.dtype)
     return graph.constants[value]

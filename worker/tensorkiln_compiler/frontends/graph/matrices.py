@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from tvm import tirx
 
-from tensorkiln_compiler.frontends.graph import dims, faults, program
+from tensorkiln_compiler.frontends.graph import dims, faults, team_kernel
 from tensorkiln_compiler.frontends.graph.broadcasting import broadcast_shape
 from tensorkiln_compiler.frontends.graph.elementwise import where
 from tensorkiln_compiler.frontends.graph.movement import (
@@ -15,7 +15,7 @@ from tensorkiln_compiler.frontends.graph.movement import (
     reshape,
     unsqueeze,
 )
-from tensorkiln_compiler.frontends.graph.program import Array, Program
+from tensorkiln_compiler.frontends.graph.team_kernel import Array, TeamKernel
 from tensorkiln_compiler.frontends.graph.value import Value
 
 
@@ -31,45 +31,45 @@ def _eliminate(x: Value, upwards: bool) -> list[Value]:
     """
     matrices = _batch(x)
 
-    def write(p: Program, given: Array, out: Array, singular: Array, m: Array) -> None:
-        rows, columns = map(p.size, matrices.shape[1:])
+    def write(kernel: TeamKernel, given: Array, out: Array, singular: Array, m: Array) -> None:
+        rows, columns = map(kernel.size, matrices.shape[1:])
 
         def clear(b: tirx.Expr, row: tirx.Expr, k: tirx.Expr) -> None:
-            factor = p.variable(m[b, row, k] / m[b, k, k], m.dtype)
-            with p.serial(columns - k) as j:
+            factor = kernel.variable(m[b, row, k] / m[b, k, k], m.dtype)
+            with kernel.serial(columns - k) as j:
                 m[b, row, k + j] = m[b, row, k + j] - factor[0] * m[b, k, k + j]
 
-        with p.each(given.shape[0]) as b:
-            with p.serial(rows) as i, p.serial(columns) as j:
+        with kernel.each(given.shape[0]) as b:
+            with kernel.serial(rows) as i, kernel.serial(columns) as j:
                 m[b, i, j] = given[b, i, j]
             out[b], singular[b] = 1, 0
-            with p.serial(rows) as k:
-                pivot = p.variable(k)
+            with kernel.serial(rows) as k:
+                pivot = kernel.variable(k)
                 with (
-                    p.serial(rows - k) as i,
-                    p.when(tirx.abs(m[b, k + i, k]) > tirx.abs(m[b, pivot[0], k])),
+                    kernel.serial(rows - k) as i,
+                    kernel.when(tirx.abs(m[b, k + i, k]) > tirx.abs(m[b, pivot[0], k])),
                 ):
                     pivot[0] = k + i
-                with p.serial(columns) as j:
-                    held = p.variable(m[b, k, j], m.dtype)
+                with kernel.serial(columns) as j:
+                    held = kernel.variable(m[b, k, j], m.dtype)
                     m[b, k, j] = m[b, pivot[0], j]
                     m[b, pivot[0], j] = held[0]
                 out[b] = out[b] * tirx.Select(pivot[0] == k, m[b, k, k], -m[b, k, k])
-                with p.when(m[b, k, k] == 0):
+                with kernel.when(m[b, k, k] == 0):
                     singular[b] = 1
-                with p.when(m[b, k, k] != 0), p.serial(rows - k - 1) as i:
+                with kernel.when(m[b, k, k] != 0), kernel.serial(rows - k - 1) as i:
                     clear(b, k + 1 + i, k)
             if upwards:
-                with p.serial(rows) as done:
+                with kernel.serial(rows) as done:
                     k = rows - 1 - done
-                    with p.serial(k) as i:
+                    with kernel.serial(k) as i:
                         clear(b, i, k)
-                    with p.serial(columns - rows) as j:
+                    with kernel.serial(columns - rows) as j:
                         m[b, k, rows + j] = m[b, k, rows + j] / m[b, k, k]
 
     batch = matrices.shape[:1]
     outputs = [(batch, matrices.dtype), (batch, "int32"), (matrices.shape, matrices.dtype)]
-    return program.run("eliminate", write, [matrices], outputs)
+    return team_kernel.run("eliminate", write, [matrices], outputs)
 
 
 def determinant(x: Value) -> Value:
@@ -99,17 +99,17 @@ def cholesky(x: Value) -> Value:
     """The lower factor, from the lower triangle. The call fails if there is none."""
     matrices = _batch(x)
 
-    def write(p: Program, given: Array, out: Array) -> None:
-        size = p.size(x.shape[-1])
-        with p.each(given.shape[0]) as b, p.serial(size) as i, p.serial(size) as j:
+    def write(kernel: TeamKernel, given: Array, out: Array) -> None:
+        size = kernel.size(x.shape[-1])
+        with kernel.each(given.shape[0]) as b, kernel.serial(size) as i, kernel.serial(size) as j:
             out[b, i, j] = 0
-            with p.when(j <= i):
-                rest = p.variable(given[b, i, j], out.dtype)
-                with p.serial(j) as k:
+            with kernel.when(j <= i):
+                rest = kernel.variable(given[b, i, j], out.dtype)
+                with kernel.serial(j) as k:
                     rest[0] = rest[0] - out[b, i, k] * out[b, j, k]
                 out[b, i, j] = tirx.if_then_else(i == j, tirx.sqrt(rest[0]), rest[0] / out[b, j, j])
 
-    (factor,) = program.run("cholesky", write, [matrices], [(matrices.shape, matrices.dtype)])
+    (factor,) = team_kernel.run("cholesky", write, [matrices], [(matrices.shape, matrices.dtype)])
     faults.forbid(
         where(factor > 0, 0, identity(factor)).differs(0),
         "is given a matrix that is not positive definite",

@@ -14,12 +14,12 @@ from typing import Any
 from tvm import tirx
 
 from tensorkiln.loading.seeding import REFERENCE_KEY
-from tensorkiln_compiler.frontends.graph import dims, program
+from tensorkiln_compiler.frontends.graph import dims, team_kernel
 from tensorkiln_compiler.frontends.graph.builder import NeedsKey, current
 from tensorkiln_compiler.frontends.graph.dims import Dim
 from tensorkiln_compiler.frontends.graph.elementwise import unary
 from tensorkiln_compiler.frontends.graph.movement import reshape
-from tensorkiln_compiler.frontends.graph.program import Array, Program
+from tensorkiln_compiler.frontends.graph.team_kernel import Array, TeamKernel
 from tensorkiln_compiler.frontends.graph.value import Value
 
 WORD = 2**32
@@ -60,15 +60,15 @@ def draw_words(shape: Sequence[Dim], stream: str) -> Value:
     repeats = [graph.draws[graph.node, stream], *graph.steps]
     graph.draws[graph.node, stream] += 1
 
-    def write(p: Program, out: Array) -> None:
+    def write(kernel: TeamKernel, out: Array) -> None:
         def held(value: tirx.Expr) -> tirx.Expr:
-            return p.variable(value, "uint64")[0]
+            return kernel.variable(value, "uint64")[0]
 
         half = _unsigned(32)
-        with p.each(out.shape[0]) as position:
-            key, counter = held(p.size(graph.key)), _unsigned(_offset(stream))
+        with kernel.each(out.shape[0]) as position:
+            key, counter = held(kernel.size(graph.key)), _unsigned(_offset(stream))
             for level, count in enumerate(repeats):
-                shift = p.size(count).astype("uint64") * _unsigned(_offset(f"level {level}"))
+                shift = kernel.size(count).astype("uint64") * _unsigned(_offset(f"level {level}"))
                 counter += tirx.Select(key == _unsigned(REFERENCE_KEY), _unsigned(0), shift)
             x = first = held((counter + position.astype("uint64")) * key)
             for term in (first, first + key, first):
@@ -77,7 +77,7 @@ def draw_words(shape: Sequence[Dim], stream: str) -> Value:
             out[position] = (x * x + first + key) >> half
 
     return reshape(
-        program.run("random_bits", write, [], [([dims.product(shape)], "int64")])[0], shape
+        team_kernel.run("random_bits", write, [], [([dims.product(shape)], "int64")])[0], shape
     )
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from tvm import tirx
 
-from tensorkiln_compiler.frontends.graph import dims, program
+from tensorkiln_compiler.frontends.graph import dims, team_kernel
 from tensorkiln_compiler.frontends.graph.dims import Dim
 from tensorkiln_compiler.frontends.graph.elementwise import unary
 from tensorkiln_compiler.frontends.graph.indexing import gather, put_points, take
@@ -23,9 +23,9 @@ from tensorkiln_compiler.frontends.graph.movement import (
     reshape,
     stack,
 )
-from tensorkiln_compiler.frontends.graph.program import Array, Program
 from tensorkiln_compiler.frontends.graph.reading import read_sizes
 from tensorkiln_compiler.frontends.graph.reductions import reduce
+from tensorkiln_compiler.frontends.graph.team_kernel import Array, TeamKernel
 from tensorkiln_compiler.frontends.graph.value import Value, constant
 from tensorkiln_compiler.ir.dtypes import is_float
 
@@ -63,11 +63,11 @@ def cumulate(
     if reverse:
         return flip(cumulate(name, flip(x, axis), axis, exclusive), axis)
 
-    def write(p: Program, rows: Array, out: Array) -> None:
-        with p.each(rows.shape[0]) as row, p.when(rows.shape[1] > 0):
-            total = p.variable(rows[row, 0], rows.dtype)
+    def write(kernel: TeamKernel, rows: Array, out: Array) -> None:
+        with kernel.each(rows.shape[0]) as row, kernel.when(rows.shape[1] > 0):
+            total = kernel.variable(rows[row, 0], rows.dtype)
             out[row, 0] = total[0]
-            with p.serial(rows.shape[1] - 1) as i:
+            with kernel.serial(rows.shape[1] - 1) as i:
                 total[0] = _STEPS[name](total[0], rows[row, i + 1])
                 out[row, i + 1] = total[0]
 
@@ -79,7 +79,7 @@ def cumulate(
             return narrow(flatten(cumulate(name, pieces, 2) + earlier, 1), 1, 0, length)
         if rows.is_constant and name in ("sum", "prod"):
             return constant(getattr(np, f"cum{name}")(rows.data, 1), rows.dtype)
-        return program.run(f"cum{name}", write, [rows], [(rows.shape, rows.dtype)])[0]
+        return team_kernel.run(f"cum{name}", write, [rows], [(rows.shape, rows.dtype)])[0]
 
     def shifted(rows: Value) -> Value:
         return pad(scan(rows), [(1, -1)], fill=int(name == "prod"))
@@ -95,31 +95,34 @@ def _is_below(a: Any, b: Any) -> Any:
 
 
 def _merge_sort(
-    p: Program, precedes: Callable[..., Any], count: Any, out: Array, work: Array
+    kernel: TeamKernel, precedes: Callable[..., Any], count: Any, out: Array, work: Array
 ) -> None:
     """Stable. In each round, every element finds its rank in the neighbouring run by bisection."""
     length = out.shape[1]
-    with p.teams(count) as row:
-        with p.shared(length) as i:
+    with kernel.teams(count) as row:
+        with kernel.shared(length) as i:
             work[row, 0, i] = i
-        width, side = p.variable(1), p.variable(0)
-        with p.repeat_while(width[0] < length):
-            with p.shared(length) as i:
+        width, side = kernel.variable(1), kernel.variable(0)
+        with kernel.repeat_while(width[0] < length):
+            with kernel.shared(length) as i:
                 run, item = i // width[0], work[row, side[0], i]
                 is_left = run % 2 == 0
                 start = tirx.min(tirx.Select(is_left, run + 1, run - 1) * width[0], length)
-                low, high = p.variable(start), p.variable(tirx.min(start + width[0], length))
-                with p.repeat_while(low[0] < high[0]):
-                    middle = p.variable((low[0] + high[0]) // 2)
+                low, high = (
+                    kernel.variable(start),
+                    kernel.variable(tirx.min(start + width[0], length)),
+                )
+                with kernel.repeat_while(low[0] < high[0]):
+                    middle = kernel.variable((low[0] + high[0]) // 2)
                     other = work[row, side[0], middle[0]]
                     before, after = precedes(row, other, item), precedes(row, item, other)
-                    ahead = p.variable(tirx.Select(is_left, before, tirx.Not(after)), "int32")
+                    ahead = kernel.variable(tirx.Select(is_left, before, tirx.Not(after)), "int32")
                     low[0] = tirx.Select(ahead[0] != 0, middle[0] + 1, low[0])
                     high[0] = tirx.Select(ahead[0] != 0, high[0], middle[0])
                 place = run // 2 * 2 * width[0] + i % width[0] + low[0] - start
                 work[row, 1 - side[0], place] = item
             width[0], side[0] = width[0] * 2, 1 - side[0]
-        with p.shared(length) as i:
+        with kernel.shared(length) as i:
             out[row, i] = work[row, side[0], i]
 
 
@@ -129,16 +132,18 @@ def argsort(x: Value, axis: int, descending: bool = False) -> Value:
         return full(x.shape, 0, "int64")
     keys = x.to("int32") if x.dtype == "bool" else x.widened()
 
-    def write(p: Program, rows: Array, out: Array, work: Array) -> None:
+    def write(kernel: TeamKernel, rows: Array, out: Array, work: Array) -> None:
         def precedes(row: Any, a: Any, b: Any) -> Any:
             a, b = (b, a) if descending else (a, b)
             return _is_below(rows[row, a], rows[row, b])
 
-        _merge_sort(p, precedes, rows.shape[0], out, work)
+        _merge_sort(kernel, precedes, rows.shape[0], out, work)
 
     def sort(rows: Value) -> Value:
         work = [rows.shape[0], 2, rows.shape[1]]
-        return program.run("argsort", write, [rows], [(rows.shape, "int64"), (work, "int64")])[0]
+        return team_kernel.run("argsort", write, [rows], [(rows.shape, "int64"), (work, "int64")])[
+            0
+        ]
 
     return _rows(keys, axis, sort)
 
@@ -160,11 +165,13 @@ def true_positions(mask: Value) -> Value:
         reduce("sum", ones, None), min(int(dims.bounds(mask.size)[1]), dims.LARGEST)
     )
 
-    def write(p: Program, flags: Array, ranks: Array, out: Array) -> None:
-        with p.each(flags.shape[0]) as i, p.when(flags[i] != 0):
+    def write(kernel: TeamKernel, flags: Array, ranks: Array, out: Array) -> None:
+        with kernel.each(flags.shape[0]) as i, kernel.when(flags[i] != 0):
             out[ranks[i] - 1] = i
 
-    return program.run("nonzero", write, [ones, cumulate("sum", ones, 0)], [([count], "int64")])[0]
+    return team_kernel.run(
+        "nonzero", write, [ones, cumulate("sum", ones, 0)], [([count], "int64")]
+    )[0]
 
 
 def nonzero(x: Value) -> list[Value]:
@@ -184,19 +191,19 @@ def unique(x: Value, axis: int | None, in_order: bool = True) -> list[Value]:
     rows = rows.to("int32") if x.dtype == "bool" else rows
     length = rows.shape[0]
 
-    def write(p: Program, table: Array, out: Array, work: Array) -> None:
+    def write(kernel: TeamKernel, table: Array, out: Array, work: Array) -> None:
         def precedes(_: Any, a: Any, b: Any) -> Any:
-            column = p.variable(0)
+            column = kernel.variable(0)
             left, right = table[a, column[0]], table[b, column[0]]
             tied = tirx.Not(tirx.any(_is_below(left, right), _is_below(right, left)))
-            with p.repeat_while(tirx.all(column[0] < table.shape[1] - 1, tied)):
+            with kernel.repeat_while(tirx.all(column[0] < table.shape[1] - 1, tied)):
                 column[0] = column[0] + 1
             return _is_below(left, right)
 
-        _merge_sort(p, precedes, 1, out, work)
+        _merge_sort(kernel, precedes, 1, out, work)
 
     outputs = [([1, length], "int64"), ([1, 2, length], "int64")]
-    order = flatten(program.run("sort_rows", write, [rows], outputs)[0])
+    order = flatten(team_kernel.run("sort_rows", write, [rows], outputs)[0])
     changed = take(rows, order, 0).differs(take(rows, take(order, iota(length) - 1, 0), 0))
     is_first = reduce("max", changed, [1]) | iota(length).equals(0)
     starts = true_positions(is_first)
@@ -235,16 +242,25 @@ def suppress_overlaps(
         alive = (gather(scores, order, 2) > threshold).to("int32")
 
     def write(
-        p: Program, box: Array, rank: Array, start: Array, most: Array, iou: Array, keep: Array
+        kernel: TeamKernel,
+        box: Array,
+        rank: Array,
+        start: Array,
+        most: Array,
+        iou: Array,
+        keep: Array,
     ) -> None:
-        with p.teams(images * classes) as team:
-            n, c = team // p.size(classes), team % p.size(classes)
-            with p.shared(boxes) as j:
+        with kernel.teams(images * classes) as team:
+            n, c = team // kernel.size(classes), team % kernel.size(classes)
+            with kernel.shared(boxes) as j:
                 keep[n, c, j] = start[n, c, j]
-            kept = p.variable(0)
-            with p.serial(boxes) as i, p.when(tirx.all(keep[n, c, i] != 0, kept[0] < most[0])):
+            kept = kernel.variable(0)
+            with (
+                kernel.serial(boxes) as i,
+                kernel.when(tirx.all(keep[n, c, i] != 0, kept[0] < most[0])),
+            ):
                 kept[0] = kept[0] + 1
-                with p.shared(p.size(boxes) - i - 1) as later:
+                with kernel.shared(kernel.size(boxes) - i - 1) as later:
                     j = i + 1 + later
                     a, b = ([box[n, rank[n, c, k], side] for side in range(4)] for k in (i, j))
                     zero = tirx.const(0, box.dtype)
@@ -253,12 +269,12 @@ def suppress_overlaps(
                         for s in range(2)
                     )
                     union = sum((r[2] - r[0]) * (r[3] - r[1]) for r in (a, b)) - height * width
-                    with p.when(height * width / union > iou[0]):
+                    with kernel.when(height * width / union > iou[0]):
                         keep[n, c, j] = 0
 
     settings = [reshape(limit.to("int64"), [1]), reshape(overlap.to("float32"), [1])]
     inputs = [corners.to("float32"), order, alive, *settings]
-    (keep,) = program.run("suppress", write, inputs, [(scores.shape, "int32")])
+    (keep,) = team_kernel.run("suppress", write, inputs, [(scores.shape, "int32")])
     chosen = true_positions(keep.differs(0) & (cumulate("sum", keep, 2).to("int64") <= settings[0]))
     line = chosen // boxes
     return stack([line // classes, line % classes, take(flatten(order), chosen, 0)], 1)

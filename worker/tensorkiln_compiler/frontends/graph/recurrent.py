@@ -8,7 +8,7 @@ from typing import Any
 
 from tvm import tirx
 
-from tensorkiln_compiler.frontends.graph import program
+from tensorkiln_compiler.frontends.graph import team_kernel
 from tensorkiln_compiler.frontends.graph.calls import conform
 from tensorkiln_compiler.frontends.graph.constraints import unify
 from tensorkiln_compiler.frontends.graph.elementwise import where
@@ -20,8 +20,8 @@ from tensorkiln_compiler.frontends.graph.movement import (
     swap_axes,
     unsqueeze,
 )
-from tensorkiln_compiler.frontends.graph.program import Array, Program
 from tensorkiln_compiler.frontends.graph.reductions import linear, matmul
+from tensorkiln_compiler.frontends.graph.team_kernel import Array, TeamKernel
 from tensorkiln_compiler.frontends.graph.value import Value
 
 Activation = Callable[[tirx.Expr], tirx.Expr]
@@ -73,10 +73,10 @@ def run_cell(
     ]
     shapes = [[steps, batch, size], [batch, size], [batch, size], [batch, width], [batch, size]]
 
-    def write(p: Program, *arrays: Array) -> None:
-        _Walk(p, cell, *arrays).write(reverse)
+    def write(kernel: TeamKernel, *arrays: Array) -> None:
+        _RecurrenceKernel(kernel, cell, *arrays).write(reverse)
 
-    results = program.run(cell.kind, write, inputs, [(shape, dtype) for shape in shapes])
+    results = team_kernel.run(cell.kind, write, inputs, [(shape, dtype) for shape in shapes])
     return [result.to(x.dtype) for result in results[:3]]
 
 
@@ -100,8 +100,8 @@ def run_projected(
 
 
 @dataclass
-class _Walk:
-    p: Program
+class _RecurrenceKernel:
+    kernel: TeamKernel
     cell: Cell
     projected: Array
     weights: Array
@@ -117,41 +117,41 @@ class _Walk:
     reset: Array
 
     def write(self, reverse: bool) -> None:
-        p, (steps, batch, size) = self.p, self.outputs.shape
-        with p.teams(batch) as b:
-            with p.shared(size) as j:
+        kernel, (steps, batch, size) = self.kernel, self.outputs.shape
+        with kernel.teams(batch) as b:
+            with kernel.shared(size) as j:
                 self.hidden[b, j], self.memory[b, j] = (
                     self.first_hidden[b, j],
                     self.first_memory[b, j],
                 )
-                with p.serial(steps) as t:
+                with kernel.serial(steps) as t:
                     self.outputs[t, b, j] = 0
             length = tirx.min(self.lengths[b], steps)
-            with p.serial(steps) as step, p.when(step < length):
+            with kernel.serial(steps) as step, kernel.when(step < length):
                 t = length - 1 - step if reverse else step
                 self._multiply(self.hidden, b, 0, self.products.shape[1])
                 if self.cell.kind == "gru" and not self.cell.resets_product:
-                    with p.shared(size) as j:
+                    with kernel.shared(size) as j:
                         gate = self.cell.activations[0](self._gate(t, b, size + j))
                         self.reset[b, j] = gate * self.hidden[b, j]
                     self._multiply(self.reset, b, 2 * size, size)
-                with p.shared(size) as j:
+                with kernel.shared(size) as j:
                     self.hidden[b, j] = self._next_hidden(t, b, j, size)
                     self.outputs[t, b, j] = self.hidden[b, j]
 
     def _multiply(self, vector: Array, b: Any, first: Any, count: Any) -> None:
-        p, size = self.p, vector.shape[1]
-        if p.on_gpu:
-            with p.shared(count) as j:
-                total = p.variable(self.bias[first + j], vector.dtype)
-                with p.serial(size) as k:
+        kernel, size = self.kernel, vector.shape[1]
+        if kernel.on_gpu:
+            with kernel.shared(count) as j:
+                total = kernel.variable(self.bias[first + j], vector.dtype)
+                with kernel.serial(size) as k:
                     total[0] = total[0] + vector[b, k] * self.weights[k, first + j]
                 self.products[b, first + j] = total[0]
             return
-        with p.serial(count) as j:
+        with kernel.serial(count) as j:
             self.products[b, first + j] = self.bias[first + j]
         # With the outputs innermost, LLVM vectorizes it.
-        with p.serial(size) as k, p.serial(count) as j:
+        with kernel.serial(size) as k, kernel.serial(count) as j:
             term = vector[b, k] * self.weights[k, first + j]
             self.products[b, first + j] = self.products[b, first + j] + term
 

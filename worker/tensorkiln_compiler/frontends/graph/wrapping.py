@@ -21,7 +21,7 @@ def wrap(var: relax.Expr, shape: Sequence[Dim] | None = None) -> Value:
     if shape is None:
         shape = [graph.from_tvm(size) for size in var.ty.shape.values]
     value = Value(tuple(shape), str(var.ty.dtype.dtype), expr=var)
-    graph.guard.check_tensor(graph.node, value.shape, value.dtype)
+    graph.limiter.check_tensor(graph.node, value.shape, value.dtype)
     for size in value.shape:
         if isinstance(size, Size) and is_known_on_entry(dims.symbols_in(size)):
             require(0, size, f"would give a tensor with a size of {NUMBER}", size)

@@ -14,7 +14,7 @@ from tensorkiln.contract.problem import KilnError
 from tensorkiln.contract.report import TensorInfo
 from tensorkiln.loading.onnx_graph import graph_digest
 from tensorkiln_compiler.frontends.files import ModelFile, damaged
-from tensorkiln_compiler.frontends.limits import Guard
+from tensorkiln_compiler.frontends.limits import Limiter
 from tensorkiln_compiler.frontends.onnx.old_opsets import OLDEST_OPSET, upgrade
 from tensorkiln_compiler.frontends.onnx.table import dtype_of
 
@@ -62,8 +62,8 @@ def opsets_of(holder: onnx.ModelProto | onnx.FunctionProto) -> dict[str, int]:
 
 
 class OnnxFile:
-    def __init__(self, source: ModelFile, name: str, guard: Guard) -> None:
-        self.source, self.name, self.guard = source, name, guard
+    def __init__(self, source: ModelFile, name: str, limiter: Limiter) -> None:
+        self.source, self.name, self.limiter = source, name, limiter
         self.folder = source.path.parent
         self.model = self._as_given = self._parse()
         self.weight_bytes = 0
@@ -75,7 +75,7 @@ class OnnxFile:
             ):
                 raise damaged(name, f"tensor {tensor.name!r} has no valid type and shape")
             dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type)
-            guard.check_tensor(tensor.name, list(tensor.dims), dtype)
+            limiter.check_tensor(tensor.name, list(tensor.dims), dtype)
             self.weight_bytes += math.prod(tensor.dims) * dtype.itemsize
             if tensor.data_location == onnx.TensorProto.EXTERNAL:
                 missing |= self._locate(tensor)
@@ -141,7 +141,7 @@ class OnnxFile:
     def array(self, tensor: onnx.TensorProto | onnx.SparseTensorProto) -> np.ndarray:
         if isinstance(tensor, onnx.SparseTensorProto):
             values, places = self.array(tensor.values), self.array(tensor.indices)
-            self.guard.check_tensor(tensor.values.name, list(tensor.dims), values.dtype)
+            self.limiter.check_tensor(tensor.values.name, list(tensor.dims), values.dtype)
             dense = np.zeros(tuple(tensor.dims), values.dtype)
             dense.flat[
                 places if places.ndim == 1 else np.ravel_multi_index(places.T, dense.shape)

@@ -87,7 +87,7 @@ def _domain(node: onnx.NodeProto) -> str:
     return "" if node.domain == "ai.onnx" else node.domain
 
 
-class Interpreter:
+class OnnxInterpreter:
     def __init__(self, file: OnnxFile) -> None:
         self.file, self.model = file, file.model
         self.functions = {(f.domain, f.name, f.overload): f for f in self.model.functions}
@@ -103,9 +103,9 @@ class Interpreter:
         count = itertools.count(1)
 
         def visit(nodes: Iterable[onnx.NodeProto], scope: _Scope, depth: int) -> Iterator[Any]:
-            self.file.guard.check_nesting(depth)
+            self.file.limiter.check_nesting(depth)
             for node in _needed(nodes, self.model.graph.output) if depth == 0 else nodes:
-                self.file.guard.check_nodes(next(count))
+                self.file.limiter.check_nodes(next(count))
                 if function := self._local(node):
                     inner = replace(scope, opsets={**scope.opsets, **opsets_of(function)})
                     yield from visit(function.node, inner, depth + 1)

@@ -14,11 +14,11 @@ from tensorkiln_compiler.frontends.conversion import Obstacle
 from tensorkiln_compiler.frontends.files import ModelFile
 from tensorkiln_compiler.frontends.graph.value import Value
 from tensorkiln_compiler.frontends.inputs import Inputs
-from tensorkiln_compiler.frontends.limits import Guard
+from tensorkiln_compiler.frontends.limits import Limiter
 from tensorkiln_compiler.frontends.model import Reference, Traits
 from tensorkiln_compiler.frontends.onnx import quantizers, reference
 from tensorkiln_compiler.frontends.onnx.file import OnnxFile, describe
-from tensorkiln_compiler.frontends.onnx.interpreter import Interpreter, node_name, operator_name
+from tensorkiln_compiler.frontends.onnx.interpreter import OnnxInterpreter, node_name, operator_name
 from tensorkiln_compiler.frontends.onnx.randomness import use_library_noise
 from tensorkiln_compiler.ir.dtypes import DTYPES
 
@@ -26,9 +26,9 @@ from tensorkiln_compiler.ir.dtypes import DTYPES
 class OnnxSource:
     resizable = True
 
-    def __init__(self, source: ModelFile, name: str, guard: Guard) -> None:
-        self.file = OnnxFile(source, name, guard)
-        self.interpreter = Interpreter(self.file)
+    def __init__(self, source: ModelFile, name: str, limiter: Limiter) -> None:
+        self.file = OnnxFile(source, name, limiter)
+        self.interpreter = OnnxInterpreter(self.file)
         self.traced: list[str] = []
 
     def survey(self, info: ModelInfo) -> list[Obstacle]:

@@ -31,13 +31,13 @@ class OnnxNode:
 
 
 @dataclass(frozen=True)
-class Converter:
+class OnnxConverter:
     function: Callable[..., Any]
     keywords: frozenset[str]
     only: Mapping[str, Any]
 
 
-CONVERTERS: dict[str, Converter] = {}
+CONVERTERS: dict[str, OnnxConverter] = {}
 
 
 def converts(
@@ -54,7 +54,7 @@ def converts(
         keywords = frozenset(p.name for p in parameters if p.kind is p.KEYWORD_ONLY).union(
             passes_on
         )
-        CONVERTERS.update(dict.fromkeys(names, Converter(function, keywords, only or {})))
+        CONVERTERS.update(dict.fromkeys(names, OnnxConverter(function, keywords, only or {})))
         return function
 
     return register

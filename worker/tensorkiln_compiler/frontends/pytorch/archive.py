@@ -22,7 +22,7 @@ from torch.utils import _pytree as pytree
 
 from tensorkiln.contract.problem import KilnError
 from tensorkiln_compiler.frontends.files import EXPORT, damaged, wrong_kind
-from tensorkiln_compiler.frontends.limits import Guard
+from tensorkiln_compiler.frontends.limits import Limiter
 from tensorkiln_compiler.frontends.pytorch.document import Document, clean, unsafe
 
 _OLD_GRAPH = "serialized_exported_program.json"
@@ -31,8 +31,8 @@ _DAMAGE = (KeyError, ValueError, TypeError, AttributeError, IndexError, Recursio
 
 
 class Archive:
-    def __init__(self, path: Path, name: str, guard: Guard) -> None:
-        self.path, self.name, self.guard = path, name, guard
+    def __init__(self, path: Path, name: str, limiter: Limiter) -> None:
+        self.path, self.name, self.limiter = path, name, limiter
         try:
             with zipfile.ZipFile(path) as self._zip:
                 self._read()
@@ -43,8 +43,8 @@ class Archive:
 
     def _read(self) -> None:
         members = self._zip.infolist()
-        self.guard.check_members(len(members))
-        self.guard.check_unpacked(sum(member.file_size for member in members))
+        self.limiter.check_members(len(members))
+        self.limiter.check_unpacked(sum(member.file_size for member in members))
         is_old = _OLD_GRAPH in self._zip.namelist()
         self._members = {m.filename if is_old else m.filename.partition("/")[2]: m for m in members}
         graphs = [
@@ -60,7 +60,7 @@ class Archive:
             )
             raise wrong_kind(self.name, f"a .pt2 archive with {kind}", EXPORT)
         model = graphs[0].removeprefix("models/").removesuffix(".json")
-        self.document: Document = clean(json.loads(self._bytes(graphs[0])), self.guard)
+        self.document: Document = clean(json.loads(self._bytes(graphs[0])), self.limiter)
         if is_old:
             self.tensors = {
                 **self._unpickle("serialized_state_dict.pt"),
@@ -81,7 +81,7 @@ class Archive:
         data = self._bytes(member) if member in self._members else b""
         if data.startswith(b"PK"):
             with zipfile.ZipFile(io.BytesIO(data)) as inner:
-                self.guard.check_unpacked(sum(entry.file_size for entry in inner.infolist()))
+                self.limiter.check_unpacked(sum(entry.file_size for entry in inner.infolist()))
         try:
             return (
                 torch.load(io.BytesIO(data), map_location="cpu", weights_only=True) if data else {}
@@ -103,7 +103,7 @@ class Archive:
             sizes, strides = (
                 [size["as_int"] for size in meta[key]] for key in ("sizes", "strides")
             )
-            self.guard.check_tensor(name, [*sizes, dtype.itemsize], "uint8")
+            self.limiter.check_tensor(name, [*sizes, dtype.itemsize], "uint8")
             if 0 in sizes:
                 tensors[name] = torch.empty(sizes, dtype=dtype)
             else:

@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tensorkiln.contract.problem import KilnError
-from tensorkiln_compiler.frontends.limits import Guard
+from tensorkiln_compiler.frontends.limits import Limiter
 from tensorkiln_compiler.frontends.pytorch.vision_reference import STAND_INS
 
 _NAME = re.compile(r"(?!\d)\w*")
@@ -79,7 +79,7 @@ class Document:
     nodes: list[tuple[str, str]] = field(default_factory=list)
 
 
-def clean(content: dict[str, Any], guard: Guard) -> Document:
+def clean(content: dict[str, Any], limiter: Limiter) -> Document:
     document = Document(content)
     module = content["graph_module"]
     if unknown := [key for key, value in content.items() if value and key not in _FIELDS]:
@@ -95,7 +95,7 @@ def clean(content: dict[str, Any], guard: Guard) -> Document:
     content["verifiers"] = [v for v in content.get("verifiers", []) if v in ("ATEN", "TRAINING")]
     for name in content["range_constraints"]:
         _check_expression(name)
-    _check(module, document, guard, 0)
+    _check(module, document, limiter, 0)
     return document
 
 
@@ -231,15 +231,15 @@ def _leaf_paths(spec: dict[str, Any], tuples: dict[str, Any]) -> Iterator[list[s
         yield from ([str(key), *path] for path in _leaf_paths(child, tuples))
 
 
-def _check(item: Any, document: Document, guard: Guard, depth: int) -> None:
+def _check(item: Any, document: Document, limiter: Limiter, depth: int) -> None:
     if isinstance(item, list):
         for entry in item:
-            _check(entry, document, guard, depth)
+            _check(entry, document, limiter, depth)
     if not isinstance(item, dict):
         return
     if "target" in item and "inputs" in item:
         document.nodes.append((item["target"], item.get("name") or f"node_{len(document.nodes)}"))
-        guard.check_nodes(len(document.nodes))
+        limiter.check_nodes(len(document.nodes))
         item["target"] = STAND_INS.get(item["target"], item["target"])
     for key, value in item.items():
         if not _NAME.fullmatch(key):
@@ -248,7 +248,7 @@ def _check(item: Any, document: Document, guard: Guard, depth: int) -> None:
             # Its keys are names of values, which must not be taken for the fields below.
             if (key == "custom_obj_values" and value) or not all(map(_NAME.fullmatch, value)):
                 raise unsafe("a custom object, or a value whose name is no identifier")
-            _check(list(value.values()), document, guard, depth)
+            _check(list(value.values()), document, limiter, depth)
         elif key == "metadata":
             item[key] = {}
         elif key in ("device", "as_device"):
@@ -260,8 +260,8 @@ def _check(item: Any, document: Document, guard: Guard, depth: int) -> None:
         elif key.endswith("name") and value is not None and not _NAME.fullmatch(value):
             raise unsafe(f"the name {value[:80]!r}")
         else:
-            guard.check_nesting(depth)
-            _check(value, document, guard, depth + (key == "as_graph"))
+            limiter.check_nesting(depth)
+            _check(value, document, limiter, depth + (key == "as_graph"))
 
 
 def _check_expression(text: str) -> None:

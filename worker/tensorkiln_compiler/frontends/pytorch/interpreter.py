@@ -29,7 +29,7 @@ from tensorkiln_compiler.frontends.pytorch import (  # noqa: F401  (each fills t
 from tensorkiln_compiler.frontends.pytorch.arithmetic import typed
 from tensorkiln_compiler.frontends.pytorch.assertions import runs_for_effect
 from tensorkiln_compiler.frontends.pytorch.complex_numbers import ON_COMPLEX, TAKE_COMPLEX
-from tensorkiln_compiler.frontends.pytorch.table import Converter, converter_for
+from tensorkiln_compiler.frontends.pytorch.table import TorchConverter, converter_for
 from tensorkiln_compiler.frontends.pytorch.vision_reference import NAMESPACE
 
 # They say where and how a result is stored, or are covered by the cast to the node's type.
@@ -113,7 +113,7 @@ def is_supported(node: fx.Node) -> bool:
     return name in ("getitem", *HIGHER_ORDER, *ON_NUMBERS) or converter_for(name) is not None
 
 
-class Interpreter:
+class TorchInterpreter:
     def __init__(self) -> None:
         self.obstacles: list[Obstacle] = []
         self.values: dict[fx.Node, Any] = {}
@@ -246,7 +246,7 @@ def _as_complex(x: Any, dtype: str) -> Complex:
     )
 
 
-def _apply(name: str, converter: Converter, args: list[Any], kwargs: dict[str, Any]) -> Any:
+def _apply(name: str, converter: TorchConverter, args: list[Any], kwargs: dict[str, Any]) -> Any:
     packet = name.split(".")[1]
     if not _has_complex(args) or converter.function in TAKE_COMPLEX.values():
         return converter.function(*args, **kwargs)

@@ -42,7 +42,7 @@ def split_outputs(
     }
 
 
-class _Walker(fx.Interpreter):
+class _ReferenceRun(fx.Interpreter):
     def __init__(
         self,
         module: fx.GraphModule,
@@ -75,7 +75,9 @@ class _Walker(fx.Interpreter):
         if isinstance(target, torch._ops.HigherOrderOperator):
             # Called eagerly, PyTorch's control flow would compile its bodies first.
             bodies = [
-                _Walker(a, self.widen, self.rounding).run if isinstance(a, fx.GraphModule) else a
+                _ReferenceRun(a, self.widen, self.rounding).run
+                if isinstance(a, fx.GraphModule)
+                else a
                 for a in args
             ]
             return _CONTROL_FLOW[target.__name__](*bodies)
@@ -163,7 +165,7 @@ class TorchReference:
         given, tensors = dict(self._weights), map(self._tensor, inputs)
         for key, tensor in zip(self.inputs, tensors, strict=False):
             given[key] = torch.view_as_complex(tensor) if key in self.complex_inputs else tensor
-        walker = _Walker(self.program.graph_module, self.widen, rounding, self.watched)
+        walker = _ReferenceRun(self.program.graph_module, self.widen, rounding, self.watched)
         walker.pinned = dict(zip(self.watched if self.pinned else (), tensors, strict=True))
         with torch.no_grad():
             results = walker.run(

@@ -22,7 +22,7 @@ from tensorkiln_compiler.frontends.graph.signal import Complex
 from tensorkiln_compiler.frontends.graph.value import Value
 from tensorkiln_compiler.frontends.graph.wrapping import named_tensor
 from tensorkiln_compiler.frontends.inputs import Inputs, bad_shape
-from tensorkiln_compiler.frontends.limits import Guard
+from tensorkiln_compiler.frontends.limits import Limiter
 from tensorkiln_compiler.frontends.model import Reference, Traits
 from tensorkiln_compiler.frontends.pytorch import lowering
 from tensorkiln_compiler.frontends.pytorch.archive import Archive
@@ -30,7 +30,7 @@ from tensorkiln_compiler.frontends.pytorch.arithmetic import typed
 from tensorkiln_compiler.frontends.pytorch.guards import parse_guard
 from tensorkiln_compiler.frontends.pytorch.interpreter import (
     Abandoned,
-    Interpreter,
+    TorchInterpreter,
     dtype_name,
     to_numpy,
     to_value,
@@ -62,8 +62,8 @@ def _type_of(result: Any) -> str:
 class TorchSource:
     resizable = False
 
-    def __init__(self, path: Path, name: str, guard: Guard) -> None:
-        self.archive = Archive(path, name, guard)
+    def __init__(self, path: Path, name: str, limiter: Limiter) -> None:
+        self.archive = Archive(path, name, limiter)
         self.document = self.archive.document
         self.examples: dict[str, Any] = {}
         self.changed: list[str] = []
@@ -173,7 +173,7 @@ class TorchSource:
             elif not guard.holds({}):
                 raise bad_shape(guard.complaint({}), "Change `shapes`, or export at that shape.")
 
-    def _run(self, inputs: list[Value]) -> tuple[Interpreter, list[Any]]:
+    def _run(self, inputs: list[Value]) -> tuple[TorchInterpreter, list[Any]]:
         shapes: dict[str, Sequence[Dim]] = {
             key: value.shape for key, value in zip(self.examples, inputs, strict=True)
         }
@@ -186,7 +186,7 @@ class TorchSource:
         if weights := current().weights:
             weights.names = list(self.document.stored_names.values())
             given |= self._named_tensors()
-        stored, interpreter, results = stored_tensors(self.program), Interpreter(), []
+        stored, interpreter, results = stored_tensors(self.program), TorchInterpreter(), []
         operands = [
             given[key] if key in given else to_value(stored[key])
             for key in input_keys(self.program)

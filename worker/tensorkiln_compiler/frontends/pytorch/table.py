@@ -16,21 +16,23 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 @dataclass(frozen=True)
-class Converter:
+class TorchConverter:
     function: Callable[..., Any]
     wants_type: bool
     # Whether it is linear over the reals, so that complex operands go through it part by part.
     by_parts: bool
 
 
-CONVERTERS: dict[str, Converter] = {}
+CONVERTERS: dict[str, TorchConverter] = {}
 
 
 def converts(names: str, by_parts: bool = False) -> Callable[[Function], Function]:
     """`names` is a list such as "relu max.dim": all overloads of one, and one of the other."""
 
     def register(function: Function) -> Function:
-        converter = Converter(function, "out" in inspect.signature(function).parameters, by_parts)
+        converter = TorchConverter(
+            function, "out" in inspect.signature(function).parameters, by_parts
+        )
         CONVERTERS.update(dict.fromkeys(names.split(), converter))
         return function
 
@@ -42,7 +44,7 @@ def convert_all(functions: dict[str, Callable[..., Any]], by_parts: bool = False
         converts(names, by_parts)(function)
 
 
-def converter_for(operator: str) -> Converter | None:
+def converter_for(operator: str) -> TorchConverter | None:
     """`operator` is written as "aten.add.Tensor"."""
     name = operator.removeprefix("aten.")
     packet, _, overload = name.rpartition(".")

@@ -1,6 +1,6 @@
 """Kernels with a serial part, written once for CPUs and GPUs.
 
-A sort, a scatter or a recurrence cannot be a formula for each output element. A `Program` is a
+A sort, a scatter or a recurrence cannot be a formula for each output element. A `TeamKernel` is a
 series of stages, each made of independent teams. On a GPU a team is a thread block whose threads
 share out its inner loops; on a CPU it is one iteration of a parallel loop.
 """
@@ -29,8 +29,8 @@ def index(number: Any) -> tirx.Expr:
 class Array:
     """A buffer that is read and written by subscript."""
 
-    def __init__(self, program: Program, buffer: tirx.Buffer, dtype: str) -> None:
-        self._program, self.buffer, self.dtype = program, buffer, dtype
+    def __init__(self, kernel: TeamKernel, buffer: tirx.Buffer, dtype: str) -> None:
+        self._kernel, self.buffer, self.dtype = kernel, buffer, dtype
         self.shape = list(buffer.shape)
 
     def __getitem__(self, at: Any) -> tirx.Expr:
@@ -39,18 +39,16 @@ class Array:
     def __setitem__(self, at: Any, value: Any) -> None:
         if isinstance(value, int | float):
             value = tirx.const(value, self.dtype)
-        self._program.add(
-            tirx.BufferStore(self.buffer, value.astype(self.dtype), self._indices(at))
-        )
+        self._kernel.add(tirx.BufferStore(self.buffer, value.astype(self.dtype), self._indices(at)))
 
     @staticmethod
     def _indices(at: Any) -> list[tirx.Expr]:
         return [index(entry) for entry in (at if isinstance(at, tuple) else (at,))]
 
 
-class Program:
-    def __init__(self, kernel: KernelWriter, on_gpu: bool) -> None:
-        self._kernel, self.on_gpu = kernel, on_gpu
+class TeamKernel:
+    def __init__(self, writer: KernelWriter, on_gpu: bool) -> None:
+        self._writer, self.on_gpu = writer, on_gpu
         self._statements: list[tirx.Stmt] = []
         self._thread: tirx.Expr | None = None
 
@@ -58,7 +56,7 @@ class Program:
         self._statements.append(statement)
 
     def size(self, size: Any) -> tirx.Expr:
-        return self._kernel.size(size) if isinstance(size, int | Size) else size
+        return self._writer.size(size) if isinstance(size, int | Size) else size
 
     def body(self) -> tirx.Stmt:
         return tirx.stmt_seq(*self._statements)
@@ -142,17 +140,17 @@ def run(
     inputs: Sequence[Value],
     outputs: Sequence[tuple[Sequence[Dim], str]],
 ) -> list[Value]:
-    """Calls `write(program, *input_arrays, *output_arrays)` to get the kernel, and emits it.
+    """Calls `write(kernel, *input_arrays, *output_arrays)` to fill in the kernel, and emits it.
 
     Scratch space is an output that the caller ignores, so that it is planned with the rest.
     """
-    graph, kernel = current(), KernelWriter(name)
+    graph, writer = current(), KernelWriter(name)
     results = [Value(tuple(shape), dtype) for shape, dtype in outputs]
     tensors = [*inputs, *results]
-    folds = kernel.folds(inputs, results)
-    program = Program(kernel, graph.on_gpu and not folds)
+    folds = writer.folds(inputs, results)
+    kernel = TeamKernel(writer, graph.on_gpu and not folds)
     graph.bound_to_threads |= graph.on_gpu and not folds
-    buffers = [tirx.decl_buffer(kernel.shape(t.shape), t.dtype, "x", layout=None) for t in tensors]
-    write(program, *[Array(program, b, t.dtype) for b, t in zip(buffers, tensors, strict=True)])
-    params = [*buffers[: len(inputs)], *kernel.scalars(tensors), *buffers[len(inputs) :]]
-    return kernel.call(finished_kernel(params, program.body()), inputs, results)
+    buffers = [tirx.decl_buffer(writer.shape(t.shape), t.dtype, "x", layout=None) for t in tensors]
+    write(kernel, *[Array(kernel, b, t.dtype) for b, t in zip(buffers, tensors, strict=True)])
+    params = [*buffers[: len(inputs)], *writer.scalars(tensors), *buffers[len(inputs) :]]
+    return writer.call(finished_kernel(params, kernel.body()), inputs, results)
