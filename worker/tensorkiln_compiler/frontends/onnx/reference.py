@@ -12,8 +12,14 @@ import onnxruntime
 from onnx import TensorProto
 
 from tensorkiln_compiler.frontends.onnx.file import OnnxFile, every_graph, every_node, every_tensor
-from tensorkiln_compiler.frontends.onnx.rounding import HALVES, INPUTS, input_values, round_values
+from tensorkiln_compiler.frontends.onnx.rounding import (
+    INPUTS,
+    ONNX_HALVES,
+    input_values,
+    round_values,
+)
 from tensorkiln_compiler.frontends.rounding import Rounding
+from tensorkiln_compiler.ir.dtypes import HALVES
 
 _TYPE_ATTRIBUTES = (
     "to",
@@ -33,7 +39,7 @@ def uses_half_precision(model: onnx.ModelProto) -> bool:
     types |= {
         value.type.tensor_type.elem_type for value in (*model.graph.input, *model.graph.output)
     }
-    return bool(types.intersection(HALVES)) and all(
+    return bool(types.intersection(ONNX_HALVES)) and all(
         n.op_type != "BitCast" for n in every_node(model)
     )
 
@@ -44,12 +50,12 @@ def widen(model: onnx.ModelProto) -> None:
     for graph in every_graph(model):
         weights = {tensor.name for tensor in graph.initializer}
         for value in (*graph.input, *graph.output, *graph.value_info):
-            if value.type.tensor_type.elem_type in HALVES:
+            if value.type.tensor_type.elem_type in ONNX_HALVES:
                 value.type.tensor_type.elem_type = TensorProto.FLOAT
         for place in reversed([i for i, value in enumerate(graph.input) if value.name in weights]):
             del graph.input[place]
         for tensor in graph.initializer:
-            if tensor.data_type in HALVES:
+            if tensor.data_type in ONNX_HALVES:
                 # A cast, since the data may be in another file, or double past protobuf's limit.
                 name, tensor.name = tensor.name, f"{tensor.name}:stored"
                 graph.node.insert(
@@ -58,9 +64,9 @@ def widen(model: onnx.ModelProto) -> None:
     model.ir_version = max(model.ir_version, 4)
     for node in every_node(model):
         for attribute in node.attribute:
-            if attribute.name in _TYPE_ATTRIBUTES and attribute.i in HALVES:
+            if attribute.name in _TYPE_ATTRIBUTES and attribute.i in ONNX_HALVES:
                 attribute.i = TensorProto.FLOAT
-            elif attribute.t.data_type in HALVES:
+            elif attribute.t.data_type in ONNX_HALVES:
                 wide = onnx.numpy_helper.to_array(attribute.t).astype(np.float32)
                 attribute.t.CopyFrom(onnx.numpy_helper.from_array(wide))
 
@@ -162,15 +168,13 @@ class _Original:
         if isinstance(self._session, Exception):
             raise self._session
         if widen in self.edits:
-            inputs = [x.astype(np.float32) if "float16" in x.dtype.name else x for x in inputs]
+            inputs = [x.astype(np.float32) if x.dtype.name in HALVES else x for x in inputs]
         with np.errstate(all="ignore"):
             outputs = map(
                 np.asarray, self._session.run(None, dict(zip(self.inputs, inputs, strict=True)))
             )
             return [
-                output.astype(dtype)
-                if "float16" in dtype and output.dtype == np.float32
-                else output
+                output.astype(dtype) if dtype in HALVES and output.dtype == np.float32 else output
                 for output, dtype in zip(outputs, self.dtypes, strict=True)
             ]
 

@@ -13,12 +13,13 @@ from onnxruntime.capi.onnxruntime_pybind11_state import get_all_operator_schema
 
 from tensorkiln_compiler.frontends.onnx.file import opsets_of, subgraphs
 from tensorkiln_compiler.frontends.rounding import LARGEST_ROUNDED, Rounding
+from tensorkiln_compiler.ir.dtypes import HALVES
 
 _SPLITTER, _FACTOR, _LOW, _HIGH = INPUTS = [
     f"rounding:{name}" for name in ("splitter", "factor", "low", "high")
 ]
-HALVES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
-_REALS = (TensorProto.FLOAT, *HALVES)
+ONNX_HALVES = tuple(onnx.helper.np_dtype_to_tensor_dtype(np.dtype(name)) for name in HALVES)
+_REALS = (TensorProto.FLOAT, *ONNX_HALVES)
 _PRODUCTS = ("MatMul", "Gemm", "Conv", "Einsum", "Attention", "LSTM", "GRU", "RNN", "DFT", "STFT")
 # These make no new numbers.
 _MOVES = frozenset(
@@ -104,7 +105,7 @@ class _Rounder:
     def _is_rounded(self, name: str, is_of_product: bool) -> bool:
         if self.scope == "all" or (self.scope == "products" and is_of_product):
             return self.types.get(name) in _REALS
-        return self.types.get(name) in HALVES
+        return self.types.get(name) in ONNX_HALVES
 
     def _follow(self, node: onnx.NodeProto) -> None:
         """Notes the types of the node's outputs. One that stays unknown is not rounded."""

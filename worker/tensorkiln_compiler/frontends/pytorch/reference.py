@@ -15,8 +15,9 @@ from torch.export.graph_signature import InputKind, OutputKind
 
 from tensorkiln_compiler.frontends.pytorch.interpreter import to_numpy
 from tensorkiln_compiler.frontends.pytorch.randomness import is_random, library_draw
-from tensorkiln_compiler.frontends.pytorch.rounding import HALVES, Rounder
+from tensorkiln_compiler.frontends.pytorch.rounding import TORCH_HALVES, Rounder
 from tensorkiln_compiler.frontends.rounding import Rounding
+from tensorkiln_compiler.ir.dtypes import HALVES
 
 
 def stored_tensors(program: ExportedProgram) -> dict[str, torch.Tensor]:
@@ -84,7 +85,7 @@ class _ReferenceRun(fx.Interpreter):
         if self.widen and target is not torch.ops.aten.view.dtype:
             args, kwargs = fx.node.map_aggregate(
                 (args, kwargs),
-                lambda a: torch.float32 if isinstance(a, torch.dtype) and a in HALVES else a,
+                lambda a: torch.float32 if isinstance(a, torch.dtype) and a in TORCH_HALVES else a,
             )
         return target(*args, **kwargs)
 
@@ -143,7 +144,7 @@ class TorchReference:
         return self
 
     def _widened(self, tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.float() if self.widen and tensor.dtype in HALVES else tensor
+        return tensor.float() if self.widen and tensor.dtype in TORCH_HALVES else tensor
 
     @cached_property
     def _weights(self) -> dict[str, torch.Tensor]:
@@ -183,6 +184,6 @@ class TorchReference:
         ]
         with np.errstate(over="ignore"):
             return [
-                array.astype(dtype) if self.widen and "float16" in dtype else array
+                array.astype(dtype) if self.widen and dtype in HALVES else array
                 for array, dtype in zip(arrays, self.dtypes, strict=True)
             ]

@@ -9,8 +9,9 @@ from torch import fx
 from torch.utils import _pytree as pytree
 
 from tensorkiln_compiler.frontends.rounding import LARGEST_ROUNDED, Rounding
+from tensorkiln_compiler.ir.dtypes import HALVES
 
-HALVES = (torch.float16, torch.bfloat16)
+TORCH_HALVES = tuple(getattr(torch, name) for name in HALVES)
 _PRODUCTS = (
     *("mm", "matmul", "mv", "dot", "linear", "einsum", "attention"),
     *("conv1d", "conv2d", "conv3d", "conv_transpose", "convolution", "lstm", "gru", "rnn_"),
@@ -53,7 +54,7 @@ class Rounder:
         scope = self.rounding.scope
         if scope == "all" or (scope == "products" and is_of_product):
             return True
-        return any(value.dtype in HALVES for value in _tensors(node.meta.get("val")))
+        return any(value.dtype in TORCH_HALVES for value in _tensors(node.meta.get("val")))
 
     def _rounded(self, tensor: torch.Tensor, factor: float) -> torch.Tensor:
         if tensor.dtype != torch.float32:
