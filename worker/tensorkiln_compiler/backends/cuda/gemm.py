@@ -1,4 +1,4 @@
-"""Matrix products and convolutions, by `kernels/gemm.cu`."""
+"""Matrix products and convolutions, by `kernels/gemm.cu` and its parts in `kernels/gemm/`."""
 
 from __future__ import annotations
 
@@ -31,6 +31,13 @@ from tensorkiln_compiler.schedules.candidate import Settings
 _TRIED = 32
 # The estimate is rough, so no one tile shape may fill the space with its variants.
 _VARIANTS_OF_A_TILE = 4
+# By instruction set and use of TMA: a mainloop's file, after those of its accumulators.
+_MAINLOOPS: dict[tuple[Math, bool], list[str]] = {
+    ("fma", False): ["mainloop_fma"],
+    ("mma", False): ["fragments", "mainloop_mma"],
+    ("wgmma", False): ["fragments", "warpgroups", "mainloop_wgmma"],
+    ("wgmma", True): ["fragments", "warpgroups", "mainloop_wgmma_tma"],
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -120,8 +127,7 @@ class Gemm(TemplateRule):
         source = CudaSource(kernel, anchor.result, widest_vector(kernel, product.columns))
         source.operands(left=product.left, right=product.right)
         source.sizes(rows=product.rows, batches=product.batches)
-        source.macros(MATH_FMA=0, MATH_MMA=1, MATH_WGMMA=2, MATH=f"MATH_{tiling.math.upper()}")
-        source.macros(TMA=int(tiling.tma), CONVOLUTION=int(isinstance(operator, Conv)))
+        source.macros(AND_TENSOR_MAPS=", &map0, &map1" if tiling.tma else "")
         overlapping = False
         if isinstance(operator, Conv):
             describe_window(source, operator, product.left, anchor.result)
@@ -144,7 +150,7 @@ class Gemm(TemplateRule):
             TRANSPOSED=operator.transposed,
             THREADS=tiling.threads,
             RESIDENT=tiling.resident(problem),
-            BARRIER_OFFSET=tiling.buffer_bytes(problem),
+            BUFFER_BYTES=tiling.buffer_bytes(problem),
             EPILOGUE_BATCH=max(
                 1, min(8 if source.row_bytes else 4, 128 // max(source.row_bytes, 1))
             ),
@@ -164,7 +170,16 @@ class Gemm(TemplateRule):
             _wgmma_macros(tiling.columns, str(product.left.dtype))
             if tiling.math == "wgmma"
             else {},
+            _headers(tiling, operator),
         )
+
+
+def _headers(tiling: Tiling, operator: Matmul | Conv) -> list[str]:
+    """The files of `kernels/gemm/` that make up this kernel, each after those that it uses."""
+    left = "left_image" if isinstance(operator, Conv) else "left_matrix"
+    loader = ["load_tma"] if tiling.tma else [left, "load_async"]
+    names = ["tile", "epilogue", *loader, *_MAINLOOPS[tiling.math, tiling.tma]]
+    return [f"gemm/{name}.cuh" for name in names]
 
 
 def _tensor_maps(product: GemmOperands, tiling: Tiling, element_bytes: int) -> list[TensorMap]:

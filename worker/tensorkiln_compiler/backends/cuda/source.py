@@ -128,8 +128,12 @@ class CudaSource:
         cluster: int = 1,
         maps: Sequence[TensorMap] = (),
         macros: Mapping[str, str] | None = None,
+        headers: Sequence[str] = (),
     ) -> Launch:
-        """`macros` come before ptx.cuh. Tensor maps are the parameters map0, map1 and so on."""
+        """`macros` come before ptx.cuh, and the templates in `headers` before the kernel's own.
+
+        Tensor maps are the parameters map0, map1 and so on.
+        """
         buffers = self.kernel.buffers
         declared = [
             f"{'' if b.same_as(self.result) else 'const '}{STORAGE_TYPES[str(b.dtype)]}* "
@@ -157,6 +161,7 @@ class CudaSource:
             template("epilogue.cuh"),
             f"#define PARAMETERS {', '.join(parameters)}",
             f"#define ARGUMENTS {', '.join(member.split()[-1] for member in declared)}",
+            *map(template, headers),
             template(f"{name}.cu"),
         ]
         return Launch(
