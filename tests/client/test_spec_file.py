@@ -35,6 +35,40 @@ def test_each_language_as_editors_save_it(specs, suffix, text):
             assert specs(name, form) == [WANTED], (name, form)
 
 
+@pytest.mark.parametrize(
+    ("name", "encoding"),
+    [("изображение", "cp1251"), ("größe", "cp1252"), ("入力", "cp932"), ("§€вñ", "utf-8")],
+)
+def test_a_name_is_read_in_the_files_own_encoding(specs, name, encoding):
+    text = f"target: h100\nshapes:\n  {name}: [1, 3]\n"
+    assert specs("s.yaml", text.encode(encoding))[0].shapes == {name: [1, 3]}
+
+
+@pytest.mark.parametrize(
+    ("file", "form"),
+    [
+        ("s.json", '{"target": "h100", "shapes": {"NAME": [1]}}'),
+        ("s.json", '{\u201ctarget\u201d:\u00a0\u201ch100\u201d, "shapes": {"NAME": [1]}}'),
+        ("s.toml", "target = \u2018h100\u2019\n[shapes]\n'NAME' = [1]"),
+        ("s.yaml", 'target: \u201ch100\u201d # it\'s ours\nshapes:\n\t"NAME": [1]'),
+    ],
+)
+def test_a_quoted_string_is_never_rewritten(specs, file, form):
+    name = "a: \u201cb\u201d, \u2018c\u2019,\u00a0d\u200b\te"
+    (spec,) = specs(file, form.replace("NAME", name))
+    assert (spec.target, spec.shapes) == ("h100", {name: [1]})
+
+
+def test_an_unquoted_string_keeps_its_curly_quotes(specs):
+    name = "it\u2019s\u00a0the \u201cfirst\u201d one"
+    assert specs("s.yaml", f"target: h100\nshapes:\n  {name}: [1]")[0].shapes == {name: [1]}
+
+
+def test_a_file_that_is_not_text_is_refused(specs):
+    with pytest.raises(KilnError, match=r"s\.json is not text.*UTF-8"):
+        specs("s.json", bytes(range(256)))
+
+
 def test_flags_override_the_file_and_targets_multiply(specs):
     text = "targets: [h100, a100, h100]\nshapes: {x: 1x2, y: [1x3x8]}\ntuning: {mode: off}\n"
     first, second = specs(
@@ -52,12 +86,13 @@ def test_flags_override_the_file_and_targets_multiply(specs):
         ("s.yaml", "target: a\ntarget: b\n", "line 2.*duplicate"),
         ("s.json", '{"target": "a", "target": "b"}', "Duplicate"),
         ("s.json", '{"target": "a"\n"verify": "off"}', "line 2"),
+        ("s.json", '{"target": "h100\u201d}', "curly quotes"),
         ("s.toml", "target = h100", "line 1"),
         ("s.yaml", "target: a\n---\ntarget: b\n", "2 documents"),
         ("s.yaml", "", "no fields"),
         ("s.yaml", "taget: h100", "did you mean 'target'"),
         ("s.yaml", "precision: fp16", "No target"),
-        ("s.yaml", "target: a\nshapes: {x: -1x3}", "shapes.x"),
+        ("s.yaml", "target: a\nshapes: {x: -2x3}", "shapes.x"),
         ("s.yaml", "target: a\nshapes:\n  x: 0x10", "shapes.x"),
     ],
 )

@@ -11,7 +11,7 @@ def test_records_are_imported_listed_exported_and_pruned(service, tmp_path, caps
     text = "".join(record(kernel=f"k{n:03}").model_dump_json() + "\n" for n in range(250))
     (tmp_path / "records").write_text(text + "{}")
     assert "Line 251" in command("import", str(tmp_path / "records"))[1]
-    (tmp_path / "records").write_text(text)
+    (tmp_path / "records").write_text(text, "utf-16", newline="\r\n")  # As PowerShell's `>` does.
     assert command("import", str(tmp_path / "records")) == (0, "Kept 250 of 250 records\n")
     assert command("export") == (0, text)
     assert command("list")[1].count("matmul") == 250

@@ -2,43 +2,31 @@
 
 from __future__ import annotations
 
-import codecs
 import re
 import tomllib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from tensorkiln.cli import pasted_text
 from tensorkiln.contract.problem import KilnError
-from tensorkiln.files.reading import open_source
-
-# UTF-32's marks come first, as one of them starts with UTF-16's.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
-# What word processors, chat and web pages put in place of plain characters.
-_PLAIN = str.maketrans(
-    dict.fromkeys("\u201c\u201d\u201e", '"')
-    | dict.fromkeys("\u2018\u2019", "'")
-    | dict.fromkeys("\u00a0\u202f", " ")
-    | dict.fromkeys("\u200b\ufeff\x1a", "")
-)
+from tensorkiln.files.reading import decode_text, open_source
 
 
 def read_spec(path: Path) -> dict[str, Any]:
     """The fields as written. `targets`, or a list under `target`, names several."""
     with open_source(path) as file:
-        text = _decode(file.read())
+        text = pasted_text.plain_syntax(decode_text(file.read(), str(path)))
     language = _LANGUAGES.get(path.suffix.lower()) or _guess(text)
     try:
         fields = _PARSERS[language](text) if text.strip() else {}
     except (ValueError, RecursionError) as error:
         cause = " ".join(str(error).replace("<string>:", "line ").split())[:300]
         detail = f"{path} is not valid {language}: {cause.rstrip('.')}."
-        raise KilnError("invalid_spec", detail, "Correct that place in the file.") from None
+        fix = "Correct that place in the file."
+        if pasted_text.has_curly_quotes(text):
+            fix += " It has curly quotes: put straight ones around each string."
+        raise KilnError("invalid_spec", detail, fix) from None
     if not isinstance(fields, dict) or not fields:
         fix = 'Write fields by name, such as {"target": "native"}.'
         raise KilnError("invalid_spec", f"{path} holds no fields of a spec.", fix)
@@ -66,27 +54,17 @@ def _dimension(size: Any) -> Any:
 
 def _shape(shape: Any) -> Any:
     if isinstance(shape, list):
-        if len(shape) == 1 and isinstance(shape[0], str) and re.search(r"\d[x ,]+\d", shape[0]):
+        if len(shape) == 1 and isinstance(shape[0], str) and re.search(r"\d[x\s,]+\d", shape[0]):
             return _shape(shape[0])
         return [_dimension(size) for size in shape]
     try:
         return (
-            parse_shape(re.sub(r"(?<=\d) +(?=\d)", ",", shape)) if isinstance(shape, str) else shape
+            parse_shape(re.sub(r"(?<=\d)\s+(?=\d)", ",", shape))
+            if isinstance(shape, str)
+            else shape
         )
     except ValueError as error:
         raise KilnError("invalid_spec", f"The shape {error}.", "Write it as a list.") from None
-
-
-def _decode(data: bytes) -> str:
-    marked = (encoding for mark, encoding in _MARKS.items() if data.startswith(mark))
-    # UTF-16 with no mark still gives itself away, as a spec starts in ASCII.
-    unmarked = {0: "utf-16-be", 1: "utf-16-le"}.get(data.find(b"\0"), "utf-8")
-    try:
-        text = data.decode(next(marked, unmarked))
-    except UnicodeDecodeError:
-        text = data.decode("cp1252", errors="replace")
-    text = re.sub(r"\r+\n?", "\n", text).translate(_PLAIN)
-    return re.sub(r"(?m)^```\w* *$", "", text)  # Pasted from Markdown with its fence.
 
 
 def _guess(text: str) -> str:
@@ -107,7 +85,7 @@ def _yaml(text: str) -> Any:
     from ruamel.yaml import YAML, YAMLError
 
     try:
-        loaded = YAML(typ="safe", pure=True).load_all(text.expandtabs(4))
+        loaded = YAML(typ="safe", pure=True).load_all(pasted_text.without_tabs(text))
         documents = [document for document in loaded if document is not None]
     except YAMLError as error:
         mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", error)

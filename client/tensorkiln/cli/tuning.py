@@ -13,6 +13,7 @@ from pydantic import ValidationError
 from tensorkiln.cli.printing import say
 from tensorkiln.contract.problem import KilnError
 from tensorkiln.contract.records import TuningRecord
+from tensorkiln.files.reading import decode_text
 
 if TYPE_CHECKING:
     from tensorkiln.sdk.transport import Transport
@@ -31,7 +32,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         action.add_argument("--server", metavar="URL")
         action.add_argument("--project", help="for admins: act as this project")
         if name == "import":
-            action.add_argument("file", type=argparse.FileType(), help="- is standard input")
+            action.add_argument("file", type=argparse.FileType("rb"), help="- is standard input")
             continue
         action.add_argument("--target", help="a record's target, such as cuda/sm_90")
         action.add_argument("--toolchain")
@@ -81,8 +82,8 @@ def _export(options: argparse.Namespace) -> None:
 
 def _import(options: argparse.Namespace) -> None:
     """Store exported records, where they are faster than those stored."""
-    records = []
-    for number, line in enumerate(options.file, 1):
+    records, text = [], decode_text(options.file.read(), options.file.name)
+    for number, line in enumerate(text.split("\n"), 1):
         try:
             records += [TuningRecord.model_validate_json(line)] if line.strip() else []
         except ValidationError as error:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import io
 import os
+import re
 from pathlib import Path
 from typing import BinaryIO
 
@@ -29,5 +30,23 @@ def open_source(source: Source) -> BinaryIO:
 
 def digest_of_file(file: BinaryIO) -> str:
     file.seek(0)
-    digest = hashlib.file_digest(file, "sha256")  # type: ignore[arg-type]
+    digest = hashlib.file_digest(file, "sha256")  # type: ignore[call-overload]
     return f"sha256:{digest.hexdigest()}"
+
+
+def decode_text(data: bytes, name: str) -> str:
+    """In the encoding that it was saved in, with each line's end as a line feed."""
+    import chardet  # Here, as `tensorkiln --help` imports this module.
+
+    # Left to choose among DOS's and old Macs' code pages too, it misreads short Windows files.
+    era = chardet.EncodingEra.MODERN_WEB
+    encoding = chardet.detect(data, encoding_era=era, max_bytes=len(data) + 1)["encoding"]
+    fix = "Give a text file, saved as UTF-8."
+    if encoding is None:
+        detail = f"{name} is not text: it holds control characters or binary data."
+        raise KilnError("file_unreadable", detail, fix)
+    try:
+        return re.sub(r"\r+\n?", "\n", data.decode(encoding))
+    except UnicodeDecodeError as error:
+        detail = f"{name} looks like {encoding} text, but byte {error.start} is not."
+        raise KilnError("file_unreadable", detail, fix) from None

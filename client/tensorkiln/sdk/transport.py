@@ -85,7 +85,8 @@ class Transport:
             raise unreachable(self.url, error) from error
 
     def open(self, call: Call) -> AbstractContextManager[httpx.Response]:
-        options = call.options() | {"content": call.chunks() if call.upload else None}
+        options = call.options()
+        options["content"] = call.chunks() if call.upload else None
         return self.stream(options.pop("method"), options.pop("url"), **options)
 
     def send(self, call: Call) -> httpx.Response:
