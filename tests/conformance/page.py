@@ -3,15 +3,27 @@
 import json
 import re
 import textwrap
+import warnings
 from collections import Counter, defaultdict
 from pathlib import Path
 
 import onnx
+from onnx.backend.test.case.node import collect_testcases
 
 from tensorkiln_compiler.frontends.onnx.interpreter import has_body
 from tensorkiln_compiler.frontends.onnx.table import CONVERTERS
 
 _RUNS = Path(__file__).with_name("runs")
+# The first pattern that a test's name matches says why it is not among the cases.
+_LEFT_OUT = {
+    "_expanded": "Repeats of other tests, with the operator replaced by its function body",
+    "training|adam|adagrad|momentum": "Training",
+    "bernoulli|dropout_random": "Random operators",
+    "random": "Further tests of reductions, `ArgMax` and `ArgMin`, on random inputs",
+    "ai_onnx_ml|image_decoder": "The `ai.onnx.ml` domain, and image decoding",
+    "": "Inputs or outputs that are strings, sequences or optionals, or of a type that NumPy "
+    "lacks, such as bfloat16, 8-bit floats and 4-bit integers",
+}
 
 
 def keep_run(kind, device, cases, results):
@@ -44,6 +56,18 @@ def _totals(cases, runs):
         passed = f"{len(cases) - tally.total():,}"
         rows.append([run["device"], passed, tally["refused"], tally["wrong"], tally["crashed"]])
     return _table(["Device", "Passed", "Refused", "Wrong", "Crashed"], rows)
+
+
+def _left_out(cases):
+    """The number of ONNX's tests that are not among the cases, for each reason."""
+    with warnings.catch_warnings(action="ignore"):
+        names = [test.name.removeprefix("test_") for test in collect_testcases()]
+    chosen = {case.name for case in cases}
+    return Counter(
+        next(reason for pattern, reason in _LEFT_OUT.items() if re.search(pattern, name))
+        for name in names
+        if name not in chosen
+    )
 
 
 def _failures(runs):
@@ -91,7 +115,7 @@ def _torch_operators():
 
 
 def write_page(path, cases):
-    runs = _runs()
+    runs, left_out = _runs(), _left_out(cases)
     schemas = {
         s.name if not s.domain else f"{s.domain}::{s.name}": s for s in onnx.defs.get_all_schemas()
     }
@@ -100,12 +124,14 @@ def write_page(path, cases):
         "# Operators",
         _paragraph(
             '`make conformance` writes this page, and with `ARGS="--target cuda"` its row for a '
-            f"GPU. Through the HTTP API, it compiles the {len(cases):,} operator tests of "
-            f"onnx {onnx.__version__} that are deterministic inference on numeric tensors, with "
+            f"GPU. Through the HTTP API, it compiles {len(cases):,} of the "
+            f"{len(cases) + left_out.total():,} operator tests of onnx {onnx.__version__}, with "
             "small settings such as axes made constants, and compares each library's outputs with "
             "the test's (relative tolerance 1e-3, or 1e-2 in half precision)."
         ),
         _totals(cases, runs),
+        "## Tests that are left out",
+        _table(["Tests", "What they cover"], [[n, why] for why, n in left_out.most_common()]),
         "## Tests that do not pass",
         _failures(runs),
         "## ONNX operators",

@@ -7,11 +7,14 @@ import sys
 import pytest
 
 from tensorkiln.cli import build_parser
+from tests.end_to_end.pages import MANUAL, blocks
 from tests.workspace import REPOSITORY, Workspace
 
-PAGES = [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))]
+PAGES = [*MANUAL, REPOSITORY / "CONTRIBUTING.md"]
 # A block with one of these needs a GPU, Docker, another machine or a new environment.
-ELSEWHERE = re.compile(r"--target cuda |make bench|docker compose|tensorkiln worker|pip install")
+ELSEWHERE = re.compile(
+    r"--target cuda |make bench|-m benchmarks|docker compose|tensorkiln worker|pip install"
+)
 # What a page takes the reader to have already.
 GIVEN = {
     "README": "import numpy; inputs = [numpy.ones((2, 8), 'float32')]\n",
@@ -37,18 +40,13 @@ inputs, separate_weights = [tvm.runtime.tensor(x)], [tvm.runtime.tensor(stored[n
 }
 
 
-def blocks(page):
-    """A block with a file name after its language is that file."""
-    return re.findall(r"^```(\w+) ?(\S*)\n(.*?)^```", page.read_text(), re.M | re.S)
-
-
 def runs_here(language, text):
     return language in ("sh", "python") and not ELSEWHERE.search(text)
 
 
 @pytest.mark.parametrize(
     "page",
-    [page for page in PAGES if any(runs_here(kind, text) for kind, _, text in blocks(page))],
+    [page for page in MANUAL if any(runs_here(kind, text) for kind, _, text in blocks(page))],
     ids=lambda page: page.name,
 )
 def test_a_page_works_from_top_to_bottom(service, tmp_path, page):
@@ -57,13 +55,17 @@ def test_a_page_works_from_top_to_bottom(service, tmp_path, page):
     user.write_model(840, rows="batch")
     if page.stem in ("README", "deploying"):
         user.run("tensorkiln", "compile", "model.onnx", "--target=native", "--weights=separate")
+    printed = None
     for language, file, text in blocks(page):
         text = re.sub(r"(http://)?(localhost|127\.0\.0\.1):8000", service.url, text)
         if file:
             (tmp_path / file).write_text(text)
         elif runs_here(language, text):
             runner = ["bash", "-euo", "pipefail"] if language == "sh" else [sys.executable]
-            user.run(*runner, "-c", GIVEN.get(page.stem, "") * (language == "python") + text)
+            given = GIVEN.get(page.stem, "") * (language == "python")
+            printed = user.run(*runner, "-c", given + text)
+        elif language == "output":
+            assert printed == text
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -75,3 +77,20 @@ def test_every_command_has_such_flags_and_every_link_a_file(page):
             assert build_parser().parse_args([w.replace("records.jsonl", "-") for w in words]).run
     for link in re.findall(r"\]\((?!https?:|#)([^)#\s]+)", page.read_text()):
         assert (page.parent / link).exists(), link
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_source_path_that_a_page_names_exists(page, source_paths):
+    """A page may leave out the folders that a path starts with."""
+    text = re.sub(r"^```.*?^```", "", page.read_text(), flags=re.M | re.S)
+    named = re.findall(r"`(\w[\w./-]*(?:/|\.(?:py|c|h|cu|cuh)))`", text)
+    unknown = {name for name in named if not any(p.endswith(f"/{name}") for p in source_paths)}
+    assert unknown <= {"example.py"}  # It is a file of the bundle.
+
+
+@pytest.fixture(scope="module")
+def source_paths():
+    folders = ("benchmarks", "client", "examples", "scripts", "service", "tests", "worker")
+    files = [path for name in folders for path in (REPOSITORY / name).rglob("*.*")]
+    files = [path for path in files if "__pycache__" not in path.parts]
+    return {*map(str, files), *(f"{folder}/" for path in files for folder in path.parents)}
