@@ -9,7 +9,7 @@ from tvm import te
 
 from tensorkiln.targets import resolve
 from tensorkiln_compiler.backends.registry import backend_for
-from tensorkiln_compiler.ir.kernel import Kernel
+from tensorkiln_compiler.ir.kernel import FusedKernel
 from tensorkiln_compiler.packaging.library import build_kernel
 from tensorkiln_compiler.request import Listener
 from tensorkiln_compiler.schedules.choice import apply_option
@@ -131,7 +131,7 @@ def test_a_kernel_with_one_wrong_element_does_not_match(tmp_path):
     wrong = te.compute((4096,), lambda i: x[te.min(i, 4094)] * 2)
     for name, result in (("right", right), ("wrong", wrong)):
         build_kernel(te.create_prim_func([x, result]), cpu, tmp_path / f"{name}.so", None)
-    kernel = Kernel("double", te.create_prim_func([x, right]))
+    kernel = FusedKernel("double", te.create_prim_func([x, right]))
     assert trial.matches(kernel, cpu, tmp_path / "right.so", tmp_path / "right.so")
     assert not trial.matches(kernel, cpu, tmp_path / "wrong.so", tmp_path / "right.so")
 
@@ -143,7 +143,7 @@ def test_a_kernel_that_misreads_its_indices_does_not_match(tmp_path):
     cpu = resolve("native", [hardware()])
     for name, result in (("right", right), ("wrong", wrong)):
         build_kernel(te.create_prim_func([table, ids, result]), cpu, tmp_path / f"{name}.so", None)
-    kernel = Kernel("take", te.create_prim_func([table, ids, right]))
+    kernel = FusedKernel("take", te.create_prim_func([table, ids, right]))
     assert trial.matches(kernel, cpu, tmp_path / "right.so", tmp_path / "right.so")
     assert not trial.matches(kernel, cpu, tmp_path / "wrong.so", tmp_path / "right.so")
 

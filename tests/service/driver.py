@@ -12,7 +12,7 @@ from functools import cache
 from tensorkiln.contract.hardware import Gpu
 from tensorkiln.contract.protocol import Lease, records_state
 from tensorkiln.contract.records import TuningRecord
-from tensorkiln.contract.report import KernelReport, ModelInfo, Report, TuningSummary
+from tensorkiln.contract.report import Kernel, ModelInfo, Report, TuningSummary
 from tensorkiln.targets.probe import probe
 
 H100 = Gpu(
@@ -103,7 +103,7 @@ class Driver:
         report = Report(
             model=ModelInfo(name=lease.name, sha256=lease.model[7:], size=5),
             target=lease.target,
-            kernels=[KernelReport(name="matmul", source="tiled", key="k1", nodes=[node])],
+            kernels=[Kernel(name="matmul", source="tiled", key="k1", nodes=[node])],
             tuning=TuningSummary(trials=trials),
         )
         files = {"model.so": library, "report.json": report.model_dump_json().encode()}

@@ -72,6 +72,13 @@ def test_the_target_may_be_a_field_of_its_own(api, data, precision):
     assert (job["spec"]["precision"], job["name"]) == (precision, "b.onnx")
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_the_spec_may_be_a_file_as_an_editor_saved_it(api, encoding):
+    spec = '{"target": "h100",\r\n "precision": "fp16"}'.encode(encoding)
+    answer = api.call("POST", "/v1/jobs", files={"model": ("m.onnx", b"m"), "spec": (None, spec)})
+    assert answer.json()["spec"]["precision"] == "fp16"
+
+
 def test_a_form_that_is_cut_off_makes_no_job(api):
     body = b'--b\r\nContent-Disposition: form-data; name="target"\r\n\r\nh100\r\n--b\r\n'
     body += b'Content-Disposition: form-data; name="model"; filename="m"\r\n\r\nhalf a mod'

@@ -71,7 +71,7 @@ class StageTime(BaseModel):
     status: Literal["ok", "failed"] = "ok"
 
 
-class KernelReport(BaseModel):
+class Kernel(BaseModel):
     name: str
     source: str = Field(description="Where its schedule came from")
     key: str = Field("", description="The `kernel` of its tuning records")
@@ -169,7 +169,7 @@ class Report(BaseModel):
     target: Target
     signature: Signature | None = None
     stages: list[StageTime] = Field(default_factory=list)
-    kernels: list[KernelReport] = Field(default_factory=list)
+    kernels: list[Kernel] = Field(default_factory=list)
     tuning: TuningSummary = Field(default_factory=TuningSummary)
     verification: Verification = Field(default_factory=Verification)
     latency: Latency | None = None

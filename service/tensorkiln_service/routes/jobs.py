@@ -27,6 +27,7 @@ from tensorkiln.contract.job import (
 )
 from tensorkiln.contract.problem import KilnError, invalid, validated
 from tensorkiln.contract.spec import Spec
+from tensorkiln.files.reading import decode_text
 from tensorkiln_service import uploads
 from tensorkiln_service.guard import is_multipart, readmit
 from tensorkiln_service.jobs import lifecycle, submission
@@ -78,7 +79,7 @@ IdempotencyKey = Annotated[
 _LabelFilter = Annotated[str, Field(pattern=rf"^{LABEL_KEY}(=[^\x00-\x1f]*)?$")]
 
 
-def json_object(text: bytes | bytearray, *within: str) -> dict[str, Any]:
+def json_object(text: str | bytes | bytearray, *within: str) -> dict[str, Any]:
     try:
         return _OBJECT.validate_json(text)
     except ValidationError as error:
@@ -86,14 +87,17 @@ def json_object(text: bytes | bytearray, *within: str) -> dict[str, Any]:
 
 
 def _spec_of(form: uploads.Form) -> Spec:
-    spec, target = (form.texts.get(name, b"").strip() for name in ("spec", "target"))
+    # With curl, either may be the content of a file.
+    spec, target = (
+        decode_text(bytes(form.texts.get(n, b"")), n).strip() for n in ("spec", "target")
+    )
     if not spec and not target:
         raise uploads.malformed("The form has neither `spec` nor `target`.")
     fields = json_object(spec, "spec") if spec else {}
-    if target.startswith(b"{"):
+    if target.startswith("{"):
         fields.setdefault("target", json_object(target, "spec", "target"))
     elif target:
-        fields.setdefault("target", target.decode(errors="replace"))
+        fields.setdefault("target", target)
     return validated(Spec, fields, "spec")
 
 

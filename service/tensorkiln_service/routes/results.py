@@ -7,11 +7,11 @@ from collections.abc import Mapping
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import PlainTextResponse, StreamingResponse
 
-from tensorkiln.contract.bundle import companions
 from tensorkiln.contract.job import StoredFile
 from tensorkiln.contract.problem import KilnError
 from tensorkiln.contract.protocol import LIBRARY, REPORT
 from tensorkiln.contract.report import Report
+from tensorkiln_service.bundle import companions
 from tensorkiln_service.jobs import results
 from tensorkiln_service.routes.context import BINARY_ANSWER, FoundJob, Stores
 from tensorkiln_service.routes.downloads import send_download

@@ -12,7 +12,7 @@ from tensorkiln.targets import resolve
 from tensorkiln_compiler.backends.cuda.source_kernel import Launch, launcher
 from tensorkiln_compiler.backends.lift_workspaces import lift_workspaces
 from tensorkiln_compiler.backends.registry import backend_for
-from tensorkiln_compiler.ir.kernel import Kernel, find_kernels
+from tensorkiln_compiler.ir.kernel import FusedKernel, find_kernels
 from tensorkiln_compiler.ir.tir_code import loads
 from tensorkiln_compiler.packaging.assemble import Assembly
 from tensorkiln_compiler.packaging.library import build_kernel
@@ -46,7 +46,7 @@ def two_launches(x):
 
 def kernel_of(compute):
     x = te.placeholder((70,), "float32")
-    return Kernel(compute.__name__, te.create_prim_func([x, compute(x)]))
+    return FusedKernel(compute.__name__, te.create_prim_func([x, compute(x)]))
 
 
 def module_of(compute):
@@ -83,7 +83,9 @@ def test_a_reduction_that_tvm_would_let_threads_race_on_is_not_shared(leading, s
     n = tirx.Var("n", "int64")
     x, k = te.placeholder((*leading, n, n), "float32"), te.reduce_axis((0, n), "k")
     peak = te.compute((*leading, n), lambda *row: te.max(x[(*row, k)], k), "peak")
-    choice = Choice(Kernel("peak", te.create_prim_func([x, n, peak]), {"n": 49}), backend_for(H100))
+    choice = Choice(
+        FusedKernel("peak", te.create_prim_func([x, n, peak]), {"n": 49}), backend_for(H100)
+    )
     assert choice.option.source == source
     assert ("race" in choice.rejected[-1][1]) == (source == "generic")
     build_kernel(choice.func, H100, tmp_path / "kernel.so", None)
@@ -126,7 +128,10 @@ def test_a_buffer_between_two_launches_joins_the_memory_plan():
 def test_a_reversed_index_that_is_divided_reads_the_right_elements(divide, tmp_path):
     x, cpu = te.placeholder((5,), "float32"), resolve("native", [hardware()])
     flipped = te.compute((10,), lambda i: x[divide(19 - i, 5)])
-    kernel, table = Kernel("flip", te.create_prim_func([x, flipped])), np.arange(5, dtype="float32")
+    kernel, table = (
+        FusedKernel("flip", te.create_prim_func([x, flipped])),
+        np.arange(5, dtype="float32"),
+    )
 
     def is_right(library):
         result = tvm.runtime.empty((10,), "float32")

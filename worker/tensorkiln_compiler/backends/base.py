@@ -20,7 +20,7 @@ from tensorkiln.contract.spec import DimRange, Precision
 from tensorkiln_compiler.backends import serialization
 from tensorkiln_compiler.backends.serialization import DeviceModule
 from tensorkiln_compiler.ir.graph import Rule
-from tensorkiln_compiler.ir.kernel import Kernel
+from tensorkiln_compiler.ir.kernel import FusedKernel
 from tensorkiln_compiler.lowering.dialect import Dialect
 from tensorkiln_compiler.lowering.lower import LoweredUnit, lower
 from tensorkiln_compiler.schedules.candidate import Candidate
@@ -101,7 +101,7 @@ class Backend(ABC):
     def check(self, func: tirx.PrimFunc) -> None:  # noqa: B027  A CPU runs any schedule.
         """Raises if the device could not run this scheduled kernel."""
 
-    def takes(self, kernel: Kernel, option: Option) -> bool:
+    def takes(self, kernel: FusedKernel, option: Option) -> bool:
         """Whether a record's settings are safe for a candidate that does not list them here."""
         return True
 

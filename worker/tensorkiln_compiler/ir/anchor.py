@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from tvm import s_tir, tirx
 
-from tensorkiln_compiler.ir.kernel import Kernel
+from tensorkiln_compiler.ir.kernel import FusedKernel
 from tensorkiln_compiler.ir.operator import ANCHOR, ROLE, Operator
 from tensorkiln_compiler.ir.tir_code import loads
 
@@ -33,7 +33,7 @@ class Anchor:
         return buffers
 
 
-def find_anchor(kernel: Kernel) -> Anchor | None:
+def find_anchor(kernel: FusedKernel) -> Anchor | None:
     marked = [block for block in kernel.blocks if ANCHOR in block.annotations]
     if len(marked) != 1:
         return None

@@ -24,7 +24,7 @@ _UNKNOWN_SIZE = 64
 
 
 @dataclass(eq=False)
-class Kernel:
+class FusedKernel:
     name: str
     func: tirx.PrimFunc
     sizes: Mapping[str, int] = field(default_factory=dict)
@@ -36,7 +36,7 @@ class Kernel:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Cached parts of the function would be unpickled as copies, with variables of their own.
-        return Kernel, (self.name, self.func, dict(self.sizes), self.calls, (), self.libraries)
+        return FusedKernel, (self.name, self.func, dict(self.sizes), self.calls, (), self.libraries)
 
     def size(self, extent: Extent) -> int:
         """An extent at the typical sizes."""
@@ -106,7 +106,7 @@ class Kernel:
 
 def find_kernels(
     module: tvm.IRModule, sizes: Mapping[str, int], nodes: Mapping[str, Sequence[str]]
-) -> list[Kernel]:
+) -> list[FusedKernel]:
     """Every TIR function of a fused module, in order of first call."""
     calls: Counter[str] = Counter()
     functions = {name.name_hint: function for name, function in module.functions_items()}
@@ -115,7 +115,7 @@ def find_kernels(
             values = (binding.value for binding in bindings(function.body))
             calls.update(v.args[0].name_hint for v in values if op_name(v).startswith("call_tir"))
     return [
-        Kernel(name, functions[name], sizes, calls[name] or 1, nodes.get(name, ()))
+        FusedKernel(name, functions[name], sizes, calls[name] or 1, nodes.get(name, ()))
         for name in dict.fromkeys([*calls, *functions])
         if isinstance(functions[name], tirx.PrimFunc)
     ]

@@ -23,7 +23,7 @@ def order_shape_functions(module: tvm.IRModule) -> tvm.IRModule:
     others = module.clone()
     for name in found:
         del others[name]
-    return rewrite_functions(others, _Calls(others, found))
+    return rewrite_functions(others, _RenamedCalls(others, found))
 
 
 def _ordered(func: tirx.PrimFunc) -> tirx.PrimFunc:
@@ -34,7 +34,7 @@ def _ordered(func: tirx.PrimFunc) -> tirx.PrimFunc:
 
 
 @relax.expr_functor.mutator
-class _Calls(relax.PyExprMutator):
+class _RenamedCalls(relax.PyExprMutator):
     def __init__(self, module: tvm.IRModule, funcs: dict[tvm.ir.GlobalVar, tirx.PrimFunc]) -> None:
         super().__init__(module)
         self._funcs = funcs

@@ -18,7 +18,7 @@ def merge_size_params(module: tvm.IRModule) -> tvm.IRModule:
     mixed = [name for name, function in functions.items() if _is_mixed(function)]
     if not mixed:
         return module
-    rewriter = _Calls(module)
+    rewriter = _MergedCalls(module)
     for name in mixed:
         group = functions[name]
         tensors, sizes = _split(group.params)
@@ -54,7 +54,7 @@ def _split(operands: Sequence[Any]) -> tuple[list[Any], list[Any]]:
 
 
 @relax.expr_functor.mutator
-class _Calls(relax.PyExprMutator):
+class _MergedCalls(relax.PyExprMutator):
     def __init__(self, module: tvm.IRModule) -> None:
         super().__init__(module)
         self.renamed: dict[tvm.ir.GlobalVar, tvm.ir.GlobalVar] = {}

@@ -28,11 +28,11 @@ def order_when_legalizing() -> None:
 
 
 def order_size_params(module: tvm.IRModule) -> tvm.IRModule:
-    return rewrite_functions(module, _Calls(module))
+    return rewrite_functions(module, _ReorderedCalls(module))
 
 
 @relax.expr_functor.mutator
-class _Calls(relax.PyExprMutator):
+class _ReorderedCalls(relax.PyExprMutator):
     def __init__(self, module: tvm.IRModule) -> None:
         super().__init__(module)
         self._funcs = dict(module.functions_items())

@@ -6,17 +6,17 @@ from collections.abc import Iterator, Sequence
 
 from tensorkiln.contract.hardware import Target
 from tensorkiln.contract.problem import Diagnostic
-from tensorkiln.contract.report import KernelReport, Report
+from tensorkiln.contract.report import Kernel, Report
 from tensorkiln.contract.spec import Spec
 from tensorkiln_compiler.ir.anchor import find_anchor
 from tensorkiln_compiler.ir.dtypes import HALVES
-from tensorkiln_compiler.ir.kernel import Kernel
+from tensorkiln_compiler.ir.kernel import FusedKernel
 from tensorkiln_compiler.operators import Attention, Conv, Matmul
 
 _GENERIC_SOURCES = ("generic", "single_thread", "serial")
 
 
-def assess(report: Report, spec: Spec, fused: Sequence[Kernel]) -> None:
+def assess(report: Report, spec: Spec, fused: Sequence[FusedKernel]) -> None:
     """Adds each kernel's distance from the roofline, and what would make the model faster."""
     fp32_share = 0.0
     for entry, kernel in zip(report.kernels, fused, strict=True):
@@ -29,7 +29,7 @@ def assess(report: Report, spec: Spec, fused: Sequence[Kernel]) -> None:
     report.diagnostics += _advice(report, spec, fp32_share)
 
 
-def _roofline(kernel: KernelReport, target: Target, half: bool) -> float | None:
+def _roofline(kernel: Kernel, target: Target, half: bool) -> float | None:
     """The time that the device's peak rates allow, over the time taken."""
     rate = target.limits.get("fp16_flops" if half else "fp32_flops")
     bandwidth = target.limits.get("memory_bytes_per_second")

@@ -9,7 +9,7 @@ import numpy as np
 import tvm
 
 from tensorkiln.contract.problem import Diagnostic
-from tensorkiln.contract.report import KernelReport, Latency
+from tensorkiln.contract.report import Kernel, Latency
 from tensorkiln_compiler.backends.base import Call
 from tensorkiln_compiler.backends.lift_workspaces import SUFFIX
 from tensorkiln_compiler.execution.executor import Executor, LoadedLibrary
@@ -58,7 +58,7 @@ def _time_kernels(
     executor: Executor,
     library: LoadedLibrary,
     inputs: Sequence[np.ndarray],
-    kernels: Sequence[KernelReport],
+    kernels: Sequence[Kernel],
 ) -> None:
     """Each is timed when first called, on the tensors that it really gets."""
     waiting = {kernel.name: kernel for kernel in kernels}
@@ -80,7 +80,7 @@ def _latency(times: Sequence[float], device: str, dims: dict[str, int]) -> Laten
 
 
 def _time_reference(
-    reference: Reference, inputs: Sequence[np.ndarray], kernels: Sequence[KernelReport]
+    reference: Reference, inputs: Sequence[np.ndarray], kernels: Sequence[Kernel]
 ) -> float | None:
     """Milliseconds in the model's original runtime."""
     if sum((kernel.flops or 0) * kernel.calls for kernel in kernels) > _REFERENCE_FLOPS:

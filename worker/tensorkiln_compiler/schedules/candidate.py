@@ -8,7 +8,7 @@ from typing import Any, Protocol
 from tvm import tirx
 
 from tensorkiln.contract.hardware import Target
-from tensorkiln_compiler.ir.kernel import Kernel
+from tensorkiln_compiler.ir.kernel import FusedKernel
 
 Settings = dict[str, Any]
 """Plain JSON: tuning records store it."""
@@ -21,8 +21,8 @@ class Candidate(Protocol):
     def source(self) -> str:
         """Its name in reports and tuning records."""
 
-    def space(self, kernel: Kernel, target: Target) -> Sequence[Settings]:
+    def space(self, kernel: FusedKernel, target: Target) -> Sequence[Settings]:
         """Settings worth timing, the untuned pick first; none if this does not apply."""
 
-    def apply(self, kernel: Kernel, target: Target, settings: Settings) -> tirx.PrimFunc:
+    def apply(self, kernel: FusedKernel, target: Target, settings: Settings) -> tirx.PrimFunc:
         """The scheduled function, with the kernel's parameters. It may raise."""

@@ -11,7 +11,7 @@ from tvm import tirx
 
 from tensorkiln.contract.hardware import Target
 from tensorkiln.contract.problem import KilnError
-from tensorkiln_compiler.ir.kernel import Kernel
+from tensorkiln_compiler.ir.kernel import FusedKernel
 from tensorkiln_compiler.schedules.candidate import Candidate, Settings
 
 _log = logging.getLogger(__name__)
@@ -48,7 +48,7 @@ class Option:
 AS_WRITTEN = Option("as_written")
 
 
-def spaces(kernel: Kernel, backend: Rules) -> Iterator[list[Option]]:
+def spaces(kernel: FusedKernel, backend: Rules) -> Iterator[list[Option]]:
     """The options of each candidate that applies, in order of preference."""
     if kernel.is_scheduled:
         yield [AS_WRITTEN]
@@ -62,11 +62,11 @@ def spaces(kernel: Kernel, backend: Rules) -> Iterator[list[Option]]:
             yield [Option(candidate.source, settings) for settings in space]
 
 
-def options_of(kernel: Kernel, backend: Rules, source: str) -> list[Option]:
+def options_of(kernel: FusedKernel, backend: Rules, source: str) -> list[Option]:
     return next((space for space in spaces(kernel, backend) if space[0].source == source), [])
 
 
-def apply_option(kernel: Kernel, backend: Rules, option: Option) -> tirx.PrimFunc:
+def apply_option(kernel: FusedKernel, backend: Rules, option: Option) -> tirx.PrimFunc:
     """The kernel scheduled as the option says. Raises if that fails, or leaves a loop unbound."""
     func = kernel.func
     if option != AS_WRITTEN:
@@ -79,7 +79,9 @@ def apply_option(kernel: Kernel, backend: Rules, option: Option) -> tirx.PrimFun
 class Choice:
     """The option in use for a kernel. `demote` moves on to the next, should it not compile."""
 
-    def __init__(self, kernel: Kernel, backend: Rules, preferred: Sequence[Option] = ()) -> None:
+    def __init__(
+        self, kernel: FusedKernel, backend: Rules, preferred: Sequence[Option] = ()
+    ) -> None:
         self.kernel, self._backend = kernel, backend
         self.rejected: list[tuple[Option, str]] = []
         self.demoted: list[tuple[Option, str]] = []

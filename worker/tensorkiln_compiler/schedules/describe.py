@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from tensorkiln.contract.problem import Diagnostic
-from tensorkiln.contract.report import KernelReport, Report
-from tensorkiln_compiler.ir.kernel import Kernel
+from tensorkiln.contract.report import Kernel, Report
+from tensorkiln_compiler.ir.kernel import FusedKernel
 from tensorkiln_compiler.schedules.choice import Choice, Option
 from tensorkiln_compiler.schedules.gpu import SingleThread
 
@@ -19,7 +19,7 @@ def describe_kernels(
 ) -> None:
     """Replaces the report's kernels. `stored` has, by key, what tuning records said to use."""
     report.kernels = [
-        KernelReport(
+        Kernel(
             name=choice.kernel.name,
             source=choice.option.source,
             key=choice.kernel.key,
@@ -40,7 +40,7 @@ def describe_kernels(
                 report.diagnostics.append(diagnostic)
 
 
-def unusable_record(kernel: Kernel, key: str, reason: str) -> Diagnostic:
+def unusable_record(kernel: FusedKernel, key: str, reason: str) -> Diagnostic:
     return Diagnostic(
         code="tuning_record_unusable",
         severity="warning",

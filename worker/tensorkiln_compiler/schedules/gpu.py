@@ -14,7 +14,7 @@ from tvm.s_tir import dlight
 
 from tensorkiln.contract.hardware import Target
 from tensorkiln_compiler.ir import extents
-from tensorkiln_compiler.ir.kernel import Kernel
+from tensorkiln_compiler.ir.kernel import FusedKernel
 from tensorkiln_compiler.ir.tir_code import is_spatial, statements, with_root
 from tensorkiln_compiler.schedules.blocks import (
     Block,
@@ -43,11 +43,11 @@ class DLight:
     def source(self) -> str:
         return f"dlight.{self.rule}"
 
-    def space(self, kernel: Kernel, target: Target) -> Sequence[Settings]:
+    def space(self, kernel: FusedKernel, target: Target) -> Sequence[Settings]:
         reduces = any(block.init is not None for block in kernel.blocks)
         return [{}] if reduces and _is_rectangular(kernel) else []
 
-    def apply(self, kernel: Kernel, target: Target, settings: Settings) -> tirx.PrimFunc:
+    def apply(self, kernel: FusedKernel, target: Target, settings: Settings) -> tirx.PrimFunc:
         # DLight's tensor-core path imports intrinsics for half a minute, and loses to our kernels.
         func = kernel.func.with_attr("dlight.do_not_tensorize", True)
         if self.as_kind:
@@ -66,11 +66,11 @@ class GenericBinding:
 
     source = "generic"
 
-    def space(self, kernel: Kernel, target: Target) -> Sequence[Settings]:
+    def space(self, kernel: FusedKernel, target: Target) -> Sequence[Settings]:
         limit = int(target.resolved.get("max_num_threads", 256))
         return [{"threads": n} for n in dict.fromkeys(min(n, limit) for n in (256, 64))]
 
-    def apply(self, kernel: Kernel, target: Target, settings: Settings) -> tirx.PrimFunc:
+    def apply(self, kernel: FusedKernel, target: Target, settings: Settings) -> tirx.PrimFunc:
         schedule = new_schedule(kernel.func)
         inline_producers(schedule)
         for block in top_blocks(schedule):
@@ -80,7 +80,9 @@ class GenericBinding:
             self.bind(kernel, schedule, block, settings["threads"])
         return schedule.mod["main"]
 
-    def bind(self, kernel: Kernel, schedule: s_tir.Schedule, block: Block, threads: int) -> None:
+    def bind(
+        self, kernel: FusedKernel, schedule: s_tir.Schedule, block: Block, threads: int
+    ) -> None:
         spatial, inner = split_loops(schedule, block)
         outer = schedule.fuse(*spatial) if spatial else schedule.add_unit_loop((*inner, block)[0])
         grid, thread = schedule.split(outer, [None, threads if spatial else 1])
@@ -96,7 +98,7 @@ class BlockReduction(GenericBinding):
 
     source = "block_reduction"
 
-    def space(self, kernel: Kernel, target: Target) -> Sequence[Settings]:
+    def space(self, kernel: FusedKernel, target: Target) -> Sequence[Settings]:
         if not kernel.blocks or not all(map(is_spatial, kernel.blocks[:-1])):
             return []
         length = _shared_length(kernel, kernel.blocks[-1])
@@ -105,7 +107,9 @@ class BlockReduction(GenericBinding):
         sizes = sorted((64, 128, 256, 1024), key=lambda n: abs(math.log(4 * n / length)))
         return [{"threads": threads} for threads in sizes]
 
-    def bind(self, kernel: Kernel, schedule: s_tir.Schedule, block: Block, threads: int) -> None:
+    def bind(
+        self, kernel: FusedKernel, schedule: s_tir.Schedule, block: Block, threads: int
+    ) -> None:
         if not _shared_length(kernel, schedule.get(block)):
             return super().bind(kernel, schedule, block, 256)
         spatial, inner = split_loops(schedule, block)
@@ -114,7 +118,7 @@ class BlockReduction(GenericBinding):
         schedule.bind(schedule.split(schedule.fuse(*inner), [None, threads])[1], "threadIdx.x")
 
 
-def _shared_length(kernel: Kernel, block: s_tir.SBlock) -> int:
+def _shared_length(kernel: FusedKernel, block: s_tir.SBlock) -> int:
     """The length of the block's reduction, or zero if a thread for each result does as well."""
     reduced, results = 1, 1
     for axis in block.iter_vars:
@@ -132,10 +136,10 @@ class SingleThread:
 
     source = "single_thread"
 
-    def space(self, kernel: Kernel, target: Target) -> Sequence[Settings]:
+    def space(self, kernel: FusedKernel, target: Target) -> Sequence[Settings]:
         return [{}]
 
-    def apply(self, kernel: Kernel, target: Target, settings: Settings) -> tirx.PrimFunc:
+    def apply(self, kernel: FusedKernel, target: Target, settings: Settings) -> tirx.PrimFunc:
         def bind(body: Any) -> Any:
             for tag in () if _launches(body) else ("threadIdx.x", "blockIdx.x"):
                 axis = tirx.IterVar(None, tirx.Var(tag, "int32"), tirx.IterVar.ThreadIndex, tag)
@@ -217,7 +221,7 @@ def _launches(statement: Any) -> list[tuple[str, int]]:
     return [binding for binding in map(_binding, found) if binding]
 
 
-def _is_rectangular(kernel: Kernel) -> bool:
+def _is_rectangular(kernel: FusedKernel) -> bool:
     """DLight reorders loops freely, and reads out of bounds where one's extent depends on another,
     as in adaptive pooling to a size that does not divide the input."""
     known = set(kernel.symbols) | set(kernel.func.params)

@@ -8,7 +8,7 @@ from typing import Any
 from tvm import s_tir, tirx
 
 from tensorkiln.contract.hardware import Target
-from tensorkiln_compiler.ir.kernel import Kernel
+from tensorkiln_compiler.ir.kernel import FusedKernel
 from tensorkiln_compiler.schedules.blocks import new_schedule
 from tensorkiln_compiler.schedules.candidate import Settings
 
@@ -16,11 +16,11 @@ from tensorkiln_compiler.schedules.candidate import Settings
 class TraceReplay:
     source = "metaschedule"
 
-    def space(self, kernel: Kernel, target: Target) -> Sequence[Settings]:
+    def space(self, kernel: FusedKernel, target: Target) -> Sequence[Settings]:
         """Too large to list: `tuning/evolution.py` searches it."""
         return []
 
-    def apply(self, kernel: Kernel, target: Target, settings: Settings) -> tirx.PrimFunc:
+    def apply(self, kernel: FusedKernel, target: Target, settings: Settings) -> tirx.PrimFunc:
         schedule = new_schedule(kernel.func)
         s_tir.Trace.apply_json_to_schedule(settings["trace"], schedule)
         return schedule.mod["main"]

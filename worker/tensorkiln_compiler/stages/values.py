@@ -11,7 +11,7 @@ from tensorkiln.contract.recipe import Recipe
 from tensorkiln.contract.records import TuningRecord
 from tensorkiln_compiler.backends.base import Launcher
 from tensorkiln_compiler.frontends.model import ImportedModel, SeparateWeights
-from tensorkiln_compiler.ir.kernel import Kernel
+from tensorkiln_compiler.ir.kernel import FusedKernel
 from tensorkiln_compiler.passes.program import Program
 from tensorkiln_compiler.schedules.choice import Choice, Option
 
@@ -50,7 +50,7 @@ class Rewritten(StageValue):
 class Fused(StageValue):
     model: ImportedModel
     module: tvm.IRModule
-    kernels: list[Kernel]
+    kernels: list[FusedKernel]
     launcher: Launcher
     recipe: Recipe
 
@@ -86,7 +86,7 @@ class Built(StageValue):
     records: list[TuningRecord]
 
     @property
-    def kernels(self) -> list[Kernel]:
+    def kernels(self) -> list[FusedKernel]:
         return [choice.kernel for choice in self.choices]
 
     def chosen(self) -> Sequence[Choice]:

@@ -13,7 +13,7 @@ from tvm.s_tir import meta_schedule as ms
 
 from tensorkiln.contract.hardware import Target
 from tensorkiln_compiler.backends.registry import backend_for
-from tensorkiln_compiler.ir.kernel import Kernel
+from tensorkiln_compiler.ir.kernel import FusedKernel
 from tensorkiln_compiler.schedules.choice import Option
 from tensorkiln_compiler.schedules.traces import TraceReplay, trace_settings
 from tensorkiln_compiler.targets import to_tvm
@@ -32,7 +32,9 @@ class _Search:
 _searches: dict[str, _Search] = {}
 
 
-def propose(kernel: Kernel, target: Target, seed: int, times: list[float | None]) -> list[Option]:
+def propose(
+    kernel: FusedKernel, target: Target, seed: int, times: list[float | None]
+) -> list[Option]:
     """Learns the times of the last batch, None for a failure, and returns the next batch."""
     if kernel.key not in _searches:
         _searches[kernel.key] = _start(kernel, target, seed)
@@ -45,7 +47,7 @@ def propose(kernel: Kernel, target: Target, seed: int, times: list[float | None]
     ]
 
 
-def _start(kernel: Kernel, target: Target, seed: int) -> _Search:
+def _start(kernel: FusedKernel, target: Target, seed: int) -> _Search:
     # The rules that TVM picks from the target name tensor intrinsics, which take half a minute to
     # import, as TuneContext would. Our own kernels are the ones that use those instructions.
     sys.modules.setdefault(_INTRINSICS, types.ModuleType(_INTRINSICS))

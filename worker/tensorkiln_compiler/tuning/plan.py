@@ -10,7 +10,7 @@ from tensorkiln.contract.records import RECORD_FORMAT, TuningRecord
 from tensorkiln.contract.report import Report
 from tensorkiln.targets import can_run, device_name
 from tensorkiln_compiler.backends.registry import backend_for
-from tensorkiln_compiler.ir.kernel import Kernel
+from tensorkiln_compiler.ir.kernel import FusedKernel
 from tensorkiln_compiler.request import Request
 from tensorkiln_compiler.schedules.choice import Choice, Option, spaces
 from tensorkiln_compiler.schedules.describe import unusable_record
@@ -21,7 +21,7 @@ from tensorkiln_compiler.versions import tuning_toolchain
 
 
 def choose_schedules(
-    kernels: Sequence[Kernel],
+    kernels: Sequence[FusedKernel],
     request: Request,
     report: Report,
     save: Callable[[TuningRecord], None],
@@ -90,7 +90,7 @@ def note_records_used(report: Report, records: Sequence[TuningRecord], request: 
         _warn(report, "records_not_applied", message, "Use that job's model, spec and toolchain.")
 
 
-def _allow_libraries(kernels: Sequence[Kernel], request: Request, report: Report) -> None:
+def _allow_libraries(kernels: Sequence[FusedKernel], request: Request, report: Report) -> None:
     backend = backend_for(request.target)
     if refusal := backend.without_libraries(request.hardware):
         _warn(report, "libraries_unused", *refusal)
@@ -101,7 +101,7 @@ def _allow_libraries(kernels: Sequence[Kernel], request: Request, report: Report
 
 
 def _best_records(
-    kernels: Sequence[Kernel], request: Request, report: Report, device: str
+    kernels: Sequence[FusedKernel], request: Request, report: Report, device: str
 ) -> dict[str, TuningRecord]:
     """One record for each kernel: this device's, or else the most searched of its architecture."""
     scope = (RECORD_FORMAT, request.target.key, tuning_toolchain())
@@ -122,7 +122,7 @@ def _best_records(
     return best
 
 
-def _tunable(kernels: Sequence[Kernel], request: Request) -> list[Kernel]:
+def _tunable(kernels: Sequence[FusedKernel], request: Request) -> list[FusedKernel]:
     """This job's part of the kernels, each once."""
     distinct = {
         kernel.key: kernel

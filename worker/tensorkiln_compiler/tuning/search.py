@@ -10,7 +10,7 @@ from pathlib import Path
 from tensorkiln.contract.hardware import Target
 from tensorkiln.contract.records import TuningRecord
 from tensorkiln_compiler.backends.registry import backend_for
-from tensorkiln_compiler.ir.kernel import Kernel
+from tensorkiln_compiler.ir.kernel import FusedKernel
 from tensorkiln_compiler.schedules.choice import Option, spaces
 from tensorkiln_compiler.schedules.traces import TraceReplay
 
@@ -23,7 +23,7 @@ _MANY_STAGES = ("cpu.winograd", "cpu.attention")
 
 @dataclass(eq=False)
 class Search:
-    kernel: Kernel
+    kernel: FusedKernel
     default: Option
     stored: TuningRecord | None
     """An earlier result on this device, which the search goes on from."""
@@ -44,7 +44,7 @@ class Search:
     @classmethod
     def start(
         cls,
-        kernel: Kernel,
+        kernel: FusedKernel,
         target: Target,
         default: Option,
         stored: TuningRecord | None,

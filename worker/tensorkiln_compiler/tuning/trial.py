@@ -17,7 +17,7 @@ from tensorkiln_compiler.backends.registry import backend_for
 from tensorkiln_compiler.execution.executor import Executor
 from tensorkiln_compiler.ir.anchor import find_anchor
 from tensorkiln_compiler.ir.dtypes import is_float
-from tensorkiln_compiler.ir.kernel import Kernel
+from tensorkiln_compiler.ir.kernel import FusedKernel
 from tensorkiln_compiler.packaging.library import build_kernel
 from tensorkiln_compiler.schedules.choice import Option, apply_option
 
@@ -39,18 +39,20 @@ class _Operands:
 _operands: dict[str, _Operands] = {}
 
 
-def build(kernel: Kernel, target: Target, option: Option, path: Path, cache: Path | None) -> None:
+def build(
+    kernel: FusedKernel, target: Target, option: Option, path: Path, cache: Path | None
+) -> None:
     build_kernel(apply_option(kernel, backend_for(target), option), target, path, cache)
 
 
-def measure(kernel: Kernel, target: Target, path: Path) -> float:
+def measure(kernel: FusedKernel, target: Target, path: Path) -> float:
     """Seconds for one run."""
     executor = Executor(target)
     function, arguments = executor.load_kernel(path), _operands_of(kernel, executor).arguments
     return executor.time_kernel(lambda: function(*arguments), executor.backend.trial_seconds)
 
 
-def matches(kernel: Kernel, target: Target, path: Path, default: Path) -> bool:
+def matches(kernel: FusedKernel, target: Target, path: Path, default: Path) -> bool:
     """Whether the library computes what the untuned one does."""
     executor = Executor(target)
     operands = _operands_of(kernel, executor)
@@ -89,7 +91,7 @@ def _close(got: np.ndarray, want: np.ndarray, tolerance: float) -> bool:
     return bool(overall and error.max(initial=0) <= worst_allowed)
 
 
-def _operands_of(kernel: Kernel, executor: Executor) -> _Operands:
+def _operands_of(kernel: FusedKernel, executor: Executor) -> _Operands:
     if kernel.key not in _operands:
         if sum(kept.size for kept in _operands.values()) > _KEPT_BYTES:
             _operands.clear()
@@ -109,7 +111,7 @@ def _operands_of(kernel: Kernel, executor: Executor) -> _Operands:
     return _operands[kernel.key]
 
 
-def _sample(kernel: Kernel, buffer: tirx.Var, rng: np.random.Generator) -> np.ndarray:
+def _sample(kernel: FusedKernel, buffer: tirx.Var, rng: np.random.Generator) -> np.ndarray:
     shape, dtype = [kernel.size(size) for size in buffer.shape], str(buffer.dtype)
     length = min(math.prod(shape), _PATTERN_LENGTH)
     low, high = (-1, 1) if is_float(dtype) else (0, 16)

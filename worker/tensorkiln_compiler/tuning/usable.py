@@ -5,11 +5,11 @@ from __future__ import annotations
 from tensorkiln.contract.hardware import Target
 from tensorkiln.contract.record_settings import TRACE, fault_in
 from tensorkiln_compiler.backends.registry import backend_for
-from tensorkiln_compiler.ir.kernel import Kernel
+from tensorkiln_compiler.ir.kernel import FusedKernel
 from tensorkiln_compiler.schedules.choice import Option, options_of
 
 
-def why_unusable(kernel: Kernel, target: Target, option: Option) -> str | None:
+def why_unusable(kernel: FusedKernel, target: Target, option: Option) -> str | None:
     if (fault := fault_in(option.source, option.settings)) or option.source == TRACE:
         return fault
     backend = backend_for(target)

@@ -12,7 +12,7 @@ from tvm import tirx
 from tensorkiln.contract.report import Signature
 from tensorkiln_compiler.ir import extents
 from tensorkiln_compiler.ir.extents import Extent
-from tensorkiln_compiler.ir.kernel import Kernel
+from tensorkiln_compiler.ir.kernel import FusedKernel
 
 # A step that is no part of a sum moves memory, which takes about as long as this much arithmetic.
 _OPERATIONS_FOR_A_VALUE = 32
@@ -32,7 +32,7 @@ _Product = tuple[int, tuple[int, ...]]
 
 
 class Estimator:
-    def __init__(self, signature: Signature, kernels: Sequence[Kernel]) -> None:
+    def __init__(self, signature: Signature, kernels: Sequence[FusedKernel]) -> None:
         self._inputs = [tensor.shape or [] for tensor in signature.inputs]
         self._extents: list[Extent] = []
         self._places: dict[tuple[int, tuple[str, ...]], int] = {}

@@ -11,7 +11,7 @@ import numpy as np
 from tensorkiln.contract.report import Verification
 from tensorkiln_compiler.frontends.model import ImportedModel, Runner
 from tensorkiln_compiler.frontends.samples import Sample, given_sample
-from tensorkiln_compiler.ir.kernel import Kernel
+from tensorkiln_compiler.ir.kernel import FusedKernel
 from tensorkiln_compiler.request import Request
 from tensorkiln_compiler.verify.compare import tolerance_for
 from tensorkiln_compiler.verify.comparison import Comparison, Mismatch, holds_nan
@@ -28,7 +28,7 @@ def verify_runner(
     run: Runner,
     model: ImportedModel,
     request: Request,
-    kernels: Sequence[Kernel] = (),
+    kernels: Sequence[FusedKernel] = (),
     stepwise: Stepwise | None = None,
     on_failure: Callable[[Sample], None] = lambda sample: None,
 ) -> Verification:
@@ -52,7 +52,7 @@ def verify_runner(
 
 
 def _compare_all(
-    comparison: Comparison, given: Sample | None, kernels: Sequence[Kernel]
+    comparison: Comparison, given: Sample | None, kernels: Sequence[FusedKernel]
 ) -> list[str]:
     """Gives a note for each thing that could not be compared."""
     model, notes = comparison.model, []

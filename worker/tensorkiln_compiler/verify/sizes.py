@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from tensorkiln_compiler.frontends.model import ImportedModel
-from tensorkiln_compiler.ir.kernel import Kernel
+from tensorkiln_compiler.ir.kernel import FusedKernel
 from tensorkiln_compiler.verify.cost import Cost, Estimator
 
 Sizes = dict[str, int]
@@ -94,7 +94,7 @@ class Survey:
     def __init__(
         self,
         model: ImportedModel,
-        kernels: Sequence[Kernel],
+        kernels: Sequence[FusedKernel],
         seen: Sequence[Sizes],
         attempt: Callable[[Sizes, bool], bool],
     ) -> None:

@@ -31,7 +31,7 @@ from tensorkiln_compiler.backends.cpu.rows import exponentiate
 from tensorkiln_compiler.backends.cpu.tile import Panel, Rows, Tile
 from tensorkiln_compiler.ir import extents
 from tensorkiln_compiler.ir.anchor import Anchor, find_anchor
-from tensorkiln_compiler.ir.kernel import Kernel
+from tensorkiln_compiler.ir.kernel import FusedKernel
 from tensorkiln_compiler.operators import Attention
 from tensorkiln_compiler.schedules.candidate import Settings
 
@@ -44,7 +44,7 @@ _BLOCK = 4
 class FusedAttention:
     source = "cpu.attention"
 
-    def space(self, kernel: Kernel, target: Target) -> Sequence[Settings]:
+    def space(self, kernel: FusedKernel, target: Target) -> Sequence[Settings]:
         anchor, machine = find_anchor(kernel), Machine.of(target)
         if anchor is None or not isinstance(anchor.operator, Attention):
             return []
@@ -55,16 +55,16 @@ class FusedAttention:
         best = {"shares": shares, "vectors": 2}
         return [best, best | {"vectors": 4}, best | {"vectors": 1}, best | {"shares": 2 * shares}]
 
-    def apply(self, kernel: Kernel, target: Target, settings: Settings) -> tirx.PrimFunc:
+    def apply(self, kernel: FusedKernel, target: Target, settings: Settings) -> tirx.PrimFunc:
         anchor = find_anchor(kernel)
         assert anchor is not None
-        writer = _Writer(kernel, anchor, Machine.of(target), settings["vectors"])
+        writer = _AttentionWriter(kernel, anchor, Machine.of(target), settings["vectors"])
         writer.write(settings["shares"])
         return writer.epilogue.finish()
 
 
-class _Writer:
-    def __init__(self, kernel: Kernel, anchor: Anchor, machine: Machine, vectors: int) -> None:
+class _AttentionWriter:
+    def __init__(self, kernel: FusedKernel, anchor: Anchor, machine: Machine, vectors: int) -> None:
         assert isinstance(anchor.operator, Attention)
         self.code, self.operator = Code(), anchor.operator
         self.epilogue = Epilogue(self.code, kernel, anchor)

@@ -22,7 +22,7 @@ from tensorkiln_compiler.backends.cpu.code import (
 from tensorkiln_compiler.backends.cpu.functions import expand
 from tensorkiln_compiler.ir import extents
 from tensorkiln_compiler.ir.anchor import Anchor
-from tensorkiln_compiler.ir.kernel import Kernel
+from tensorkiln_compiler.ir.kernel import FusedKernel
 from tensorkiln_compiler.ir.tir_code import is_spatial
 from tensorkiln_compiler.schedules.gpu import Unsuitable
 
@@ -30,7 +30,7 @@ from tensorkiln_compiler.schedules.gpu import Unsuitable
 class Elementwise:
     """Evaluates a kernel's blocks at one element of `source`, whose value is already known."""
 
-    def __init__(self, kernel: Kernel, source: Buffer) -> None:
+    def __init__(self, kernel: FusedKernel, source: Buffer) -> None:
         self._source, self._shape = source, shape_of(source)
         self._writers = {b.body.buffer: b for b in kernel.blocks if is_spatial(b)}
         self._inputs = set(kernel.buffers) - kernel.written
@@ -79,7 +79,7 @@ class Elementwise:
 class Epilogue:
     """Stores a kernel's outputs, given its operator's result as rows along the last axis."""
 
-    def __init__(self, code: Code, kernel: Kernel, anchor: Anchor) -> None:
+    def __init__(self, code: Code, kernel: FusedKernel, anchor: Anchor) -> None:
         self.shape = shape_of(anchor.result)
         self._code, self._kernel = code, kernel
         self._blocks = Elementwise(kernel, anchor.result)

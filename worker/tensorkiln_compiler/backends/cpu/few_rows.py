@@ -26,7 +26,7 @@ from tensorkiln_compiler.backends.cpu.machine import Machine
 from tensorkiln_compiler.backends.cpu.product import product_sizes
 from tensorkiln_compiler.ir import extents
 from tensorkiln_compiler.ir.anchor import find_anchor
-from tensorkiln_compiler.ir.kernel import Kernel
+from tensorkiln_compiler.ir.kernel import FusedKernel
 from tensorkiln_compiler.operators import Matmul
 from tensorkiln_compiler.schedules.candidate import Settings
 
@@ -39,7 +39,7 @@ _STREAMS = 4
 class FewRows:
     source = "cpu.few_rows"
 
-    def space(self, kernel: Kernel, target: Target) -> Sequence[Settings]:
+    def space(self, kernel: FusedKernel, target: Target) -> Sequence[Settings]:
         anchor, machine = find_anchor(kernel), Machine.of(target)
         if anchor is None or type(anchor.operator) is not Matmul:
             return []
@@ -52,7 +52,7 @@ class FewRows:
         share = parts(typical.columns, parts(machine.cores, typical.batches))
         return [{"columns": min(_MOST_COLUMNS, parts(share, shortest) * shortest)}]
 
-    def apply(self, kernel: Kernel, target: Target, settings: Settings) -> tirx.PrimFunc:
+    def apply(self, kernel: FusedKernel, target: Target, settings: Settings) -> tirx.PrimFunc:
         anchor, machine, code = find_anchor(kernel), Machine.of(target), Code()
         assert anchor is not None
         epilogue, sizes = Epilogue(code, kernel, anchor), product_sizes(anchor, kernel, machine)

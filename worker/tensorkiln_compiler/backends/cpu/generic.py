@@ -12,7 +12,7 @@ from tensorkiln.contract.hardware import Target
 from tensorkiln_compiler.backends.cpu.functions import expand_calls
 from tensorkiln_compiler.backends.cpu.machine import Machine
 from tensorkiln_compiler.ir import extents
-from tensorkiln_compiler.ir.kernel import Kernel
+from tensorkiln_compiler.ir.kernel import FusedKernel
 from tensorkiln_compiler.ir.tir_code import is_spatial, loads
 from tensorkiln_compiler.schedules.blocks import (
     Block,
@@ -33,10 +33,10 @@ class ParallelVector:
 
     source = "generic"
 
-    def space(self, kernel: Kernel, target: Target) -> Sequence[Settings]:
+    def space(self, kernel: FusedKernel, target: Target) -> Sequence[Settings]:
         return [{}]
 
-    def apply(self, kernel: Kernel, target: Target, settings: Settings) -> tirx.PrimFunc:
+    def apply(self, kernel: FusedKernel, target: Target, settings: Settings) -> tirx.PrimFunc:
         schedule = new_schedule(kernel.func)
         inline_producers(
             schedule,
@@ -57,15 +57,15 @@ class Serial:
 
     source = "serial"
 
-    def space(self, kernel: Kernel, target: Target) -> Sequence[Settings]:
+    def space(self, kernel: FusedKernel, target: Target) -> Sequence[Settings]:
         return [{}]
 
-    def apply(self, kernel: Kernel, target: Target, settings: Settings) -> tirx.PrimFunc:
+    def apply(self, kernel: FusedKernel, target: Target, settings: Settings) -> tirx.PrimFunc:
         return kernel.func
 
 
 def _reduce_in_threads(
-    schedule: s_tir.Schedule, block: Block, kernel: Kernel, machine: Machine
+    schedule: s_tir.Schedule, block: Block, kernel: FusedKernel, machine: Machine
 ) -> None:
     """Splits a large reduction to one value into a partial result for each core."""
     node, (spatial, inner) = schedule.get(block), split_loops(schedule, block)
@@ -104,7 +104,7 @@ def _reduce_in_lanes(schedule: s_tir.Schedule, block: Block, lanes: int) -> None
 
 
 def _schedule_block(
-    schedule: s_tir.Schedule, block: Block, kernel: Kernel, machine: Machine
+    schedule: s_tir.Schedule, block: Block, kernel: FusedKernel, machine: Machine
 ) -> None:
     node, lanes = schedule.get(block), machine.lanes
     spatial, inner = split_loops(schedule, block)
@@ -146,7 +146,7 @@ def _transposed_axis(block: s_tir.SBlock, least: int) -> int | None:
     return None
 
 
-def _depends_on_loops(schedule: s_tir.Schedule, loop: Block, kernel: Kernel) -> bool:
+def _depends_on_loops(schedule: s_tir.Schedule, loop: Block, kernel: FusedKernel) -> bool:
     node = schedule.get(loop)
     used = extents.symbols(node.extent) + extents.symbols(node.min)
     return not set(used) <= set(kernel.symbols) | set(kernel.func.params)

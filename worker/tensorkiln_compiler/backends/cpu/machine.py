@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from tensorkiln.contract.hardware import Target
 from tensorkiln.targets import cpus
-from tensorkiln_compiler.ir.kernel import Kernel
+from tensorkiln_compiler.ir.kernel import FusedKernel
 
 # Waking the thread pool costs about as much as this many vector instructions.
 _PARALLEL_INSTRUCTIONS = 16384
@@ -63,7 +63,7 @@ class Machine:
         """Whether a vector of this type becomes fp32 without a call for each element."""
         return dtype != "float16" or not self.is_x86 or "f16c" in self.features
 
-    def is_worth_threads(self, kernel: Kernel, operations: float) -> bool:
+    def is_worth_threads(self, kernel: FusedKernel, operations: float) -> bool:
         """A kernel of symbolic size may be given far more than its typical work."""
         growth = _GROWTH if kernel.symbols else 1
         return operations * growth >= _PARALLEL_INSTRUCTIONS * self.lanes

@@ -33,7 +33,7 @@ from tensorkiln_compiler.ir import extents
 from tensorkiln_compiler.ir.anchor import Anchor, find_anchor
 from tensorkiln_compiler.ir.dtypes import HALVES
 from tensorkiln_compiler.ir.extents import Extent
-from tensorkiln_compiler.ir.kernel import Kernel
+from tensorkiln_compiler.ir.kernel import FusedKernel
 from tensorkiln_compiler.operators import (
     Conv,
     IntegerConv,
@@ -69,7 +69,7 @@ class Sizes:
     def panels(self) -> Extent:
         return parts(self.columns, self.width)
 
-    def typical(self, kernel: Kernel) -> Sizes:
+    def typical(self, kernel: FusedKernel) -> Sizes:
         sizes = (self.batches, self.rows, self.depth, self.columns)
         batches, rows, depth, columns = (max(1, kernel.size(size)) for size in sizes)
         return Sizes(batches, rows, depth, columns, self.width)
@@ -78,7 +78,7 @@ class Sizes:
 class Product:
     source = "cpu.product"
 
-    def space(self, kernel: Kernel, target: Target) -> Sequence[Settings]:
+    def space(self, kernel: FusedKernel, target: Target) -> Sequence[Settings]:
         anchor, machine = find_anchor(kernel), Machine.of(target)
         if anchor is None or not isinstance(anchor.operator, Matmul | Conv):
             return []
@@ -86,7 +86,7 @@ class Product:
         sizes = product_sizes(anchor, kernel, machine)
         return tilings(machine, sizes.typical(kernel), extents.is_static(sizes.rows))
 
-    def apply(self, kernel: Kernel, target: Target, settings: Settings) -> tirx.PrimFunc:
+    def apply(self, kernel: FusedKernel, target: Target, settings: Settings) -> tirx.PrimFunc:
         anchor, machine, code = find_anchor(kernel), Machine.of(target), Code()
         assert anchor is not None
         operator, epilogue = anchor.operator, Epilogue(code, kernel, anchor)
@@ -177,7 +177,7 @@ def multiply(
                     finish(batch, first + row, number * tile.width + lane, value)
 
 
-def product_sizes(anchor: Anchor, kernel: Kernel, machine: Machine) -> Sizes:
+def product_sizes(anchor: Anchor, kernel: FusedKernel, machine: Machine) -> Sizes:
     operator, (*outer, columns) = anchor.operator, shape_of(anchor.result)
     left, right = map(shape_of, anchor.operands())
     if isinstance(operator, _INTEGER):

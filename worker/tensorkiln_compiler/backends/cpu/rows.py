@@ -16,7 +16,7 @@ from tensorkiln_compiler.backends.cpu.machine import Machine
 from tensorkiln_compiler.ir import extents
 from tensorkiln_compiler.ir.anchor import find_anchor
 from tensorkiln_compiler.ir.extents import Extent
-from tensorkiln_compiler.ir.kernel import Kernel
+from tensorkiln_compiler.ir.kernel import FusedKernel
 from tensorkiln_compiler.operators import Normalize, Softmax
 from tensorkiln_compiler.schedules.candidate import Settings
 
@@ -28,7 +28,7 @@ _LOWEST = float(np.finfo("float32").min)
 class RowWise:
     source = "cpu.rows"
 
-    def space(self, kernel: Kernel, target: Target) -> Sequence[Settings]:
+    def space(self, kernel: FusedKernel, target: Target) -> Sequence[Settings]:
         anchor = find_anchor(kernel)
         if anchor is None or not isinstance(anchor.operator, Normalize | Softmax):
             return []
@@ -36,7 +36,7 @@ class RowWise:
         short = kernel.size(anchor.result.shape[-1]) < 8 * Machine.of(target).lanes
         return [{"vectors": count} for count in ((1, 2) if short else (4, 2))]
 
-    def apply(self, kernel: Kernel, target: Target, settings: Settings) -> tirx.PrimFunc:
+    def apply(self, kernel: FusedKernel, target: Target, settings: Settings) -> tirx.PrimFunc:
         anchor, machine, code = find_anchor(kernel), Machine.of(target), Code()
         assert anchor is not None
         epilogue, (source,) = Epilogue(code, kernel, anchor), anchor.operands("first")[:1]

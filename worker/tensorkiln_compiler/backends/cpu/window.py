@@ -30,7 +30,7 @@ from tensorkiln_compiler.backends.cpu.epilogue import Epilogue
 from tensorkiln_compiler.backends.cpu.machine import Machine
 from tensorkiln_compiler.ir import extents
 from tensorkiln_compiler.ir.anchor import find_anchor
-from tensorkiln_compiler.ir.kernel import Kernel
+from tensorkiln_compiler.ir.kernel import FusedKernel
 from tensorkiln_compiler.operators import Depthwise, Pool
 from tensorkiln_compiler.schedules.candidate import Settings
 
@@ -40,7 +40,7 @@ _MOST_UNROLLED_TAPS = 7
 class CpuWindow:
     source = "cpu.window"
 
-    def space(self, kernel: Kernel, target: Target) -> Sequence[Settings]:
+    def space(self, kernel: FusedKernel, target: Target) -> Sequence[Settings]:
         anchor = find_anchor(kernel)
         if anchor is None or not isinstance(anchor.operator, Depthwise | Pool):
             return []
@@ -49,7 +49,7 @@ class CpuWindow:
         counts = dict.fromkeys(-(-width // -(-width // most)) for most in (8, 4, 12))
         return [{"pixels": count} for count in counts]
 
-    def apply(self, kernel: Kernel, target: Target, settings: Settings) -> tirx.PrimFunc:
+    def apply(self, kernel: FusedKernel, target: Target, settings: Settings) -> tirx.PrimFunc:
         anchor, machine, code = find_anchor(kernel), Machine.of(target), Code()
         assert anchor is not None and isinstance(anchor.operator, Depthwise | Pool)
         epilogue, pixels, lanes = Epilogue(code, kernel, anchor), settings["pixels"], machine.lanes

@@ -32,7 +32,7 @@ from tensorkiln_compiler.backends.cpu.product import Sizes, multiply
 from tensorkiln_compiler.backends.cpu.tile import LINE_BYTES, Rows, Tile, tile_heights
 from tensorkiln_compiler.ir import extents
 from tensorkiln_compiler.ir.anchor import Anchor, find_anchor
-from tensorkiln_compiler.ir.kernel import Kernel
+from tensorkiln_compiler.ir.kernel import FusedKernel
 from tensorkiln_compiler.operators import WinogradConv
 from tensorkiln_compiler.schedules.candidate import Settings
 
@@ -43,7 +43,7 @@ _OWN_TILES, _SHARED_TILES = 2, 16
 class Winograd:
     source = "cpu.winograd"
 
-    def space(self, kernel: Kernel, target: Target) -> Sequence[Settings]:
+    def space(self, kernel: FusedKernel, target: Target) -> Sequence[Settings]:
         anchor, machine = find_anchor(kernel), Machine.of(target)
         if anchor is None or not isinstance(anchor.operator, WinogradConv):
             return []
@@ -59,10 +59,10 @@ class Winograd:
             for tiles, shared in dict.fromkeys(choices)
         ]
 
-    def apply(self, kernel: Kernel, target: Target, settings: Settings) -> tirx.PrimFunc:
+    def apply(self, kernel: FusedKernel, target: Target, settings: Settings) -> tirx.PrimFunc:
         anchor = find_anchor(kernel)
         assert anchor is not None
-        return _Writer(kernel, anchor, Machine.of(target)).write(settings)
+        return _WinogradWriter(kernel, anchor, Machine.of(target)).write(settings)
 
 
 def _grid(anchor: Anchor) -> list[Any]:
@@ -70,8 +70,8 @@ def _grid(anchor: Anchor) -> list[Any]:
     return shape_of(anchor.roles["products"].body.buffer)[:3]
 
 
-class _Writer:
-    def __init__(self, kernel: Kernel, anchor: Anchor, machine: Machine) -> None:
+class _WinogradWriter:
+    def __init__(self, kernel: FusedKernel, anchor: Anchor, machine: Machine) -> None:
         assert isinstance(anchor.operator, WinogradConv)
         self.code, self.conv, self.lanes = Code(), anchor.operator, machine.lanes
         self.epilogue, self.grid = Epilogue(self.code, kernel, anchor), _grid(anchor)

@@ -16,7 +16,7 @@ from tensorkiln_compiler.backends.cuda.source_kernel import Launch
 from tensorkiln_compiler.ir import extents
 from tensorkiln_compiler.ir.anchor import Anchor
 from tensorkiln_compiler.ir.dtypes import HALVES
-from tensorkiln_compiler.ir.kernel import Kernel
+from tensorkiln_compiler.ir.kernel import FusedKernel
 from tensorkiln_compiler.operators import Attention
 from tensorkiln_compiler.schedules.candidate import Settings
 
@@ -30,7 +30,7 @@ class FlashAttention(TemplateRule):
     source = "cuda.attention"
     operators = (Attention,)
 
-    def settings(self, kernel: Kernel, anchor: Anchor, target: Target) -> Sequence[Settings]:
+    def settings(self, kernel: FusedKernel, anchor: Anchor, target: Target) -> Sequence[Settings]:
         operator, buffers = _operands(anchor)
         aligned = all(
             extents.is_static(buffer.shape[2])
@@ -50,7 +50,9 @@ class FlashAttention(TemplateRule):
             if _shared_bytes(operator.depth, keys, count, step) <= shared_limit(target)
         ]
 
-    def launch(self, kernel: Kernel, anchor: Anchor, target: Target, settings: Settings) -> Launch:
+    def launch(
+        self, kernel: FusedKernel, anchor: Anchor, target: Target, settings: Settings
+    ) -> Launch:
         operator, buffers = _operands(anchor)
         warps, step = settings["warps"], settings["keys"]
         (batches, queries, _), keys = buffers[0].shape, extents.plain(buffers[1].shape[1])

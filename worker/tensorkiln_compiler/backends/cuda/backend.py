@@ -34,7 +34,7 @@ from tensorkiln_compiler.backends.cuda.streaming import (
 from tensorkiln_compiler.backends.cuda.vendor.calls import CublasLt, Cudnn
 from tensorkiln_compiler.backends.gpu import Gpu
 from tensorkiln_compiler.ir.graph import Rule
-from tensorkiln_compiler.ir.kernel import Kernel
+from tensorkiln_compiler.ir.kernel import FusedKernel
 from tensorkiln_compiler.passes.fuse_attention import fuse_attention
 from tensorkiln_compiler.passes.rows import FLATTEN_VIEWS, TIDY, precision_rows
 from tensorkiln_compiler.passes.select_operators import SelectOperators
@@ -76,7 +76,7 @@ class Cuda(Gpu):
             SingleThread(),
         ]
 
-    def takes(self, kernel: Kernel, option: Option) -> bool:
+    def takes(self, kernel: FusedKernel, option: Option) -> bool:
         """Only our templates assume anything of their settings, such as a vector that divides."""
 
         def on_card(count: int) -> bool:

@@ -24,7 +24,7 @@ from tensorkiln_compiler.ir import extents
 from tensorkiln_compiler.ir.anchor import Anchor, find_anchor
 from tensorkiln_compiler.ir.dtypes import HALVES
 from tensorkiln_compiler.ir.extents import Extent
-from tensorkiln_compiler.ir.kernel import Kernel
+from tensorkiln_compiler.ir.kernel import FusedKernel
 from tensorkiln_compiler.operators import Conv, Matmul
 from tensorkiln_compiler.schedules.candidate import Settings
 
@@ -78,7 +78,7 @@ class GemmOperands:
         """One product of two matrices."""
         return isinstance(self.operator, Matmul) and extents.is_one(self.batches)
 
-    def problem(self, kernel: Kernel, target: Target) -> GemmProblem:
+    def problem(self, kernel: FusedKernel, target: Target) -> GemmProblem:
         architecture, dtype = oldest_architecture(target), str(self.left.dtype)
         maths: tuple[Math, ...] = ("fma",)
         if architecture >= 80 and (dtype in HALVES or self.operator.tf32):
@@ -104,7 +104,7 @@ class Gemm(TemplateRule):
     source = "cuda.gemm"
     operators = (Matmul, Conv)
 
-    def settings(self, kernel: Kernel, anchor: Anchor, target: Target) -> Sequence[Settings]:
+    def settings(self, kernel: FusedKernel, anchor: Anchor, target: Target) -> Sequence[Settings]:
         product = GemmOperands.of(anchor)
         if product is None:
             return []
@@ -117,7 +117,9 @@ class Gemm(TemplateRule):
                 chosen.append(tiling.settings)
         return chosen[:_TRIED]
 
-    def launch(self, kernel: Kernel, anchor: Anchor, target: Target, settings: Settings) -> Launch:
+    def launch(
+        self, kernel: FusedKernel, anchor: Anchor, target: Target, settings: Settings
+    ) -> Launch:
         product, tiling = GemmOperands.of(anchor), Tiling(**settings)
         assert product is not None
         problem, operator = product.problem(kernel, target), product.operator
@@ -202,7 +204,7 @@ def _wgmma_macros(columns: int, dtype: str) -> dict[str, str]:
     }
 
 
-def is_tiling(kernel: Kernel, target: Target, settings: Settings) -> bool:
+def is_tiling(kernel: FusedKernel, target: Target, settings: Settings) -> bool:
     """A product lists only its likeliest tilings, and any number of stages that fits will do."""
     anchor = find_anchor(kernel)
     operands = GemmOperands.of(anchor) if anchor else None

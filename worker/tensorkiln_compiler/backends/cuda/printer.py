@@ -14,7 +14,7 @@ from tvm import tirx
 
 from tensorkiln_compiler.ir import extents
 from tensorkiln_compiler.ir.dtypes import HALVES, SINGLE_AND_HALVES
-from tensorkiln_compiler.ir.kernel import Kernel
+from tensorkiln_compiler.ir.kernel import FusedKernel
 from tensorkiln_compiler.ir.tir_code import is_spatial, loads
 
 STORAGE_TYPES = {
@@ -51,7 +51,9 @@ Intercept = Callable[[tirx.Var, Sequence[Any], bool], str | None]
 class Printer:
     """`statements` collects the temporaries that the printed expressions use."""
 
-    def __init__(self, kernel: Kernel, names: Mapping[tirx.Var, str], intercept: Intercept) -> None:
+    def __init__(
+        self, kernel: FusedKernel, names: Mapping[tirx.Var, str], intercept: Intercept
+    ) -> None:
         self.statements: list[str] = []
         self._names, self._intercept = names, intercept
         self._producers = {

@@ -11,7 +11,7 @@ from tensorkiln.contract.hardware import Target
 from tensorkiln_compiler.backends.cuda.source import CudaSource
 from tensorkiln_compiler.backends.cuda.source_kernel import Launch, launcher
 from tensorkiln_compiler.ir.anchor import Anchor, find_anchor
-from tensorkiln_compiler.ir.kernel import Kernel
+from tensorkiln_compiler.ir.kernel import FusedKernel
 from tensorkiln_compiler.ir.operator import Operator, Windowed
 from tensorkiln_compiler.schedules.candidate import Settings
 
@@ -20,21 +20,23 @@ class TemplateRule:
     source: ClassVar[str]
     operators: ClassVar[tuple[type[Operator], ...]]
 
-    def space(self, kernel: Kernel, target: Target) -> Sequence[Settings]:
+    def space(self, kernel: FusedKernel, target: Target) -> Sequence[Settings]:
         anchor = find_anchor(kernel)
         if anchor is None or not isinstance(anchor.operator, self.operators):
             return []
         return self.settings(kernel, anchor, target)
 
-    def apply(self, kernel: Kernel, target: Target, settings: Settings) -> tirx.PrimFunc:
+    def apply(self, kernel: FusedKernel, target: Target, settings: Settings) -> tirx.PrimFunc:
         anchor = find_anchor(kernel)
         assert anchor is not None
         return launcher(kernel.func, [self.launch(kernel, anchor, target, settings)])
 
-    def settings(self, kernel: Kernel, anchor: Anchor, target: Target) -> Sequence[Settings]:
+    def settings(self, kernel: FusedKernel, anchor: Anchor, target: Target) -> Sequence[Settings]:
         raise NotImplementedError
 
-    def launch(self, kernel: Kernel, anchor: Anchor, target: Target, settings: Settings) -> Launch:
+    def launch(
+        self, kernel: FusedKernel, anchor: Anchor, target: Target, settings: Settings
+    ) -> Launch:
         raise NotImplementedError
 
 

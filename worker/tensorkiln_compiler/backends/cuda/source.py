@@ -32,7 +32,7 @@ from tensorkiln_compiler.backends.cuda.source_kernel import Launch, TensorMap
 from tensorkiln_compiler.ir import extents
 from tensorkiln_compiler.ir.dtypes import HALVES
 from tensorkiln_compiler.ir.extents import Extent
-from tensorkiln_compiler.ir.kernel import Kernel
+from tensorkiln_compiler.ir.kernel import FusedKernel
 from tensorkiln_compiler.ir.tir_code import loads
 
 
@@ -45,14 +45,14 @@ def oldest_architecture(target: Target) -> int:
     return int("".join(filter(str.isdigit, target.resolved["arch"])))
 
 
-def result_of(kernel: Kernel) -> tirx.Var:
+def result_of(kernel: FusedKernel) -> tirx.Var:
     results = [buffer for buffer in kernel.buffers if buffer in kernel.written]
     if len(results) != 1:
         raise Unprintable("several results")
     return results[0]
 
 
-def widest_vector(kernel: Kernel, columns: Extent) -> int:
+def widest_vector(kernel: FusedKernel, columns: Extent) -> int:
     """The most columns, up to 8 and to 16 bytes of the result, that divide a row evenly."""
     if not extents.is_static(columns):
         return 1
@@ -61,7 +61,7 @@ def widest_vector(kernel: Kernel, columns: Extent) -> int:
 
 
 class CudaSource:
-    def __init__(self, kernel: Kernel, anchor: tirx.Var | None, vector: int) -> None:
+    def __init__(self, kernel: FusedKernel, anchor: tirx.Var | None, vector: int) -> None:
         """`anchor` is the buffer whose values the template computes, if any."""
         self.kernel, self.result, self.vector = kernel, result_of(kernel), vector
         self.row_bytes = 0

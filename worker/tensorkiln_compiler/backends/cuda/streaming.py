@@ -13,7 +13,7 @@ from tensorkiln_compiler.backends.cuda.source import CudaSource, result_of, wide
 from tensorkiln_compiler.backends.cuda.source_kernel import Launch, launcher
 from tensorkiln_compiler.ir import extents
 from tensorkiln_compiler.ir.anchor import Anchor
-from tensorkiln_compiler.ir.kernel import Kernel
+from tensorkiln_compiler.ir.kernel import FusedKernel
 from tensorkiln_compiler.ir.tir_code import is_spatial
 from tensorkiln_compiler.operators import Depthwise, Normalize, Pool, Softmax, SpatialMean
 from tensorkiln_compiler.schedules.candidate import Settings
@@ -26,7 +26,7 @@ class CudaRows(TemplateRule):
     source = "cuda.rows"
     operators = (Normalize, Softmax)
 
-    def settings(self, kernel: Kernel, anchor: Anchor, target: Target) -> Sequence[Settings]:
+    def settings(self, kernel: FusedKernel, anchor: Anchor, target: Target) -> Sequence[Settings]:
         *leading, length = anchor.result.shape
         if not extents.is_static(length):
             return []
@@ -43,7 +43,9 @@ class CudaRows(TemplateRule):
             for threads in dict.fromkeys(max(lanes, least) for least in (128, 256))
         ]
 
-    def launch(self, kernel: Kernel, anchor: Anchor, target: Target, settings: Settings) -> Launch:
+    def launch(
+        self, kernel: FusedKernel, anchor: Anchor, target: Target, settings: Settings
+    ) -> Launch:
         operator, lanes, threads = anchor.operator, settings["lanes"], settings["threads"]
         source = CudaSource(kernel, anchor.result, widest_vector(kernel, anchor.result.shape[-1]))
         source.operands(source=anchor.operands("first")[0])
@@ -66,7 +68,7 @@ class CudaWindow(TemplateRule):
     source = "cuda.window"
     operators = (Depthwise, Pool)
 
-    def settings(self, kernel: Kernel, anchor: Anchor, target: Target) -> Sequence[Settings]:
+    def settings(self, kernel: FusedKernel, anchor: Anchor, target: Target) -> Sequence[Settings]:
         operator, shape = anchor.operator, anchor.result.shape
         assert isinstance(operator, Depthwise | Pool)
         if not extents.is_static(shape[3]) or operator.reach(1) > 32:
@@ -82,7 +84,9 @@ class CudaWindow(TemplateRule):
             for threads, (pixels, vector) in itertools.product((128, 256), sizes)
         ]
 
-    def launch(self, kernel: Kernel, anchor: Anchor, target: Target, settings: Settings) -> Launch:
+    def launch(
+        self, kernel: FusedKernel, anchor: Anchor, target: Target, settings: Settings
+    ) -> Launch:
         operator, (image, *weights) = anchor.operator, anchor.operands()
         assert isinstance(operator, Depthwise | Pool)
         source = CudaSource(kernel, anchor.result, settings["vector"])
@@ -109,7 +113,7 @@ class CudaMean(TemplateRule):
     source = "cuda.mean"
     operators = (SpatialMean,)
 
-    def settings(self, kernel: Kernel, anchor: Anchor, target: Target) -> Sequence[Settings]:
+    def settings(self, kernel: FusedKernel, anchor: Anchor, target: Target) -> Sequence[Settings]:
         batch, height, width, channels = anchor.operands("first")[0].shape
         if not extents.is_static(channels):
             return []
@@ -120,7 +124,9 @@ class CudaMean(TemplateRule):
         pairs = [(across, threads), *itertools.product((1, 2, 8), (128, 512, 1024))]
         return [{"across": a, "threads": t} for a, t in dict.fromkeys(pairs)]
 
-    def launch(self, kernel: Kernel, anchor: Anchor, target: Target, settings: Settings) -> Launch:
+    def launch(
+        self, kernel: FusedKernel, anchor: Anchor, target: Target, settings: Settings
+    ) -> Launch:
         image, across, threads = (
             anchor.operands("first")[0],
             settings["across"],
@@ -138,7 +144,7 @@ class CudaMean(TemplateRule):
 class CudaElementwise:
     source = "cuda.elementwise"
 
-    def space(self, kernel: Kernel, target: Target) -> Sequence[Settings]:
+    def space(self, kernel: FusedKernel, target: Target) -> Sequence[Settings]:
         if not kernel.blocks or not all(map(is_spatial, kernel.blocks)):
             return []
         shape = result_of(kernel).shape
@@ -148,9 +154,11 @@ class CudaElementwise:
             vectors.reverse()
         return [{"vector": vector, "threads": n} for n in (128, 256) for vector in vectors]
 
-    def apply(self, kernel: Kernel, target: Target, settings: Settings) -> tirx.PrimFunc:
+    def apply(self, kernel: FusedKernel, target: Target, settings: Settings) -> tirx.PrimFunc:
         return launcher(kernel.func, [self.launch(kernel, None, target, settings)])
 
-    def launch(self, kernel: Kernel, anchor: None, target: Target, settings: Settings) -> Launch:
+    def launch(
+        self, kernel: FusedKernel, anchor: None, target: Target, settings: Settings
+    ) -> Launch:
         source = CudaSource(kernel, anchor, settings["vector"])
         return source.launch_elementwise(target, settings["threads"])

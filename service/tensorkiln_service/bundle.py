@@ -13,16 +13,7 @@ from string import Template
 from tensorkiln.contract.manifest import MANIFEST_FORMAT
 from tensorkiln.contract.plain_text import one_line
 from tensorkiln.contract.report import Report, Signature, TensorInfo
-
-_DEVICES = {
-    "llvm": "kDLCPU",
-    "cuda": "kDLCUDA",
-    "opencl": "kDLOpenCL",
-    "rocm": "kDLROCM",
-    "metal": "kDLMetal",
-    "vulkan": "kDLVulkan",
-    "webgpu": "kDLWebGPU",
-}
+from tensorkiln.targets.runtimes import runtime_of
 
 
 def companions(report: Report, digests: Mapping[str, str]) -> dict[str, str]:
@@ -41,7 +32,7 @@ def companions(report: Report, digests: Mapping[str, str]) -> dict[str, str]:
         "manifest.json": json.dumps(manifest, indent=2),
         "records.jsonl": "".join(f"{each.model_dump_json()}\n" for each in report.tuning.records),
         "example.py": _python_example(signature),
-        "example.cc": _cpp_example(signature, report.target.kind),
+        "example.cc": _cpp_example(signature, runtime_of(report.target).device),
         "README.md": _readme(report, signature, artifact.needs),
     }
 
@@ -55,7 +46,7 @@ def _python_example(signature: Signature) -> str:
     return _fill("example.py", inputs="".join(lines))
 
 
-def _cpp_example(signature: Signature, kind: str) -> str:
+def _cpp_example(signature: Signature, device: str) -> str:
     def describe(tensor: TensorInfo) -> str:
         return f"{{{', '.join(map(str, signature.typical_shape(tensor)))}}}, {_quote(tensor.dtype)}"
 
@@ -63,24 +54,21 @@ def _cpp_example(signature: Signature, kind: str) -> str:
     lines += [f"Weight({_quote(each.name)}, {describe(each)})," for each in signature.weights]
     return _fill(
         "example.cc",
-        device=_DEVICES[kind],
+        device=device,
         inputs="".join(f"      {line}\n" for line in lines),
         outputs=", ".join(_quote(each.name) for each in signature.outputs),
     )
 
 
 def _readme(report: Report, signature: Signature, needs: list[str]) -> str:
-    kind = report.target.kind
+    runtime = runtime_of(report.target)
     packages = [
         shlex.quote(one_line(f"{name}=={report.toolchain[name]}"))
         for name in ("apache-tvm", "apache-tvm-ffi")
         if name in report.toolchain
     ]
     packages += ["safetensors"] * bool(signature.weights)
-    packages += ["'nvidia-cuda-runtime==13.*'"] * (kind == "cuda")
-    libraries = ["tvm_runtime", "tvm_ffi"] + [f"tvm_runtime_{kind}"] * (kind != "llvm")
-    # CUDA graphs are in this one.
-    libraries += ["tvm_runtime_extra"] * (kind == "cuda")
+    packages += map(shlex.quote, runtime.packages)
     return _fill(
         "README.md",
         model=_as_text(report.model.name),
@@ -90,7 +78,7 @@ def _readme(report: Report, signature: Signature, needs: list[str]) -> str:
         needs="\n".join(f"- {_as_text(need)}" for need in needs),
         signature="\n".join(f"    {one_line(line)}" for line in signature.lines()),
         packages=" ".join(packages),
-        libraries=" ".join(f"-l{name}" for name in libraries),
+        libraries=" ".join(f"-l{name}" for name in runtime.libraries),
     )
 
 
@@ -105,5 +93,5 @@ def _quote(text: str) -> str:
 
 
 def _fill(name: str, **values: str) -> str:
-    template = resources.files("tensorkiln.contract").joinpath(f"examples/{name}.in").read_text()
+    template = (resources.files(__package__) / "bundle_templates" / f"{name}.in").read_text()
     return Template(template).substitute(values)
