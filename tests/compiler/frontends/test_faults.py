@@ -196,6 +196,7 @@ def test_indices_that_cannot_be_wrong_get_no_check(tmp_path):
             TABLE[ids.clamp(0, 3)],
             TABLE[ids % 4],
             TABLE[(ids > 0).long()],
+            TABLE[torch.tensor([3, 0, 1])[ids % 3]],
         )
 
     path = save_program(tmp_path, model, TABLE, torch.tensor([1, 9]), dynamic=[{0: FREE}, None])

@@ -37,7 +37,7 @@ from tensorkiln_compiler.frontends.graph.movement import (
     select,
     unsqueeze,
 )
-from tensorkiln_compiler.frontends.graph.spans import span
+from tensorkiln_compiler.frontends.graph.spans import note_picked, span
 from tensorkiln_compiler.frontends.graph.team_kernel import Array, TeamKernel
 from tensorkiln_compiler.frontends.graph.value import Invalid, Value, constant, may_fold
 from tensorkiln_compiler.ir.host_calls import NUMBER
@@ -118,6 +118,7 @@ def take(x: Value, indices: Value, axis: int, wraps: bool = True) -> Value:
         return fold(x, lambda data: np.take(data, indices.array(), axis, mode="clip"))
     result = emit(relax.op.take, x, settled(indices), axis, mode="clip")
     result.sources = x.sources
+    note_picked(result, x)
     return result
 
 
@@ -137,6 +138,7 @@ def gather(x: Value, indices: Value, axis: int) -> Value:
         settled(_readable(indices, x.shape[axis])),
     )
     result.sources = x.sources
+    note_picked(result, x)
     return result
 
 

@@ -59,6 +59,12 @@ def span(x: Value, depth: int = _DEEPEST) -> Span:
     return memo["span", x]
 
 
+def note_picked(result: Value, x: Value) -> None:
+    """`result` holds some of the entries of `x`."""
+    if not x.is_float:
+        current().memo["span", result] = span(x)._replace(exact=False)
+
+
 def _end(limit: Any) -> int:
     return int(max(min(limit, 2**64), -(2**64)))
 
