@@ -150,3 +150,15 @@ def test_sizes_cancel_in_any_order():
     a, b = A.size, B.size
     assert (a * (b + 1) * 384) // ((b + 1) * a * 32) == 12
     assert ((a + 1) // 2 + 1) // 2 == (a + 3) // 4
+
+
+def test_a_size_that_is_a_quotient_of_others_is_verified(tmp_path):
+    text = """(float[a, b] x, float[c, d] mask) => (float y) {
+        rows = Shape <end = 1> (x)  shape = Concat <axis = 0> (rows, rest)
+        fitted = Reshape(mask, shape)  y = Add(x, fitted)
+    }"""
+    inputs = [np.ones((2, 6), "float32")] * 2
+    report, run = verified(save_onnx(tmp_path, text, rest=[-1]), inputs)
+    assert len(report.verification.runs) > 2
+    with pytest.raises(RuntimeError, match="'b' is 5, but must be 6"):
+        run(np.ones((2, 5), "float32"), inputs[1])

@@ -83,13 +83,7 @@ class Admission:
 def _first_broken(
     requirements: Sequence[Requirement], sizes: Mapping[str, int]
 ) -> Requirement | None:
-    def holds(requirement: Requirement) -> bool:
-        try:
-            return requirement.holds(sizes)
-        except ZeroDivisionError:
-            return False
-
-    return next((each for each in requirements if not holds(each)), None)
+    return next((each for each in requirements if not each.holds(sizes)), None)
 
 
 def _within(size: int, allowed: DimRange) -> int:

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import itertools
 import math
-import operator
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -307,6 +306,8 @@ def substitute(size: Dim, sizes: Mapping[str, Dim]) -> Dim:
         if isinstance(atom, Symbol):
             return sizes[atom.name]
         left, right = substitute(atom.left, sizes), substitute(atom.right, sizes)
-        return {"min": minimum, "max": maximum}.get(atom.name, operator.floordiv)(left, right)
+        if atom.name == "floordiv":
+            return left // (right or 1)  # As in a library, which then refuses such sizes.
+        return (minimum if atom.name == "min" else maximum)(left, right)
 
     return sum(product(map(value, atoms)) * factor for atoms, factor in _terms(size).items())  # type: ignore[misc]
