@@ -7,7 +7,6 @@ all in the process once TVM's runtime is, and carry no version, so they set no f
 from __future__ import annotations
 
 import json
-import os
 import shutil
 import struct
 from collections.abc import Sequence
@@ -33,7 +32,9 @@ def link(
     # The payload goes first, so that gigabytes of weights never lie between code and its data.
     run_linker([*prepare(host, payload, folder), "payload.o", *(o.name for o in objects)], folder)
     # A new file, never the old one rewritten: a process may have that mapped.
-    os.replace(folder / "linked", path)
+    path.unlink(missing_ok=True)
+    # Landlock before Linux 5.19 refuses a rename across folders, and this then copies.
+    shutil.move(folder / "linked", path)
 
 
 def _prepare_elf(host: dict[str, Any], payload: Sequence[Piece], folder: Path) -> list[str]:

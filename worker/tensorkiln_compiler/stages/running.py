@@ -65,7 +65,8 @@ def _without_records(
         shutil.rmtree(request.folder / FILES_FOLDER, ignore_errors=True)
         for name in (LIBRARY_NAME, FILES_FOLDER):
             if Path(folder, name).exists():
-                Path(folder, name).rename(request.folder / name)
+                # Landlock before Linux 5.19 refuses a rename across folders, and this then copies.
+                shutil.move(Path(folder, name), request.folder / name)
     if not context.report.error:
         context.report.diagnostics.append(records_dropped(suspects, request, failure))
     return context
