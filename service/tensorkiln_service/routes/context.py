@@ -34,6 +34,12 @@ def caller_of(request: Request) -> Caller:
     return caller
 
 
+def base_of(request: Request) -> str:
+    """The path prefix under which a proxy shows the service. Mostly it is empty."""
+    prefix: str = request.scope.get("root_path", "")
+    return prefix.rstrip("/")
+
+
 def require_admin(request: Request) -> None:
     if caller_of(request).role != "admin":
         raise forbidden(caller_of(request), "admin")

@@ -9,7 +9,7 @@ from fastapi.responses import HTMLResponse, RedirectResponse
 from fastapi.staticfiles import StaticFiles
 
 from tensorkiln_service.jobs import results
-from tensorkiln_service.routes.context import FoundJob, Stores
+from tensorkiln_service.routes.context import FoundJob, Stores, base_of
 from tensorkiln_service.web.reference import render_reference
 from tensorkiln_service.web.templating import render
 
@@ -41,7 +41,7 @@ def _answer(html: str, policy: str) -> HTMLResponse:
 
 def show_page(request: Request) -> HTMLResponse:
     page = _SHELLS[request.scope["route"].path]
-    return _answer(render(f"{page}.html", page=page), _PAGE)
+    return _answer(render(f"{page}.html", page=page, base=base_of(request)), _PAGE)
 
 
 for _path in _SHELLS:
@@ -50,7 +50,7 @@ for _path in _SHELLS:
 
 @router.get("/docs", include_in_schema=False)
 def show_reference(request: Request) -> HTMLResponse:
-    return _answer(render_reference(request.app.openapi()), _INERT)
+    return _answer(render_reference(request.app.openapi(), base_of(request)), _INERT)
 
 
 @router.get("/v1/jobs/{id}/report.html", tags=["results"])
@@ -60,5 +60,5 @@ def get_report_page(request: Request, service: Stores, job: FoundJob) -> Respons
     opened = "text/html" in request.headers.get("accept", "") and "save" not in request.query_params
     if signed_in and opened:
         # With no script it would stay in its tab after a sign-out. The job's page shows it too.
-        return RedirectResponse(f"/jobs/{job.id}", 303)
+        return RedirectResponse(f"{base_of(request)}/jobs/{job.id}", 303)
     return _answer(results.report_page(service, job, results.report_of(service, job)), _INERT)

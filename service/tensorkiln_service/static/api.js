@@ -1,4 +1,5 @@
 // Talks to the service, as the one session that the page was opened in. A failure throws a problem.
+import { at } from "./address.js";
 import { $, fill, notice } from "./elements.js";
 
 // The service takes its cookie for a change only together with this header.
@@ -6,7 +7,7 @@ const OURS = { "X-Requested-With": "tensorkiln" };
 const UNREACHABLE = { code: "unreachable", detail: "The service does not answer.", fix: "Check that it is running." };
 const CHECK_SECONDS = 2;
 // Tells the other tabs that the cookie, which they share, has changed.
-const tabs = new BroadcastChannel("session");
+const tabs = new BroadcastChannel(at("/v1/session"));
 const pause = (seconds) => new Promise((resolve) => setTimeout(resolve, seconds * 1000));
 
 function problemOf(status, text) {
@@ -23,7 +24,7 @@ async function send(path, { method = "GET", json, headers } = {}) {
     options.body = JSON.stringify(json);
     options.headers["Content-Type"] = "application/json";
   }
-  const answer = await fetch(path, options).catch(() => Promise.reject(UNREACHABLE));
+  const answer = await fetch(at(path), options).catch(() => Promise.reject(UNREACHABLE));
   if (!answer.ok) throw problemOf(answer.status, await answer.text());
   return answer;
 }
@@ -46,7 +47,7 @@ export const post = async (path, json) => (await call(path, { method: "POST", js
 export function upload(file, onProgress = () => {}, signal) {
   return new Promise((resolve, reject) => {
     const request = new XMLHttpRequest();
-    request.open("POST", "/v1/blobs");
+    request.open("POST", at("/v1/blobs"));
     for (const header of Object.entries(OURS)) request.setRequestHeader(...header);
     request.upload.onprogress = (event) => onProgress(event.loaded / event.total);
     request.onerror = request.onabort = () =>

@@ -1,4 +1,5 @@
 // The form: upload, inspect, edit, submit. `?from=JOB` starts from an earlier job.
+import { at } from "./address.js";
 import { get, guarded, post, session, upload } from "./api.js";
 import { asCli, asCurl } from "./commands.js";
 import { $, counted, fill, h, notice, size, table } from "./elements.js";
@@ -142,7 +143,7 @@ async function submit() {
     model.digest = upload(model.file);
     return send();
   });
-  location.assign(`/jobs/${job.id}`);
+  location.assign(at(`/jobs/${job.id}`));
 }
 
 async function copy({ target }) {

@@ -1,4 +1,5 @@
 // The form's request, as a command for a POSIX shell.
+import { BASE, at } from "./address.js";
 
 const quoted = (word) => (/^[\w@%+=:,./-]+$/.test(word) ? word : `'${word.replaceAll("'", "'\\''")}'`);
 const command = (lines) => lines.filter(Boolean).map((words) => words.map(quoted).join(" ")).join(" \\\n  ");
@@ -10,7 +11,7 @@ export function asCli({ name, inputsName, spec, labels }, needsToken) {
   const spelled = (shape) => (shape.some((size) => /x/.test(size)) ? `${shape.join(",")},` : shape.join("x"));
   return (needsToken ? "# With your token in TENSORKILN_TOKEN\n" : "") + command([
     ["tensorkiln", "compile", name.startsWith("-") ? `./${name}` : name],
-    ["--server", location.origin],
+    ["--server", BASE],
     ["--target", typeof target === "string" ? target : JSON.stringify(target)],
     ...Object.entries(shapes).map(([input, shape]) => ["--shape", `${input}=${spelled(shape)}`]),
     ...Object.entries(dims).map(([symbol, d]) => ["--dim", `${symbol}=${[d.min, d.typical, d.max].join(":")}`]),
@@ -35,7 +36,7 @@ export function asCurl({ name, inputsName, spec, labels }, needsToken) {
     inputsName && ["-F", `inputs=${file(inputsName)}`],
     ["--form-string", `spec=${JSON.stringify(spec)}`],
     ...pairs(labels).map((label) => ["--form-string", `label=${label}`]),
-    [`${location.origin}/v1/compile`],
+    [at("/v1/compile")],
   ]);
   return line + (needsToken ? ' \\\n  -H "Authorization: Bearer $TENSORKILN_TOKEN"' : "");
 }

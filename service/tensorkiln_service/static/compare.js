@@ -1,4 +1,5 @@
 // Two builds side by side: ?a=JOB&b=JOB.
+import { at } from "./address.js";
 import { get, guarded } from "./api.js";
 import { $, counted, duration, fill, h, size, table } from "./elements.js";
 
@@ -15,7 +16,7 @@ function change(a, b) {
 }
 
 const FACTS = {
-  Job: ({ job }) => h("a", { href: `/jobs/${job.id}` }, job.name),
+  Job: ({ job }) => h("a", { href: at(`/jobs/${job.id}`) }, job.name),
   Status: ({ job }) => job.status,
   Target: ({ job }) => job.target,
   Precision: ({ job }) => job.spec.precision,

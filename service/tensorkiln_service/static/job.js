@@ -1,10 +1,11 @@
 // One job: its stages, curve and log as it runs, and then its report.
+import { at } from "./address.js";
 import { call, get, guarded, post } from "./api.js";
 import { $, duration, fill, h, labelChips, moment, notice, secondsBetween, statusBadges } from "./elements.js";
 
-const path = `/v1${location.pathname}`;
+const path = `/v1/jobs/${location.pathname.split("/").at(-1)}`;
 const isActive = ({ status }) => status === "queued" || status === "running";
-const link = (href, text, more = {}) => h("a", { class: "button", href, ...more }, text);
+const link = (to, text, more = {}) => h("a", { class: "button", href: at(to), ...more }, text);
 let began = new Map(), curve = [];
 
 function showHeading(job) {
@@ -59,7 +60,7 @@ async function follow(job) {
   fill($("actions"), h("button", { click: cancel }, "Cancel"));
   $("live").hidden = false;
   $("log-card").open = true;
-  const events = new EventSource(`${path}/events`);
+  const events = new EventSource(at(`${path}/events`));
   events.onmessage = ({ data }) => {
     const event = JSON.parse(data);
     showStages(job, event);

@@ -1,4 +1,5 @@
 // The list of jobs. Its filters and its page are in the address, so a view can be linked to.
+import { at } from "./address.js";
 import { call, guarded, keepFresh } from "./api.js";
 import { $, duration, fill, h, labelChips, moment, secondsBetween, statusBadges, table } from "./elements.js";
 
@@ -16,7 +17,7 @@ const row = (job) => [
     type: "checkbox", id: job.id, "aria-label": `Compare ${job.name} of ${moment(job.created)}`,
     checked: ticked.has(job.id), disabled: !job.finished, change: (event) => tick(job, event),
   }),
-  [h("a", { href: `/jobs/${job.id}`, id: `open-${job.id}` }, job.name), " ", labelChips(job.labels)],
+  [h("a", { href: at(`/jobs/${job.id}`), id: `open-${job.id}` }, job.name), " ", labelChips(job.labels)],
   job.target,
   [statusBadges(job), " ", h("span", { class: "soft small wide" }, job.status === "running" ? job.stage : job.status === "failed" && job.error.code)],
   VERIFIED[job.verification] ?? "",
@@ -40,7 +41,7 @@ async function show() {
 
 function address(before = "") {
   const given = [...new FormData($("filters")), ["before", before]].filter(([, value]) => value.trim());
-  return `/jobs?${new URLSearchParams(given)}`;
+  return at(`/jobs?${new URLSearchParams(given)}`);
 }
 
 for (const [name, value] of new URLSearchParams(location.search)) {
@@ -54,6 +55,6 @@ $("filters").oninput = () => {
 };
 $("compare").onclick = () => {
   const [a, b] = [...ticked].sort();
-  location.assign(`/compare?a=${a}&b=${b}`);
+  location.assign(at(`/compare?a=${a}&b=${b}`));
 };
 keepFresh(show, 2);

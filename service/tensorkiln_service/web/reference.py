@@ -11,7 +11,7 @@ from markupsafe import Markup, escape
 from tensorkiln_service.web.templating import render
 
 
-def render_reference(document: dict[str, Any]) -> str:
+def render_reference(document: dict[str, Any], base: str) -> str:
     groups = defaultdict(list)
     for path, operations in document["paths"].items():
         for method, operation in operations.items():
@@ -19,6 +19,7 @@ def render_reference(document: dict[str, Any]) -> str:
     return render(
         "docs.html",
         page="docs",
+        base=base,
         groups=groups,
         schemas=document["components"]["schemas"],
         spell=_spell,
