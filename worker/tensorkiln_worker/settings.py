@@ -15,15 +15,13 @@ from pydantic_settings import NoDecode
 from tensorkiln.contract.job import Lane, WorkerId
 from tensorkiln.hosting.settings import ProcessSettings, user_folder
 from tensorkiln.sdk.transport import DEFAULT_URL
+from tensorkiln.targets.probe.cgroup import memory_limit
 from tensorkiln_worker.sandbox import Level
 
 
 def _most_of_memory() -> ByteSize:
     total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    container = Path("/sys/fs/cgroup/memory.max")
-    if container.exists() and (limit := container.read_text().strip()).isdecimal():
-        total = min(total, int(limit))
-    return ByteSize(total * 0.8)
+    return ByteSize(0.8 * min(total, memory_limit() or total))
 
 
 class Settings(ProcessSettings):

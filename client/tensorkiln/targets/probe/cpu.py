@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import os
 import platform
 from pathlib import Path
@@ -11,6 +10,7 @@ from tensorkiln.contract.hardware import Cpu
 from tensorkiln.targets.cpu_features import FEATURES
 from tensorkiln.targets.cpus import BASELINES
 from tensorkiln.targets.draft import tvm_facts
+from tensorkiln.targets.probe.cgroup import core_limit
 
 # Oldest first. The newest whose features are all present is chosen, so a hypervisor that hides a
 # feature gives an older name, never an illegal instruction.
@@ -76,10 +76,6 @@ def physical_cores() -> int | None:
 
 
 def usable_cores() -> int:
-    """The CPUs that this process may run on, less what its container's quota denies."""
+    """The CPUs that this process may run on, less what its control group's quota denies."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    try:
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        return min(cores or 1, math.ceil(int(quota) / int(period)))
-    except (OSError, ValueError):
-        return cores or 1
+    return min(filter(None, (cores, core_limit())), default=1)
