@@ -7,7 +7,7 @@ INSTALLED := .venv/.installed
 # Tests and benchmarks import ONNX Runtime themselves.
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: conformance detector zoo bench-cpu bench-gpu demo serve test test-integrations lint format openapi install-check chaos bench-service
+.PHONY: conformance detector zoo bench-cpu bench-gpu demo serve test test-integrations test-lowest lint format openapi install-check chaos bench-service
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/demo.py
@@ -24,6 +24,13 @@ test-integrations: $(INSTALLED)
 	.venv/integrations/bin/pip install --quiet mlflow onnx onnxruntime openapi-python-client
 	.venv/integrations/bin/pip install --quiet ./client
 	$(BIN)/pytest -ra tests/integrations $(ARGS)
+
+# Each dependency at the lower bound that pyproject.toml gives it.
+test-lowest:
+	test -x .venv/lowest/bin/python || $(PYTHON) -m venv .venv/lowest
+	$(PYTHON) scripts/write_lowest.py > .venv/lowest/constraints.txt
+	.venv/lowest/bin/pip install --quiet -c .venv/lowest/constraints.txt --editable ".[$(EXTRAS)]"
+	.venv/lowest/bin/pytest -ra -n $(TEST_JOBS) --dist loadfile $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -59,6 +66,7 @@ chaos: $(INSTALLED)
 bench-service: $(INSTALLED)
 	$(BIN)/python -m benchmarks.service_latency
 	$(BIN)/python -m benchmarks.service_load
+	$(BIN)/python -m benchmarks.service_records
 
 bench-gpu: $(INSTALLED)
 	$(BIN)/python -m benchmarks.gpu $(ARGS)

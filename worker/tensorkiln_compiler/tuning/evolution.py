@@ -12,6 +12,7 @@ from typing import Any
 from tvm.s_tir import meta_schedule as ms
 
 from tensorkiln.contract.hardware import Target
+from tensorkiln.targets.probe.cpu import usable_cores
 from tensorkiln_compiler.backends.registry import backend_for
 from tensorkiln_compiler.ir.kernel import FusedKernel
 from tensorkiln_compiler.schedules.choice import Option
@@ -52,7 +53,7 @@ def _start(kernel: FusedKernel, target: Target, seed: int) -> _Search:
     # import, as TuneContext would. Our own kernels are the ones that use those instructions.
     sys.modules.setdefault(_INTRINSICS, types.ModuleType(_INTRINSICS))
     rules = backend_for(target).search_rules
-    cores = len(os.sched_getaffinity(0))
+    cores = usable_cores()
     population = min(512, 32 * cores)
     context = ms.TuneContext(
         kernel.func,
@@ -90,8 +91,9 @@ def _learn(search: _Search, times: list[float | None]) -> None:
 @cache
 def _cost_model() -> ms.CostModel:
     """One for all kernels, so that each learns from the others."""
-    return ms.cost_model.XGBModel(
-        num_warmup_samples=BATCH,
-        early_stopping_rounds=10,
-        num_tuning_cores=len(os.sched_getaffinity(0)),
-    )
+    # Or joblib tries a semaphore, which a confined job may not have, and warns.
+    os.environ["JOBLIB_MULTIPROCESSING"] = "0"
+    # scikit-learn takes a second to import, which only the search's own process should pay.
+    from tensorkiln_compiler.tuning.cost_model import TreeModel
+
+    return TreeModel(warm_up=BATCH)
