@@ -30,6 +30,14 @@ def linear(seed=0, rows=1, inputs=8, outputs=16):
     return Linear(model.SerializeToString(), weight, bias)
 
 
+def save_apart(model, path, location=None):
+    """With its weights in a file of their own, as PyTorch exports by default."""
+    location = location or f"{path.name}.data"
+    (path.parent / location).unlink(missing_ok=True)
+    options = {"save_as_external_data": True, "location": location, "size_threshold": 0}
+    onnx.save(onnx.load_from_string(model), path, **options)
+
+
 def unsupported(node="mystery"):
     """A model whose one operator no compiler knows."""
     model = onnx.load_from_string(linear().model)

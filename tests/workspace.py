@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 import tensorkiln
-from tests.tiny_models import linear, unsupported
+from tests.tiny_models import linear, save_apart, unsupported
 
 REPOSITORY = Path(__file__).parents[1]
 
@@ -40,6 +40,16 @@ class Workspace:
         wanted = x @ self.layer.weight + self.layer.bias
         np.testing.assert_allclose(tensorkiln.load(copy)(x), wanted, atol=1e-4)
 
+    def check_weights_file_counts(self, command, library):
+        save_apart(self.layer.model, self.folder / "model.onnx")
+        self.run(*command)
+        self.layer = linear(832)
+        (elsewhere := self.folder / "export").mkdir()
+        save_apart(self.layer.model, elsewhere / "model.onnx")
+        shutil.copyfile(elsewhere / "model.onnx.data", self.folder / "model.onnx.data")
+        self.run(*command)
+        self.check_library(library)
+
     def check_rebuilds(self, command, library):
         """A second build does nothing, a changed model builds again, and a bad one fails."""
         self.run(*command)
@@ -50,6 +60,7 @@ class Workspace:
         self.write_model(831)
         self.run(*command)
         self.check_library(library)
+        self.check_weights_file_counts(command, library)
         (self.folder / "model.onnx").write_bytes(unsupported())
         for _ in range(2):
             self.run(*command, succeeds=False)

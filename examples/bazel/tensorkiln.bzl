@@ -12,7 +12,7 @@ def _tensorkiln_library(ctx):
     ctx.actions.run(
         executable = "tensorkiln",
         arguments = [arguments],
-        inputs = [ctx.file.model] + ctx.files.spec,
+        inputs = [ctx.file.model] + ctx.files.data + ctx.files.spec,
         outputs = [library, report],
         mnemonic = "TensorKiln",
         progress_message = "Compiling %s for %s" % (ctx.file.model.short_path, ctx.attr.target),
@@ -28,6 +28,7 @@ tensorkiln_library = rule(
     implementation = _tensorkiln_library,
     attrs = {
         "model": attr.label(allow_single_file = True, mandatory = True),
+        "data": attr.label_list(allow_files = True, doc = "The files that hold the model's weights"),
         "target": attr.string(mandatory = True),
         "spec": attr.label(allow_single_file = True),
         "options": attr.string_list(doc = "More flags for `tensorkiln compile`"),

@@ -28,11 +28,15 @@ function(tensorkiln_add_model name)
 
   set(library "${CMAKE_CURRENT_BINARY_DIR}/${name}.so")
   set(report "${CMAKE_CURRENT_BINARY_DIR}/${name}.html")
+  # It names the files in which the model keeps its weights, such as model.onnx.data.
+  set(depfile "${CMAKE_CURRENT_BINARY_DIR}/${name}.d")
   add_custom_command(
     OUTPUT "${library}"
     BYPRODUCTS "${report}"
     COMMAND "${TENSORKILN_EXECUTABLE}" compile "${model}" ${flags} -o "${library}" --report "${report}"
+            --depfile "${depfile}"
     DEPENDS ${sources}
+    DEPFILE "${depfile}"
     COMMENT "Compiling ${ARG_MODEL} with TensorKiln"
     VERBATIM)
   add_custom_target(${name} ALL DEPENDS "${library}")

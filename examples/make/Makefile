@@ -1,17 +1,21 @@
-# Compiles each model in this folder, and again only when it or the spec has changed.
+# Compiles each model in this folder, and again only when it, its weights or the spec has changed.
+# The library is build/NAME.so, or build/TARGET/NAME.so if the spec lists several targets.
 # Set TENSORKILN_SERVER to use a shared service.
 TENSORKILN ?= tensorkiln
 MODELS := $(wildcard *.onnx *.pt2)
-COMPILE = $(TENSORKILN) compile $< --spec spec.yaml -o $@ --report $(@:.so=.html)
+COMPILE = $(TENSORKILN) compile $< --spec spec.yaml -o build/$*.so --report build/$*.html \
+	--stamp $@ --depfile build/$*.d
 
 .PHONY: all
-all: $(patsubst %,build/%.so,$(basename $(MODELS)))
+all: $(patsubst %,build/%.built,$(basename $(MODELS)))
 
-build/%.so: %.onnx spec.yaml | build
+build/%.built: %.onnx spec.yaml | build
 	$(COMPILE)
 
-build/%.so: %.pt2 spec.yaml | build
+build/%.built: %.pt2 spec.yaml | build
 	$(COMPILE)
 
 build:
 	mkdir -p $@
+
+-include $(wildcard build/*.d)

@@ -24,6 +24,11 @@ def test_targets_lists_and_resolves(service, capsys):
     assert "target_limits_added" in capsys.readouterr().out
 
 
+def test_doctor_builds_a_model_as_a_worker_would(capsys):
+    assert main(["doctor"]) == 0
+    assert "Test job: built and verified, with confinement" in capsys.readouterr().out
+
+
 def test_doctor_fails_only_for_what_was_asked_and_says_what_to_install(capsys):
     assert main(["doctor", "h100", "vulkan"]) == 2
     printed = capsys.readouterr()

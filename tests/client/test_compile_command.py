@@ -6,11 +6,15 @@ import signal
 import subprocess
 import sys
 from contextlib import contextmanager
+from pathlib import Path
 
 import psutil
 import pytest
 
 from tensorkiln.cli import main
+from tensorkiln.cli.depfile import depfile
+from tensorkiln.cli.sarif import sarif_log
+from tensorkiln.contract.problem import Diagnostic, KilnError
 from tests.servers import Api, free_port, until
 from tests.service.driver import Driver
 from tests.tiny_models import linear
@@ -80,6 +84,63 @@ def test_several_targets_with_gates_json_and_sarif(service, model, tmp_path, cap
     assert main(["compile", model, *flags, *gates, "--require-verified"]) == 3
     builds = json.loads(capsys.readouterr().out)["builds"]
     assert [len(build["missed_gates"]) for build in builds] == [3, 4]
+
+
+def test_separate_weights_count_for_size_and_a_miss_leaves_no_library(service, model, tmp_path):
+    (tmp_path / model).write_bytes(linear(seed=103, inputs=512, outputs=1024).model)
+    command = ["compile", model, "--target=native", "--weights=separate", "--server", service.url]
+    assert main([*command, "--max-size-mb", "3"]) == 0
+    assert (tmp_path / "model.so").stat().st_size < 1e6
+    assert main([*command, "--max-size-mb", "1"]) == 3
+    assert not (tmp_path / "model.so").exists()
+    (tmp_path / "notes").write_text("no library")
+    assert main([*command, "--max-size-mb", "1", "-o", "notes"]) == 3
+    assert (tmp_path / "notes").read_text() == "no library"
+
+
+def test_a_file_name_in_latin_1(service, model, tmp_path):
+    name = os.fsdecode(b"mod\xe8le.onnx")
+    os.rename(model, name)
+    assert main(["compile", name, "--target=native", "--server", service.url, "--sarif=s"]) == 0
+    assert service.jobs(limit=1)[0].name == "mod\ufffdle.onnx"
+
+
+@pytest.mark.parametrize("flag", [f"--dim=batch=::{10**20}", f"--shape=x={10**20}x8"])
+def test_a_size_that_no_machine_has_is_refused(service, model, capsys, flag):
+    assert main(["compile", model, "--target=native", "--server", service.url, flag]) == 2
+    assert "invalid_spec" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("most", [2**40, 2**63 - 1])
+def test_a_bound_far_beyond_memory_still_builds(service, model, most):
+    flags = ["--target=native", "--server", service.url, "--require-verified"]
+    assert main(["compile", model, *flags, f"--dim=batch=::{most}"]) == 0
+
+
+def test_with_no_server_a_timeout_does_not_say_that_the_job_goes_on(model, capsys):
+    assert main(["compile", model, "--target=native", "--tune=60", "--timeout=0.1"]) == 4
+    said = capsys.readouterr().err
+    assert "Cancelled" in said and "Raise --timeout" in said and "It goes on" not in said
+
+
+def test_sarif_doubles_braces_and_takes_any_file_name():
+    note = Diagnostic(code="c", severity="info", stage="s", message='Write {"a": {0}}.')
+    (result,) = sarif_log(os.fsdecode(b"\xe8.onnx"), {"native": [note]})["runs"][0]["results"]
+    assert result["message"]["text"] == 'For native: Write {{"a": {{0}}}}.'
+    assert result["locations"][0]["physicalLocation"]["artifactLocation"]["uri"] == "%E8.onnx"
+
+
+def test_a_dependency_file_keeps_names_as_names(tmp_path):
+    source = tmp_path / "a #1: $(shell touch ran) b"
+    (tmp_path / "Makefile").write_bytes(depfile([Path("out")], [source]) + b"out:\n\ttouch out")
+    source.touch()
+    subprocess.run(["make"], cwd=tmp_path, check=True)
+    assert subprocess.run(["make", "--question"], cwd=tmp_path).returncode == 0
+    os.utime(tmp_path / "out", (0, 0))
+    assert subprocess.run(["make", "--question"], cwd=tmp_path).returncode == 1
+    assert not (tmp_path / "ran").exists()
+    with pytest.raises(KilnError, match="';'"):
+        depfile([Path("out")], [Path("a;touch ran")])
 
 
 def test_jobs_logs_and_report_find_a_labelled_build(service, model, tmp_path, capsys, monkeypatch):

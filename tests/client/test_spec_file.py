@@ -4,6 +4,7 @@ import pytest
 
 from tensorkiln import KilnError, Spec
 from tensorkiln.cli.compile_flags import configure, specs_of
+from tensorkiln.cli.spec_file import read_spec
 
 WANTED = Spec(target="h100", shapes={"x": ["batch", 3, 224]}, verify="off", tuning={"seconds": 100})
 YAML = "target: h100\nverify: off\nshapes:\n  x: [batch, 3, 224]\ntuning:\n  seconds: 1e2\n"
@@ -100,3 +101,14 @@ def test_a_fault_is_named(specs, name, text, cause):
     with pytest.raises(KilnError, match=cause) as caught:
         specs(name, text)
     assert caught.value.problem.code == "invalid_spec"
+
+
+@pytest.mark.parametrize("level", ["[{}]", "{{<<: [{}]}}"])
+def test_aliases_within_aliases_are_refused_before_they_are_written_out(tmp_path, level):
+    lines = ["a0: &a0 {k: 1}"]
+    lines += [f"a{n}: &a{n} " + level.format(", ".join([f"*a{n - 1}"] * 9)) for n in range(1, 30)]
+    (tmp_path / "spec.yaml").write_text("\n".join(lines))
+    with pytest.raises(KilnError, match="aliases"):
+        read_spec(tmp_path / "spec.yaml")
+    (tmp_path / "spec.yaml").write_text("shapes: {a: &same [1, 2], b: *same}")
+    assert read_spec(tmp_path / "spec.yaml") == {"shapes": {"a": [1, 2], "b": [1, 2]}}

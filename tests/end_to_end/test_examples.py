@@ -12,6 +12,17 @@ def test_the_makefile(service, tmp_path):
     Workspace(tmp_path, service, "make").check_rebuilds(["make"], "build/model.so")
 
 
+def test_the_makefile_with_several_targets_builds_once_and_restores_a_library(service, tmp_path):
+    user = Workspace(tmp_path, service, "make")
+    (tmp_path / "spec.yaml").write_text("targets: [native, x86-64]")
+    user.run("make")
+    user.run("make", "--question")
+    (tmp_path / "build/x86-64/model.so").unlink()
+    user.run("make")
+    for target in ("native", "x86-64"):
+        user.check_library(f"build/{target}/model.so")
+
+
 def test_the_cmake_function(service, tmp_path):
     user, cmake = Workspace(tmp_path / "a folder", service, "cmake"), program("cmake", "cmake")
     user.run(cmake, "-B", "build")

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from tensorkiln.cli import verdict
+from tensorkiln.cli.depfile import depfile
 from tensorkiln.cli.gates import Gates
 from tensorkiln.cli.jobs import save_report
 from tensorkiln.cli.printing import print_json, spell, summary
@@ -27,12 +28,19 @@ from tensorkiln.contract.problem import Diagnostic, KilnError
 from tensorkiln.contract.protocol import LIBRARY
 from tensorkiln.contract.report import Report
 from tensorkiln.contract.spec import Spec
-from tensorkiln.files.destinations import check_apart, check_ours, check_writable, claim_places
+from tensorkiln.files.destinations import (
+    check_apart,
+    check_ours,
+    check_writable,
+    claim_places,
+    remove_library,
+)
 from tensorkiln.files.reading import open_source
 from tensorkiln.files.replacing import replacing
 from tensorkiln.hosting.terminal import tell
 from tensorkiln.sdk.client import Client
-from tensorkiln.sdk.model_files import is_url
+from tensorkiln.sdk.errors import WaitTimeoutError
+from tensorkiln.sdk.model_files import files_of
 from tensorkiln.sdk.operations import timed_out
 
 
@@ -62,7 +70,14 @@ class FinishedJob:
 def run_builds(options: argparse.Namespace, specs: list[Spec]) -> int:
     by_name = dict(zip(_folder_names(specs), specs, strict=True))
     folders = {name: name if len(specs) > 1 else "" for name in by_name}
-    _check_paths(options, {folders[name]: spec for name, spec in by_name.items()})
+    sources = [*files_of(options.model), *filter(None, (options.inputs, options.spec))]
+    _check_paths(options, sources, {folders[name]: spec for name, spec in by_name.items()})
+    libraries = [_within(folder, options.output or Path(LIBRARY)) for folder in folders.values()]
+    rule = b""
+    if options.depfile and options.stamp:
+        rule = depfile([options.stamp], sources + libraries)
+    elif options.depfile:
+        rule = depfile(libraries, sources)
     jobs: dict[str, Job] = {}
     with connect(options, workers=1) as client:
         try:
@@ -78,6 +93,9 @@ def run_builds(options: argparse.Namespace, specs: list[Spec]) -> int:
             # A later target was refused, or the service ends with this call.
             if not options.server or (len(jobs) < len(specs) and error.problem.status < 500):
                 _cancel(client, jobs)
+            if isinstance(error, WaitTimeoutError) and not options.server:
+                error.problem.detail = f"The build did not end in {options.timeout:g} s."
+                error.problem.fix = "Raise --timeout. With a --server, the job would go on."
             raise
         finished = {
             name: _collect(client, client.wait(job), options, folders[name])
@@ -91,17 +109,24 @@ def run_builds(options: argparse.Namespace, specs: list[Spec]) -> int:
         print_json({"builds": [each.as_json() for each in finished.values()]})
     if any(each.job.error for each in finished.values()):
         return EXIT_JOB_FAILED
-    return EXIT_GATE_FAILED if any(each.missed for each in finished.values()) else 0
+    if any(each.missed for each in finished.values()):
+        return EXIT_GATE_FAILED
+    for path, content in ((options.depfile, rule), (options.stamp, b"")):
+        if path:
+            with replacing(path) as file:
+                file.write(content)
+    return 0
 
 
-def _check_paths(options: argparse.Namespace, by_folder: dict[str, Spec]) -> None:
+def _check_paths(
+    options: argparse.Namespace, sources: list[Path], by_folder: dict[str, Spec]
+) -> None:
     """Before the build, which may be long."""
-    sources = [path for path in (options.model, options.inputs) if path and not is_url(path)]
     for source in sources:
-        if not Path(source).is_fifo():
+        if not source.is_fifo():
             open_source(source).close()
     library = options.output or Path(LIBRARY)
-    outputs = [options.sarif] if options.sarif else []
+    outputs = [path for path in (options.sarif, options.depfile, options.stamp) if path]
     for path in (library, *options.report, *outputs):
         check_writable(path)
     for folder, spec in by_folder.items():
@@ -109,7 +134,7 @@ def _check_paths(options: argparse.Namespace, by_folder: dict[str, Spec]) -> Non
         outputs += [_within(folder, path) for path in options.report]
         if not options.output:
             check_ours(_within(folder, library), LIBRARY)
-    check_apart(outputs, [*sources, options.spec])
+    check_apart(outputs, sources)
 
 
 def _within(folder: str, path: Path) -> Path:
@@ -200,11 +225,13 @@ def _collect(client: Client, job: Job, options: argparse.Namespace, folder: str)
 
     report = client.report(job)
     gates = Gates(**{gate.name: getattr(options, gate.name) for gate in dataclasses.fields(Gates)})
-    missed = [] if job.error else gates.missed(report, job.spec)
+    missed = [] if job.error else gates.missed(report, job.spec, client.files(job))
     files = [placed(path) for path in options.report]
     for path in files:
         save_report(client, job, path)
-    if not (job.error or missed):
+    if missed:
+        remove_library(_within(folder, options.output or Path(LIBRARY)))
+    elif not job.error:
         files += client.save(job, placed(options.output or Path(LIBRARY)))
     lines = [summary(report), *["Answered from the build cache"] * (job.cached and not job.error)]
     lines += map(spell, missed)

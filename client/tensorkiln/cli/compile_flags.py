@@ -44,10 +44,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("-o", "--output", type=Path, metavar="FILE", help="(model.so)")
     add("--report", type=Path, **many, metavar="FILE", help=".html, or else JSON; also on failure")
     add("--sarif", type=Path, metavar="FILE", help="the diagnostics, for code scanning")
+    add("--depfile", type=Path, metavar="FILE", help="a Make rule that names the files read")
+    add("--stamp", type=Path, metavar="FILE", help="touched on success; that rule's target")
     add("-q", "--quiet", action="store_true", help="print only errors")
 
     add = parser.add_argument_group(
-        "gates (a miss exits with 3 and writes no library)"
+        "gates (a miss exits with 3 and leaves no library)"
     ).add_argument
     add("--max-latency-ms", type=_limit, metavar="MS")
     add("--min-speedup", type=_limit, metavar="FACTOR", help="over the original runtime")

@@ -4,17 +4,24 @@ from __future__ import annotations
 
 import subprocess
 import sys
+import tempfile
+import time
 from collections.abc import Sequence
+from contextlib import suppress
 from importlib import metadata
 from typing import NamedTuple
 
+import httpx
+
 from tensorkiln.contract.hardware import Hardware
 from tensorkiln.contract.problem import KilnError
+from tensorkiln.sdk.embedded import embedded_service
 from tensorkiln.targets import resolve, toolchain
 from tensorkiln.targets.probe import probe
 from tensorkiln.targets.tools import required_tools
 
 _PINNED = ("apache-tvm", "apache-tvm-ffi")
+_WORKER_SECONDS = 300
 # One target for each set of tools.
 _FAMILIES = {
     "x86-64, OpenCL and WebGPU": "x86-64",
@@ -48,6 +55,7 @@ def examine(targets: Sequence[str]) -> list[Finding]:
     findings.append(_package("torch")._replace(required=False))
     findings += _runtime(hardware)
     findings += [_buildable(name, name, hardware) for name in ("native", *targets)]
+    findings.append(_worker())
     for family, name in _FAMILIES.items():
         findings.append(_buildable(family, name, hardware)._replace(required=False))
     return findings
@@ -89,6 +97,24 @@ def _runtime(hardware: Hardware) -> list[Finding]:
     fix = "TVM cannot use it. Its wheel needs NVIDIA's driver 580 or newer."
     found = f"{gpu.name} ({gpu.arch}), driver for CUDA {gpu.driver_cuda}"
     return [*findings, Finding("GPU", found, "" if sees_gpu == "True" else fix)]
+
+
+def _worker() -> Finding:
+    """A worker builds a model before it takes jobs, in the strongest confinement that allows it."""
+    level = None
+    with tempfile.TemporaryDirectory() as folder, suppress(KilnError, httpx.TransportError):
+        own = dict.fromkeys(("database_url", "broker_url", "blob_url", "tuning_url"), "")
+        with embedded_service(data_dir=folder, **own) as client:
+            # A plain request, as the client would wait for a service that has given up.
+            until = time.monotonic() + _WORKER_SECONDS
+            while not client.http.get("/readyz").is_success and time.monotonic() < until:
+                time.sleep(0.1)
+            level = next((worker.sandbox for worker in client.workers()), None)
+    if level is None:
+        return Finding("Test job", "a worker cannot build it", "The worker's message is above.")
+    fix = "Only your own models can be built here. docs/security.md has what confinement needs."
+    found = f"built and verified, with confinement {level!r}"
+    return Finding("Test job", found, fix if level == "none" else "", required=False)
 
 
 def _buildable(subject: str, name: str, hardware: Hardware) -> Finding:

@@ -5,7 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from tensorkiln.cli import verdict
+from tensorkiln.contract.job import StoredFile
+from tensorkiln.contract.manifest import WEIGHTS_FILE
 from tensorkiln.contract.problem import Diagnostic
+from tensorkiln.contract.protocol import LIBRARY
 from tensorkiln.contract.report import Report
 from tensorkiln.contract.spec import Spec
 
@@ -20,7 +23,7 @@ class Gates:
     require_verified: bool = False
     fail_on_warning: bool = False
 
-    def missed(self, report: Report, spec: Spec) -> list[Diagnostic]:
+    def missed(self, report: Report, spec: Spec, files: list[StoredFile]) -> list[Diagnostic]:
         latency, faults = report.latency, []
         tune = "Tune with --tune SECONDS, or lower --precision."
         if self.max_latency_ms is not None:
@@ -35,10 +38,12 @@ class Gates:
             elif latency.reference_ms < self.min_speedup * latency.median_ms:
                 gain = f"{latency.reference_ms / latency.median_ms:.3g} times the original's speed"
                 faults.append((f"It has {gain}, under --min-speedup {self.min_speedup:g}.", tune))
-        size = (report.artifact.size if report.artifact else 0) / 1e6
+        size = sum(file.size for file in files if file.name in (LIBRARY, WEIGHTS_FILE)) / 1e6
         if self.max_size_mb is not None and size > self.max_size_mb:
-            message = f"The library has {size:.4g} MB, over --max-size-mb {self.max_size_mb:g}."
-            faults.append((message, "Use --weights separate, or lower --precision."))
+            what = "with its weights " * (spec.weights == "separate")
+            limit = f"--max-size-mb {self.max_size_mb:g}"
+            message = f"The library {what}has {size:.4g} MB, over {limit}."
+            faults.append((message, "Lower --precision, or use a smaller model."))
         if self.require_verified and report.verification.status != "passed":
             message = f"Its verification is {report.verification.status}, not passed."
             warning = verdict.unverified(report, spec)

@@ -24,6 +24,8 @@ def jobs(parser: argparse.ArgumentParser) -> None:
     add("--status", choices=["queued", "running", "succeeded", "failed", "cancelled"])
     add("--label", action="append", default=[], metavar="KEY[=VALUE]", help="may be repeated")
     add("--name", help="a part of the model's name")
+    add("--target", help="a part of the target's name")
+    add("--search", metavar="WORDS", help="of the name, target or labels, or a job's id")
     add("--limit", type=int, default=20, help="how many to list (20)")
     talks_to_service(parser, _jobs)
 
@@ -55,6 +57,8 @@ def _jobs(options: argparse.Namespace) -> None:
             status=options.status,
             label=options.label,
             name=options.name,
+            target=options.target,
+            search=options.search,
             limit=min(options.limit - len(found), _PAGE),
             before=found[-1].id if found else None,
         ):

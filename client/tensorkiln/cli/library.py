@@ -5,8 +5,6 @@ from __future__ import annotations
 import argparse
 import statistics
 import time
-import zipfile
-from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -28,7 +26,7 @@ def run(parser: argparse.ArgumentParser) -> None:
     """Run a library on this machine."""
     add = parser.add_argument
     add("library", type=Path)
-    add("--inputs", type=Path, metavar="X.npz", help="by name; without it, seeded inputs")
+    add("--inputs", type=Path, metavar="X.npz", help="or .npy; without it, seeded inputs")
     add("--dim", action="append", default=[], metavar="NAME=SIZE", help="for seeded inputs")
     add("-o", "--output", type=Path, metavar="Y.npz", help="save the outputs, by name")
     add("--weights", type=Path, metavar="FILE", help="a checkpoint, for separate weights")
@@ -79,14 +77,13 @@ def _inspect(options: argparse.Namespace) -> None:
 
 
 def _run(options: argparse.Namespace) -> None:
+    from tensorkiln.files.arrays import write_arrays
+    from tensorkiln.files.replacing import replacing
     from tensorkiln.loading import load
-    from tensorkiln.loading.tensors import read_arrays
 
     model = load(options.library, weights=options.weights, device=options.device, seed=options.seed)
-    if options.inputs:
-        inputs = dict(read_arrays(options.inputs, "invalid_input"))
-    else:
-        inputs = _seeded_inputs(model, options.dim)
+    given = options.inputs
+    inputs = _given_inputs(model, given) if given else _seeded_inputs(model, options.dim)
     if options.output:
         _check_output(options, model)
     outputs = model.run(inputs)
@@ -94,7 +91,8 @@ def _run(options: argparse.Namespace) -> None:
         first = " ".join(f"{value:g}" for value in array.ravel()[:6].astype(float))
         say(f"{name}: {array.dtype} {list(array.shape)}  {first}{' ...' * (array.size > 6)}")
     if options.output:
-        _save(outputs, options.output)
+        with replacing(options.output) as file:
+            write_arrays(file, outputs)
     times = []
     for _ in range(options.repeat):
         start = time.perf_counter()
@@ -111,24 +109,19 @@ def _check_output(options: argparse.Namespace, model: Model) -> None:
 
     # A checkpoint's constants are read from beside the library too.
     beside = places_beside(options.library) if model.signature.weights else []
-    named = [path for path in (options.inputs, options.weights) if path]
+    checkpoint = files_of(options.weights) if options.weights else []
     check_writable(options.output)
-    check_apart(
-        [options.output],
-        [options.library, *filter(Path.exists, beside), *chain(*map(files_of, named))],
-    )
+    sources = [options.library, options.inputs, *filter(Path.exists, beside), *checkpoint]
+    check_apart([options.output], sources)
 
 
-def _save(outputs: dict[str, Any], path: Path) -> None:
-    """As np.savez does, which would take an output called "file" for its own argument."""
-    import numpy as np
+def _given_inputs(model: Model, path: Path) -> dict[str, Any]:
+    from tensorkiln.loading.samples import read_samples
 
-    from tensorkiln.files.replacing import replacing
-
-    with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
-        for name, array in outputs.items():
-            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                np.save(member, array)
+    try:
+        return read_samples(path, model.signature, optional=model.signature.state)[0]
+    except KilnError as error:
+        raise KilnError("invalid_input", error.problem.detail, error.problem.fix) from None
 
 
 def _seeded_inputs(model: Model, dims: list[str]) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 from urllib.parse import quote
@@ -19,7 +20,8 @@ def sarif_log(model: str, by_target: Mapping[str, Sequence[Diagnostic]]) -> dict
     codes = sorted({note.code for _, note in found})
     rules = [{"id": code, "shortDescription": {"text": code.replace("_", " ")}} for code in codes]
     # A model has no lines, but GitHub shows only results that have one.
-    file = {"artifactLocation": {"uri": quote(model, safe="/:")}, "region": {"startLine": 1}}
+    uri = quote(os.fsencode(model), safe="/:")
+    file = {"artifactLocation": {"uri": uri}, "region": {"startLine": 1}}
     results = [
         {
             "ruleId": note.code,
@@ -41,5 +43,5 @@ def sarif_log(model: str, by_target: Mapping[str, Sequence[Diagnostic]]) -> dict
 
 
 def _plain(text: str) -> str:
-    """A message quotes a model's names, and SARIF would show [words](address) as a link."""
-    return harmless(text).replace("](", "] (")
+    """SARIF would show [words](address) as a link, and take {0} for a placeholder."""
+    return harmless(text).replace("](", "] (").replace("{", "{{").replace("}", "}}")

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import argparse
 import os
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from tensorkiln.cli.printing import print_json
@@ -37,15 +37,19 @@ def talks_to_service(
     server = os.environ.get("TENSORKILN_SERVER")
     add = parser.add_argument
     add("--server", default=server, metavar="URL", help="without one, a service runs for this call")
+    add("--project", help="for admins: act as this project")
     add("--patience", type=float, default=120, metavar="SECONDS", help="for a service that is away")
     add("--json", action="store_true", help="print one JSON document")
     parser.set_defaults(run=run_and_explain)
 
 
-def connect(options: argparse.Namespace, *, workers: int = 0) -> AbstractContextManager[Client]:
+@contextmanager
+def connect(options: argparse.Namespace, *, workers: int = 0) -> Iterator[Client]:
     from tensorkiln.sdk.client import Client
     from tensorkiln.sdk.embedded import embedded_service
 
-    if options.server:
-        return Client(options.server, patience=options.patience)
-    return embedded_service(workers=workers)
+    url, patience = options.server, options.patience
+    with Client(url, patience=patience) if url else embedded_service(workers=workers) as client:
+        if options.project:
+            client.http.params = {"project": options.project}
+        yield client

@@ -12,6 +12,8 @@ from tensorkiln.cli import pasted_text
 from tensorkiln.contract.problem import KilnError
 from tensorkiln.files.reading import decode_text, open_source
 
+_MAX_YAML_VALUES = 100_000
+
 
 def read_spec(path: Path) -> dict[str, Any]:
     """The fields as written. `targets`, or a list under `target`, names several."""
@@ -84,8 +86,10 @@ def _yaml(text: str) -> Any:
     # YAML 1.2, in which `verify: off` is a word and not a boolean.
     from ruamel.yaml import YAML, YAMLError
 
+    text = pasted_text.without_tabs(text)
     try:
-        loaded = YAML(typ="safe", pure=True).load_all(pasted_text.without_tabs(text))
+        _refuse_alias_flood(list(YAML(typ="safe", pure=True).compose_all(text)))
+        loaded = YAML(typ="safe", pure=True).load_all(text)
         documents = [document for document in loaded if document is not None]
     except YAMLError as error:
         mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", error)
@@ -93,6 +97,19 @@ def _yaml(text: str) -> Any:
     if len(documents) > 1:
         raise ValueError(f"it holds {len(documents)} documents, and a spec is one")
     return documents[0] if documents else {}
+
+
+def _refuse_alias_flood(pending: list[Any]) -> None:
+    """A few lines of aliases within aliases can stand for billions of values."""
+    for _ in range(_MAX_YAML_VALUES):
+        if not pending:
+            return
+        node = pending.pop()
+        inner = node if isinstance(node, tuple) else node.value  # A mapping's node holds pairs.
+        pending += [] if isinstance(inner, str) else inner
+        if len(pending) > _MAX_YAML_VALUES:
+            break
+    raise ValueError(f"with its aliases written out, it has over {_MAX_YAML_VALUES:,} values")
 
 
 _PARSERS: dict[str, Callable[[str], Any]] = {"JSON": _json, "TOML": tomllib.loads, "YAML": _yaml}

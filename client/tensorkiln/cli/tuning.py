@@ -8,18 +8,28 @@ import json
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from pydantic import ValidationError
-
 from tensorkiln.cli.printing import say
+from tensorkiln.cli.records_file import parse_records
 from tensorkiln.contract.problem import KilnError
 from tensorkiln.contract.records import TuningRecord
 from tensorkiln.files.reading import decode_text
+from tensorkiln.sdk.errors import NotFoundError
 
 if TYPE_CHECKING:
     from tensorkiln.sdk.transport import Transport
 
 _PAGE = 200
-_FILTERS = ("project", "target", "toolchain", "device", "kernel", "older_than_days", "shared")
+_FILTERS = (
+    "project",
+    "target",
+    "toolchain",
+    "device",
+    "kernel",
+    "search",
+    "job",
+    "older_than_days",
+    "shared",
+)
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -38,6 +48,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
         action.add_argument("--toolchain")
         action.add_argument("--device")
         action.add_argument("--kernel", help="a record's kernel, as a report or a warning names it")
+        action.add_argument("--search", metavar="WORDS", help="of the kernel, model or shapes")
+        action.add_argument("--job", help="those that it tuned, and those of its kernels")
         action.add_argument("--older-than-days", type=float, metavar="DAYS")
         action.add_argument("--shared", action="store_true", help="those that all projects use")
         if name == "prune":
@@ -82,14 +94,7 @@ def _export(options: argparse.Namespace) -> None:
 
 def _import(options: argparse.Namespace) -> None:
     """Store exported records, where they are faster than those stored."""
-    records, text = [], decode_text(options.file.read(), options.file.name)
-    for number, line in enumerate(text.split("\n"), 1):
-        try:
-            records += [TuningRecord.model_validate_json(line)] if line.strip() else []
-        except ValidationError as error:
-            detail = f"Line {number} is not a tuning record: {error.errors()[0]['msg']}."
-            fix = "Give a file from `tensorkiln tuning export`."
-            raise KilnError("invalid_request", detail, fix) from None
+    records = parse_records(decode_text(options.file.read(), options.file.name))
     service, kept = _service(options), 0
     for start in range(0, len(records), _PAGE):
         page = [record.model_dump(mode="json") for record in records[start : start + _PAGE]]
@@ -112,9 +117,12 @@ def _share(options: argparse.Namespace) -> None:
 
 
 def _count(options: argparse.Namespace, method: str, path: str) -> int:
-    # A service that does not know a filter ignores it, and would act on every record.
-    if options.kernel and any(record.kernel != options.kernel for record in _records(options)):
-        detail = "This service cannot choose records by --kernel."
-        raise KilnError("invalid_request", detail, "Upgrade the service.")
-    service = _service(options)
-    return int(service.request(method, path, params=_filters(options)).json()["records"])
+    service, filters = _service(options), _filters(options)
+    if newer := filters.keys() & {"kernel", "search", "job"}:
+        # A service that lacks this route ignores those filters, and would act on every record.
+        try:
+            service.request("GET", "/v1/tuning/origins", params={"limit": 1})
+        except NotFoundError:
+            detail = f"This service cannot choose records by --{min(newer)}."
+            raise KilnError("invalid_request", detail, "Upgrade the service.") from None
+    return int(service.request(method, path, params=filters).json()["records"])

@@ -37,6 +37,10 @@ class InspectionRequest(Strict):
     """A model that is stored as a blob, or that the service can fetch."""
 
     model: Digest | None = None
+    model_data: dict[Annotated[str, Field(max_length=255)], Digest] = Field(
+        default_factory=dict,
+        description="The files in which an ONNX model keeps its weights, by its names for them",
+    )
     model_url: Url | None = Field(None, description="http, https or s3, under an allowed prefix")
     name: str = Field("model", max_length=255, description="The model's file name, for reports")
 
@@ -44,6 +48,8 @@ class InspectionRequest(Strict):
     def _check_one_model(self) -> Self:
         if (self.model is None) == (self.model_url is None):
             raise ValueError("give either `model`, a digest, or `model_url`")
+        if self.model_data and self.model_url:
+            raise ValueError("`model_data` goes with `model`. Name an archive in `model_url`")
         return self
 
 
@@ -72,6 +78,8 @@ class Job(BaseModel):
     cached: bool = Field(False, description="Answered with another job's build")
     error: Problem | None = None
     waiting: Problem | None = Field(None, description="Why no worker can take a queued job")
+    waits_for: str | None = Field(None, description="What a queued job waits for, in words")
+    project: str = "default"
     name: str
     model: Digest
     inputs: Digest | None = None
@@ -128,3 +136,5 @@ class Worker(BaseModel):
 class WorkerStatus(Worker):
     seen: datetime
     running: int = Field(description="Jobs in hand")
+    busy_lanes: list[Lane] = Field(default_factory=list)
+    in_touch: bool = Field(True, description="False once a registration is overdue")

@@ -7,7 +7,7 @@ import json
 from collections.abc import Collection, Iterable
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, TypeAdapter
 
 from tensorkiln.contract.hardware import Target
 from tensorkiln.contract.job import Digest, Lane, WorkerId
@@ -21,6 +21,8 @@ REPORT = "report.json"
 _MAX_RECORD_BYTES = 128 << 10
 FILE_NAME_PATTERN = r"^[A-Za-z0-9_][A-Za-z0-9_.-]{0,99}$"
 FileName = Annotated[str, Field(pattern=FILE_NAME_PATTERN)]
+KernelKey = Annotated[str, Field(pattern=r"^[ -~]{1,200}$")]
+RECORDS = TypeAdapter(list[TuningRecord])
 
 
 class Welcome(BaseModel):
@@ -49,11 +51,17 @@ class Lease(BaseModel):
     spec: Spec
     target: Target
     part: tuple[int, int]
-    records: list[TuningRecord]
+    records: list[TuningRecord] = Field(description="Those of the job in `records_from`")
     limits: Limits
     seconds: float = Field(description="The job's deadline")
     interval: float = Field(description="Between heartbeats")
     inspect: bool = Field(False, description="Only read the model, and build no library")
+
+
+class LookUp(BaseModel):
+    """Asks for the stored records of a job's kernels, for its target and toolchain."""
+
+    kernels: list[KernelKey]
 
 
 class Step(BaseModel):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, FiniteFloat
 
 from tensorkiln.contract.record_settings import CANDIDATES, REVISION, fault_in
 
@@ -22,12 +22,14 @@ class TuningRecord(BaseModel):
     name: str = Field(description="What the kernel was called in the model that was tuned")
     source: str = Field(description="The candidate that won")
     settings: dict[str, Any] = Field(default_factory=dict)
-    seconds: float = Field(gt=0, description="One run of the winner")
-    default_seconds: float = Field(gt=0, description="One run of the untuned choice")
+    seconds: FiniteFloat = Field(gt=0, description="One run of the winner")
+    default_seconds: FiniteFloat = Field(gt=0, description="One run of the untuned choice")
     trials: int = Field(0, description="Spent on this kernel so far")
-    budget: float = Field(
+    budget: FiniteFloat = Field(
         0, description="`Tuning.effort` of the last job that ran to its end; 0 if none has"
     )
+    model: str = Field("", description="The name of the model that was tuned")
+    shapes: str = Field("", description="The kernel's operands and result, for people to read")
 
     def fault(self) -> str | None:
         """What is wrong with its settings. Another revision may have candidates of its own."""

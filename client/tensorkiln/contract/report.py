@@ -23,6 +23,9 @@ class ModelInfo(BaseModel):
     nodes: int | None = None
     weight_bytes: int | None = None
     operators: dict[str, int] = Field(default_factory=dict)
+    data_files: list[str] = Field(
+        default_factory=list, description="Those in which an ONNX model keeps its weights"
+    )
 
 
 class TensorInfo(BaseModel):
@@ -186,6 +189,9 @@ class Inspection(BaseModel):
     model: ModelInfo
     inputs: list[TensorInfo]
     outputs: list[TensorInfo]
+    dims: dict[str, DimRange] = Field(
+        default_factory=dict, description="The bounds that the file itself puts on its symbols"
+    )
     unsupported: list[Diagnostic]
 
     @classmethod
@@ -196,5 +202,6 @@ class Inspection(BaseModel):
             model=report.model,
             inputs=signature.inputs,
             outputs=signature.outputs,
+            dims=signature.dims,
             unsupported=[note for note in report.diagnostics if note.severity == "error"],
         )

@@ -78,14 +78,26 @@ class Tuning(Strict):
 class Spec(Strict):
     """Everything about a build but the model. Only `target` is required."""
 
-    target: str | dict[str, Any]
-    shapes: dict[str, list[Dimension]] = Field(default_factory=dict)
-    dims: dict[str, DimRange] = Field(default_factory=dict)
-    precision: Precision = "model"
+    target: str | dict[str, Any] = Field(
+        description="What to build for: `native` (a worker's CPU), `cuda` (a worker's GPU), "
+        "a name such as `h100`, `rtx-4090`, `sm_89` or `x86-64-v3`, or a TVM target object. "
+        "`GET /v1/targets` lists the names"
+    )
+    shapes: dict[str, list[Dimension]] = Field(
+        default_factory=dict, description="For each input, its sizes. A string stays symbolic"
+    )
+    dims: dict[str, DimRange] = Field(
+        default_factory=dict, description="For each symbol, its range"
+    )
+    precision: Precision = Field("model", description="Inputs and outputs keep their types")
     tuning: Tuning = Field(default_factory=Tuning)
-    libraries: bool = False
-    weights: Literal["embedded", "separate"] = "embedded"
-    verify: Literal["auto", "require", "off"] = "auto"
+    libraries: bool = Field(False, description="Allow calls to cuBLASLt and cuDNN")
+    weights: Literal["embedded", "separate"] = Field(
+        "embedded", description="`separate` puts them in a file beside the library"
+    )
+    verify: Literal["auto", "require", "off"] = Field(
+        "auto", description="`require` waits for a worker with the target's hardware"
+    )
     dump_ir: bool = Field(False, description="Keep the IR after each stage, for the report")
 
     @field_validator("shapes", mode="before")

@@ -67,6 +67,16 @@ def check_ours(path: Path, name: str) -> None:
         )
 
 
+def remove_library(path: Path) -> None:
+    """Only if it is one that TensorKiln built."""
+    if path.is_file() and _is_ours(path, LIBRARY):
+        try:
+            path.unlink()
+        except OSError as error:
+            detail = f"Cannot remove the earlier library {path}: {error.strerror}."
+            raise KilnError(_CODE, detail, "Remove it: it is not this build's.") from None
+
+
 def _is_ours(path: Path, name: str) -> bool:
     if name == WEIGHTS_FILE:
         return was_prepared(path)

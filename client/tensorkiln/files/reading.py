@@ -28,6 +28,11 @@ def open_source(source: Source) -> BinaryIO:
         return io.BytesIO(file.read())
 
 
+def name_of(path: str | os.PathLike[str]) -> str:
+    """As text, which a file's name need not be: one from an old system may be in Latin-1."""
+    return os.fsencode(Path(path).name).decode(errors="replace")
+
+
 def digest_of_file(file: BinaryIO) -> str:
     file.seek(0)
     digest = hashlib.file_digest(file, "sha256")  # type: ignore[call-overload]

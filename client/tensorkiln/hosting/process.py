@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import argparse
+import io
 import os
 import signal
+import sys
 import threading
 
 from tensorkiln.contract.problem import KilnError
@@ -27,6 +29,8 @@ def when_input_ends(stop_signal: signal.Signals) -> None:
 
 def run_command(parser: argparse.ArgumentParser, arguments: list[str] | None = None) -> int:
     """Calls the `run` that the parser sets by default, and prints a refusal without a traceback."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A name may have accents that the locale lacks.
+        sys.stdout.reconfigure(errors="backslashreplace")
     options = parser.parse_args(arguments)
     try:
         return int(options.run(options) or 0)

@@ -12,6 +12,7 @@ import numpy as np
 from tensorkiln.contract.problem import KilnError
 from tensorkiln.contract.report import TensorInfo
 from tensorkiln.contract.spec import DimRange
+from tensorkiln.files.external_data import data_files
 from tensorkiln.targets.tvm_import import import_tvm
 
 _ALIGNMENT = 64  # What TVM's kernels assume of every tensor.
@@ -126,14 +127,7 @@ def read_arrays(path: Path, code: str) -> Mapping[str, np.ndarray]:
 
 def files_of(path: Path) -> list[Path]:
     """A file that `read_arrays` has read, and those in which it keeps its weights."""
-    with path.open("rb") as file:
-        if not _is_onnx(file.read(9)):
-            return [path]
-    import onnx
-
-    tensors = onnx.load(path, format="protobuf", load_external_data=False).graph.initializer
-    places = {each.value for t in tensors for each in t.external_data if each.key == "location"}
-    return [path, *(path.parent / place for place in places)]
+    return [path, *data_files(path).values()]
 
 
 def _is_onnx(start: bytes) -> bool:

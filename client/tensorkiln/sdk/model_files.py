@@ -11,11 +11,24 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from tensorkiln.contract.problem import KilnError
-from tensorkiln.files.reading import Source, open_source
+from tensorkiln.files.arrays import write_arrays
+from tensorkiln.files.external_data import data_files
+from tensorkiln.files.model_archive import open_archive
+from tensorkiln.files.reading import Source, name_of, open_source
 
 
 def is_url(model: object) -> bool:
     return isinstance(model, str) and model.startswith(("http://", "https://", "s3://"))
+
+
+def files_of(model: object) -> list[Path]:
+    """The files of this machine that a model is read from: its own, then its weights'."""
+    if not isinstance(model, str | os.PathLike) or is_url(model):
+        return []
+    path = Path(model)
+    if not path.is_fifo():
+        open_source(path).close()  # Says why, if it cannot be read.
+    return [path, *data_files(path).values()]
 
 
 def open_model(
@@ -35,8 +48,14 @@ def open_model(
         return archive, f"{name}.pt2"
     if hasattr(model, "SerializeToString") and hasattr(model, "graph"):
         return io.BytesIO(model.SerializeToString()), "model.onnx"
-    if isinstance(model, str | os.PathLike | bytes):
-        return open_source(model), name if isinstance(model, bytes) else Path(model).name
+    if isinstance(model, bytes):
+        return open_source(model), name
+    if isinstance(model, str | os.PathLike):
+        file = open_source(model)
+        if data := data_files(Path(model)):
+            file.close()
+            file = open_archive(Path(model), data)
+        return file, name_of(model)
     fix = "Give a path, bytes, an onnx.ModelProto, an ExportedProgram or a torch.nn.Module."
     raise KilnError("invalid_request", f"A {type(model).__name__} is not a model.", fix)
 
@@ -44,15 +63,17 @@ def open_model(
 def open_inputs(inputs: Source | Mapping[str, Any]) -> BinaryIO:
     if not isinstance(inputs, Mapping):
         return open_source(inputs)
-    import numpy as np
-
     file = tempfile.TemporaryFile()  # noqa: SIM115
-    arrays: dict[str, Any] = {
-        name: value.detach().cpu().numpy() if hasattr(value, "detach") else value
-        for name, value in inputs.items()
-    }
-    np.savez(file, **arrays)
+    write_arrays(file, {name: _as_array(value) for name, value in inputs.items()})
     return file
+
+
+def _as_array(value: Any) -> Any:
+    if not hasattr(value, "detach"):
+        return value
+    # NumPy has no bfloat16. The compiler narrows it again, which loses nothing.
+    wide = value.float() if str(value.dtype) == "torch.bfloat16" else value
+    return wide.detach().cpu().numpy()
 
 
 def _export(torch: Any, module: Any, examples: Any, dynamic_shapes: Any) -> Any:

@@ -60,6 +60,8 @@ class JobFilters(TypedDict, total=False):
     label: Sequence[str] | str
     name: str | None
     model: str | None
+    target: str | None
+    search: str | None
     limit: int
     before: str | None
 
@@ -213,7 +215,7 @@ class Operations:
         options: JobOptions,
     ) -> Plan[Build]:
         if output is not None:
-            given = (model, options.get("inputs"))
+            given = (*model_files.files_of(model), options.get("inputs"))
             inputs = [each for each in given if isinstance(each, str | os.PathLike)]
             check_writable(Path(output))
             check_apart(claim_places(Path(output), _checked(spec)), inputs)

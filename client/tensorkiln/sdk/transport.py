@@ -36,12 +36,16 @@ def connection(url: str, token: str | None) -> dict[str, Any]:
         "timeout": httpx.Timeout(120, connect=10),
         # A proxy cannot reach this machine's own addresses.
         "trust_env": address.host not in _LOCAL_HOSTS,
+        # Even then, SSL_CERT_FILE names a private CA.
+        "verify": httpx.create_ssl_context(trust_env=True),
     }
 
 
 def unreachable(url: str, error: httpx.TransportError) -> KilnError:
     detail = f"The service at {url} did not answer ({str(error) or type(error).__name__})."
     fix = "Check the URL, and that `tensorkiln serve` is running there."
+    if "CERTIFICATE_VERIFY_FAILED" in str(error):
+        fix = "Use the host name in its certificate. For a private CA, set SSL_CERT_FILE."
     return UnavailableError("unreachable", detail, fix, status=503)
 
 
@@ -49,10 +53,15 @@ def refusal(url: str, response: httpx.Response) -> KilnError:
     try:
         return error_from(Problem.model_validate_json(response.read()))
     except ValidationError:
-        detail = f"{url} answered {response.status_code} {response.reason_phrase}."
+        code, status = "unexpected_answer", response.status_code
+        detail = f"{url} answered {status} {response.reason_phrase}."
         fix = "Check that the URL is a TensorKiln service's."
-        error = KilnError("unexpected_answer", detail, fix, status=response.status_code)
-        return error_from(error.problem)
+        if status == httpx.codes.REQUEST_ENTITY_TOO_LARGE:
+            code, detail = "too_large", f"A proxy before {url} refused the upload for its size."
+            fix = "Have its operator raise that limit. In nginx it is client_max_body_size."
+        elif status in (httpx.codes.BAD_GATEWAY, httpx.codes.GATEWAY_TIMEOUT):
+            fix = "A proxy there cannot reach the service. Check that it is running."
+        return error_from(KilnError(code, detail, fix, status=status).problem)
 
 
 class Transport:

@@ -12,7 +12,7 @@ from tensorkiln.contract.problem import KilnError
 from tensorkiln.targets import cpus, nvidia, other_gpus
 from tensorkiln.targets.draft import Config, tvm_facts
 
-_BRANDS = {"nvidia", "geforce", "tesla", "amd", "radeon", "instinct", "intel", "apple", "aws"}
+BRANDS = {"nvidia", "geforce", "tesla", "amd", "radeon", "instinct", "intel", "apple", "aws"}
 _CUDA_ARCHITECTURES = re.compile(r"((sm|compute)[ _-]?\d+(\.\d)?[af]?[,+;\s]*)+", re.IGNORECASE)
 
 
@@ -45,12 +45,12 @@ def look_up(name: str) -> Named | None:
         return Named("", {"kind": "cuda", "arch": [f"sm_{word}" for word in words]}, {})
     if re.fullmatch(r"gfx[0-9a-f]+", name.lower()):
         return Named("", {"kind": "rocm", "mcpu": name.lower()}, {})
-    return copy.deepcopy(_index().get(_fold(name)))
+    return copy.deepcopy(_index().get(fold_name(name)))
 
 
 def unknown(name: str) -> KilnError:
     index = _index()
-    close = difflib.get_close_matches(_fold(name), index, 8, 0.5)
+    close = difflib.get_close_matches(fold_name(name), index, 8, 0.5)
     nearest = list(dict.fromkeys(index[match].name or match for match in close))[:4]
     hint = f"The nearest are {', '.join(nearest)}. " if nearest else ""
     return KilnError(
@@ -61,9 +61,10 @@ def unknown(name: str) -> KilnError:
     )
 
 
-def _fold(name: str) -> str:
+def fold_name(name: str) -> str:
+    """What tells one target from another: "rtx4090" for NVIDIA GeForce RTX 4090."""
     words = re.findall(r"[a-z0-9]+", name.lower())
-    return "".join(word for word in words if word not in _BRANDS)
+    return "".join(word for word in words if word not in BRANDS)
 
 
 @cache
@@ -79,9 +80,9 @@ def _index() -> dict[str, Named]:
     entries += [Named(tag, config, {}) for tag, config in facts["tags"].items()]
     entries += [Named("", {"kind": kind}, {}, (kind,)) for kind in facts["options"]]
     entries += listed()
-    index = {_fold(name): entry for entry in entries for name in (entry.name, *entry.aliases)}
+    index = {fold_name(name): entry for entry in entries for name in (entry.name, *entry.aliases)}
     del index[""]
     for card in nvidia.CARDS:
         if card.name.startswith(("rtx-", "gtx-")):
-            index.setdefault(_fold(card.name[4:]), index[_fold(card.name)])
+            index.setdefault(fold_name(card.name[4:]), index[fold_name(card.name)])
     return index

@@ -15,6 +15,7 @@ from pathlib import Path, PurePosixPath
 from typing import IO, Any, Literal
 
 from tensorkiln.contract.problem import KilnError
+from tensorkiln.files.external_data import ONNX_START
 from tensorkiln_compiler.frontends.limits import Limiter
 
 EXPORT = (
@@ -125,12 +126,7 @@ def _format_of(path: Path) -> Literal["onnx", "pt2"] | None:
                 raise zipfile.BadZipFile("its directory is missing")
             pattern = r"([^/]*/)?(archive_format|serialized_exported_program\.json)"
             return "pt2" if any(re.fullmatch(pattern, n) for n in archive.namelist()) else None
-    # An ONNX file opens with its IR version, which one of a few other fields follows.
-    return (
-        "onnx"
-        if re.match(rb"\x08[\x01-\x3f]([\x12\x1a\x22\x28\x32\x3a\x42\x72]|\Z)", head)
-        else None
-    )
+    return "onnx" if ONNX_START.match(head) else None
 
 
 def _describe(head: bytes, name: str) -> KilnError:

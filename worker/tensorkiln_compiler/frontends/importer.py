@@ -81,11 +81,12 @@ def inspect_model(
 ) -> Inspection:
     """Reads the file without converting it. `folder` is scratch space for an archive."""
     source = _open(path, info, folder, limits or Limits())
-    obstacles = source.survey(info)
+    obstacles, inputs = source.survey(info), source.inputs()
     return Inspection(
         model=info,
-        inputs=source.inputs().tensors,
+        inputs=inputs.tensors,
         outputs=source.outputs(),
+        dims=inputs.ranges,
         unsupported=refusal(obstacles).diagnostics,
     )
 

@@ -67,6 +67,7 @@ class OnnxFile:
         self.folder = source.path.parent
         self.model = self._as_given = self._parse()
         self.weight_bytes = 0
+        self.data_files: set[str] = set()
         missing = set()
         for tensor in every_tensor(self.model):
             if (
@@ -84,7 +85,7 @@ class OnnxFile:
                 "weights_missing",
                 f"{name!r} keeps its weights in {', '.join(map(repr, sorted(missing)[:5]))}"
                 f"{' and other files' * (len(missing) > 5)}, which the upload does not have.",
-                "Upload a zip or tar of the model together with its weights files.",
+                "Send those files together with the model.",
             )
         self._upgrade()
 
@@ -128,6 +129,7 @@ class OnnxFile:
                 f"Tensor {tensor.name!r} is kept at {str(location)!r}, outside the model's folder.",
                 "Save the model again with its weights in a file beside it.",
             )
+        self.data_files.add(str(location))
         if self.source.root is None:
             return {str(location)}
         path = self.folder / location

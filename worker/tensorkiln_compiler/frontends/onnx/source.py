@@ -35,6 +35,7 @@ class OnnxSource:
         model, found = self.file.model, list(self.interpreter.survey())
         info.producer = f"{model.producer_name} {model.producer_version}".strip() or None
         info.nodes, info.weight_bytes = len(found), self.file.weight_bytes
+        info.data_files = sorted(self.file.data_files)
         info.operators = dict(Counter(operator_name(node) for node, _ in found).most_common())
         return [obstacle for _, obstacle in found if obstacle]
 
