@@ -33,6 +33,8 @@ def test_notes_may_arrive_in_any_pieces(heard):
         lambda: b"not json\n",
         lambda: b"x" * (33 << 20),
         lambda: b'{"step": {"stage": "<b>", "progress": 0}}\n',
+        lambda: b'{"look_up": ["k1"]}\n' * 9,
+        lambda: b'{"look_up": ["a\\u0000b"]}\n',
         lambda: line(target="cuda/sm_80"),
         lambda: line(device="another card"),
         lambda: line(kernel="a\0b"),

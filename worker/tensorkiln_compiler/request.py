@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import fcntl
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -59,10 +59,14 @@ class Request(BaseModel):
 
 
 class Listener:
-    """Hears of a build as it goes. This one ignores it all."""
+    """Hears of a build as it goes, and keeps its records. This one ignores it all."""
 
     def progress(self, stage: str, fraction: float, message: str = "") -> None:
         """`fraction` is of the whole build."""
+
+    def stored_records(self, kernels: Sequence[str]) -> list[TuningRecord]:
+        """Those that the service has for these keys. They add to the request's."""
+        return []
 
     def record(self, record: TuningRecord) -> None:
         """A checked tuning result, to be stored at once."""

@@ -11,6 +11,7 @@ import time
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import BinaryIO
 
@@ -18,18 +19,20 @@ from tensorkiln.contract.job import Lane, Worker
 from tensorkiln.contract.problem import KilnError, Problem
 from tensorkiln.contract.protocol import (
     LIBRARY,
+    RECORDS,
     REPORT,
     Lease,
     Outcome,
     deadline_exceeded,
     records_state,
 )
+from tensorkiln.contract.records import TuningRecord
 from tensorkiln.contract.report import Artifact, Report, StageTime
 from tensorkiln.targets import device_name
 from tensorkiln_compiler.request import Request
 from tensorkiln_worker.child import Child
 from tensorkiln_worker.heartbeat import Pulse
-from tensorkiln_worker.orders import Order
+from tensorkiln_worker.orders import Order, answer_file
 from tensorkiln_worker.outputs import bad_output, open_outputs
 from tensorkiln_worker.sandbox import Level
 from tensorkiln_worker.scratch import JobFolder, Scratch
@@ -62,6 +65,8 @@ class Attempt:
         self._slot, self._uplink, self._lease = slot, uplink, lease
         self._began = time.monotonic()
         self._pulse = Pulse(uplink, lease)
+        # The stored records that the child was given, for each of its look-ups.
+        self._answers: list[list[TuningRecord]] = []
         device = device_name(lease.target, slot.worker.hardware)
         self._transcript = Transcript(lease, slot.worker.tuning_toolchain, device, self._pulse)
 
@@ -158,6 +163,7 @@ class Attempt:
                     return self._outcome("released")
                 if heard.fault:
                     return self._outcome("failed", bad_output(heard.fault).problem)
+                self._answer_look_ups(order.subject.parent)
                 if now > self._began + self._lease.seconds:
                     return self._outcome("failed", deadline_exceeded(self._pulse.stage).problem)
                 if now > next_check:
@@ -167,6 +173,15 @@ class Attempt:
         if heard.report is None:
             return self._explain_death(child.exit_status)
         return self._outcome("failed" if heard.report.error else "succeeded", heard.report.error)
+
+    def _answer_look_ups(self, given: Path) -> None:
+        for kernels in self._transcript.look_ups[len(self._answers) :]:
+            found = persist(partial(self._uplink.look_up, self._lease, kernels), self._keep_trying)
+            self._pulse.count_from(found)
+            draft = given / "records.part"
+            draft.write_bytes(RECORDS.dump_json(found))
+            draft.replace(answer_file(given, len(self._answers)))
+            self._answers.append(found)
 
     def _out_of_memory(self) -> KilnError:
         most = self._slot.settings.max_job_memory.human_readable()
@@ -217,7 +232,7 @@ class Attempt:
         outcome.files[REPORT] = store(io.BytesIO(report.model_dump_json().encode()))
         outcome.verification = report.verification.status
         outcome.kernels = sorted({kernel.key for kernel in report.kernels})
-        used = self._lease.records + self._transcript.records
+        used = chain(self._lease.records, *self._answers, self._transcript.records)
         outcome.records_state = records_state(used, outcome.kernels)
 
     def _report(self, outcome: Outcome) -> Report | None:

@@ -26,7 +26,7 @@ class Pulse:
         self._steps: list[Step] = []
         self._log: list[str] = []
         self._records: list[TuningRecord] = []
-        self._trials = {(each.device, each.kernel): each.trials for each in lease.records}
+        self._trials: dict[tuple[str, str], int] = {}
         self._number = 0
         self._answered = self._counted = time.monotonic()
         self._give_up_at = float("inf")
@@ -54,6 +54,11 @@ class Pulse:
         with self._turn:
             self._records.append(record)
         self._news.set()
+
+    def count_from(self, stored: list[TuningRecord]) -> None:
+        """The trials behind these records are not this attempt's."""
+        with self._turn:
+            self._trials |= {(each.device, each.kernel): each.trials for each in stored}
 
     def close(self, patience: float | None = None) -> None:
         """Sends what is left. With no `patience`, it waits as long as an outage is borne."""

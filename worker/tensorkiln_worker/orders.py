@@ -8,7 +8,7 @@ from typing import Literal
 
 from pydantic import BaseModel, Field
 
-from tensorkiln.contract.protocol import Step
+from tensorkiln.contract.protocol import KernelKey, Step
 from tensorkiln.contract.records import TuningRecord
 from tensorkiln.contract.report import Report
 from tensorkiln_worker.sandbox import Confinement
@@ -27,10 +27,16 @@ class Order(BaseModel):
 
     task: Literal["compile", "check", "check_with_gpu"]
     subject: Path
+    output: Path
     temporary: Path
     home: Path
     confinement: Confinement
     is_archive: bool = Field(False, description="The model is a zip file, so likely a .pt2")
+
+
+def answer_file(given: Path, number: int) -> Path:
+    """Where the worker puts the records for a child's nth `look_up`."""
+    return given / f"records-{number}.json"
 
 
 class Note(BaseModel):
@@ -38,5 +44,6 @@ class Note(BaseModel):
 
     step: Step | None = None
     record: TuningRecord | None = None
+    look_up: list[KernelKey] | None = Field(None, description="It waits for their stored records")
     snapshot: Report | None = None
     report: Report | None = None

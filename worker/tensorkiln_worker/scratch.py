@@ -119,7 +119,12 @@ class JobFolder:
             private=private,
         )
         return Order(
-            task=task, subject=subject, temporary=self.temporary, home=home, confinement=confinement
+            task=task,
+            subject=subject,
+            output=self.output,
+            temporary=self.temporary,
+            home=home,
+            confinement=confinement,
         )
 
     def close(self) -> None:

@@ -1,26 +1,30 @@
-"""What a confined child does: compile a model, or check that its confinement works."""
+"""What a confined child does: compile a model, or check that a job would work."""
 
 from __future__ import annotations
 
 import ctypes
+import itertools
 import socket
 import subprocess
 import sys
 import threading
+import time
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from tensorkiln.contract.protocol import Step
+from tensorkiln.contract.protocol import RECORDS, Step
 from tensorkiln.contract.records import TuningRecord
 from tensorkiln.contract.report import Report
 from tensorkiln_compiler.request import Listener, Request
-from tensorkiln_worker.orders import Note, Order
+from tensorkiln_worker.orders import Note, Order, answer_file
 
 
 class _Relay(Listener):
-    def __init__(self, notes: BinaryIO) -> None:
+    def __init__(self, notes: BinaryIO, given: Path) -> None:
         self._notes, self._turn = notes, threading.Lock()
+        self._given, self._look_ups = given, itertools.count()
 
     def send(self, note: Note) -> None:
         with self._turn:
@@ -30,6 +34,13 @@ class _Relay(Listener):
     def progress(self, stage: str, fraction: float, message: str = "") -> None:
         progress = min(max(fraction, 0), 1)
         self.send(Note(step=Step(stage=stage, progress=progress, message=message[:500])))
+
+    def stored_records(self, kernels: Sequence[str]) -> list[TuningRecord]:
+        answer = answer_file(self._given, next(self._look_ups))
+        self.send(Note(look_up=list(kernels)))
+        while not answer.exists():  # If the worker gets none, it ends this process.
+            time.sleep(0.002)
+        return RECORDS.validate_json(answer.read_bytes())
 
     def record(self, record: TuningRecord) -> None:
         self.send(Note(record=record))
@@ -42,11 +53,13 @@ def perform(order: Order, notes: BinaryIO) -> None:
     if order.task == "compile":
         from tensorkiln_compiler.pipeline import compile_model
 
-        relay = _Relay(notes)
+        relay = _Relay(notes, order.subject.parent)
         request = Request.model_validate_json(order.subject.read_bytes())
         relay.send(Note(report=compile_model(request, relay)))
         return
-    (order.temporary / "written").write_text("")
+    from tensorkiln_compiler.self_check import build_tiny_model
+
+    build_tiny_model(order.temporary, order.output)
     subprocess.run([sys.executable, "-c", "import tensorkiln_compiler"], check=True)
     if order.confinement.level != "none":
         _check_shut_in(order.subject)

@@ -17,6 +17,7 @@ _MAX_NOTE_BYTES = 32 << 20
 _MAX_LOG_CHARACTERS = 2 << 20
 _TAIL_CHARACTERS = 8 << 10
 _MAX_RECORDS = 20_000
+_MAX_LOOK_UPS = 8
 
 
 class Transcript:
@@ -29,6 +30,8 @@ class Transcript:
         self._began = self.stage_began = time.monotonic()
         self.tail = ""
         self.records: list[TuningRecord] = []
+        # Each list of kernels whose stored records the child has asked for.
+        self.look_ups: list[list[str]] = []
         self.snapshot: Report | None = None
         self.report: Report | None = None
         self.fault: str | None = None
@@ -58,6 +61,10 @@ class Transcript:
             self._step(note.step)
         if note.record:
             self._record(note.record)
+        if note.look_up is not None and len(self.look_ups) == _MAX_LOOK_UPS:
+            self.fault = "too many requests for tuning records"
+        elif note.look_up is not None:
+            self.look_ups.append(note.look_up)
         self.snapshot = note.snapshot or self.snapshot
         self.report = note.report or self.report
 

@@ -11,7 +11,17 @@ from pydantic import BaseModel
 
 from tensorkiln.contract.job import Lane, Worker
 from tensorkiln.contract.problem import KilnError
-from tensorkiln.contract.protocol import Claim, Heartbeat, Lease, Outcome, Verdict, Welcome
+from tensorkiln.contract.protocol import (
+    RECORDS,
+    Claim,
+    Heartbeat,
+    Lease,
+    LookUp,
+    Outcome,
+    Verdict,
+    Welcome,
+)
+from tensorkiln.contract.records import TuningRecord
 from tensorkiln.files.reading import digest_of_file
 from tensorkiln.sdk.calls import Call, Download
 from tensorkiln.sdk.transport import Transport
@@ -70,6 +80,10 @@ class Uplink:
             download = Download(file, check_wanted)
             self._transport.send(Call("GET", route, download=download))
         download.check(route, digest)
+
+    def look_up(self, lease: Lease, kernels: list[str]) -> list[TuningRecord]:
+        answer = self._post(f"{_of(lease)}/records", LookUp(kernels=kernels), 30)
+        return RECORDS.validate_json(answer)
 
     def heartbeat(self, lease: Lease, beat: Heartbeat) -> bool:
         return Verdict.model_validate_json(self._post(f"{_of(lease)}/heartbeat", beat, 10)).proceed

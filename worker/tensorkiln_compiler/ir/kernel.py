@@ -44,6 +44,11 @@ class FusedKernel:
         size = extents.evaluate(extent, guesses | dict(self.sizes))
         return _UNKNOWN_SIZE if size is None else size
 
+    def spell_shapes(self) -> str:
+        """Its first buffers and its last, at the typical sizes: `float32[8, 64], float32[8]`."""
+        spelled = [f"{b.dtype}{[self.size(size) for size in b.shape]}" for b in self.buffers]
+        return ", ".join([*spelled[:5], "...", spelled[-1]] if len(spelled) > 7 else spelled)
+
     @cached_property
     def buffers(self) -> list[tirx.Var]:
         return [param for param in self.func.params if tirx.is_buffer_var(param)]
@@ -70,7 +75,11 @@ class FusedKernel:
     @property
     def key(self) -> str:
         """Names its tuning records. A library's win must not reach a self-contained build."""
-        return f"{self.digest}-libraries" if self.libraries else self.digest
+        return self.keys(self.libraries)[0]
+
+    def keys(self, libraries: bool) -> list[str]:
+        """Those whose records may choose for it, the preferred one first."""
+        return [f"{self.digest}-libraries"] * libraries + [self.digest]
 
     @cached_property
     def digest(self) -> str:

@@ -29,12 +29,13 @@ from tensorkiln_compiler.stages.values import (
 )
 from tensorkiln_compiler.targets import to_tvm
 from tensorkiln_compiler.tuning.plan import choose_schedules, note_records_used
+from tensorkiln_compiler.tuning.starting import overridden
 
 
 def inspect(context: Context, _: StageValue) -> StageValue:
     request, report = context.request, context.report
     found = frontends.inspect_model(request.model, report.model, request.folder, request.limits)
-    report.signature = Signature(inputs=found.inputs, outputs=found.outputs)
+    report.signature = Signature(inputs=found.inputs, outputs=found.outputs, dims=found.dims)
     report.diagnostics += found.unsupported
     return StageValue()
 
@@ -83,6 +84,7 @@ def legalize(context: Context, rewritten: Rewritten) -> Fused:
 
 
 def schedule(context: Context, fused: Fused) -> Scheduled:
+    _add_stored_records(context, fused)
     records = list(context.request.records)
 
     def save(record: TuningRecord) -> None:
@@ -94,6 +96,16 @@ def schedule(context: Context, fused: Fused) -> Scheduled:
     )
     describe_kernels(choices, stored, context.report)
     return Scheduled(fused, choices, stored, records)
+
+
+def _add_stored_records(context: Context, fused: Fused) -> None:
+    """Only now are the kernels known, and a store may hold millions of other records."""
+    request = context.request
+    if request.spec.tuning.mode == "off" or request.spec.tuning.records_from:
+        return
+    keys = {key for kernel in fused.kernels for key in kernel.keys(request.spec.libraries)}
+    stored = context.listener.stored_records(sorted(keys))
+    request.records = overridden(request.records, stored)
 
 
 def build(context: Context, scheduled: Scheduled) -> Built:

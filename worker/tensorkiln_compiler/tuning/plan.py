@@ -113,7 +113,7 @@ def _best_records(
             by_key[record.kernel].insert(0, record)
     best = {}
     for key, kernel in {kernel.key: kernel for kernel in kernels}.items():
-        for record in (r for name in dict.fromkeys((key, kernel.digest)) for r in by_key[name]):
+        for record in (r for name in kernel.keys(kernel.libraries) for r in by_key[name]):
             reason = why_unusable(kernel, request.target, Option(record.source, record.settings))
             if reason is None:
                 best[key] = record

@@ -20,9 +20,13 @@ def starting_records(target_key: str) -> list[TuningRecord]:
 
 
 def with_starting_records(request: Request) -> Request:
-    """The service's own record of a kernel on a device replaces ours."""
     if request.spec.tuning.mode == "off":
         return request
-    own = {(record.device, record.kernel) for record in request.records}
-    ours = [r for r in starting_records(request.target.key) if (r.device, r.kernel) not in own]
-    return request.model_copy(update={"records": [*ours, *request.records]})
+    records = overridden(starting_records(request.target.key), request.records)
+    return request.model_copy(update={"records": records})
+
+
+def overridden(earlier: list[TuningRecord], later: list[TuningRecord]) -> list[TuningRecord]:
+    """Both lists, less what the later replaces: the service's own record goes before ours."""
+    taken = {(record.device, record.kernel) for record in later}
+    return [record for record in earlier if (record.device, record.kernel) not in taken] + later

@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import logging
 import math
-import os
 import queue
 import tempfile
 import time
@@ -20,6 +19,7 @@ from typing import Any
 from tensorkiln.contract.records import TuningRecord
 from tensorkiln.contract.report import KernelTuning, TuningSummary
 from tensorkiln.targets import device_name
+from tensorkiln.targets.probe.cpu import usable_cores
 from tensorkiln_compiler import cpu_lock
 from tensorkiln_compiler.request import Request
 from tensorkiln_compiler.schedules.choice import Option
@@ -66,7 +66,7 @@ class Tuner:
         self._started = time.monotonic()
         self._waited, self._patience = 0.0, max(_WAITING_SECONDS, self._budget.seconds or 0)
         self._numbers = itertools.count()
-        self._cores = cores = len(os.sched_getaffinity(0))
+        self._cores = cores = usable_cores()
         # A GPU is timed while others build, and its runner needs a core.
         spare = 0 if self._target.is_cpu else 1
         self._width = max(1, min(cores - spare, (self._budget.trials or cores) + 1))
@@ -269,6 +269,8 @@ class Tuner:
             default_seconds=max(seconds, search.default_seconds),
             trials=search.trials + (stored.trials if stored else 0),
             budget=self._budget.effort if finished else 0,
+            model=self._request.model_name,
+            shapes=search.kernel.spell_shapes(),
         )
 
     def _finish(self) -> None:
