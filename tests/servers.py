@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 import socket
+import ssl
 import subprocess
 import sys
 import tempfile
@@ -210,7 +211,8 @@ class S3(Server):
     def answers(self):
         once = {"client_options": {"allow_http": True}, "retry_config": {"max_retries": 0}}
         with suppress(obstore.exceptions.BaseError):
-            return obstore.store.S3Store("kiln", config=self.variables, **once).put("first", b"1")
+            store = obstore.store.S3Store("kiln", config=self.variables, **once)
+            return [store.put(name, b"1") for name in "ab"]  # Its second write takes 20 s.
 
     def stop(self):
         super().stop()
@@ -246,3 +248,33 @@ class Worker(Server):
     def __init__(self, api, **settings):
         command = [sys.executable, "-m", "tensorkiln", "worker"]
         super().__init__(command, variables({"server": api.url} | settings))
+
+
+class Nginx(Server):
+    """The example's configuration, with only its addresses and its certificate changed."""
+
+    def __init__(self, folder, api, changes=()):
+        nginx, port = program("nginx", "Debian's nginx-light", "/usr/sbin/nginx"), free_port()
+        self.url, self.certificate = f"https://127.0.0.1:{port}/kiln", folder / "kiln.example.crt"
+        signing = [program("openssl", "openssl"), "req", "-x509", "-nodes", "-newkey", "rsa:2048"]
+        signing += ["-subj", "/CN=kiln", "-addext", "subjectAltName=IP:127.0.0.1"]
+        signing += ["-out", self.certificate, "-keyout", self.certificate.with_suffix(".key")]
+        subprocess.run(signing, check=True, capture_output=True)
+        site = (Path(__file__).parents[1] / "examples/nginx/tensorkiln.conf").read_text()
+        local = {
+            "listen 443": f"listen 127.0.0.1:{port}",
+            "/etc/ssl": folder,
+            "http://127.0.0.1:8000": api.url,
+        }
+        for old, new in (local | dict(changes)).items():
+            assert old in site
+            site = site.replace(old, str(new))
+        kinds = ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
+        own = "".join(f"{kind}_temp_path {folder}/{kind};" for kind in kinds)
+        alone = f"daemon off; master_process off; pid {folder}/pid; events {{}}"
+        (folder / "nginx.conf").write_text(f"{alone} http {{ access_log off; {own}\n{site} }}")
+        super().__init__([nginx, "-e", "stderr", "-c", folder / "nginx.conf"])
+
+    def answers(self):
+        trust = ssl.create_default_context(cafile=self.certificate)
+        return httpx.get(f"{self.url}/healthz", verify=trust, trust_env=False).is_success

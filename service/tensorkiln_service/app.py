@@ -22,6 +22,7 @@ from tensorkiln_service.jobs.status import StatusReader
 from tensorkiln_service.jobs.watch import Watcher
 from tensorkiln_service.metrics import Metrics
 from tensorkiln_service.openapi_examples import add_examples
+from tensorkiln_service.readiness import Readiness
 from tensorkiln_service.routes import (
     blobs,
     fleet,
@@ -81,6 +82,7 @@ async def _lifespan(app: FastAPI) -> AsyncIterator[None]:
     app.state.watcher = watcher = Watcher(service.database)
     app.state.reader = StatusReader(service)
     app.state.dispatcher = dispatcher = Dispatcher(service)
+    app.state.readiness = Readiness(service, dispatcher)
     service.database.listeners += [
         dispatcher.on_change,
         watcher.on_change,

@@ -20,7 +20,7 @@ from tensorkiln.contract.problem import KilnError
 from tensorkiln_service.database import Database
 from tensorkiln_service.privacy import private_folder
 from tensorkiln_service.settings import Settings
-from tensorkiln_service.storage import open_storage
+from tensorkiln_service.storage import CHUNK_BYTES, open_storage
 from tensorkiln_service.tables import BlobRow, FileRow
 
 log = logging.getLogger(__name__)
@@ -50,6 +50,11 @@ class Upload:
         self._file.flush()
         self._hash.update(data)
         self.size += len(data)
+
+    def read(self) -> Iterator[bytes]:
+        with self.path.open("rb") as file:
+            while chunk := file.read(CHUNK_BYTES):
+                yield chunk
 
     def close(self) -> None:
         self.path.unlink(missing_ok=True)

@@ -11,10 +11,11 @@ from typing import Any
 
 from alembic import command
 from alembic.config import Config
-from sqlalchemy import URL, create_engine, event, make_url, text
+from sqlalchemy import URL, Connection, create_engine, event, make_url, text
 from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.orm import Session
 
+from tensorkiln_service.postgres import postgres_engine
 from tensorkiln_service.privacy import private_file, shut_others_out
 from tensorkiln_service.settings import Settings
 from tensorkiln_service.tables import JobRow, Table
@@ -39,13 +40,7 @@ class Database:
             # SQLite's own wait for the write lock polls, and sleeps up to 100 ms.
             self._write_turn = threading.Lock()
         else:
-            self.engine = create_engine(
-                url.set(drivername="postgresql+psycopg"),
-                connect_args={"connect_timeout": 5},
-                pool_size=10,
-                max_overflow=10,
-                pool_pre_ping=True,
-            )
+            self.engine = postgres_engine(url, settings.store_timeout_seconds)
         # Each is told of the jobs that a transaction changed, once it is committed.
         self.listeners: list[Callable[[list[JobRow]], None]] = []
 
@@ -61,11 +56,23 @@ class Database:
         config.set_main_option("script_location", str(Path(__file__).parent / "migrations"))
         with private_file(self._folder / "migration.lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
-            with self.write() as session:
-                if not self.is_sqlite:
-                    session.execute(text(f"SELECT pg_advisory_xact_lock({_MIGRATION_LOCK})"))
-                config.attributes["connection"] = session.connection()
+            with self._migration() as connection:
+                config.attributes["connection"] = connection
                 command.upgrade(config, "head")
+
+    @contextmanager
+    def _migration(self) -> Iterator[Connection]:
+        if self.is_sqlite:
+            with self.write() as session:
+                yield session.connection()
+            return
+        engine = postgres_engine(self.engine.url, patience=None)  # A large table takes minutes.
+        try:
+            with engine.begin() as connection:
+                connection.execute(text(f"SELECT pg_advisory_xact_lock({_MIGRATION_LOCK})"))
+                yield connection
+        finally:
+            engine.dispose()
 
     def read(self) -> Session:
         return Session(self.engine)

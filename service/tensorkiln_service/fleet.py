@@ -6,12 +6,13 @@ import hashlib
 import json
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
 
-from sqlalchemy import delete, func, select
+from sqlalchemy import delete, select
 
 from tensorkiln.contract.hardware import Hardware, Target
 from tensorkiln.contract.job import Lane, Worker, WorkerStatus
@@ -19,8 +20,14 @@ from tensorkiln.contract.problem import KilnError, Problem
 from tensorkiln.contract.spec import Spec
 from tensorkiln.targets import can_build, can_run
 from tensorkiln_service.database import Database
+from tensorkiln_service.problems import unreachable
 from tensorkiln_service.settings import Settings
 from tensorkiln_service.tables import JobRow, WorkerRow
+
+_HOW_TO_START = (
+    "`tensorkiln worker` needs the service's address in TENSORKILN_SERVER and, if it has tokens, "
+    "one of the worker role in TENSORKILN_TOKEN."
+)
 
 
 def digest_of(document: Any) -> str:
@@ -60,17 +67,29 @@ class Fleet:
         self._silence_seconds = settings.lease_seconds
         self._refresh_seconds = settings.tick_seconds
         self._members: dict[str, Member] = {}
-        self._turn = threading.RLock()
+        # For each worker, the lane of each job that it has in hand.
+        self._in_hand: dict[str, list[Lane]] = {}
+        self._lock, self._patience = threading.RLock(), settings.store_timeout_seconds
         self._read_at = -float("inf")
         # In an embedded service: the digests of the files that its own user has submitted to it.
         self.own_files: set[str] = set()
+
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        """Its holder may be waiting for the database, and those behind it must not add up."""
+        if not self._lock.acquire(timeout=self._patience):
+            raise unreachable("The database")
+        try:
+            yield
+        finally:
+            self._lock.release()
 
     def register(self, worker: Worker) -> Member:
         row: dict[str, Any] = {"worker": worker.model_dump(mode="json"), "seen": time.time()}
         with self._database.write() as session:
             new = self._database.upsert(WorkerRow).values(id=worker.id, **row)
             session.execute(new.on_conflict_do_update(index_elements=["id"], set_=row))
-        with self._turn:
+        with self._turn():
             member = self._member(worker.id, row["worker"], row["seen"])
             # A new dict, because other threads may be going through the old one.
             self._members = self._members | {worker.id: member}
@@ -96,13 +115,18 @@ class Fleet:
     def refresh(self) -> None:
         live = select(WorkerRow.id, WorkerRow.worker, WorkerRow.seen).order_by(WorkerRow.id)
         live = live.where(WorkerRow.seen > time.time() - self._silence_seconds)
-        with self._turn, self._database.read() as session:
+        running = select(JobRow.worker, JobRow.lane).where(JobRow.status == "running")
+        in_hand: dict[Any, list[Any]] = {}
+        with self._turn(), self._database.read() as session:
             self._members = {row.id: self._member(*row) for row in session.execute(live)}
+            for worker, lane in session.execute(running):
+                in_hand.setdefault(worker, []).append(lane or "build")
+            self._in_hand = in_hand
         self._read_at = time.monotonic()
 
     def members(self) -> list[Member]:
         """Those that take jobs."""
-        with self._turn:
+        with self._turn():
             if time.monotonic() > self._read_at + self._refresh_seconds:
                 self.refresh()
         return [member for member in self._members.values() if member.worker.state != "draining"]
@@ -111,18 +135,24 @@ class Fleet:
         """One of each kind."""
         return list({member.pool: member.worker.hardware for member in self.members()}.values())
 
-    def statuses(self) -> list[WorkerStatus]:
+    def statuses(self, *, with_lost: bool = False) -> list[WorkerStatus]:
         self.refresh()
-        busy = select(JobRow.worker, func.count()).where(JobRow.status == "running")
-        with self._database.read() as session:
-            running = {row[0]: row[1] for row in session.execute(busy.group_by(JobRow.worker))}
+        members = dict(self._members)
+        if with_lost:
+            with self._database.read() as session:
+                for row in session.scalars(select(WorkerRow).order_by(WorkerRow.id)):
+                    members[row.id] = members.get(row.id) or Member(row.worker, row.seen)
+        # A worker registers four times in that silence.
+        overdue = time.time() - 0.4 * self._silence_seconds
         return [
             WorkerStatus(
                 **dict(member.worker),
                 seen=datetime.fromtimestamp(member.seen, UTC),
-                running=running.get(member.worker.id, 0),
+                running=len(self._in_hand.get(identifier, ())),
+                busy_lanes=sorted(set(self._in_hand.get(identifier, ()))),
+                in_touch=member.seen > overdue,
             )
-            for member in self._members.values()
+            for identifier, member in members.items()
         ]
 
     def is_own(self, job: JobRow) -> bool:
@@ -158,12 +188,27 @@ class Fleet:
             fix = "Start a worker that has the `torch` extra."
         elif route.on_target and self.members():
             detail = f"No worker with a {route.lane} lane can run {job.target['name']}."
-            fix = "Start `tensorkiln worker` on that hardware"
+            fix = "Start a worker on that hardware"
             fix += ', or set "verify" to "auto".' if job.spec["verify"] == "require" else "."
         else:
             detail = f"No worker with a {route.lane} lane and the target's tools is connected."
-            fix = "Start `tensorkiln worker`, or the service with --workers 1."
-        return KilnError("no_worker", detail, fix, status=503).problem
+            fix = "Start a worker, or the service with --workers 1."
+        return KilnError("no_worker", detail, f"{fix} {_HOW_TO_START}", status=503).problem
+
+    def delay(self, job: JobRow) -> str:
+        """What a queued job waits for, if there is no obstacle."""
+        if job.flight is None:
+            return "An identical job is building it."
+        if awaits_parts(job):
+            return f"It is built once {job.parts} workers have tuned their shares."
+        route = self.route(job)
+        ready = [member.worker for member in route.members if member.worker.state == "ready"]
+        if not ready:
+            return "Its worker is starting."
+        if all(route.lane in self._in_hand.get(worker.id, ()) for worker in ready):
+            who = ready[0].name if len(ready) == 1 else f"all {len(ready)} workers that can take it"
+            return f"The {route.lane} lane is busy on {who}."
+        return "Waiting for a worker to take it."
 
 
 def awaits_parts(job: JobRow) -> bool:

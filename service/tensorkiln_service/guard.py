@@ -28,6 +28,7 @@ SESSION_COOKIE = "tensorkiln"
 _FORM_ROUTES = ("/v1/jobs", "/v1/compile", "/v1/inspect")
 _SIGN_OUT = ("DELETE", "/v1/session")
 _PROXY_HEADERS = re.compile(r"forwarded$|via$|x-real-ip$|x-forwarded-")
+_PREFIX = re.compile(r"(/[\w~-][\w.~-]*)*", re.ASCII)
 _METHODS = {"GET", "HEAD", "POST", "PUT", "DELETE"}
 
 
@@ -39,14 +40,14 @@ class Guard:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        began, answered = time.perf_counter(), False
+        began, answered, path = time.perf_counter(), False, scope["path"]
 
         async def send_and_count(message: Message) -> None:
             nonlocal answered
             if message["type"] == "http.response.start":
                 answered = True
                 message["headers"] = [*message["headers"], (b"x-content-type-options", b"nosniff")]
-                if _PRIVATE_ROUTES.match(scope["path"]):  # Or it would outlast a sign-out.
+                if _PRIVATE_ROUTES.match(path):  # Or it would outlast a sign-out.
                     message["headers"].append((b"cache-control", b"no-store"))
                 method = scope["method"] if scope["method"] in _METHODS else "other"
                 route = getattr(scope.get("route"), "path", "none")
@@ -57,7 +58,9 @@ class Guard:
         try:
             headers = Headers(scope=scope)
             await self._admit(scope, headers)
-            await self._app(scope, self._capped(scope, headers, receive), send_and_count)
+            capped = self._capped(scope, headers, receive)
+            _restore_prefix(scope, headers)
+            await self._app(scope, capped, send_and_count)
         except Exception as error:
             if answered:
                 raise
@@ -125,6 +128,15 @@ class Guard:
         if path == "/v1/tuning" or _WORKER_ROUTES.match(path):
             return _MAX_RECORDS_BYTES, "Send fewer records at a time."
         return MAX_JSON_BYTES, "Send files as multipart/form-data or as blobs, not in JSON."
+
+
+def _restore_prefix(scope: Scope, headers: Headers) -> None:
+    """A proxy that shows the service under a path takes that off, and names it in a header."""
+    prefix = headers.get("x-forwarded-prefix", "").rstrip("/")
+    if not _PREFIX.fullmatch(prefix):
+        detail = f"The X-Forwarded-Prefix header, {prefix[:100]!r}, is not a plain path."
+        raise KilnError("bad_request", detail, "Have the proxy send one like /kiln.", status=400)
+    scope["root_path"], scope["path"] = prefix, prefix + scope["path"]
 
 
 async def readmit(service: Service, scope: Scope) -> None:

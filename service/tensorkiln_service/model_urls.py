@@ -22,7 +22,9 @@ def fetch(service: Service, project: str, url: str) -> tuple[str, str]:
     """Stores the file as a blob. Returns its digest and its name."""
     settings = service.settings
     address = _allowed(settings, url)
-    chunks = _from_bucket(address) if address.scheme == "s3" else _from_web(settings, address)
+    chunks = (
+        _from_bucket(settings, address) if address.scheme == "s3" else _from_web(settings, address)
+    )
     deadline = time.monotonic() + settings.max_job_seconds
     with closing(service.blobs.begin()) as upload:
         for chunk in chunks:
@@ -69,11 +71,12 @@ def _from_web(settings: Settings, address: httpx.URL) -> Iterator[bytes]:
     raise _failed(address, "it redirects too often")
 
 
-def _from_bucket(address: httpx.URL) -> Iterator[bytes]:
+def _from_bucket(settings: Settings, address: httpx.URL) -> Iterator[bytes]:
     from obstore.exceptions import BaseError
 
     try:
-        yield from S3Storage(f"s3://{address.host}").read(address.path.lstrip("/"))
+        bucket = S3Storage(f"s3://{address.host}", settings.store_timeout_seconds)
+        yield from bucket.read(address.path.lstrip("/"))
     except FileNotFoundError:
         raise _failed(address, "the bucket has no such object") from None
     except (KilnError, BaseError, ValueError, OSError):

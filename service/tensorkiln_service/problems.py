@@ -21,6 +21,11 @@ MEDIA_TYPE = "application/problem+json"
 log = logging.getLogger(__name__)
 
 
+def unreachable(store: str) -> KilnError:
+    fix = "Try again shortly; /readyz shows what is down."
+    return KilnError("unavailable", f"{store} cannot be reached.", fix, status=503)
+
+
 def _explain(error: Exception) -> KilnError:
     if isinstance(error, KilnError):
         return error
@@ -38,9 +43,7 @@ def _explain(error: Exception) -> KilnError:
         fix = "Free some space, or set TENSORKILN_MAX_STORAGE_BYTES, and try again."
         return KilnError("storage_full", "The service's disk is full.", fix, status=507)
     if isinstance(error, OperationalError | InterfaceError | PoolTimeoutError | RedisError):
-        store = "Redis" if isinstance(error, RedisError) else "The database"
-        fix = "Try again shortly; /readyz shows what is down."
-        return KilnError("unavailable", f"{store} cannot be reached.", fix, status=503)
+        return unreachable("Redis" if isinstance(error, RedisError) else "The database")
     log.error("A request failed", exc_info=error)
     fix = "Report it with the service's log."
     return KilnError("internal_error", "The service met a bug.", fix, status=500)

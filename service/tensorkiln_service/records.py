@@ -1,196 +1,164 @@
-"""The tuning records of each project: in the database, or in Redis with the database's copy."""
+"""The tuning records of each project, in the database."""
 
 from __future__ import annotations
 
-import json
-import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import NamedTuple, TypeVar
 
-import redis
-from redis.backoff import NoBackoff
-from redis.retry import Retry
-from sqlalchemy import ColumnElement, delete, select
+from pydantic import Field
+from sqlalchemy import ColumnElement, Select, delete, select, tuple_
 
 from tensorkiln.contract.protocol import best_records
 from tensorkiln.contract.records import TuningRecord
 from tensorkiln_service.database import Database
-from tensorkiln_service.settings import Settings
-from tensorkiln_service.tables import RecordRow
+from tensorkiln_service.search import holds, record_words
+from tensorkiln_service.tables import JobRow, RecordRow
 
 # The project whose records every project reads. No token can have this name.
 SHARED = "*"
-log = logging.getLogger(__name__)
+_BATCH = 500
+_KEY = ("target", "toolchain", "kernel", "device")
+_PRIMARY_KEY = tuple(RecordRow.__table__.primary_key)
+Item = TypeVar("Item")
+
+
+class ListedRecord(TuningRecord):
+    """A tuning record, with where this service has it from."""
+
+    project: str = Field(description="`*` for one that all projects use")
+    job: str | None = Field(description="The job that tuned it; null if it was imported")
+
+
+class JobKernels(NamedTuple):
+    """The kernels that a job built or tuned."""
+
+    target: str
+    # None until a worker has claimed the job.
+    toolchain: str | None
+    keys: Collection[str]
 
 
 @dataclass(frozen=True)
 class Selection:
-    project: str
+    # None is every project's own records.
+    project: str | None
     target: str | None = None
     toolchain: str | None = None
     device: str | None = None
     updated_before: float | None = None
     kernel: str | None = None
+    search: str | None = None
+    job: JobKernels | None = None
 
     def conditions(self) -> list[ColumnElement[bool]]:
-        names = ("project", "target", "toolchain", "device", "kernel")
-        given = {name: getattr(self, name) for name in names if getattr(self, name) is not None}
+        given = {name: getattr(self, name) for name in _KEY if getattr(self, name) is not None}
         conditions = [getattr(RecordRow, name) == value for name, value in given.items()]
+        project = RecordRow.project
+        conditions.append(project == self.project if self.project else project != SHARED)
         if self.updated_before is not None:
             conditions.append(RecordRow.updated < self.updated_before)
+        if self.search:
+            conditions.append(holds(RecordRow.words, self.search))
+        if job := self.job:
+            conditions += [RecordRow.target == job.target, RecordRow.kernel.in_(job.keys)]
+            conditions += [RecordRow.toolchain == job.toolchain] * bool(job.toolchain)
         return conditions
 
 
-class RecordStore(Protocol):
-    def put(self, project: str, records: Sequence[TuningRecord]) -> int:
-        """Keeps those that are new or supersede the stored one, and returns how many."""
-
-    def find(self, project: str, target: str, toolchain: str) -> list[TuningRecord]: ...
-
-    def page(
-        self, selection: Selection, limit: int | None = None, offset: int = 0
-    ) -> list[TuningRecord]: ...
-
-    def prune(self, selection: Selection) -> int: ...
-
-    def check(self) -> None:
-        """Raises if the store cannot be reached."""
-
-
-def applicable(store: RecordStore, project: str, target: str, toolchain: str) -> list[TuningRecord]:
-    """A project's own records and the shared ones."""
-    own, shared = (store.find(owner, target, toolchain) for owner in (project, SHARED))
-    return best_records(own + shared)
-
-
-class DatabaseRecords:
+class Records:
     def __init__(self, database: Database) -> None:
         self._database = database
 
-    def put(self, project: str, records: Sequence[TuningRecord]) -> int:
+    def put(self, project: str, records: Sequence[TuningRecord], job: str | None = None) -> int:
+        """Keeps those that are new or supersede the stored one, and returns how many."""
         kept = 0
         with self._database.write() as session:
             # In one order, so that two transactions cannot each hold a row that the other needs.
-            for record in sorted(records, key=lambda record: tuple(_key(record).values())):
-                key, document = {"project": project, **_key(record)}, record.model_dump(mode="json")
-                new = self._database.upsert(RecordRow).values(
-                    **key, record=document, updated=time.time()
-                )
+            for record in sorted(records, key=lambda each: [getattr(each, n) for n in _KEY]):
+                key = {"project": project} | {name: getattr(record, name) for name in _KEY}
+                document = record.model_dump(mode="json")
+                facts = {"record": document, "words": record_words(document), "job": job}
+                new = self._database.upsert(RecordRow).values(**key, **facts, updated=time.time())
                 if session.scalar(new.on_conflict_do_nothing().returning(RecordRow.updated)):
                     kept += 1
                     continue
                 row = session.get_one(RecordRow, key, with_for_update=True)
                 if record.supersedes(TuningRecord.model_validate(row.record)):
-                    row.record, row.updated = document, time.time()
+                    session.merge(RecordRow(**key, **facts, updated=time.time()))
                     kept += 1
         return kept
 
-    def find(self, project: str, target: str, toolchain: str) -> list[TuningRecord]:
-        return self.page(Selection(project, target, toolchain))
-
-    def page(
-        self, selection: Selection, limit: int | None = None, offset: int = 0
+    def applicable(
+        self, project: str, target: str, toolchain: str, kernels: Collection[str]
     ) -> list[TuningRecord]:
-        query = select(RecordRow.record).where(*selection.conditions())
-        query = query.order_by(*RecordRow.__table__.primary_key).limit(limit).offset(offset)
+        """For these kernels, the project's own records and the shared ones."""
+        return best_records(
+            record
+            for owner in (project, SHARED)
+            for batch in _batches(sorted(set(kernels)))
+            for record in self.find(owner, target, toolchain, batch)
+        )
+
+    def find(
+        self, project: str, target: str, toolchain: str, kernels: Sequence[str]
+    ) -> list[TuningRecord]:
+        scope = Selection(project, target, toolchain).conditions()
+        query = select(RecordRow.record).where(*scope, RecordRow.kernel.in_(kernels))
         with self._database.read() as session:
             return [TuningRecord.model_validate(record) for record in session.scalars(query)]
 
+    def kernels_of(self, job: JobRow) -> JobKernels:
+        with self._database.read() as session:
+            built = session.scalar(select(JobRow.kernels).where(JobRow.id == job.id)) or []
+            tuned = session.scalars(select(RecordRow.kernel).where(RecordRow.job == job.id))
+            return JobKernels(job.target["key"], job.tuning_toolchain, {*built, *tuned})
+
+    def page(self, selection: Selection, limit: int, offset: int = 0) -> list[ListedRecord]:
+        return self._list(_in_order(selection).limit(limit).offset(offset))
+
+    def pages(self, selection: Selection) -> Iterator[list[ListedRecord]]:
+        """All of them, a few at a time. Those already given may be removed meanwhile."""
+        query = first = _in_order(selection).limit(_BATCH)
+        while page := self._list(query):
+            yield page
+            query = first.where(tuple_(*_PRIMARY_KEY) > _primary_key(page[-1]))
+
     def prune(self, selection: Selection) -> int:
+        return sum(map(self.remove, self.pages(selection)))
+
+    def remove(self, records: Sequence[ListedRecord]) -> int:
         with self._database.write() as session:
-            removal = delete(RecordRow).where(*selection.conditions())
-            return len(session.scalars(removal.returning(RecordRow.kernel)).all())
+            for record in records:
+                same = zip(_PRIMARY_KEY, _primary_key(record), strict=True)
+                session.execute(delete(RecordRow).where(*(key == value for key, value in same)))
+        return len(records)
 
-    def check(self) -> None:
-        pass
-
-
-class RedisRecords(DatabaseRecords):
-    """One hash for each project, target and toolchain. Builds read it; it may be lost at any time.
-
-    A hash and the database are merged, both ways, when the hash lacks its mark (Redis was wiped),
-    and again every minute (a write may have missed Redis while it was down).
-    """
-
-    _MERGE_SECONDS = 60
-
-    def __init__(self, database: Database, url: str) -> None:
-        super().__init__(database)
-        self._redis: Any = redis.Redis.from_url(
-            url, socket_timeout=2, socket_connect_timeout=1, retry=Retry(NoBackoff(), 1)
+    def share(self, selection: Selection) -> int:
+        """Other projects learn nothing of the model or the job."""
+        private = {"project", "job", "model"}
+        return sum(
+            self.put(SHARED, [TuningRecord(**each.model_dump(exclude=private)) for each in page])
+            for page in self.pages(selection)
         )
-        self._merged: dict[str, float] = {}
-
-    def put(self, project: str, records: Sequence[TuningRecord]) -> int:
-        kept = super().put(project, records)
-        groups: dict[str, list[TuningRecord]] = {}
-        for record in records:
-            groups.setdefault(_hash(project, record.target, record.toolchain), []).append(record)
-        try:
-            for name, group in groups.items():
-                self._store(name, group)
-        except redis.RedisError as error:
-            self._merged.clear()
-            log.warning("Redis missed tuning records, which the database keeps: %s", error)
-        return kept
-
-    def find(self, project: str, target: str, toolchain: str) -> list[TuningRecord]:
-        name = _hash(project, target, toolchain)
-        try:
-            fields = self._redis.hgetall(name)
-            marked = fields.pop(b"merged", None)
-            found = [TuningRecord.model_validate_json(value) for value in fields.values()]
-            if marked and time.time() < self._merged.get(name, 0) + self._MERGE_SECONDS:
-                return found
-            durable = super().find(project, target, toolchain)
-            known = {record.model_dump_json() for record in durable}
-            if news := [record for record in found if record.model_dump_json() not in known]:
-                super().put(project, news)
-            self._store(name, durable)
-            self._redis.hset(name, "merged", 1)
-            self._merged[name] = time.time()
-            return best_records(durable + found)
-        except redis.RedisError:
-            return super().find(project, target, toolchain)
-
-    def prune(self, selection: Selection) -> int:
-        # Redis first: what stayed there would come back at the next merge.
-        removal = self._redis.pipeline()
-        for record in self.page(selection):
-            removal.hdel(_hash(selection.project, record.target, record.toolchain), _field(record))
-        removal.execute()
-        return super().prune(selection)
 
     def check(self) -> None:
-        self._redis.ping()
+        """Raises if a store beside the database cannot be reached."""
 
-    def _store(self, name: str, records: list[TuningRecord]) -> None:
-        def keep_best(pipe: Any) -> None:
-            values = pipe.hmget(name, [_field(record) for record in records])
-            stored = [TuningRecord.model_validate_json(value) for value in values if value]
-            best = best_records(stored + records)
-            pipe.multi()
-            pipe.hset(name, mapping={_field(record): record.model_dump_json() for record in best})
-
-        if records:
-            self._redis.transaction(keep_best, name)
+    def _list(self, query: Select[RecordRow]) -> list[ListedRecord]:
+        with self._database.read() as session:
+            rows = session.scalars(query)
+            return [ListedRecord(**row.record, project=row.project, job=row.job) for row in rows]
 
 
-def _key(record: TuningRecord) -> dict[str, str]:
-    return {name: getattr(record, name) for name in ("target", "toolchain", "kernel", "device")}
+def _in_order(selection: Selection) -> Select[RecordRow]:
+    return select(RecordRow).where(*selection.conditions()).order_by(*_PRIMARY_KEY)
 
 
-def _hash(project: str, target: str, toolchain: str) -> str:
-    return f"tensorkiln:records:1:{json.dumps([project, target, toolchain])}"
+def _primary_key(record: ListedRecord) -> tuple[str, ...]:
+    return tuple(getattr(record, column.name) for column in _PRIMARY_KEY)
 
 
-def _field(record: TuningRecord) -> str:
-    return json.dumps([record.kernel, record.device])
-
-
-def open_records(settings: Settings, database: Database) -> RecordStore:
-    if settings.tuning_url:
-        return RedisRecords(database, settings.tuning_url)
-    return DatabaseRecords(database)
+def _batches(items: Sequence[Item]) -> Iterator[Sequence[Item]]:
+    return (items[start : start + _BATCH] for start in range(0, len(items), _BATCH))

@@ -48,6 +48,7 @@ class Settings(ProcessSettings, Limits):
     max_storage_bytes: ByteSize | None = None
     retention_days: float | None = Field(None, gt=0)
     blob_grace_seconds: float = Field(600, ge=0, description="How long an unused blob is kept")
+    store_timeout_seconds: float = Field(10, ge=1, description="Of silence from PostgreSQL or S3")
     lease_seconds: float = Field(30, ge=1)
 
     # Each of these three is a list, with spaces between its entries.

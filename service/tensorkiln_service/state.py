@@ -11,7 +11,8 @@ from tensorkiln.hosting.broker import LOCAL_SCHEME
 from tensorkiln_service.blobs import Blobs
 from tensorkiln_service.database import Database
 from tensorkiln_service.fleet import Fleet
-from tensorkiln_service.records import open_records
+from tensorkiln_service.records import Records
+from tensorkiln_service.redis_records import RedisRecords
 from tensorkiln_service.settings import Settings
 from tensorkiln_service.tokens import Tokens
 
@@ -24,7 +25,8 @@ class Service:
         self.tokens = Tokens(settings, self.database)
         self.tokens.refresh()
         self.blobs = Blobs(settings, self.database)
-        self.records = open_records(settings, self.database)
+        redis = settings.tuning_url
+        self.records = RedisRecords(self.database, redis) if redis else Records(self.database)
         self.fleet = Fleet(settings, self.database)
         # The ids of the workers that this process starts, and of those not yet heard from.
         self.local_workers: set[str] = set()

@@ -4,17 +4,22 @@ from __future__ import annotations
 
 import logging
 import os
+import re
 import shutil
 import uuid
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from tensorkiln.contract.problem import KilnError
 from tensorkiln_service.privacy import private_folder
+from tensorkiln_service.problems import unreachable
 from tensorkiln_service.settings import Settings
+
+if TYPE_CHECKING:
+    from obstore.store import S3Store
 
 CHUNK_BYTES = 1 << 20
 log = logging.getLogger(__name__)
@@ -88,22 +93,17 @@ class DiskStorage:
 class S3Storage:
     """Credentials and endpoint come from the usual AWS_* variables."""
 
-    def __init__(self, url: str) -> None:
-        from obstore.store import S3Store
-
-        self._store = S3Store.from_url(
-            url,
-            retry_config={"max_retries": 3, "backoff": {"max_backoff": timedelta(seconds=0.5)}},
-            # The default timeout of 30 s is for a whole download, however large.
-            client_options={"timeout": timedelta(hours=1), "allow_http": True},
-        )
+    def __init__(self, url: str, patience: float) -> None:
+        self._store = _bucket(url, patience)
+        # A store says nothing while it receives a part of a file, or joins the parts.
+        self._writer = _bucket(url, 6 * patience)
 
     def local_path(self, key: str) -> None:
         return None
 
     def put(self, key: str, staged: Path) -> None:
         with _reaching_bucket():
-            self._store.put(key, staged, max_concurrency=4)
+            self._writer.put(key, staged, max_concurrency=4)
 
     def stamp(self, key: str) -> Hashable | None:
         with _reaching_bucket(), suppress(FileNotFoundError):
@@ -131,16 +131,44 @@ class S3Storage:
             self._store.put("ready", b"")
 
 
+def _bucket(url: str, patience: float) -> S3Store:
+    from obstore.store import S3Store
+
+    silence, backoff = timedelta(seconds=patience), timedelta(seconds=0.5)
+    return S3Store.from_url(
+        url,
+        retry_config={
+            "max_retries": 3,
+            "retry_timeout": silence,
+            "backoff": {"max_backoff": backoff},
+        },
+        # The default `timeout` of 30 s is for a whole download, however large.
+        client_options={"timeout": timedelta(hours=1), "read_timeout": silence, "allow_http": True},
+    )
+
+
 @contextmanager
 def _reaching_bucket() -> Iterator[None]:
-    from obstore.exceptions import BaseError
+    from obstore.exceptions import BaseError, PermissionDeniedError, UnauthenticatedError
 
     try:
         yield
-    except BaseError as error:
+    except (BaseError, FileNotFoundError) as error:
+        if isinstance(error, FileNotFoundError) and "NoSuchBucket" not in str(error):
+            raise
         log.warning("The blob store failed: %s", error)
-        detail = "The blob store cannot be reached."
-        raise KilnError("unavailable", detail, "Try again shortly.", status=503) from error
+        # Not 503, which tells a client that trying again will help.
+        if "NoSuchBucket" in str(error):
+            detail = "The bucket in TENSORKILN_BLOB_URL does not exist."
+            fix = "The service's operator must create it, or correct that setting."
+            raise KilnError("bucket_missing", detail, fix, status=500) from error
+        if isinstance(error, PermissionDeniedError | UnauthenticatedError):
+            causes = "".join(f" ({code})" for code in re.findall(r"<Code>(\w+)<", str(error))[:1])
+            detail = f"The blob store refuses the service's credentials{causes}."
+            fix = "The service's operator must correct AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY,"
+            fix += " or let that key read, write and delete in the bucket."
+            raise KilnError("bucket_denied", detail, fix, status=500) from error
+        raise unreachable("The blob store") from error
 
 
 def _flush(path: Path) -> None:
@@ -153,5 +181,5 @@ def _flush(path: Path) -> None:
 
 def open_storage(settings: Settings) -> Storage:
     if (folder := settings.blob_folder) is None:
-        return S3Storage(str(settings.blob_url))
+        return S3Storage(str(settings.blob_url), settings.store_timeout_seconds)
     return DiskStorage(folder if settings.blob_url else private_folder(folder))

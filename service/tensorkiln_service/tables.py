@@ -65,6 +65,7 @@ class JobRow(Table):
     attempt: Mapped[int] = mapped_column(default=0)
     interruptions: Mapped[int] = mapped_column(default=0)
     worker: Mapped[str | None]
+    lane: Mapped[str | None]
     heartbeat: Mapped[int] = mapped_column(default=0)
     lease_ends: Mapped[float | None]
     deadline: Mapped[float | None]
@@ -83,6 +84,8 @@ class JobRow(Table):
     # `inspect`: a hidden job that only reads the model, and is removed once it has answered.
     kind: Mapped[str] = mapped_column(default="build", server_default="build")
     labels: Mapped[Json] = mapped_column(default=dict, server_default="{}")
+    # What `search.job_words` makes of it.
+    words: Mapped[Json] = mapped_column(default=dict, server_default="{}")
     idempotency_key: Mapped[str | None]
     fingerprint: Mapped[str | None]
     webhook: Mapped[Json | None]
@@ -153,6 +156,9 @@ class RecordRow(Table):
     device: Mapped[str] = mapped_column(primary_key=True)
     record: Mapped[Json]
     updated: Mapped[float]
+    # The job that tuned it, which may since have been deleted. None if it was imported.
+    job: Mapped[str | None] = mapped_column(index=True)
+    words: Mapped[str] = mapped_column(server_default="")
 
 
 class TokenRow(Table):

@@ -20,6 +20,8 @@ from tensorkiln_service.storage import CHUNK_BYTES
 
 _FILES, _TEXTS = ("model", "inputs"), ("spec", "target", "model_url", "label", "webhook")
 _MAX_HEADER_BYTES = 8 << 10
+# Each is an open file until the form has been read.
+_MAX_MODEL_FILES = 256
 
 
 def malformed(detail: str) -> KilnError:
@@ -76,8 +78,10 @@ async def receive_unnamed_blob(service: Service, request: Request, project: str)
 
 @dataclass
 class Form:
-    files: dict[str, Upload] = field(default_factory=dict)
-    file_names: dict[str, str] = field(default_factory=dict)
+    # By file name: the model, and the files in which it keeps its weights.
+    models: dict[str, Upload] = field(default_factory=dict)
+    inputs: Upload | None = None
+    inputs_name: str = ""
     texts: dict[str, bytearray] = field(default_factory=dict)
 
 
@@ -89,6 +93,7 @@ class _FormReader:
         self._begin_upload = begin_upload
         self._headers = bytearray()  # A line for each, its value straight after its name.
         self._name = ""
+        self._upload: Upload | None = None
 
     def parser(self, boundary: bytes) -> MultipartParser:
         return MultipartParser(
@@ -115,24 +120,36 @@ class _FormReader:
             if line.lower().startswith(wanted):
                 options = parse_options_header(line[len(wanted) :])[1]
         self._name = name = options.get(b"name", b"").decode(errors="replace")
-        if name == "label" and name in self.form.texts:  # The one field that may be repeated.
+        self._upload = None
+        if name == "label" and name in self.form.texts:
             self.form.texts[name] += b"\n"
             return
-        if name in self.form.files or name in self.form.texts:
+        if name in self.form.texts or (name == "inputs" and self.form.inputs):
             raise malformed(f"The form has {name!r} twice.")
         if name in _FILES:
             if b"filename" not in options and b"content-type" not in self._headers.lower():
                 raise malformed(f"The form's {name!r} is text, not a file (with curl, write @).")
-            self.form.files[name] = self._begin_upload()
-            self.form.file_names[name] = options.get(b"filename", b"").decode(errors="replace")
+            self._on_file(options.get(b"filename", b"").decode(errors="replace"))
         elif name in _TEXTS:
             self.form.texts[name] = bytearray()
         else:
             raise malformed(f"The form has an unknown field {name[:80]!r}.")
 
+    def _on_file(self, file_name: str) -> None:
+        form, self._upload = self.form, self._begin_upload()
+        if self._name == "inputs":
+            form.inputs, form.inputs_name = self._upload, file_name
+        elif file_name in form.models:
+            raise malformed(f"The form has the file {file_name[:80]!r} twice.")
+        elif len(form.models) == _MAX_MODEL_FILES:
+            detail = f"The form has over {_MAX_MODEL_FILES} `model` files."
+            raise KilnError("too_large", detail, "Send them as one zip or tar file.", status=413)
+        else:
+            form.models[file_name] = self._upload
+
     def _on_data(self, data: bytes, start: int, end: int) -> None:
-        if self._name in _FILES:
-            self.form.files[self._name].write(data[start:end])
+        if self._upload:
+            self._upload.write(data[start:end])
             return
         self.form.texts[self._name] += data[start:end]
         if len(self.form.texts[self._name]) > MAX_JSON_BYTES:

@@ -10,7 +10,7 @@ import json
 from functools import cache
 
 from tensorkiln.contract.hardware import Gpu
-from tensorkiln.contract.protocol import Lease, records_state
+from tensorkiln.contract.protocol import RECORDS, Lease, records_state
 from tensorkiln.contract.records import TuningRecord
 from tensorkiln.contract.report import Kernel, ModelInfo, Report, TuningSummary
 from tensorkiln.targets.probe import probe
@@ -88,7 +88,13 @@ class Driver:
     def claim(self, *arguments):
         answer = self.try_claim(*arguments)
         assert answer.is_success, answer.text
-        return Lease.model_validate_json(answer.content)
+        lease = Lease.model_validate_json(answer.content)
+        lease.records += self.look_up(lease)  # The one kernel of every model here.
+        return lease
+
+    def look_up(self, lease, *kernels):
+        path = f"/v1/leases/{lease.job}/{lease.attempt}/records"
+        return RECORDS.validate_python(self.ok("POST", path, json={"kernels": kernels or ["k1"]}))
 
     def beat(self, lease, number=1, records=(), **news):
         news |= {"number": number, "records": [record.model_dump() for record in records]}

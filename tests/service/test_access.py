@@ -64,7 +64,7 @@ def test_a_project_sees_nothing_of_another_not_even_by_digest(api):
     ours, theirs = api.acting_as("client", "ours"), api.acting_as("client", "theirs")
     worker, admin = api.acting_as("worker"), api.acting_as("admin")
     worker.join()
-    theirs.put_records(record())
+    theirs.put_records(record(model="their-model"))
     job = theirs.submit()
     worker.succeed(worker.claim(job))
 
@@ -74,6 +74,12 @@ def test_a_project_sees_nothing_of_another_not_even_by_digest(api):
             assert problem(answer, 404) == "job_not_found"
     assert ours.ok("GET", "/v1/jobs") == ours.ok("GET", "/v1/tuning") == []
     assert problem(ours.call("GET", "/v1/jobs?project=theirs"), 403) == "forbidden"
+    for path in ("/v1/jobs?project=*", "/v1/tuning/origins?project=*"):
+        assert problem(ours.call("GET", path), 403) == "forbidden"
+        assert [each["project"] for each in admin.ok("GET", path)] == ["theirs"]
+    assert problem(ours.call("GET", f"/v1/tuning?job={job['id']}"), 404) == "job_not_found"
+    assert ours.ok("GET", "/v1/projects") == ["ours"]
+    assert admin.ok("GET", "/v1/projects") == ["default", "ours", "theirs"]
     assert ours.call("HEAD", f"/v1/blobs/{digest(b'model')}").status_code == 404
     by_digest = {"model": digest(b"model"), "spec": {"target": "h100"}}
     assert problem(ours.call("POST", "/v1/jobs", json=by_digest), 422) == "blob_missing"

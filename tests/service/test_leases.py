@@ -67,7 +67,7 @@ def test_a_released_job_keeps_its_records_its_attempts_and_the_rest_of_its_budge
     api.conclude(lease, "released")
     again = api.claim(job, "gpu", "tune")
     budget = again.spec.tuning
-    assert (again.records, budget.seconds, budget.trials) == ([record()], 30, 42)
+    assert (api.look_up(again), budget.seconds, budget.trials) == ([record()], 30, 42)
     assert len(api.ok("GET", "/v1/tuning")) == 1
 
 
@@ -155,7 +155,7 @@ def test_tuning_is_split_among_workers_and_the_build_uses_it_all(api):
         api.succeed(lease, trials=lease.spec.tuning.trials)
     until(lambda: job["id"] in api.woken())
     final = api.claim(job, "a")
-    assert (final.spec.tuning.mode, len(final.records)) == ("reuse", 2)
+    assert (final.spec.tuning.mode, len(api.look_up(final, "k0", "k1"))) == ("reuse", 2)
     api.succeed(final)
     assert api.ok("GET", f"/v1/jobs/{job['id']}/report")["tuning"]["trials"] == 5
 

@@ -15,7 +15,7 @@ JSON = "application/json"
 
 
 def found(api):
-    return api.service.records.find("default", "cuda/sm_90", "t1")
+    return api.service.records.find("default", "cuda/sm_90", "t1", ["k1"])
 
 
 def test_the_fastest_record_is_kept_and_records_can_be_pruned(database, api):
@@ -43,9 +43,18 @@ def test_records_in_redis_outlive_either_store(start, redis_server, tmp_path):
     assert problem(api.call("DELETE", "/v1/tuning"), 503) == "unavailable"
     redis_server.start()
     assert found(api) == [record(seconds=1)]
-    assert redis.Redis.from_url(redis_server.url).dbsize() == 1
+    assert found(elsewhere) == [record(seconds=1)], "the look-up gave it back to Redis"
     api.ok("DELETE", "/v1/tuning")
     assert found(api) == []
+
+
+def test_records_that_a_release_left_only_in_redis_are_found(start, redis_server):
+    name, kept = 'tensorkiln:records:1:["default", "cuda/sm_90", "t1"]', record()
+    fields = {json.dumps([kept.kernel, kept.device]): kept.model_dump_json(), "merged": 1}
+    redis.Redis.from_url(redis_server.url).hset(name, mapping=fields)
+    api = start(tuning_url=redis_server.url)
+    api.put_records(other := record(device="another card"))
+    assert sorted(found(api), key=lambda each: each.device) == [kept, other]
 
 
 def test_readiness_names_what_is_down_and_jobs_are_still_accepted(start, redis_server):

@@ -6,9 +6,9 @@ from sqlalchemy import select
 from sqlalchemy.orm import undefer
 
 from tensorkiln.contract.protocol import records_state
+from tensorkiln.contract.records import TuningRecord
 from tensorkiln_service.fleet import digest_of
 from tensorkiln_service.jobs.lifecycle import GIVEN
-from tensorkiln_service.records import applicable
 from tensorkiln_service.state import Service
 from tensorkiln_service.tables import FileRow, JobRow
 
@@ -50,6 +50,10 @@ def results_intact(service: Service, job: JobRow) -> bool:
 def _records_unchanged(service: Service, build: JobRow) -> bool:
     if build.spec["tuning"]["mode"] == "off" or build.spec["tuning"].get("records_from"):
         return True
-    toolchain = build.tuning_toolchain or ""
-    records = applicable(service.records, build.project, build.target["key"], toolchain)
-    return records_state(records, build.kernels or ()) == build.records_state
+    kernels = build.kernels or []
+    return records_state(records_for(service, build, kernels), kernels) == build.records_state
+
+
+def records_for(service: Service, job: JobRow, kernels: list[str]) -> list[TuningRecord]:
+    toolchain = job.tuning_toolchain or ""
+    return service.records.applicable(job.project, job.target["key"], toolchain, kernels)

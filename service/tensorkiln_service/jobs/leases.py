@@ -28,7 +28,6 @@ from tensorkiln_service.fleet import Member, awaits_parts
 from tensorkiln_service.jobs import lifecycle
 from tensorkiln_service.jobs.cache import request_key
 from tensorkiln_service.jobs.repeats import earlier_records
-from tensorkiln_service.records import applicable
 from tensorkiln_service.state import Service
 from tensorkiln_service.tables import FileRow, JobRow, LogRow
 
@@ -57,12 +56,7 @@ def claim(service: Service, identifier: str, claim: Claim) -> Lease:
         with suppress(KilnError):
             target = resolve(target.given, [member.worker.hardware])
     spec = _remaining(queued)
-    toolchain = member.worker.tuning_toolchain
-    records = []
-    if spec.tuning.records_from:
-        records = _repeated_records(service, queued)
-    elif spec.tuning.mode != "off":
-        records = applicable(service.records, queued.project, target.key, toolchain)
+    records = _repeated_records(service, queued) if spec.tuning.records_from else []
     seconds = service.settings.max_job_seconds + _tuning_allowance(service, spec)
     now = time.time()
     taken = update(JobRow).where(JobRow.id == identifier, JobRow.attempt == queued.attempt)
@@ -70,13 +64,14 @@ def claim(service: Service, identifier: str, claim: Claim) -> Lease:
         status="running",
         attempt=JobRow.attempt + 1,
         worker=claim.worker,
+        lane=claim.lane,
         heartbeat=0,
         started=queued.started or now,
         lease_ends=now + service.settings.lease_seconds,
         deadline=now + seconds,
         target=target.model_dump(mode="json"),
         toolchain=member.toolchain,
-        tuning_toolchain=toolchain,
+        tuning_toolchain=member.worker.tuning_toolchain,
         on_target=can_run(target, member.worker.hardware),
     )
     with service.database.write() as session:
@@ -164,7 +159,7 @@ def heartbeat(service: Service, identifier: str, attempt: int, beat: Heartbeat) 
         return False
     scope = (job.target["key"], job.tuning_toolchain)
     if records := [r for r in beat.records if (r.target, r.toolchain) == scope and is_storable(r)]:
-        service.records.put(job.project, records)
+        service.records.put(job.project, records, job.parent or job.id)
     renewal = service.settings.lease_seconds
     quiet = not (beat.steps or beat.log or beat.tuning_seconds or beat.tuning_trials)
     # Most heartbeats only ask whether the job is cancelled, and need no write.

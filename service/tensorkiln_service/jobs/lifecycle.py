@@ -14,7 +14,7 @@ from tensorkiln_service.tables import EventRow, FileRow, JobRow
 
 # The files that a job is given. All its others are its results.
 GIVEN = MODEL, INPUTS, EARLIER_REPORT = ".model", ".inputs", ".earlier-report"
-_SHOWN = Job.model_fields.keys() - {"target", "attempts", "waiting"}
+_SHOWN = Job.model_fields.keys() - {"target", "attempts", "waiting", "waits_for"}
 _RESULT = (
     *("target", "verification", "toolchain", "tuning_toolchain"),
     *("on_target", "kernels", "records_state", "stage"),
@@ -33,9 +33,9 @@ def lock(session: Session, identifier: str) -> JobRow:
     return job
 
 
-def describe(job: JobRow, waiting: Problem | None = None) -> Job:
+def describe(job: JobRow) -> Job:
     fields = {name: getattr(job, name) for name in _SHOWN}
-    return Job(**fields, target=job.target["name"], attempts=job.attempt, waiting=waiting)
+    return Job(**fields, target=job.target["name"], attempts=job.attempt)
 
 
 def announce(session: Session, job: JobRow, message: str) -> None:

@@ -16,6 +16,7 @@ from tensorkiln.contract.plain_text import harmless
 from tensorkiln.contract.problem import KilnError, Problem
 from tensorkiln.contract.protocol import REPORT
 from tensorkiln.contract.report import ModelInfo, Report, TuningSummary
+from tensorkiln.contract.spec import Spec
 from tensorkiln_service.jobs import lifecycle
 from tensorkiln_service.jobs.leases import PART_REPORT
 from tensorkiln_service.state import Service
@@ -64,8 +65,8 @@ def report_of(service: Service, job: JobRow) -> Report:
 
 
 def report_page(service: Service, job: JobRow, report: Report) -> str:
-    verify_off = job.spec["verify"] == "off"
-    return render_report(report, service.blobs, downloads(service, job), verify_off=verify_off)
+    files, spec = downloads(service, job), Spec.model_validate(job.spec)
+    return render_report(report, service.blobs, files, spec, has_inputs=bool(job.inputs))
 
 
 def _read_report(service: Service, file: FileRow) -> Report:

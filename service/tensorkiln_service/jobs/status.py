@@ -12,13 +12,19 @@ from tensorkiln_service.jobs.lifecycle import describe
 from tensorkiln_service.state import Service
 from tensorkiln_service.tables import JobRow
 
-_COLUMNS = [column for column in JobRow.__table__.columns if column.name != "kernels"]
+_COLUMNS = [
+    column for column in JobRow.__table__.columns if column.name not in ("kernels", "words")
+]
 _BY_ID = select(*_COLUMNS).where(JobRow.id.in_(bindparam("ids", expanding=True)))
 Found = dict[str, tuple[str, Job]]
 
 
 def show(service: Service, job: JobRow) -> Job:
-    return describe(job, service.fleet.obstacle(job) if job.status == "queued" else None)
+    shown = describe(job)
+    if job.status == "queued":
+        shown.waiting = service.fleet.obstacle(job)
+        shown.waits_for = shown.waiting.detail if shown.waiting else service.fleet.delay(job)
+    return shown
 
 
 class StatusReader:

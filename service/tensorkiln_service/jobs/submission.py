@@ -23,11 +23,13 @@ from tensorkiln_service.fleet import digest_of
 from tensorkiln_service.jobs import idempotency, lifecycle
 from tensorkiln_service.jobs.cache import fresh_build, request_key
 from tensorkiln_service.jobs.repeats import hold_earlier_report
+from tensorkiln_service.search import job_words
 from tensorkiln_service.state import Service
 from tensorkiln_service.tables import JobRow
 from tensorkiln_service.tokens import Caller
 
 JOB_ID_PATTERN = r"^[0-9a-f]{24}$"
+_MAX_SIZE = 2**63 - 1
 
 
 def check_queue(service: Service, project: str) -> None:
@@ -42,6 +44,7 @@ def check_queue(service: Service, project: str) -> None:
 
 def check_spec(service: Service, spec: Spec) -> tuple[Target, bool]:
     """The spec's target, and whether it is provisional because no worker is connected."""
+    _check_sizes(spec)
     most = service.settings.max_tuning_seconds
     if (spec.tuning.seconds or 0) > most:
         detail = f"A tuning budget of {spec.tuning.seconds:g} s is over the limit of {most:g} s."
@@ -55,12 +58,25 @@ def check_spec(service: Service, spec: Spec) -> tuple[Target, bool]:
     return resolve(spec.target, [_stand_in()]), True
 
 
+def _check_sizes(spec: Spec) -> None:
+    """Not a rule of `Spec` itself, since a stored job's spec must stay readable."""
+    sizes = [(f"shape of {name!r}", size) for name, shape in spec.shapes.items() for size in shape]
+    for name, bounds in spec.dims.items():
+        sizes += [(f"`{bound}` of {name!r}", size) for bound, size in bounds]
+    for place, size in sizes:
+        if isinstance(size, int) and size > _MAX_SIZE:
+            detail = f"The {place} has the size {size:,}, and none can be over {_MAX_SIZE:,}."
+            fix = "Give the real size. For a size with no bound, leave out its `max`."
+            raise KilnError("invalid_spec", detail, fix)
+
+
 def submit(
     service: Service, caller: Caller, project: str, request: JobRequest, idempotency_key: str | None
 ) -> JobRow:
     key = None
     if idempotency_key:
-        key = idempotency.Key(idempotency_key, digest_of(request.model_dump(mode="json")))
+        asked = request.model_dump(mode="json", exclude={"model_data"})  # Now part of `model`.
+        key = idempotency.Key(idempotency_key, digest_of(asked))
     if earlier := idempotency.earlier_job(service, project, key):
         return earlier
     target, provisional = check_spec(service, request.spec)
@@ -181,6 +197,7 @@ def _new_row(**fields: object) -> JobRow:
 
 
 def _insert(session: Session, job: JobRow) -> None:
+    job.words = job_words(job.name, job.labels or {}, job.target)
     session.add(job)
     session.flush()
     files = {lifecycle.MODEL: job.model, lifecycle.INPUTS: job.inputs}

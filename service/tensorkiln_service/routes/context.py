@@ -76,8 +76,24 @@ async def _project(
     return project or caller_of(request).project
 
 
+async def _projects(
+    request: Request,
+    project: Annotated[
+        str | None,
+        Query(
+            pattern=rf"{PROJECT_PATTERN}|^\*$",
+            description="For admins: act as this project, or `*` for all",
+        ),
+    ] = None,
+) -> str | None:
+    chosen = await _project(request, project)
+    return None if chosen == "*" else chosen
+
+
 Stores = Annotated[Service, Depends(_service)]
 Project = Annotated[str, Depends(_project)]
+# None is every project.
+Projects = Annotated[str | None, Depends(_projects)]
 FoundJob = Annotated[JobRow, Depends(find_job)]
 
 

@@ -1,14 +1,19 @@
-"""Targets and workers."""
+"""Targets, workers and projects."""
 
 from __future__ import annotations
 
-from fastapi import APIRouter
+from typing import Annotated
+
+from fastapi import APIRouter, Query, Request
+from sqlalchemy import select, union
 
 from tensorkiln.contract.job import Worker, WorkerId, WorkerStatus
 from tensorkiln.contract.protocol import Welcome
 from tensorkiln.hosting.broker import LOCAL_SCHEME
 from tensorkiln.targets import TargetEntry, catalogue
-from tensorkiln_service.routes.context import Stores
+from tensorkiln_service.records import SHARED
+from tensorkiln_service.routes.context import Stores, caller_of
+from tensorkiln_service.tables import JobRow, RecordRow, TokenRow
 
 router = APIRouter(prefix="/v1")
 
@@ -19,8 +24,24 @@ def list_targets(service: Stores) -> list[TargetEntry]:
 
 
 @router.get("/workers", tags=["fleet"])
-def list_workers(service: Stores) -> list[WorkerStatus]:
-    return service.fleet.statuses()
+def list_workers(
+    service: Stores,
+    lost: Annotated[
+        bool, Query(description="Also those that fell silent in the last hour")
+    ] = False,
+) -> list[WorkerStatus]:
+    return service.fleet.statuses(with_lost=lost)
+
+
+@router.get("/projects", tags=["fleet"])
+def list_projects(request: Request, service: Stores) -> list[str]:
+    """Your own project. An admin gets all that have a token, a job or a tuning record."""
+    caller = caller_of(request)
+    if caller.role != "admin":
+        return [caller.project]
+    query = union(*(select(table.project).distinct() for table in (TokenRow, JobRow, RecordRow)))
+    with service.database.read() as session:
+        return sorted({caller.project, *session.scalars(query)} - {SHARED})
 
 
 @router.post("/workers/register", tags=["for workers"])

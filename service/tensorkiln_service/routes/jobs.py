@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import asyncio
 import json
+import re
 import time
 from collections.abc import AsyncIterator
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from typing import Annotated, Any
 
 from anyio import to_thread
 from fastapi import APIRouter, Header, Query, Request, Response
 from fastapi.sse import EventSourceResponse
-from pydantic import Field, TypeAdapter, ValidationError
+from pydantic import Field
 from sqlalchemy import select
 from sqlalchemy.exc import SQLAlchemyError
 
@@ -22,52 +23,32 @@ from tensorkiln.contract.job import (
     LABEL_KEY,
     LABEL_PATTERN,
     Job,
-    JobRequest,
     Status,
 )
-from tensorkiln.contract.problem import KilnError, invalid, validated
-from tensorkiln.contract.spec import Spec
-from tensorkiln.files.reading import decode_text
-from tensorkiln_service import uploads
-from tensorkiln_service.guard import is_multipart, readmit
+from tensorkiln.contract.problem import KilnError
+from tensorkiln_service.guard import readmit
 from tensorkiln_service.jobs import lifecycle, submission
 from tensorkiln_service.jobs.status import StatusReader, show
 from tensorkiln_service.jobs.watch import Watcher
 from tensorkiln_service.routes.context import (
     FoundJob,
     Project,
+    Projects,
     Stores,
+    base_of,
     caller_of,
     find_job,
     plausible,
     service_of,
 )
+from tensorkiln_service.routes.submitted import SUBMISSION_BODY, receive_request
+from tensorkiln_service.search import holds, target_terms
 from tensorkiln_service.state import Service
 from tensorkiln_service.tables import EventRow, JobRow
 
 router = APIRouter(prefix="/v1/jobs", tags=["jobs"])
-_OBJECT = TypeAdapter(dict[str, Any])
 _MAX_WAIT_SECONDS = 600
 _KEEP_ALIVE_SECONDS = 15
-_FILE = {"type": "string", "format": "binary"}
-_FORM = {
-    "type": "object",
-    "additionalProperties": False,
-    "properties": {
-        "model": _FILE | {"description": "ONNX or .pt2, recognised by content"},
-        "spec": {"type": "string", "description": "A Spec, as JSON"},
-        "target": {"type": "string", "description": "Short for a spec with only a target"},
-        "inputs": _FILE | {"description": "An .npz file, for verification and timing"},
-        "model_url": {"type": "string", "description": "In place of `model`: where to fetch it"},
-        "label": {"type": "string", "description": "KEY=VALUE. It may be repeated"},
-        "webhook": {"type": "string", "description": "A URL that is told when the job ends"},
-    },
-}
-_SUBMISSION = {
-    "multipart/form-data": {"schema": _FORM},
-    "application/json": {"schema": {"$ref": "#/components/schemas/JobRequest"}},
-}
-SUBMISSION_BODY = {"requestBody": {"required": True, "content": _SUBMISSION}}
 IdempotencyKey = Annotated[
     str | None,
     Header(
@@ -77,49 +58,6 @@ IdempotencyKey = Annotated[
     ),
 ]
 _LabelFilter = Annotated[str, Field(pattern=rf"^{LABEL_KEY}(=[^\x00-\x1f]*)?$")]
-
-
-def json_object(text: str | bytes | bytearray, *within: str) -> dict[str, Any]:
-    try:
-        return _OBJECT.validate_json(text)
-    except ValidationError as error:
-        raise invalid(error.errors(), within) from None
-
-
-def _spec_of(form: uploads.Form) -> Spec:
-    # With curl, either may be the content of a file.
-    spec, target = (
-        decode_text(bytes(form.texts.get(n, b"")), n).strip() for n in ("spec", "target")
-    )
-    if not spec and not target:
-        raise uploads.malformed("The form has neither `spec` nor `target`.")
-    fields = json_object(spec, "spec") if spec else {}
-    if target.startswith("{"):
-        fields.setdefault("target", json_object(target, "spec", "target"))
-    elif target:
-        fields.setdefault("target", target)
-    return validated(Spec, fields, "spec")
-
-
-def _store_form(service: Service, project: str, form: uploads.Form) -> JobRequest:
-    if "model" not in form.files and "model_url" not in form.texts:
-        raise uploads.malformed("The form has no `model`.")
-    spec = _spec_of(form)
-    submission.check_spec(service, spec)
-    # A browser sends an empty part for a file that was not chosen.
-    files = {
-        name: upload
-        for name, upload in form.files.items()
-        if name == "model" or upload.size or form.file_names[name]
-    }
-    for upload in files.values():
-        uploads.store(service, project, upload)
-    digests = {name: upload.digest for name, upload in files.items()}
-    texts = {name: text.decode(errors="replace") for name, text in form.texts.items()}
-    labels = dict(line.partition("=")[::2] for line in texts.get("label", "").split("\n") if line)
-    urls = {name: texts[name].strip() for name in ("model_url", "webhook") if texts.get(name)}
-    name = form.file_names.get("model", "model")[-255:]
-    return validated(JobRequest, digests | urls | {"spec": spec, "name": name, "labels": labels})
 
 
 async def await_local_workers(service: Service) -> None:
@@ -145,18 +83,11 @@ async def submit_job(
     """Upload a model as a form, or name stored blobs in JSON."""
     await to_thread.run_sync(submission.check_queue, service, project)
     await await_local_workers(service)
-    if is_multipart(request.headers):
-        with ExitStack() as cleanup:
-            form = await uploads.receive_form(service, request, cleanup)
-            asked = await to_thread.run_sync(_store_form, service, project, form)
-    elif (body := await request.body()).lstrip().startswith(b"{"):
-        asked = validated(JobRequest, json_object(body))
-    else:
-        raise uploads.malformed("The body is neither a multipart form nor a JSON object.")
+    asked = await receive_request(service, request, project)
     arguments = (service, caller_of(request), project, asked, idempotency_key)
     job = await to_thread.run_sync(lambda: show(service, submission.submit(*arguments)))
     response.status_code = 200 if job.done else 202
-    response.headers["Location"] = f"/v1/jobs/{job.id}"
+    response.headers["Location"] = f"{base_of(request)}/v1/jobs/{job.id}"
     return job
 
 
@@ -165,7 +96,7 @@ def list_jobs(
     request: Request,
     response: Response,
     service: Stores,
-    project: Project,
+    project: Projects,
     status: Status | None = None,
     limit: Annotated[int, Query(ge=1, le=1000)] = 100,
     before: Annotated[
@@ -179,15 +110,30 @@ def list_jobs(
         str | None, Query(pattern=LABEL_PATTERN, description="A part of the model's name")
     ] = None,
     model: Annotated[str | None, Query(pattern=DIGEST_PATTERN)] = None,
+    target: Annotated[
+        str | None, Query(pattern=LABEL_PATTERN, description="A part of the target's name")
+    ] = None,
+    search: Annotated[
+        str | None,
+        Query(pattern=LABEL_PATTERN, description="Words of its name, target or labels, or its id"),
+    ] = None,
 ) -> list[Job]:
     """The project's jobs, newest first. After a full page, the `Link` header names the next."""
-    query = select(JobRow).where(JobRow.project == project, JobRow.parent == "")
-    query = query.where(JobRow.kind == "build")
+    query = select(JobRow).where(JobRow.parent == "", JobRow.kind == "build")
+    if project:
+        query = query.where(JobRow.project == project)
     for key, equals, value in (each.partition("=") for each in label or ()):
         stored = JobRow.labels[key].as_string()
         query = query.where(stored == value if equals else stored.is_not(None))
     if name:
-        query = query.where(JobRow.name.icontains(name, autoescape=True))
+        query = query.where(holds(JobRow.words["name"].as_string(), name))
+    if target:
+        query = query.where(holds(JobRow.words["target"].as_string(), target_terms(target)))
+    if search:
+        found = holds(JobRow.words["all"].as_string(), search)
+        # Fewer digits would be a part of most ids.
+        part = re.search(r"\b[0-9a-f]{8,24}\b", search.lower())
+        query = query.where(found | JobRow.id.contains(part[0]) if part else found)
     if model:
         query = query.where(JobRow.model == model)
     if status:
@@ -198,7 +144,7 @@ def list_jobs(
         jobs = session.scalars(query.order_by(JobRow.id.desc()).limit(limit)).all()
     if len(jobs) == limit:
         following = request.url.include_query_params(before=jobs[-1].id).query
-        response.headers["Link"] = f'</v1/jobs?{following}>; rel="next"'
+        response.headers["Link"] = f'<{base_of(request)}/v1/jobs?{following}>; rel="next"'
     return [show(service, job) for job in jobs]
 
 
@@ -242,7 +188,8 @@ async def follow_job(
     if job.status not in ACTIVE and last_event_id >= job.version:
         return Response(status_code=204)  # Tells a browser to stop reconnecting.
     events = _events(request, job.id, last_event_id)
-    return EventSourceResponse(events)
+    # Or nginx holds the events back until its buffer is full.
+    return EventSourceResponse(events, headers={"X-Accel-Buffering": "no"})
 
 
 async def _events(request: Request, job: str, version: int) -> AsyncIterator[str]:

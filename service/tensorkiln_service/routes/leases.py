@@ -8,8 +8,10 @@ from anyio import to_thread
 from fastapi import APIRouter, Path, Request, Response
 
 from tensorkiln.contract.problem import KilnError
-from tensorkiln.contract.protocol import Claim, Heartbeat, Lease, Outcome, Verdict
+from tensorkiln.contract.protocol import Claim, Heartbeat, Lease, LookUp, Outcome, Verdict
+from tensorkiln.contract.records import TuningRecord
 from tensorkiln_service.jobs import leases, results
+from tensorkiln_service.jobs.cache import records_for
 from tensorkiln_service.jobs.submission import JOB_ID_PATTERN
 from tensorkiln_service.routes.context import BINARY, BINARY_BODY, DigestPath, Stores, send_file
 from tensorkiln_service.uploads import receive_blob
@@ -42,6 +44,11 @@ async def store_result(
     row = await to_thread.run_sync(leases.leased, service, job, attempt)
     # An accepted job may finish over the quota; the next sweep makes up for it.
     await receive_blob(service, request, row.project, digest, within_quota=False)
+
+
+@router.post("/{attempt}/records")
+def look_up_records(service: Stores, job: JobId, attempt: int, asked: LookUp) -> list[TuningRecord]:
+    return records_for(service, leases.leased(service, job, attempt), asked.kernels)
 
 
 @router.post("/{attempt}/heartbeat")

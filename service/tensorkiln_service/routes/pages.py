@@ -8,8 +8,10 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import HTMLResponse, RedirectResponse
 from fastapi.staticfiles import StaticFiles
 
+from tensorkiln.targets.names import BRANDS
 from tensorkiln_service.jobs import results
 from tensorkiln_service.routes.context import FoundJob, Stores, base_of
+from tensorkiln_service.web.curl_examples import curl_examples
 from tensorkiln_service.web.reference import render_reference
 from tensorkiln_service.web.templating import render
 
@@ -41,7 +43,9 @@ def _answer(html: str, policy: str) -> HTMLResponse:
 
 def show_page(request: Request) -> HTMLResponse:
     page = _SHELLS[request.scope["route"].path]
-    return _answer(render(f"{page}.html", page=page, base=base_of(request)), _PAGE)
+    return _answer(
+        render(f"{page}.html", page=page, base=base_of(request), brands=sorted(BRANDS)), _PAGE
+    )
 
 
 for _path in _SHELLS:
@@ -49,8 +53,9 @@ for _path in _SHELLS:
 
 
 @router.get("/docs", include_in_schema=False)
-def show_reference(request: Request) -> HTMLResponse:
-    return _answer(render_reference(request.app.openapi(), base_of(request)), _INERT)
+def show_reference(request: Request, service: Stores) -> HTMLResponse:
+    examples = curl_examples(str(request.base_url).rstrip("/"), needs_token=service.tokens.required)
+    return _answer(render_reference(request.app.openapi(), base_of(request), examples), _INERT)
 
 
 @router.get("/v1/jobs/{id}/report.html", tags=["results"])

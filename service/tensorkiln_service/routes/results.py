@@ -12,7 +12,7 @@ from tensorkiln.contract.problem import KilnError
 from tensorkiln.contract.protocol import LIBRARY, REPORT
 from tensorkiln.contract.report import Report
 from tensorkiln_service.bundle import companions
-from tensorkiln_service.jobs import results
+from tensorkiln_service.jobs import lifecycle, results
 from tensorkiln_service.routes.context import BINARY_ANSWER, FoundJob, Stores
 from tensorkiln_service.routes.downloads import send_download
 from tensorkiln_service.state import Service
@@ -47,6 +47,16 @@ def get_report(service: Stores, job: FoundJob) -> Report:
 def get_log(service: Stores, job: FoundJob) -> str:
     """What the compiler has printed so far."""
     return results.log_of(service, job)
+
+
+@router.get("/inputs", response_class=Response, responses=BINARY_ANSWER)
+def get_inputs(request: Request, service: Stores, job: FoundJob) -> Response:
+    """The sample inputs that the job was given."""
+    file = results.files_of(service, job).get(lifecycle.INPUTS)
+    if file is None:
+        fix = "Its `inputs` field says whether a job has any."
+        raise KilnError("not_found", "The job was given no sample inputs.", fix, status=404)
+    return send_download(service, file, request.headers)
 
 
 @router.get("/files")

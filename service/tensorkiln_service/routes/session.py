@@ -13,7 +13,8 @@ router = APIRouter(prefix="/v1/session", include_in_schema=False)
 @router.get("")
 def get_session(request: Request, service: Stores) -> dict[str, str | bool]:
     caller = caller_of(request)
-    return {"id": caller.token, "project": caller.project, "tokens": service.tokens.required}
+    who = {"id": caller.token, "role": caller.role, "project": caller.project}
+    return {**who, "tokens": service.tokens.required}
 
 
 @router.post("", status_code=204)

@@ -11,17 +11,24 @@ from fastapi import APIRouter, Request, Response
 from tensorkiln.contract.job import InspectionRequest, Job
 from tensorkiln.contract.problem import KilnError, Problem, validated
 from tensorkiln.contract.report import Inspection
-from tensorkiln_service import model_urls, problems, uploads
+from tensorkiln_service import model_data, model_urls, problems, uploads
 from tensorkiln_service.guard import is_multipart
 from tensorkiln_service.jobs import results, submission
-from tensorkiln_service.routes import jobs
-from tensorkiln_service.routes.context import BINARY_ANSWER, Project, Stores, caller_of, find_job
+from tensorkiln_service.routes import jobs, submitted
+from tensorkiln_service.routes.context import (
+    BINARY_ANSWER,
+    Project,
+    Stores,
+    base_of,
+    caller_of,
+    find_job,
+)
 from tensorkiln_service.routes.results import send_library
 from tensorkiln_service.state import Service
 
 router = APIRouter(prefix="/v1", tags=["jobs"])
 _INSPECTION_SECONDS = 120
-_MODEL_FORM = {"type": "object", "properties": {"model": {"type": "string", "format": "binary"}}}
+_MODEL_FORM = {"type": "object", "properties": {"model": submitted.MODEL_FILES}}
 _INSPECTED = {
     "multipart/form-data": {"schema": _MODEL_FORM},
     "application/json": {"schema": {"$ref": "#/components/schemas/InspectionRequest"}},
@@ -42,7 +49,7 @@ async def _await_end(request: Request, identifier: str, seconds: float = float("
     "/compile",
     response_class=Response,
     responses=BINARY_ANSWER,
-    openapi_extra=jobs.SUBMISSION_BODY,
+    openapi_extra=submitted.SUBMISSION_BODY,
 )
 async def compile_model(
     request: Request, service: Stores, project: Project, idempotency_key: jobs.IdempotencyKey = None
@@ -63,7 +70,7 @@ async def compile_model(
             KilnError("unavailable", "The service is stopping.", fix, status=503)
         )
     answer.headers["TensorKiln-Job"] = job.id
-    answer.headers["Link"] = f'</v1/jobs/{job.id}/report>; rel="describedby"'
+    answer.headers["Link"] = f'<{base_of(request)}/v1/jobs/{job.id}/report>; rel="describedby"'
     return answer
 
 
@@ -106,13 +113,10 @@ async def inspect_model(request: Request, service: Stores, project: Project) -> 
 
 async def _receive_model(request: Request, service: Service, project: str) -> tuple[str, str]:
     if not is_multipart(request.headers):
-        asked = validated(InspectionRequest, jobs.json_object(await request.body()))
+        asked = validated(InspectionRequest, submitted.json_object(await request.body()))
         if asked.model_url:
             return await to_thread.run_sync(model_urls.fetch, service, project, asked.model_url)
-        return asked.model or "", asked.name
+        return await to_thread.run_sync(model_data.joined, service, project, asked), asked.name
     with ExitStack() as cleanup:
         form = await uploads.receive_form(service, request, cleanup)
-        if "model" not in form.files:
-            raise uploads.malformed("The form has no `model`.")
-        await to_thread.run_sync(uploads.store, service, project, form.files["model"])
-        return form.files["model"].digest, form.file_names["model"][-255:]
+        return await to_thread.run_sync(model_data.store_model, service, project, form)
