@@ -22,12 +22,13 @@ def browser():
 def page(browser):
     """Fails the test if a script throws, the policy blocks anything, or another host is asked."""
     faults = []
-    with browser.new_context() as context:
+    # The proxy in the tests has a certificate of its own making.
+    with browser.new_context(ignore_https_errors=True) as context:
         context.set_default_timeout(90_000)
         page = context.new_page()
         page.on("pageerror", faults.append)
         page.on("console", lambda m: "Content Security" in m.text and faults.append(m.text))
-        own = ("http://127.0.0.1:", "file:", "data:")
+        own = ("http://127.0.0.1:", "https://127.0.0.1:", "file:", "data:", "blob:")
         page.on("request", lambda r: r.url.startswith(own) or faults.append(r.url))
         yield page
     assert not faults

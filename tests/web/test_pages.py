@@ -156,7 +156,7 @@ def test_sign_in_then_a_live_job_and_its_cancel(page, tmp_path):
         expect(page.get_by_role("heading", name="Cancelled")).to_be_visible()
 
         page.get_by_role("link", name="Tuning").click()
-        expect(page.get_by_role("row").last).to_contain_text(f"{MARKUP}cuda/sm_90")
+        expect(page.get_by_role("cell").first).to_have_text(MARKUP)
         page.get_by_role("button", name="Sign out").click()
         expect(page.get_by_role("dialog")).to_be_visible()
 
@@ -171,7 +171,7 @@ def test_every_page_fits_a_phone_and_follows_dark_mode(page, service, marked):
         f"/jobs/{job}": "#ir",
         f"/v1/jobs/{job}/report.html": "#ir",
         f"/compare?a={job}&b={job}": "table",
-        "/workers": ".facts",
+        "/workers": "#list .facts",
         "/tuning": "#list > *",
         "/docs": ".method",
     }.items():

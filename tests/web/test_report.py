@@ -4,14 +4,18 @@ import pytest
 
 from tensorkiln.contract.problem import KilnError
 from tensorkiln.contract.report import Report
+from tensorkiln.contract.spec import Spec
 from tensorkiln.targets import resolve
 from tensorkiln_service.web.report import render_report
 
 
-def page(verify_off=True, **fields):
+def page(verify_off=True, spec=None, **fields):
     model = {"name": "m.onnx", "sha256": "0", "size": 1}
     built = {"model": model, "target": resolve("h100", []), "artifact": {"sha256": "0", "size": 9}}
-    return render_report(Report.model_validate(built | fields), None, {}, verify_off=verify_off)
+    spec = Spec.model_validate(
+        {"target": "h100", "verify": "off" if verify_off else "auto"} | (spec or {})
+    )
+    return render_report(Report.model_validate(built | fields), None, {}, spec)
 
 
 @pytest.mark.parametrize(
@@ -46,7 +50,7 @@ def test_each_output_is_shown_with_its_inputs_and_its_limit():
 def test_wrong_results_lead_with_their_fix():
     error = KilnError("verification_failed", "y differs.", "Build without `fp16`.").problem
     html = page(verification={"status": "failed"}, error=error, artifact=None)
-    assert "gave wrong results" in html and "<li>Build without <code>fp16</code>.</li>" in html
+    assert "gave wrong results" in html and ">Build without <code>fp16</code>.</li>" in html
 
 
 @pytest.mark.parametrize(("original", "said"), [(5, "2.5\u00d7 faster"), (1, "2\u00d7 slower")])
@@ -59,3 +63,22 @@ def test_the_tuning_curve_runs_to_the_end_of_the_search():
     tuning = {"trials": 9, "seconds": 10, "curve": [(1, 200), (5, 100)], "failures": {"<b>": 2}}
     html = page(tuning=tuning)
     assert 'd="M0 5.0H10.0V5.0H50.0V52.5H100.0V52.5"' in html and "<dd>&lt;b&gt;</dd>" in html
+
+
+def test_it_shows_what_was_asked_and_where_separate_weights_go():
+    spec = {"precision": "bf16", "weights": "separate", "tuning": {"seconds": 90, "trials": 7}}
+    spec |= {"shapes": {"x": ["rows", 8]}, "dims": {"rows": {"max": 4}}}
+    weights = [{"name": "w", "dtype": "float32", "shape": [1]}]
+    html = page(spec=spec, signature={"inputs": [], "outputs": [], "weights": weights})
+    asked = html[html.index("What was asked") :].partition("</section>")[0]
+    for fact in ("bf16", "x: rows, 8", "rows: max 4", "90 s or 7 trials", "beside the library"):
+        assert fact in asked
+    assert "must lie in the same folder" in html and "must lie" not in page()
+
+
+@pytest.mark.parametrize("status", ["graph_only", "passed"])
+def test_errors_from_a_cpu_are_not_taken_for_the_cards(status):
+    run = {"inputs": "seeded", "outputs": [{"name": "y", "passed": True, "max_abs_error": 0.5}]}
+    html = page(verification={"status": status, "runs": [run]})
+    for said in ("Largest error, on the CPU", "the same graph built for a CPU"):
+        assert (said in html) == (status == "graph_only")

@@ -14,7 +14,9 @@ function problemOf(status, text) {
   try {
     return JSON.parse(text);
   } catch {
-    return { detail: `The service, or a proxy before it, answered ${status}.` };
+    const fix = "Its operator can raise that limit. In nginx it is `client_max_body_size`.";
+    if (status === 413) return { code: "too_large", detail: "A proxy before the service refused the file for its size.", fix };
+    return status === 502 || status === 504 ? UNREACHABLE : { detail: `The service, or a proxy before it, answered ${status}.` };
   }
 }
 
@@ -33,6 +35,7 @@ async function send(path, { method = "GET", json, headers } = {}) {
 function leave() {
   document.title = "TensorKiln";
   document.body.replaceChildren();
+  sessionStorage.removeItem("project");
   location.reload();
   return new Promise(() => {});
 }
@@ -44,10 +47,10 @@ export const get = async (path) => (await call(path)).json();
 export const post = async (path, json) => (await call(path, { method: "POST", json })).json();
 
 // fetch() tells nothing of an upload's progress.
-export function upload(file, onProgress = () => {}, signal) {
+export function upload(path, file, onProgress, signal) {
   return new Promise((resolve, reject) => {
     const request = new XMLHttpRequest();
-    request.open("POST", at("/v1/blobs"));
+    request.open("POST", at(path));
     for (const header of Object.entries(OURS)) request.setRequestHeader(...header);
     request.upload.onprogress = (event) => onProgress(event.loaded / event.total);
     request.onerror = request.onabort = () =>
@@ -60,6 +63,19 @@ export function upload(file, onProgress = () => {}, signal) {
   });
 }
 
+// People paste a token with what stood around it, as in: export TENSORKILN_TOKEN="tk_…"
+async function offerToken(pasted) {
+  const token = pasted.replace(/[\u200b-\u200d\ufeff]/g, "").trim()
+    .replace(/^(export\s+)?TENSORKILN_\w*TOKEN=|^(Authorization:\s*)?Bearer\s+/i, "")
+    .replace(/^["'`‘’“”„«]\s*(.*?)\s*["'`‘’“”»]$/, "$1");
+  const fix = "Paste the whole token again, or ask the service's operator for a new one.";
+  if (!/^[ -~]+$/.test(token)) throw { detail: "That is not a token: it is empty, or has characters that no token has.", fix };
+  await send("/v1/session", { method: "POST", headers: { Authorization: `Bearer ${token}` } }).catch((problem) => {
+    const detail = { unauthorized: "That token is unknown or revoked.", forbidden: "That token is a worker's, and opens no page." }[problem.code];
+    throw detail ? { detail, fix } : problem;
+  });
+}
+
 function signIn() {
   const dialog = $("sign-in"), form = dialog.querySelector("form");
   dialog.onclose = () => dialog.showModal(); // No page has anything to show without it.
@@ -67,8 +83,7 @@ function signIn() {
   return new Promise((resolve) => {
     form.onsubmit = guarded(async (event) => {
       event.preventDefault();
-      const headers = { Authorization: `Bearer ${form.token.value.trim()}` };
-      await send("/v1/session", { method: "POST", headers });
+      await offerToken(form.token.value);
       dialog.onclose = null;
       dialog.close();
       form.reset();

@@ -2,16 +2,27 @@
 import { BASE, at } from "./address.js";
 
 const quoted = (word) => (/^[\w@%+=:,./-]+$/.test(word) ? word : `'${word.replaceAll("'", "'\\''")}'`);
-const command = (lines) => lines.filter(Boolean).map((words) => words.map(quoted).join(" ")).join(" \\\n  ");
+const line = (words) => (typeof words === "string" ? words : words.map(quoted).join(" "));
+// Each line is a list of words, or text that is already written for the shell.
+const command = (lines) => lines.filter(Boolean).map(line).join(" \\\n  ");
 const pairs = (labels) => Object.entries(labels).map(([key, value]) => `${key}=${value}`);
+const authorization = (needsToken) => needsToken && '-H "Authorization: Bearer $TENSORKILN_TOKEN"';
 
-export function asCli({ name, inputsName, spec, labels }, needsToken) {
-  const { target, shapes = {}, dims = {}, tuning = {} } = spec;
+// The user may never have had the sample inputs of an earlier job.
+function preamble({ samples, needsToken }) {
+  const fetching = samples?.job && command([["curl", "-fsS", "-o", samples.name], authorization(needsToken), [at(`/v1/jobs/${samples.job}/inputs`)]]);
+  return (needsToken ? "# With your token in TENSORKILN_TOKEN\n" : "") + (fetching ? `${fetching}\n` : "");
+}
+
+export function asCli(request) {
+  const { name, samples, spec, labels, project } = request, { target, shapes = {}, dims = {}, tuning = {} } = spec;
   // With a comma, an x in a symbol's name is not taken for a separator.
   const spelled = (shape) => (shape.some((size) => /x/.test(size)) ? `${shape.join(",")},` : shape.join("x"));
-  return (needsToken ? "# With your token in TENSORKILN_TOKEN\n" : "") + command([
-    ["tensorkiln", "compile", name.startsWith("-") ? `./${name}` : name],
+  const path = (file) => (file.startsWith("-") ? `./${file}` : file);
+  return preamble(request) + command([
+    ["tensorkiln", "compile", path(name)],
     ["--server", BASE],
+    project && ["--project", project],
     ["--target", typeof target === "string" ? target : JSON.stringify(target)],
     ...Object.entries(shapes).map(([input, shape]) => ["--shape", `${input}=${spelled(shape)}`]),
     ...Object.entries(dims).map(([symbol, d]) => ["--dim", `${symbol}=${[d.min, d.typical, d.max].join(":")}`]),
@@ -22,21 +33,34 @@ export function asCli({ name, inputsName, spec, labels }, needsToken) {
     tuning.mode === "off" && ["--no-records"],
     spec.libraries && ["--libraries"],
     spec.dump_ir && ["--dump-ir"],
-    inputsName && ["--inputs", inputsName],
+    samples && ["--inputs", path(samples.name)],
     ...pairs(labels).map((label) => ["--label", label]),
   ]);
 }
 
-export function asCurl({ name, inputsName, spec, labels }, needsToken) {
+// The answer is the library or the reason why there is none, so it gets its name only on success.
+export function asCurl(request) {
+  const { name, dataNames, samples, spec, labels, project, needsToken } = request;
   // curl reads a comma or a semicolon in a file's name as its own syntax, unless it is quoted.
   const file = (path) => (/[,;"\\]/.test(path) ? `@${JSON.stringify(path)}` : `@${path}`);
-  const line = command([
-    ["curl", "-fsS", "-o", "model.so"],
-    ["-F", `model=${file(name)}`],
-    inputsName && ["-F", `inputs=${file(inputsName)}`],
+  const isSeparate = spec.weights === "separate";
+  const build = command([
+    ["curl", "-sS", "--fail-with-body", "-o", "model.so.part", ...(isSeparate ? ["-D", "-"] : [])],
+    ...[name, ...dataNames].map((each) => ["-F", `model=${file(each)}`]),
+    samples && ["-F", `inputs=${file(samples.name)}`],
     ["--form-string", `spec=${JSON.stringify(spec)}`],
     ...pairs(labels).map((label) => ["--form-string", `label=${label}`]),
-    [at("/v1/compile")],
+    authorization(needsToken),
+    [at(project ? `/v1/compile?project=${project}` : "/v1/compile")],
   ]);
-  return line + (needsToken ? ' \\\n  -H "Authorization: Bearer $TENSORKILN_TOKEN"' : "");
+  const weights = [
+    `job=$(echo "$headers" | grep -i ^tensorkiln-job: | grep -oE '[0-9a-f]{24}') &&\n`,
+    command([["curl", "-fsS", "-o", "model.weights.safetensors"], authorization(needsToken), `${quoted(at("/v1/jobs/"))}"$job"/files/weights.safetensors`]),
+    " &&\n",
+  ];
+  return [
+    preamble(request),
+    isSeparate ? [`if headers=$(${build})\nthen `, weights] : `if ${build}\nthen `,
+    "mv model.so.part model.so\nelse cat model.so.part >&2; rm -f model.so.part; false\nfi",
+  ].flat(2).join("");
 }

@@ -2,6 +2,7 @@
 import { at } from "./address.js";
 import { get, guarded } from "./api.js";
 import { $, counted, duration, fill, h, size, table } from "./elements.js";
+import "./project.js";
 
 const total = (numbers) => numbers.reduce((sum, number) => sum + number, 0);
 const card = (title, content) => content && h("section", { class: "card" }, h("h2", {}, title), h("div", { class: "scroll" }, content));

@@ -1,7 +1,9 @@
 // One job: its stages, curve and log as it runs, and then its report.
 import { at } from "./address.js";
-import { call, get, guarded, post } from "./api.js";
-import { $, duration, fill, h, labelChips, moment, notice, secondsBetween, statusBadges } from "./elements.js";
+import { call, get, guarded, post, session } from "./api.js";
+import { $, duration, fill, h, labelChips, moment, notice, prose, secondsBetween, statusBadges } from "./elements.js";
+import { forForm, inFormWords } from "./form-words.js";
+import { within } from "./project.js";
 
 const path = `/v1/jobs/${location.pathname.split("/").at(-1)}`;
 const isActive = ({ status }) => status === "queued" || status === "running";
@@ -12,8 +14,9 @@ function showHeading(job) {
   document.title = `${job.name} (${job.status}) · TensorKiln`;
   $("name").textContent = job.name;
   fill($("facts"), statusBadges(job), ` for ${job.target} · ${moment(job.created)}`,
-    job.cached && " · from the build cache", " ", labelChips(job.labels));
-  fill($("waiting"), job.waiting && notice(job.waiting, "warning"));
+    job.project !== session.project && ` · in ${job.project}`, job.cached && " · from the build cache", " ", labelChips(job.labels));
+  fill($("waiting"), job.waiting && notice(forForm(job.waiting), "warning"));
+  if (job.waits_for && !job.waiting) $("message").textContent = job.waits_for;
 }
 
 function showStages(job, event) {
@@ -30,7 +33,7 @@ function showStages(job, event) {
     return h("li", state, stage, h("span", {}, index >= now ? "\u00a0" : took >= 1 ? duration(took) : "done"));
   }));
   $("progress").value = event.progress;
-  $("message").textContent = event.message || (event.stage ? `Stage: ${event.stage}` : "Waiting for a worker.");
+  $("message").textContent = event.message || (event.stage ? `Stage: ${event.stage}` : job.waits_for ?? "");
 }
 
 function showCurve(event) {
@@ -55,43 +58,74 @@ async function showLog() {
   $("log-card").hidden = !text;
 }
 
-async function follow(job) {
-  const cancel = guarded(() => post(`${path}/cancel`));
-  fill($("actions"), h("button", { click: cancel }, "Cancel"));
-  $("live").hidden = false;
-  $("log-card").open = true;
+// From the job's start, also if it has ended.
+function listen(job) {
   const events = new EventSource(at(`${path}/events`));
   events.onmessage = ({ data }) => {
     const event = JSON.parse(data);
     showStages(job, event);
     showCurve(event);
+    if (!isActive(event)) events.close();
   };
+  return events;
+}
+
+// Gives the job once it has ended, or null if it is deleted meanwhile.
+async function follow(job) {
+  const unlessGone = (problem) => (problem.code === "job_not_found" ? (job = null) : Promise.reject(problem));
+  fill($("actions"), h("button", { click: guarded(() => post(`${path}/cancel`).catch(unlessGone)) }, "Cancel"));
+  $("live").hidden = false;
+  $("log-card").open = true;
+  const events = listen(job);
   // Polling carries the log and the job's end, also across a restart of the service.
-  const poll = guarded(async () => {
+  const refresh = async () => {
     showHeading((job = await get(`${path}?wait=1`)));
     await showLog();
-  });
-  while (isActive(job)) await Promise.all([poll(), new Promise((resolve) => setTimeout(resolve, 300))]);
+  };
+  const poll = guarded(() => refresh().catch(unlessGone));
+  while (job && isActive(job)) await Promise.all([poll(), new Promise((resolve) => setTimeout(resolve, 300))]);
   events.close();
   $("live").hidden = true;
   return job;
 }
 
+function showDeleted() {
+  document.title = "Deleted job · TensorKiln";
+  fill($("facts"));
+  fill($("actions"), link("/jobs", "All jobs"));
+  fill($("waiting"), notice({ detail: "This job has been deleted." }, "warning"));
+}
+
+// The report speaks to those who write a spec. Here the way to change one is the form.
+function reword(report) {
+  for (const element of report.querySelectorAll(".advice")) {
+    const text = [...element.childNodes].map((node) => (node.nodeName === "CODE" ? `\`${node.textContent}\`` : node.textContent));
+    fill(element, prose(inFormWords(text.join(""))));
+  }
+  return report;
+}
+
 async function showResult(job) {
-  const [page, files] = await Promise.all([call(`${path}/report.html`), get(`${path}/files`), showLog()]);
-  const report = new DOMParser().parseFromString(await page.text(), "text/html");
+  const records = get(within("/v1/tuning", { job: job.id, limit: 1 }, job.project));
+  const [page, files, [hasRecords]] = await Promise.all([call(`${path}/report.html`), get(`${path}/files`), records, showLog()]);
+  const report = new DOMParser().parseFromString(await page.text(), "text/html").getElementById("report");
   const file = ({ name }) => link(`${path}/files/${name}`, `Download ${name}`, { class: "button primary" });
   fill($("actions"),
     files.filter(({ name }) => /\.(so|safetensors)$/.test(name)).map(file),
     link(`${path}/bundle`, "Bundle"),
     link(`${path}/report.html?save`, "Report", { download: "report.html" }),
+    hasRecords && link(within("/tuning", { job: job.id }, job.project), "Its records"),
     link(`/?from=${job.id}`, "Build again with changes"));
-  fill($("result"), report.getElementById("report"));
+  // A job that ended while it tuned has its curve only in its events.
+  [$("chart").hidden, began, curve] = [true, new Map(), []];
+  if (job.spec.tuning.mode === "tune" && !report.querySelector(".curve")) listen(job);
+  fill($("result"), reword(report));
   $("log-card").open = job.status === "failed";
 }
 
 guarded(async () => {
   const job = await get(path);
   showHeading(job);
-  await showResult(isActive(job) ? await follow(job) : job);
+  const ended = isActive(job) ? await follow(job) : job;
+  await (ended ? showResult(ended) : showDeleted());
 })();

@@ -1,7 +1,10 @@
 // The searchable list of targets, as an ARIA combobox. Any other text may be typed too.
 import { $, badge, fill, h, prose } from "./elements.js";
 
-const squeezed = (text) => text.toLowerCase().replace(/[^a-z0-9]/g, "");
+// As the service reads a name: "NVIDIA GeForce RTX 4090" is rtx4090.
+const BRANDS = $("target").dataset.brands.split(" ");
+const wordsOf = (text) => (text.toLowerCase().match(/[a-z0-9]+/g) ?? []).filter((word) => !BRANDS.includes(word));
+const squeezed = (text) => wordsOf(text).join("");
 const namesOf = (entry) => [entry.name, ...entry.aliases].map(squeezed);
 
 function ability(entry) {
@@ -10,19 +13,21 @@ function ability(entry) {
   return [badge("unavailable", ""), entry.note];
 }
 
-export function offerTargets(catalogue, onChange) {
+export function offerTargets(catalogue, onChoice) {
   const input = $("target"), list = $("targets");
   const entries = catalogue.toSorted((a, b) => b.can_tune - a.can_tune || b.can_build - a.can_build);
   let shown = [], active = -1;
 
   function describe() {
-    const entry = entries.find((each) => namesOf(each).includes(squeezed(input.value)));
+    const typed = squeezed(input.value);
+    const entry = typed && entries.find((each) => namesOf(each).some((name) => [typed, `rtx${typed}`, `gtx${typed}`].includes(name)));
     const [mark, text] = entry ? ability(entry) : [null, "Pick from the list, or type a TVM target."];
     fill($("target-note"), mark, " ", prose(text));
   }
 
   function open(text) {
-    const matches = (entry) => [...namesOf(entry), squeezed(entry.key ?? "")].some((name) => name.includes(squeezed(text)));
+    const has = (entry, word) => [...namesOf(entry), squeezed(entry.key ?? "")].some((name) => name.includes(word));
+    const matches = (entry) => wordsOf(text).every((word) => has(entry, word));
     shown = entries.filter(matches);
     fill(list, shown.map((entry, index) =>
       h("li", { role: "option", id: `target-${index}`, click: () => choose(entry) },
@@ -46,10 +51,9 @@ export function offerTargets(catalogue, onChange) {
   }
 
   function choose(entry) {
-    if (entry) input.value = entry.name;
+    if (entry) onChoice(entry.name);
     show(false);
     describe();
-    onChange();
   }
 
   list.onmousedown = (event) => event.preventDefault(); // Keeps the focus in the field.

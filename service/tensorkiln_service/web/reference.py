@@ -11,7 +11,7 @@ from markupsafe import Markup, escape
 from tensorkiln_service.web.templating import render
 
 
-def render_reference(document: dict[str, Any], base: str) -> str:
+def render_reference(document: dict[str, Any], base: str, examples: dict[str, str]) -> str:
     groups = defaultdict(list)
     for path, operations in document["paths"].items():
         for method, operation in operations.items():
@@ -21,6 +21,7 @@ def render_reference(document: dict[str, Any], base: str) -> str:
         page="docs",
         base=base,
         groups=groups,
+        examples=examples,
         schemas=document["components"]["schemas"],
         spell=_spell,
         as_json=lambda value: json.dumps(value, indent=2),

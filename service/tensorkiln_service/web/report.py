@@ -10,8 +10,10 @@ from dataclasses import dataclass
 
 from pydantic import ValidationError
 
+from tensorkiln.contract.manifest import WEIGHTS_FILE
 from tensorkiln.contract.report import Report, Signature
 from tensorkiln.contract.sources import IR_PREFIX, SOURCES, Sources
+from tensorkiln.contract.spec import Spec
 from tensorkiln_service.blobs import Blobs
 from tensorkiln_service.tables import FileRow
 from tensorkiln_service.web.templating import render
@@ -32,7 +34,12 @@ class Banner:
 
 
 def render_report(
-    report: Report, blobs: Blobs, files: Mapping[str, FileRow], *, verify_off: bool
+    report: Report,
+    blobs: Blobs,
+    files: Mapping[str, FileRow],
+    spec: Spec,
+    *,
+    has_inputs: bool = False,
 ) -> str:
     sources = Sources()
     if SOURCES in files:
@@ -48,7 +55,8 @@ def render_report(
     return render(
         "report.html",
         report=report,
-        verdict=_verdict(report, verify_off),
+        verdict=_verdict(report, spec.verify == "off"),
+        asked=_asked(spec, has_inputs),
         steps=_next_steps(report),
         largest_error=max(errors, default=None),
         notes=sorted(report.diagnostics, key=lambda note: _SEVERITIES.index(note.severity)),
@@ -92,10 +100,47 @@ def _verdict(report: Report, verify_off: bool) -> Banner:
     return Banner("error", "Built, but it could not be verified", detail, check.reason or "")
 
 
+def _asked(spec: Spec, has_inputs: bool) -> dict[str, str]:
+    """The spec, for people to read. What was left empty is left out."""
+    tuning, verify = spec.tuning, {"auto": "Where possible", "require": "On the target's hardware"}
+    budget = [
+        f"{n:g} {unit}" for n, unit in ((tuning.seconds, "s"), (tuning.trials, "trials")) if n
+    ]
+    modes = {
+        "tune": f"For up to {' or '.join(budget)}"
+        + f", on {tuning.workers} workers" * (tuning.workers > 1),
+        "reuse": f"The records of job {tuning.records_from}"
+        if tuning.records_from
+        else "Stored results",
+        "off": "Off",
+    }
+    limits = (
+        f"{name}: {', '.join(f'{bound} {size}' for bound, size in bounds if size is not None)}"
+        for name, bounds in spec.dims.items()
+    )
+    facts = {
+        "Target": spec.target if isinstance(spec.target, str) else json.dumps(spec.target),
+        "Precision": "As in the model" if spec.precision == "model" else spec.precision,
+        "Shapes": "; ".join(f"{name}: {', '.join(map(str, s))}" for name, s in spec.shapes.items()),
+        "Size limits": "; ".join(limits),
+        "Tuning": modes[tuning.mode],
+        "Verification": verify.get(spec.verify, "Off") + ", with sample inputs" * has_inputs,
+        "Weights": "In a file beside the library"
+        if spec.weights == "separate"
+        else "Inside the library",
+        "Vendor libraries": "Allowed" * spec.libraries,
+    }
+    return {title: fact for title, fact in facts.items() if fact}
+
+
 def _next_steps(report: Report) -> list[str]:
     if report.error:
         return [report.error.fix]
     steps = ["Download `model.so`, and load it with the code below."]
+    if report.signature and report.signature.weights:
+        steps.append(
+            f"Download `{WEIGHTS_FILE}` too. It must lie in the same folder as the library."
+        )
     if report.verification.status == "graph_only":
         steps.append(
             f"Start a worker on {report.target.name} to verify, time and tune the library."
