@@ -114,12 +114,16 @@ def test_a_model_that_cannot_be_built_is_explained_before_and_after(page, servic
 
 
 def test_the_form_works_by_keyboard(page, service):
+    # Playwright starts to intercept the dialog only a moment after it gets a listener.
+    page.on("filechooser", lambda _: None)
     page.goto(service.url)
     expect(page.locator("#target-note")).to_contain_text("runs and tunes")
     page.keyboard.press("Tab")
     page.keyboard.press("Enter")  # Skips to the content.
+    page.wait_for_url("**/#main")
+    page.keyboard.press("Tab")
+    expect(page.get_by_label("Model file")).to_be_focused()
     with page.expect_file_chooser() as chooser:
-        page.keyboard.press("Tab")
         page.keyboard.press("Space")
     chooser.value.set_files({"name": "a.onnx", "mimeType": "", "buffer": linear().model})
     expect(page.get_by_label("Shape of x")).to_be_visible()
