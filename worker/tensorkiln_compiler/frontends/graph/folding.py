@@ -18,6 +18,15 @@ def truncated(a: Dim, b: Dim) -> Dim | None:
     return a // b if dims.at_most(0, a) and dims.at_most(0, b) else None
 
 
+def _low_bits(size: Dim, mask: Dim) -> Dim | None:
+    """For a mask that keeps the last bits, as 7 does, or clears them, as ~7 does."""
+    if not isinstance(mask, int):
+        return _low_bits(mask, size) if isinstance(size, int) else None
+    if mask >= 0:
+        return size % (mask + 1) if mask & (mask + 1) == 0 else None
+    return size // -mask * -mask if (-mask).bit_count() == 1 else None
+
+
 def _divide(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b
 
@@ -43,11 +52,11 @@ BINARY: dict[str, tuple[Callable[..., Any], Callable[[Any, Any], Any] | None]] =
     "greater_equal": (np.greater_equal, lambda a, b: 1 - dims.less(a, b)),
     "logical_and": (np.logical_and, operator.mul),
     "logical_or": (np.logical_or, dims.maximum),
-    "bitwise_and": (np.bitwise_and, None),
+    "bitwise_and": (np.bitwise_and, _low_bits),
     "bitwise_or": (np.bitwise_or, None),
     "bitwise_xor": (np.bitwise_xor, None),
-    "left_shift": (np.left_shift, None),
-    "right_shift": (np.right_shift, None),
+    "left_shift": (np.left_shift, lambda a, b: a * 2**b if b in range(31) else None),
+    "right_shift": (np.right_shift, lambda a, b: a // 2**b if b in range(31) else None),
 }
 
 

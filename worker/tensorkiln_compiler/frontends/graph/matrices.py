@@ -15,8 +15,11 @@ from tensorkiln_compiler.frontends.graph.movement import (
     reshape,
     unsqueeze,
 )
+from tensorkiln_compiler.frontends.graph.reductions import reduce
 from tensorkiln_compiler.frontends.graph.team_kernel import Array, TeamKernel
 from tensorkiln_compiler.frontends.graph.value import Value
+
+SINGULAR = "is given a singular matrix"
 
 
 def _batch(x: Value) -> Value:
@@ -26,8 +29,8 @@ def _batch(x: Value) -> Value:
 def _eliminate(x: Value, upwards: bool) -> list[Value]:
     """Gaussian elimination with row pivoting, of matrices that may have further columns.
 
-    Gives the determinants, whether a pivot was zero, and what is left. With `upwards`, the square
-    part is left diagonal and each row is divided by its pivot.
+    Gives the determinants, the number from 1 of the first zero pivot or else 0, and what is left.
+    With `upwards`, the square part is left diagonal and each row is divided by its pivot.
     """
     matrices = _batch(x)
 
@@ -55,8 +58,8 @@ def _eliminate(x: Value, upwards: bool) -> list[Value]:
                     m[b, k, j] = m[b, pivot[0], j]
                     m[b, pivot[0], j] = held[0]
                 out[b] = out[b] * tirx.Select(pivot[0] == k, m[b, k, k], -m[b, k, k])
-                with kernel.when(m[b, k, k] == 0):
-                    singular[b] = 1
+                with kernel.when(tirx.all(m[b, k, k] == 0, singular[b] == 0)):
+                    singular[b] = k + 1
                 with kernel.when(m[b, k, k] != 0), kernel.serial(rows - k - 1) as i:
                     clear(b, k + 1 + i, k)
             if upwards:
@@ -76,15 +79,21 @@ def determinant(x: Value) -> Value:
     return reshape(_eliminate(x, False)[0], x.shape[:-2]).to(x.dtype)
 
 
-def solve(a: Value, b: Value, strict: bool = True) -> Value:
-    """The x for which a @ x is b. A singular `a` makes the call fail, or without `strict` gives
-    numbers that are not finite."""
+def try_solve(a: Value, b: Value) -> tuple[Value, Value]:
+    """The x for which a @ x is b, and for each matrix LAPACK's `info`: 0 unless it is singular."""
     batch = broadcast_shape([a.shape[:-2], b.shape[:-2]])
     a, b = (expand(x, [*batch, *x.shape[-2:]]) for x in (a, b))
     _, singular, left = _eliminate(concat([a, b], -1), True)
+    solution = reshape(narrow(left, 2, a.shape[-1], b.shape[-1]), b.shape).to(b.dtype)
+    return solution, reshape(singular, batch)
+
+
+def solve(a: Value, b: Value, strict: bool = True) -> Value:
+    """A singular `a` makes the call fail, or without `strict` gives numbers that are not finite."""
+    solution, info = try_solve(a, b)
     if strict:
-        faults.forbid(singular.differs(0), "is given a singular matrix")
-    return reshape(narrow(left, 2, a.shape[-1], b.shape[-1]), b.shape).to(b.dtype)
+        faults.forbid(info.differs(0), SINGULAR)
+    return solution
 
 
 def identity(x: Value) -> Value:
@@ -95,8 +104,8 @@ def inverse(x: Value, strict: bool = True) -> Value:
     return solve(x, identity(x), strict)
 
 
-def cholesky(x: Value) -> Value:
-    """The lower factor, from the lower triangle. The call fails if there is none."""
+def try_cholesky(x: Value) -> tuple[Value, Value]:
+    """The lower factor, from the lower triangle, and `info`: 0 unless there is none."""
     matrices = _batch(x)
 
     def write(kernel: TeamKernel, given: Array, out: Array) -> None:
@@ -110,8 +119,8 @@ def cholesky(x: Value) -> Value:
                 out[b, i, j] = tirx.if_then_else(i == j, tirx.sqrt(rest[0]), rest[0] / out[b, j, j])
 
     (factor,) = team_kernel.run("cholesky", write, [matrices], [(matrices.shape, matrices.dtype)])
-    faults.forbid(
-        where(factor > 0, 0, identity(factor)).differs(0),
-        "is given a matrix that is not positive definite",
-    )
-    return reshape(factor, x.shape).to(x.dtype)
+    size = x.shape[-1]
+    failed = where(factor > 0, 0, identity(factor)).differs(0)
+    first = reduce("min", where(failed, iota(size), size), [1, 2])
+    info = where(first < size, first + 1, 0).to("int32")
+    return reshape(factor, x.shape).to(x.dtype), reshape(info, x.shape[:-2])

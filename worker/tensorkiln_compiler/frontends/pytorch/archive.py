@@ -132,7 +132,7 @@ class Archive:
             constants: dict[str, torch.Tensor] = {}
             for spec in content["graph_module"]["signature"]["input_specs"]:
                 ((kind, fields),) = spec.items()
-                if kind == "user_input":
+                if kind in ("user_input", "token"):
                     continue
                 name = fields[f"{kind}_name"]
                 tensor = self.tensors[self.document.stored_names[name]].detach()

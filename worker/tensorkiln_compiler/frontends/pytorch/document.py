@@ -16,11 +16,20 @@ from typing import Any
 
 from tensorkiln.contract.problem import KilnError
 from tensorkiln_compiler.frontends.limits import Limiter
-from tensorkiln_compiler.frontends.pytorch.vision_reference import STAND_INS
+from tensorkiln_compiler.frontends.pytorch import experts, vision_reference
 
+# The targets in a file, and those to load in their place.
+STAND_INS = vision_reference.STAND_INS | experts.STAND_INS
+# What torch.vmap leaves in a graph. Decomposing removes them.
+VMAP_CALLS = {
+    f"torch._functorch.predispatch.{name}"
+    for name in ("lazy_load_decompositions", "_vmap_increment_nesting", "_vmap_decrement_nesting",
+                 "_add_batch_dim", "_remove_batch_dim")
+}  # fmt: skip
 _NAME = re.compile(r"(?!\d)\w*")
 _TARGET = re.compile(
     r"torch\.ops(\.(?!__class|__dict|__init|__glob)\w+){2,3}|_operator\.\w+|math\.\w+|torch\._?sym_\w+"
+    r"|builtins\.round|" + "|".join(map(re.escape, sorted(VMAP_CALLS)))
 )
 _SHAPE_FUNCTIONS = {
     "Symbol", "Integer", "Float", "Rational", "Add", "Mul", "Pow", "Max", "Min", "Mod", "Abs",
@@ -29,7 +38,10 @@ _SHAPE_FUNCTIONS = {
     "ceiling", "FloorDiv", "CeilDiv", "CleanDiv", "PythonMod", "ModularIndexing", "Where",
     "FloorToInt", "CeilToInt", "TruncToInt", "TruncToFloat", "RoundToInt", "RoundDecimal",
     "ToFloat", "IntTrueDiv", "FloatTrueDiv", "FloatPow", "PowByNatural", "LShift", "RShift",
-    "Identity", "OpaqueUnaryFn_sqrt", "OpaqueUnaryFn_log2", "IsNonOverlappingAndDenseIndicator",
+    "Identity", "IsNonOverlappingAndDenseIndicator", "Xor", "ITE",
+    *(f"BitwiseFn_bitwise_{name}" for name in ("and", "or", "xor")),
+    *(f"OpaqueUnaryFn_{name}" for name in
+      ("sqrt", "log2", "sin", "cos", "tan", "sinh", "cosh", "tanh", "asin", "acos", "atan")),
 }  # fmt: skip
 _SHAPE_SYNTAX = (ast.Expression, ast.BinOp, ast.UnaryOp, ast.Compare, ast.Tuple, ast.keyword,
                  ast.operator, ast.unaryop, ast.cmpop, ast.Load)  # fmt: skip
@@ -107,7 +119,7 @@ def _name_weights(document: Document, signature: dict[str, Any]) -> None:
             old, new = fields[_STORED[kind]], fields["arg"]["name"]
             fields[_STORED[kind]] = renamed[old] = f"w_{new}"
             document.stored_names[f"w_{new}"] = old
-        elif kind not in ("user_input", "constant_input"):
+        elif kind not in ("user_input", "constant_input", "token"):
             raise unsafe(f"an input of the kind {kind!r}")
     for spec in signature["output_specs"]:
         ((kind, fields),) = spec.items()
@@ -116,6 +128,7 @@ def _name_weights(document: Document, signature: dict[str, Any]) -> None:
             "buffer_mutation",
             "parameter_mutation",
             "user_input_mutation",
+            "token",
         ):
             raise unsafe(f"an output of the kind {kind!r}")
         for key in {"buffer_name", "parameter_name"} & set(fields):
@@ -241,6 +254,8 @@ def _check(item: Any, document: Document, limiter: Limiter, depth: int) -> None:
         document.nodes.append((item["target"], item.get("name") or f"node_{len(document.nodes)}"))
         limiter.check_nodes(len(document.nodes))
         item["target"] = STAND_INS.get(item["target"], item["target"])
+    if "as_operator" in item:
+        document.nodes.append((item["as_operator"], document.nodes[-1][1]))
     for key, value in item.items():
         if not _NAME.fullmatch(key):
             raise unsafe(f"the name {key[:80]!r}")

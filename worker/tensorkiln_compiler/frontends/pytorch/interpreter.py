@@ -13,11 +13,14 @@ from torch import fx
 
 from tensorkiln_compiler.frontends.conversion import Obstacle, converting
 from tensorkiln_compiler.frontends.graph import control, idioms
+from tensorkiln_compiler.frontends.graph.broadcasting import c_function
 from tensorkiln_compiler.frontends.graph.elementwise import binary, unary, where
+from tensorkiln_compiler.frontends.graph.movement import concat, cut, select, unsqueeze
 from tensorkiln_compiler.frontends.graph.reading import read_signed
 from tensorkiln_compiler.frontends.graph.signal import Complex
 from tensorkiln_compiler.frontends.graph.value import Unsupported, Value, constant
 from tensorkiln_compiler.frontends.pytorch import (  # noqa: F401  (each fills the table)
+    experts,
     factories,
     layers,
     linear_algebra,
@@ -40,7 +43,7 @@ _BINARY_NUMBERS = {
     "add": "add", "sub": "subtract", "mul": "multiply", "truediv": "divide", "pow": "power",
     "floordiv": "floor_divide", "mod": "floor_mod", "sym_max": "maximum", "sym_min": "minimum",
     "eq": "equal", "ne": "not_equal", "lt": "less", "le": "less_equal", "gt": "greater",
-    "ge": "greater_equal", "and_": "bitwise_and", "or_": "bitwise_or",
+    "ge": "greater_equal", "and_": "bitwise_and", "or_": "bitwise_or", "xor": "bitwise_xor",
     "lshift": "left_shift", "rshift": "right_shift",
 }  # fmt: skip
 # Python's operators on sizes and on numbers taken from tensors.
@@ -48,14 +51,22 @@ ON_NUMBERS: dict[str, Callable[..., Value]] = {
     **{
         name: (lambda a, b, kind=kind: binary(kind, a, b)) for name, kind in _BINARY_NUMBERS.items()
     },
-    **{name: (lambda x, kind=name: unary(kind, x)) for name in ("floor", "ceil", "abs")},
+    **{name: (lambda x, kind=name: unary(kind, x)) for name in ("floor", "ceil", "abs", "round")},
     **dict.fromkeys(("pos", "sym_float", "sym_int", "trunc"), lambda x: x),
-    **dict.fromkeys(("sqrt", "sym_sqrt", "_sym_sqrt"), lambda x: unary("sqrt", x)),
+    **{
+        prefix + name: (lambda x, kind=name: unary(kind, x))
+        for name in ("sqrt", "sin", "cos", "tan", "sinh", "cosh", "tanh", "asin", "acos", "atan")
+        for prefix in ("", "sym_", "_sym_")
+    },
+    **dict.fromkeys(("log2", "sym_log2", "_sym_log2"), lambda x: c_function("log2", x)),
+    "invert": operator.invert,
     "neg": operator.neg,
     "sym_not": lambda x: x.equals(0),
     "sym_ite": where,
 }
-HIGHER_ORDER = ("cond", "while_loop", "wrap_with_set_grad_enabled", "map_impl", "scan")
+HIGHER_ORDER = (
+    "cond", "while_loop", "wrap_with_set_grad_enabled", "map_impl", "scan", "associative_scan",
+)  # fmt: skip
 
 
 class Abandoned(Exception):
@@ -150,7 +161,7 @@ class TorchInterpreter:
     def _call(self, node: fx.Node, args: list[Any], kwargs: dict[str, Any]) -> Any:
         name, example = functional_name(node.target), node.meta.get("val")
         if name == "getitem":
-            if args[1] >= len(args[0]):
+            if args[1] >= len(args[0]) or args[0][args[1]] is None:
                 raise Unsupported(
                     f"takes a result of {node.args[0].target} that only training needs"
                 )
@@ -199,6 +210,17 @@ class TorchInterpreter:
             state, lines, lambda *operands: self.run(body, [*operands, *others])
         )
         return [*last, *outputs]
+
+    def _associative_scan(
+        self, combine: fx.GraphModule, lines: list[Value], others: list[Any]
+    ) -> list[Value]:
+        first = [select(line, 0, 0) for line in lines]
+        _, later = control.scan(
+            first,
+            [cut(line, 0, 1, None) for line in lines],
+            lambda *operands: self.run(combine, [*operands, *others]) * 2,
+        )
+        return [concat([unsqueeze(a, 0), b], 0) for a, b in zip(first, later, strict=True)]
 
     def _map_impl(self, body: fx.GraphModule, lines: list[Value], others: list[Any]) -> list[Value]:
         return self._scan(body, [], lines, others)
@@ -283,7 +305,7 @@ def _as_declared(result: Any, example: Any) -> Any:
     if isinstance(example, list | tuple):
         parts = result if isinstance(result, list | tuple) else [result]
         return [_as_declared(part, said) for part, said in zip(parts, example, strict=False)]
-    if not isinstance(example, torch.Tensor):
+    if result is None or not isinstance(example, torch.Tensor):
         return result
     if example.is_complex():
         return _as_complex(result, dtype_name(example.dtype))

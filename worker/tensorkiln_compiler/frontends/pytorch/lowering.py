@@ -10,10 +10,14 @@ import torch
 from torch import fx
 from torch._decomp import decomposition_table
 from torch.export import ExportedProgram
+from torch.export._remove_effect_tokens_pass import _remove_effect_tokens
 
 from tensorkiln.contract.problem import KilnError
 from tensorkiln_compiler.frontends.conversion import Obstacle
 from tensorkiln_compiler.frontends.pytorch import quantized
+from tensorkiln_compiler.frontends.pytorch.assertions import runs_for_effect
+from tensorkiln_compiler.frontends.pytorch.autocast import write_casts
+from tensorkiln_compiler.frontends.pytorch.document import STAND_INS, VMAP_CALLS
 from tensorkiln_compiler.frontends.pytorch.interpreter import (
     HIGHER_ORDER,
     ON_NUMBERS,
@@ -22,7 +26,6 @@ from tensorkiln_compiler.frontends.pytorch.interpreter import (
     operator_name,
 )
 from tensorkiln_compiler.frontends.pytorch.table import converter_for
-from tensorkiln_compiler.frontends.pytorch.vision_reference import STAND_INS
 
 _REWRITE = "Rewrite it with other operators, move it out of the model, or export the model as ONNX."
 _CUSTOM = (
@@ -41,9 +44,9 @@ def foreign_operators(nodes: list[tuple[str, str]]) -> list[Obstacle]:
         *path, last = target.split(".")
         name = target.removeprefix("torch.ops.")
         if path[:2] != ["torch", "ops"]:
-            known = last in ("getitem", *ON_NUMBERS)
+            known = last in ("getitem", *ON_NUMBERS) or target in VMAP_CALLS
         elif path[2:] == ["higher_order"]:
-            known = last in (*HIGHER_ORDER, "wrap_with_autocast")
+            known = last in (*HIGHER_ORDER, "wrap_with_autocast", "with_effects")
         elif target in STAND_INS:
             known = True
         elif name.startswith(quantized.NAMESPACE):
@@ -105,6 +108,17 @@ def _has_visible_writes(program: ExportedProgram) -> bool:
     )
 
 
+def make_explicit(program: ExportedProgram) -> ExportedProgram:
+    """The same program with no autocast regions and no effect tokens, so that it runs anywhere."""
+    write_casts(program.graph_module)
+    return _without_tokens(program)
+
+
+def _without_tokens(program: ExportedProgram) -> ExportedProgram:
+    """They only keep operators with effects in order, and nothing here reorders those."""
+    return _remove_effect_tokens(program) if program.graph_signature.input_tokens else program
+
+
 def lower(program: ExportedProgram) -> tuple[ExportedProgram, list[Obstacle]]:
     """Decomposing traces the whole model again, which takes seconds; most models are spared it."""
     if not _unsupported(program) and not _has_visible_writes(program):
@@ -115,7 +129,7 @@ def lower(program: ExportedProgram) -> tuple[ExportedProgram, list[Obstacle]]:
         if converter_for(str(operator)) is None
     }
     try:
-        lowered = program.run_decompositions(table)
+        lowered = _without_tokens(program.run_decompositions(table))
         # PyTorch has rules for many more operators than it applies by default.
         for _ in range(3):
             more = {
@@ -126,7 +140,7 @@ def lower(program: ExportedProgram) -> tuple[ExportedProgram, list[Obstacle]]:
             if not more.keys() - table.keys():
                 break
             table |= more
-            lowered = lowered.run_decompositions(table)
+            lowered = _without_tokens(lowered.run_decompositions(table))
     except Exception as error:
         if left := _unsupported(program):
             reason = f"could not be decomposed by PyTorch ({_first_line(error)})"
@@ -140,7 +154,7 @@ def lower(program: ExportedProgram) -> tuple[ExportedProgram, list[Obstacle]]:
         ) from error
     left = _unsupported(lowered)
     # Those that raise errors for another operator, as in torch.linalg, would only distract from it.
-    left = [n for n in left if operator_name(n.target) != "with_effects"] or left
+    left = [n for n in left if not runs_for_effect(n)] or left
     return lowered, [
         Obstacle(operator_name(n.target), n.name, "is not supported", _REWRITE) for n in left
     ]

@@ -37,9 +37,7 @@ def split_outputs(
     pairs = list(zip(program.graph_signature.output_specs, results, strict=True))
     returned = [result for spec, result in pairs if spec.kind == OutputKind.USER_OUTPUT]
     return returned, {
-        spec.target: result
-        for spec, result in pairs
-        if spec.kind not in (OutputKind.USER_OUTPUT, OutputKind.TOKEN)
+        spec.target: result for spec, result in pairs if spec.kind != OutputKind.USER_OUTPUT
     }
 
 
@@ -107,9 +105,11 @@ def _scan(
     return [*state, *map(torch.stack, zip(*outputs, strict=True))]
 
 
-def _autocast(_: str, dtype: Any, enabled: bool, cached: Any, body: Any, *operands: Any) -> Any:
-    with torch.autocast("cpu", dtype, enabled):
-        return body(*operands)
+def _associative_scan(combine: Any, lines: Sequence[Any], others: Sequence[Any]) -> list[Any]:
+    totals: list[Any] = []
+    for items in zip(*lines, strict=True):
+        totals.append(combine(*totals[-1], *items, *others) if totals else items)
+    return list(map(torch.stack, zip(*totals, strict=True)))
 
 
 _CONTROL_FLOW: dict[str, Any] = {
@@ -118,7 +118,7 @@ _CONTROL_FLOW: dict[str, Any] = {
     "scan": _scan,
     "map_impl": lambda body, lines, others: _scan(body, [], lines, others),
     "wrap_with_set_grad_enabled": lambda _, body, *operands: body(*operands),
-    "wrap_with_autocast": _autocast,
+    "associative_scan": _associative_scan,
 }
 
 

@@ -26,7 +26,7 @@ class Rounder:
         self._from_products: set[fx.Node] = set()
 
     def operands(self, node: fx.Node, args: tuple[Any, ...]) -> tuple[Any, ...]:
-        if not (_is_product(node) and self._is_rounded(node, True)):
+        if not (is_product(node) and self._is_rounded(node, True)):
             return args
         factors = iter([1.0])
         return pytree.tree_map_only(
@@ -35,7 +35,7 @@ class Rounder:
 
     def result(self, node: fx.Node, args: tuple[Any, ...], result: Any) -> Any:
         tensors = _tensors(result)
-        follows = _is_product(node) or not self._from_products.isdisjoint(node.all_input_nodes)
+        follows = is_product(node) or not self._from_products.isdisjoint(node.all_input_nodes)
         if follows and any(tensor.is_floating_point() for tensor in tensors):
             self._from_products.add(node)
         if not isinstance(node.target, torch._ops.OpOverload):
@@ -64,7 +64,7 @@ class Rounder:
         return tensor - value.sub_(large.sub_(large - value)).div_(factor)
 
 
-def _is_product(node: fx.Node) -> bool:
+def is_product(node: fx.Node) -> bool:
     if not isinstance(node.target, torch._ops.OpOverload):
         return False
     name = node.target.overloadpacket.__name__

@@ -27,6 +27,7 @@ from tensorkiln_compiler.frontends.model import Reference, Traits
 from tensorkiln_compiler.frontends.pytorch import lowering
 from tensorkiln_compiler.frontends.pytorch.archive import Archive
 from tensorkiln_compiler.frontends.pytorch.arithmetic import typed
+from tensorkiln_compiler.frontends.pytorch.document import VMAP_CALLS
 from tensorkiln_compiler.frontends.pytorch.guards import parse_guard
 from tensorkiln_compiler.frontends.pytorch.interpreter import (
     Abandoned,
@@ -81,7 +82,7 @@ class TorchSource:
         if obstacles := lowering.foreign_operators(nodes):
             return obstacles + lowering.hopeless_operators(nodes)
         with warnings.catch_warnings(action="ignore"):
-            self.original = self.archive.program()
+            self.original = lowering.make_explicit(self.archive.program())
             self.program, obstacles = lowering.lower(self.original)
         graph = self.original.graph
         fakes = _placeholders(self.original)
@@ -261,10 +262,12 @@ class TorchSource:
             example = stored.get(key, next(iter(self.archive.examples[place:]), None))
             if isinstance(example, torch.Tensor):
                 traits.examples[self._name(key)] = to_numpy(example)
+        # The noise is seeded by the names of the converted nodes. An error inside vmap would leave
+        # PyTorch in that state for the next run.
+        has_vmap = any(target in VMAP_CALLS for target, _ in self.document.nodes)
         return [
             TorchReference(
-                # The noise is seeded by the names of the converted nodes.
-                self.program if traced or traits.random else self.original,
+                self.program if traced or traits.random or has_vmap else self.original,
                 list(self.examples),
                 {key for key, example in self.examples.items() if example.is_complex()},
                 self.changed,
