@@ -7,7 +7,7 @@ INSTALLED := .venv/.installed
 # Tests and benchmarks import ONNX Runtime themselves.
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: conformance detector zoo bench-cpu bench-gpu demo serve test test-integrations test-lowest lint format openapi install-check chaos bench-service
+.PHONY: conformance detector zoo zoo-tiny bench-cpu bench-gpu demo serve test test-integrations test-lowest lint format openapi install-check chaos bench-service
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/demo.py
@@ -52,10 +52,15 @@ conformance: $(INSTALLED)
 	$(BIN)/python -m tests.conformance --page docs/operators.md $(ARGS)
 
 # Beside a CPU-only PyTorch, PyPI's torchvision would break every other use of transformers.
-zoo: $(INSTALLED)
+.venv/vision: | $(INSTALLED)
 	$(PIP) --editable ".[torch,zoo]"
-	test -d .venv/vision || $(PIP) --no-deps --target .venv/vision timm torchvision
+	$(PIP) --no-deps --target $@ timm torchvision
+
+zoo: .venv/vision
 	PYTHONPATH=.venv/vision $(BIN)/python -m tests.zoo $(ARGS)
+
+zoo-tiny: .venv/vision
+	PYTHONPATH=.venv/vision $(BIN)/python -m tests.zoo.tiny $(ARGS)
 
 detector: $(INSTALLED)
 	$(BIN)/python -m tests.detector $(ARGS)

@@ -24,7 +24,7 @@ class Case:
     @property
     def operators(self):
         # Not at the top: the processes that run libraries are to have only what a user has.
-        from tensorkiln_compiler.frontends.onnx.interpreter import operator_name
+        from tensorkiln_compiler.frontends.onnx.file import operator_name
 
         return sorted({operator_name(node) for node in self.model.graph.node})
 

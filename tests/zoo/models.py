@@ -1,7 +1,6 @@
 """Published models, each with inputs of a realistic size. Needs the `zoo` extra."""
 
 import shutil
-import sys
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -9,18 +8,11 @@ import torch
 import transformers
 from huggingface_hub import hf_hub_download
 
+from tests.zoo.vision import import_torchvision
+
 FREE = torch.export.Dim.DYNAMIC
 
-try:
-    import torchvision
-except RuntimeError:
-    # PyPI's torchvision finds none of its operators beside a CPU-only PyTorch. timm imports it and
-    # calls none, so declaring them is enough.
-    for name in [name for name in sys.modules if name.startswith("torchvision")]:
-        del sys.modules[name]
-    for name in ("nms", "qnms"):
-        torch.library.define(f"torchvision::{name}", "(Tensor a, Tensor b, float c) -> Tensor")
-    import torchvision  # noqa: F401
+import_torchvision()
 
 
 class Wrapped(torch.nn.Module):

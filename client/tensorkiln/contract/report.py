@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 from pydantic import BaseModel, Field
@@ -50,6 +51,32 @@ class Signature(BaseModel):
     state: dict[str, str] = Field(
         default_factory=dict, description="For each input that is state, the output that follows it"
     )
+    optional: list[str] = Field(
+        default_factory=list,
+        description="The inputs and outputs that may be absent. Each has a first axis of 0 or 1",
+    )
+    squeezed: dict[str, list[int]] = Field(
+        default_factory=dict,
+        description="For an output, the axes that the original drops where their size is 1",
+    )
+
+    def as_called(self, tensor: TensorInfo) -> TensorInfo:
+        """As a caller of `load` sees it: an optional one without its first axis."""
+        if tensor.name not in self.optional:
+            return tensor
+        return tensor.model_copy(update={"shape": (tensor.shape or [])[1:]})
+
+    def returned_shape(self, name: str, shape: Sequence[int]) -> list[int] | None:
+        """That in which `load` returns an output. None for one that is absent."""
+        if name in self.optional:
+            return list(shape[1:]) if shape[0] else None
+        dropped = self.squeezed.get(name, ())
+        return [size for axis, size in enumerate(shape) if size != 1 or axis not in dropped]
+
+    def absent_shape(self, tensor: TensorInfo, sizes: Mapping[str, int]) -> list[int]:
+        """That of an optional input that is left out, given the sizes of the other inputs."""
+        pairs = zip(tensor.shape or [], self.typical_shape(tensor), strict=True)
+        return [0, *[sizes.get(str(size), typical) for size, typical in pairs][1:]]
 
     def typical_shape(self, tensor: TensorInfo) -> list[int]:
         sizes = {name: each.typical or each.min or 1 for name, each in self.dims.items()}
@@ -59,8 +86,12 @@ class Signature(BaseModel):
 
     def lines(self) -> list[str]:
         """For people to read."""
-        lines = [f"input   {each.name}: {each.spell()}" for each in self.inputs]
-        lines += [f"output  {each.name}: {each.spell()}" for each in self.outputs]
+        lines = [
+            f"{kind:8}{each.name}: {self.as_called(each).spell()}"
+            + ", optional" * (each.name in self.optional)
+            for kind, tensors in (("input", self.inputs), ("output", self.outputs))
+            for each in tensors
+        ]
         lines += [f"state   {name} becomes {output}" for name, output in self.state.items()]
         for name, size in self.dims.items():
             low = 1 if size.min is None else size.min

@@ -14,7 +14,7 @@ from tensorkiln.contract.report import Signature
 from tensorkiln.loading import fit
 from tensorkiln.loading.entry import Entry, open_library
 from tensorkiln.loading.seeding import Keys
-from tensorkiln.loading.tensors import Checker, is_dlpack
+from tensorkiln.loading.tensors import Checker, is_dlpack, view
 from tensorkiln.loading.weights import Preparation, Weights, file_beside
 from tensorkiln.targets.devices import device_of
 from tensorkiln.targets.tvm_import import import_tvm
@@ -54,7 +54,8 @@ class Model:
     """Call it with the inputs, by position or by name. Calls from several threads take turns.
 
     It returns one output, or a tuple of them: NumPy arrays, or, if any input was a DLPack tensor,
-    DLPack tensors that are still on the device. State is kept from call to call.
+    DLPack tensors that are still on the device. State is kept from call to call. An optional input
+    or output that is absent is None.
     """
 
     def __init__(
@@ -66,9 +67,11 @@ class Model:
         seed: int | None,
     ) -> None:
         self.manifest, self.signature, self.device = manifest, signature, entry.device
-        self.inputs = [each for each in signature.inputs if each.name not in signature.state]
-        following = signature.state.values()
-        self.outputs = [each for each in signature.outputs if each.name not in following]
+        inputs, outputs = (
+            map(signature.as_called, x) for x in (signature.inputs, signature.outputs)
+        )
+        self.inputs = [each for each in inputs if each.name not in signature.state]
+        self.outputs = [each for each in outputs if each.name not in signature.state.values()]
         self._path, self._entry, self._keys = path, entry, Keys(entry.set_key, seed)
         self._weights: list[Any] = []
         self._state: dict[str, Any] = {}
@@ -118,10 +121,9 @@ class Model:
             raise self._wrong_inputs(f"There is no input called {unknown[0]!r}")
         with self._lock:
             values = {**self._state, **given}
-            if missing := [name for name in names if name not in values]:
+            if missing := [n for n in names if n not in values and n not in signature.optional]:
                 raise self._wrong_inputs(f"The input {missing[0]!r} is missing")
-            checker = Checker(signature.dims, self.device, "invalid_input")
-            tensors = [checker.place(each, values[each.name]) for each in signature.inputs]
+            tensors = self._place(values)
             try:
                 self._keys.advance()
                 results = self._entry.run([*tensors, *self._weights])
@@ -133,8 +135,32 @@ class Model:
                 ) from error
             by_name = dict(zip((each.name for each in signature.outputs), results, strict=True))
             self._state = {name: by_name[output] for name, output in signature.state.items()}
-        outputs = [by_name[each.name] for each in self.outputs]
-        return outputs if any(map(is_dlpack, given.values())) else [o.numpy() for o in outputs]
+        outputs = [self._as_returned(each.name, by_name[each.name]) for each in self.outputs]
+        if any(map(is_dlpack, given.values())):
+            return outputs
+        return [None if each is None else each.numpy() for each in outputs]
+
+    def _place(self, values: Mapping[str, Any]) -> list[Any]:
+        signature = self.signature
+        checker = Checker(signature.dims, self.device, "invalid_input")
+        placed = {
+            each.name: checker.place(signature.as_called(each), values[each.name])
+            for each in signature.inputs
+            if each.name not in signature.optional or values.get(each.name) is not None
+        }
+        for each in signature.inputs:
+            if each.name not in placed:
+                shape = signature.absent_shape(each, checker.sizes)
+                placed[each.name] = import_tvm().runtime.empty(shape, each.dtype, self.device)
+            elif each.name in signature.optional:
+                placed[each.name] = view(placed[each.name], [1, *placed[each.name].shape])
+        return [placed[each.name] for each in signature.inputs]
+
+    def _as_returned(self, name: str, tensor: Any) -> Any:
+        if name not in self.signature.optional and name not in self.signature.squeezed:
+            return tensor
+        shape = self.signature.returned_shape(name, tensor.shape)
+        return None if shape is None else view(tensor, shape)
 
     def _wrong_inputs(self, detail: str) -> KilnError:
         wanted = "; ".join(f"{each.name}: {each.spell()}" for each in self.inputs)

@@ -49,7 +49,8 @@ def read_samples(
         with _reading("The sample inputs"):
             stored = _open(path, cleanup)
         admit(len(stored), 0)
-        pairs, size = _pair(stored, signature.inputs, optional), 0
+        inputs = list(map(signature.as_called, signature.inputs))
+        pairs, size = _pair(stored, inputs, [*optional, *signature.optional]), 0
         for tensor, array in pairs:
             with _reading(f"The sample for {tensor.name!r}"):
                 shape = list(array.shape())
@@ -117,7 +118,7 @@ def _pair(
     stored: dict[str, _Stored], inputs: list[TensorInfo], optional: Collection[str]
 ) -> list[tuple[TensorInfo, _Stored]]:
     required = [tensor for tensor in inputs if tensor.name not in optional]
-    if all(tensor.name in stored for tensor in required):
+    if all(tensor.name in stored for tensor in required or inputs[: len(stored)]):
         return [(tensor, stored[tensor.name]) for tensor in inputs if tensor.name in stored]
     known = {tensor.name for tensor in inputs}
     for tensors in (inputs, required):

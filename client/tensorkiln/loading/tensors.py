@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,12 +22,22 @@ def is_dlpack(value: Any) -> bool:
     return hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray)
 
 
+def view(tensor: Any, shape: Sequence[int]) -> Any:
+    """A TVM tensor's memory under another shape."""
+    return import_tvm().runtime.Tensor._create_view(tensor, tuple(shape))
+
+
 class Checker:
     """For one call: a symbol must have the same size in every tensor."""
 
     def __init__(self, dims: Mapping[str, DimRange], device: Any, code: str) -> None:
         self._dims, self._device, self._code = dims, device, code
         self._sizes: dict[str, tuple[int, str]] = {}
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        """Of the symbols that it has met."""
+        return {symbol: size for symbol, (size, _) in self._sizes.items()}
 
     def place(self, info: TensorInfo, value: Any) -> Any:
         """The value as a TVM tensor on the device; a suitable DLPack tensor is not copied."""

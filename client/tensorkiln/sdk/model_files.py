@@ -15,6 +15,7 @@ from tensorkiln.files.arrays import write_arrays
 from tensorkiln.files.external_data import data_files
 from tensorkiln.files.model_archive import open_archive
 from tensorkiln.files.reading import Source, name_of, open_source
+from tensorkiln.sdk.exporting import export, saved
 
 
 def is_url(model: object) -> bool:
@@ -38,14 +39,12 @@ def open_model(
     torch = sys.modules.get("torch")  # Whoever has one of its objects has imported it.
     name = "model"
     if torch and isinstance(model, torch.nn.Module):
-        name, model = type(model).__name__, _export(torch, model, example_inputs, dynamic_shapes)
+        name, model = type(model).__name__, export(torch, model, example_inputs, dynamic_shapes)
     elif example_inputs is not None or dynamic_shapes is not None:
         detail = "`example_inputs` and `dynamic_shapes` are for exporting a torch.nn.Module."
         raise KilnError("invalid_request", detail, "For this model, use `inputs` and `shapes`.")
     if torch and isinstance(model, torch.export.ExportedProgram):
-        archive = io.BytesIO()
-        torch.export.save(model, archive)
-        return archive, f"{name}.pt2"
+        return saved(torch, model), f"{name}.pt2"
     if hasattr(model, "SerializeToString") and hasattr(model, "graph"):
         return io.BytesIO(model.SerializeToString()), "model.onnx"
     if isinstance(model, bytes):
@@ -74,23 +73,3 @@ def _as_array(value: Any) -> Any:
     # NumPy has no bfloat16. The compiler narrows it again, which loses nothing.
     wide = value.float() if str(value.dtype) == "torch.bfloat16" else value
     return wide.detach().cpu().numpy()
-
-
-def _export(torch: Any, module: Any, examples: Any, dynamic_shapes: Any) -> Any:
-    if examples is None:
-        fix = "Give `example_inputs`: a tensor, a tuple of them, or a dict by argument name."
-        raise KilnError("invalid_request", "A module is exported by running it on examples.", fix)
-    if isinstance(examples, Mapping):
-        arguments, named = (), dict(examples)
-    else:
-        arguments, named = (
-            tuple(examples) if isinstance(examples, tuple | list) else (examples,),
-            {},
-        )
-    try:
-        return torch.export.export(module, arguments, named, dynamic_shapes=dynamic_shapes)
-    except Exception as error:
-        cause = str(error).strip().partition("\n")[0][:300]
-        detail = f"torch.export cannot export {type(module).__name__}: {cause}"
-        fix = "Change the module until torch.export.export takes it with these inputs."
-        raise KilnError("export_failed", detail, fix) from error

@@ -2,14 +2,17 @@
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 import torch
 
+import tensorkiln
 from tensorkiln.contract.problem import KilnError
 from tensorkiln.contract.report import ModelInfo
 from tensorkiln_compiler import frontends, pipeline
-from tensorkiln_compiler.frontends.onnx.file import every_graph
+from tensorkiln_compiler.frontends.onnx.file import every_graph, item_type
 from tensorkiln_compiler.ir.relax_code import bindings, op_name
+from tensorkiln_compiler.request import LIBRARY_NAME
 from tests.compiler.building import request_for, runner_of
 
 TARGETS = ["native", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -39,7 +42,7 @@ def save_program(folder, module, *inputs, dynamic=None, **kwargs):
 
 def save_onnx(folder, text, opset=20, **weights):
     """`text` is a graph, and any functions of the domain `local`. A tuple is a weight's shape."""
-    imports = f'"" : {opset}, "com.microsoft" : 1, "local" : 1'
+    imports = f'"" : {opset}, "com.microsoft" : 1, "ai.onnx.ml" : 3, "local" : 1'
     model = onnx.parser.parse_model(f"<ir_version: 9, opset_import: [{imports}]> model {text}")
     rng = np.random.default_rng(0)
     for name, value in weights.items():
@@ -51,8 +54,8 @@ def save_onnx(folder, text, opset=20, **weights):
         model.graph.initializer.append(onnx.numpy_helper.from_array(array, name))
     for graph in every_graph(model):
         for output in graph.output:  # The parser reads a type with no shape as a scalar's.
-            if not output.type.tensor_type.shape.dim:
-                output.type.tensor_type.ClearField("shape")
+            if not item_type(output).tensor_type.shape.dim:
+                item_type(output).tensor_type.ClearField("shape")
     onnx.save(model, folder / "model.onnx")
     return folder / "model.onnx"
 
@@ -81,12 +84,40 @@ def operators(model):
     return [op_name(binding.value) for binding in bindings(model.module["main"].body)]
 
 
-def verified(model, inputs=None, target="native", **spec):
-    """Compiles, insists that verification passed, and gives the report and a way to run it."""
-    request = request_with(model, inputs, target, **spec)
+def _passed(request):
     report = pipeline.compile_model(request)
     assert report.error is None, report.error.detail
     assert report.verification.status == "passed", report.verification.reason
+    return report
+
+
+def loaded(model, inputs=None, target="native", **spec):
+    """As `verified`, but gives the model that a user loads."""
+    request = request_with(model, inputs, target, **spec)
+    return _passed(request), tensorkiln.load(request.folder / LIBRARY_NAME)
+
+
+def agrees_with_runtime(library, model, *calls):
+    """Compares a loaded model with ONNX Runtime on each call, which is a tuple of inputs."""
+    session = onnxruntime.InferenceSession(model)
+    for call in calls:
+        given = dict(zip([each.name for each in library.inputs], call, strict=True))
+        wanted = session.run(None, given)
+        for got, want in zip(library.run(given).values(), wanted, strict=True):
+            if want is None:
+                assert got is None
+            else:
+                np.testing.assert_allclose(got, np.asarray(want), 1e-4, 1e-5, strict=True)
+
+
+def normal(*shape):
+    return np.random.default_rng(shape).standard_normal(shape, "float32")
+
+
+def verified(model, inputs=None, target="native", **spec):
+    """Compiles, insists that verification passed, and gives the report and a way to run it."""
+    request = request_with(model, inputs, target, **spec)
+    report = _passed(request)
     run = runner_of(request)
     return report, lambda *arrays: run([np.asarray(array) for array in arrays])
 

@@ -7,7 +7,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.compiler.frontends.models import TARGETS, verified
+from tensorkiln import KilnError
+from tests.compiler.frontends.models import TARGETS, loaded
 
 CASES = sorted((Path(__file__).parents[2] / "cases").iterdir())
 
@@ -17,19 +18,19 @@ CASES = sorted((Path(__file__).parents[2] / "cases").iterdir())
 def test_the_library_gives_the_expected_outputs(case, target, tmp_path):
     model = Path(shutil.copy(next(case.glob("model.*")), tmp_path))
     inputs = list(np.load(case / "inputs.npz").values())
-    _, run = verified(model, inputs, target)
-    tolerance = (2e-2, 2e-2) if "fp16" in case.name or "int8" in case.name else (1e-3, 1e-4)
-    for got, want in zip(run(*inputs), np.load(case / "expected.npz").values(), strict=True):
-        np.testing.assert_allclose(got, want, *tolerance, strict=True)
-    for other in sorted(case.glob("other_*.npz")):
-        settings, arrays = (
-            json.loads((case / "case.json").read_text()),
-            list(np.load(other).values()),
-        )
-        given, wanted = arrays[: len(inputs)], arrays[len(inputs) :]
-        if other.stem in settings.get("must_raise", []):
-            with pytest.raises(RuntimeError, match=settings["message"]):
-                run(*given)
+    path = case / "case.json"
+    settings = json.loads(path.read_text()) if path.exists() else {}
+    _, library = loaded(model, inputs, target, **settings.get("spec", {}))
+    rtol, atol = (2e-2, 2e-2) if "fp16" in case.name or "int8" in case.name else (1e-3, 1e-4)
+    calls = {"sample": [*inputs, *np.load(case / "expected.npz").values()]}
+    calls |= {path.stem: list(np.load(path).values()) for path in sorted(case.glob("other_*.npz"))}
+    for name, arrays in calls.items():
+        given = dict(zip([each.name for each in library.signature.inputs], arrays, strict=False))
+        if name in settings.get("must_raise", []):
+            with pytest.raises(KilnError, match=settings["message"]):
+                library.run(given)
             continue
-        for got, want in zip(run(*given), wanted, strict=True):
-            np.testing.assert_allclose(got, want, *tolerance, strict=True)
+        for got, want in zip(library.run(given).values(), arrays[len(inputs) :], strict=True):
+            np.testing.assert_allclose(
+                got, want, settings.get("rtol", rtol), settings.get("atol", atol), strict=True
+            )

@@ -7,7 +7,16 @@ from onnxruntime import quantization
 
 from tensorkiln_compiler import pipeline
 from tests.compiler.building import runner_of
-from tests.compiler.frontends.models import TARGETS, refusal, request_with, save_onnx, verified
+from tests.compiler.frontends.models import (
+    TARGETS,
+    agrees_with_runtime,
+    loaded,
+    normal,
+    refusal,
+    request_with,
+    save_onnx,
+    verified,
+)
 
 rng = np.random.default_rng(0)
 
@@ -176,3 +185,30 @@ def test_operators_that_only_a_gpu_runs_compile_and_the_report_says_why_not_veri
     outputs = runner_of(request)(list(inputs.values()))
     for got, want in zip(outputs, plain.run(None, inputs), strict=True):
         np.testing.assert_allclose(got, want, atol=1e-4, strict=True)
+
+
+ACTIVATIONS = [
+    "Elu <alpha = 0.7>", "Selu", "Selu <alpha = 1.2, gamma = 0.8>", "Softplus", "Softsign",
+    "ThresholdedRelu <alpha = 0.3>", "HardSigmoid", "LeakyRelu",
+]  # fmt: skip
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_an_activation_that_the_optimizer_fuses_into_a_product(tmp_path, activation):
+    text = f"(float[3, 4] x) => (float y) {{ p = Gemm(x, w, b)  q = {activation} (p)  y = Neg(q) }}"
+    model, options = save_onnx(tmp_path, text, 17, w=(4, 5), b=(5,)), onnxruntime.SessionOptions()
+    options.optimized_model_filepath = str(tmp_path / "fused.onnx")
+    onnxruntime.InferenceSession(model, options)
+    report, library = loaded(tmp_path / "fused.onnx")
+    assert "com.microsoft::FusedGemm" in report.model.operators
+    agrees_with_runtime(library, model, (normal(3, 4),))
+
+
+@pytest.mark.parametrize("mode", ["SAME_UPPER", "SAME_LOWER"])
+def test_a_transposed_kernel_smaller_than_its_stride_follows_onnx_runtime(tmp_path, mode):
+    text = f"""(float[1, 2, n, 3] x) => (float y) {{
+        y = ConvTranspose <auto_pad = "{mode}", strides = [4, 2]> (x, w) }}"""
+    model = save_onnx(tmp_path, text, w=(2, 3, 2, 3))
+    report, library = loaded(model)
+    agrees_with_runtime(library, model, (normal(1, 2, 5, 3),))
+    assert "follows_onnx_runtime" in [each.code for each in report.diagnostics]

@@ -17,7 +17,14 @@ from tensorkiln.contract.report import Signature, TensorInfo
 from tensorkiln.contract.spec import DimRange
 from tensorkiln_compiler.frontends.admission import Admission
 from tensorkiln_compiler.frontends.graph import dims, elementwise
-from tensorkiln_compiler.frontends.graph.builder import GraphBuilder, NeedsKey, current, tensor_type
+from tensorkiln_compiler.frontends.graph.broadcasting import stretched_size
+from tensorkiln_compiler.frontends.graph.builder import (
+    GraphBuilder,
+    NeedsKey,
+    Retry,
+    current,
+    tensor_type,
+)
 from tensorkiln_compiler.frontends.graph.calls import conform
 from tensorkiln_compiler.frontends.graph.constraints import Learned, insist
 from tensorkiln_compiler.frontends.graph.dims import Dim
@@ -85,7 +92,7 @@ def converting(
         fix = "Rewrite that part of the model, or move it out of the model, and export again."
         obstacles.append(Obstacle(operator, node, str(error), fix))
     except Exception as error:
-        if isinstance(error, (KilnError, Learned, NeedsKey, MemoryError, *passing)):
+        if isinstance(error, (KilnError, Retry, MemoryError, *passing)):
             raise
         cause = str(error).strip().splitlines()[-1:] or [""]
         detail = f"Node {node!r} ({operator}), given {str(operands)[:300]}"
@@ -109,6 +116,7 @@ class Converted:
     traits: Traits
     bound_to_threads: bool
     weights: SeparateWeights | None
+    diagnostics: list[Diagnostic]
 
 
 def convert(
@@ -128,9 +136,20 @@ def convert(
                 inputs.learn(fact)
             except NeedsKey:
                 random = True
+            except KilnError:
+                if not inputs.rejoin(list(inputs.split)):
+                    raise
             else:
-                signature = _signature(graph, inputs, outputs, request)
-                return Converted(module, signature, graph.traits, graph.bound_to_threads, weights)
+                if inputs.rejoin(inputs.split.keys() - map(str, graph.stretched)):
+                    continue
+                return Converted(
+                    module,
+                    _signature(graph, inputs, outputs, request),
+                    graph.traits,
+                    graph.bound_to_threads,
+                    weights,
+                    [*inputs.diagnostics, *graph.diagnostics],
+                )
 
 
 def _shape_in(tensor: TensorInfo, sizes: Mapping[str, Dim]) -> list[Dim]:
@@ -147,6 +166,7 @@ def _write_module(
     }
     graph.input_symbols = set(symbols.values())
     graph.open_symbols = {symbol for name, symbol in symbols.items() if name not in inputs.derived}
+    graph.stretchable = [symbols[name] for name in inputs.stretchable()]
     own: dict[str, Dim] = {name: symbol.size for name, symbol in symbols.items()}
     tied = {**own, **{name: dims.substitute(size, own) for name, size in inputs.derived.items()}}
     params = [relax.Var(t.name, tensor_type(_shape_in(t, own), t.dtype)) for t in inputs.tensors]
@@ -207,7 +227,13 @@ def _signature(
     traits.strides, traits.accepts = inputs.strides, admission.accepts
     traits.derived = {name: partial(dims.substitute, size) for name, size in inputs.derived.items()}  # type: ignore[misc]
     ranges = {name: inputs.ranges.get(name, DimRange()) for name in inputs.symbols()}
-    signature = Signature(inputs=inputs.tensors, outputs=outputs, dims=ranges)
+    signature = Signature(
+        inputs=inputs.tensors,
+        outputs=outputs,
+        dims=ranges,
+        optional=[*inputs.optional, *graph.optional_outputs],
+        squeezed=graph.squeezed,
+    )
     given = given_sample(signature, request)
     if given and (broken := admission.broken(given.dims)):
         detail = f"The sample inputs have sizes that cannot run. {broken.complaint(given.dims)}"
@@ -221,6 +247,11 @@ def _signature(
         traits.derived[name] = partial(dims.substitute, usual)  # type: ignore[assignment]
         if not given and not ranges[name].typical:
             typical[name] = traits.derived[name](typical)
+    for symbol in graph.stretched:
+        size = stretched_size(graph, symbol.size)
+        traits.stretched.append(symbol.name)
+        traits.derived[symbol.name] = partial(dims.substitute, size)  # type: ignore[assignment]
+        typical[symbol.name] = traits.derived[symbol.name](typical)
     ranges = {name: admission.range_of(name, typical) for name in ranges}
     if not admission.accepts(typical):
         typical = admission.nearest(typical, ranges, traits)

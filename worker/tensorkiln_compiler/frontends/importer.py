@@ -115,7 +115,7 @@ def import_model(request: Request, info: ModelInfo) -> ImportedModel:
         converted.module,
         converted.signature,
         first,
-        inputs.diagnostics,
+        converted.diagnostics,
         converted.traits,
         others,
         trace=partial(trace, source.trace, partial(source.references, traced=True)),

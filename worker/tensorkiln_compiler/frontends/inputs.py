@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from tensorkiln.contract.problem import Diagnostic, KilnError
@@ -11,7 +12,7 @@ from tensorkiln.contract.spec import UNNAMED, DimRange
 from tensorkiln_compiler.frontends.graph import dims
 from tensorkiln_compiler.frontends.graph.constraints import Learned
 from tensorkiln_compiler.frontends.graph.dims import Dim, Size, Symbol
-from tensorkiln_compiler.ir.dtypes import DTYPES
+from tensorkiln_compiler.ir.dtypes import DTYPES, FLOATS
 from tensorkiln_compiler.request import Request
 
 
@@ -28,6 +29,12 @@ class Inputs:
     # puts where the file has a number.
     asked: dict[str, DimRange] = field(default_factory=dict)
     freed: set[str] = field(default_factory=set)
+    # The inputs that a call may leave out. `apply` gives each a first axis, of size 0 or 1.
+    optional: list[str] = field(default_factory=list)
+    # Whether a size of 1 is broadcast whatever its symbol, as in ONNX. Then `split` has the symbols
+    # that were given to first axes so that they may be 1, each with the one that it stands in for.
+    broadcasts: bool = False
+    split: dict[str, str] = field(default_factory=dict)
 
     def symbols(self) -> list[str]:
         sizes = (size for tensor in self.tensors for size in tensor.shape or [])
@@ -70,6 +77,53 @@ class Inputs:
             self.asked[name] = asked
             self._hold(name, "the model was exported for")
             self._narrow(name, asked)
+        for tensor in self.tensors:
+            if tensor.name in self.optional:
+                tensor.shape = [f"{tensor.name}_given", *(tensor.shape or [])]
+                self.ranges[f"{tensor.name}_given"] = DimRange(min=0, typical=1, max=1)
+            elif self._is_minor(tensor) and tensor.name not in shapes:
+                self._split_first_axis(tensor)
+
+    def _is_minor(self, tensor: TensorInfo) -> bool:
+        """Whether it is like a time step or a style vector, which often serves a whole batch."""
+        rank = len(tensor.shape or [])
+        is_lesser = any(len(other.shape or []) > rank for other in self.tensors)
+        return self.broadcasts and is_lesser and (rank == 1 or tensor.dtype in FLOATS)
+
+    def _users(self, symbol: int | str) -> list[TensorInfo]:
+        return [tensor for tensor in self.tensors for size in tensor.shape or [] if size == symbol]
+
+    def _split_first_axis(self, tensor: TensorInfo) -> None:
+        shape, own = tensor.shape or [], f"{tensor.name}_0"
+        if not shape or not isinstance(shared := shape[0], str) or own in self.symbols():
+            return
+        if any(len(other.shape or []) > len(shape) for other in self._users(shared)):
+            shape[0], self.split[own] = own, shared
+            self.ranges[own] = DimRange(max=self.ranges.get(shared, DimRange()).max)
+
+    def rejoin(self, names: Collection[str]) -> bool:
+        """Undoes the split of these symbols. False if there are none."""
+        if changes := {name: self.split.pop(name) for name in names}:
+            self._rename(dict(changes))
+        return bool(changes)
+
+    def stretchable(self) -> list[str]:
+        """The symbols that are broadcast if they are 1, not tied to the size that they meet.
+
+        Broadcasting costs a kernel. So it is kept from token ids and their masks, and from the
+        unnamed sizes of inputs of one rank, which are nearly always equal.
+        """
+        found = []
+        for tensor in sorted(self.tensors, key=lambda each: -len(each.shape or [])):
+            for axis, size in enumerate(tensor.shape or []):
+                is_named = size != f"{tensor.name}_{axis}" and tensor.dtype in FLOATS
+                if (
+                    isinstance(size, str)
+                    and len(self._users(size)) == 1
+                    and size not in self.derived
+                ):
+                    found += [size] * (self._is_minor(tensor) or (self.broadcasts and is_named))
+        return found
 
     def _hold(self, name: str, cause: str) -> None:
         """Refuses a range in `dims` that goes beyond the one that is known."""
@@ -110,6 +164,7 @@ class Inputs:
             if isinstance(new := changes.get(old, old), str):
                 self._narrow(new, known)
         self.strides = {str(changes.get(old, old)): step for old, step in self.strides.items()}
+        self.split = {own: str(changes.get(old, old)) for own, old in self.split.items()}
         self.freed = {str(changes.get(old, old)) for old in self.freed}
         # Of two symbols that become one, each keeps to the other's range.
         asked, self.asked = self.asked, {}
@@ -130,6 +185,10 @@ class Inputs:
 
     def learn(self, fact: Learned) -> None:
         name, other = fact.name, dims.atom_of(fact.same_as or 0)
+        # A split symbol follows the fate of the one that it stands in for.
+        involved = {name, *map(str, dims.symbols_in(fact.same_as or 0))}
+        if self.rejoin([own for own, old in self.split.items() if own in involved or old == name]):
+            return
         if fact.high is not None:
             before = self.ranges.get(name, DimRange())
             self.ranges[name] = DimRange(max=fact.high)

@@ -48,6 +48,10 @@ class Traits:
     accepts: Callable[[Mapping[str, int]], bool] = lambda sizes: True
     # Values that the file itself suggests for an input.
     examples: dict[str, np.ndarray] = field(default_factory=dict)
+    # For an integer input, the numbers that a branch compares it with.
+    compared: dict[str, set[int]] = field(default_factory=dict)
+    # The derived symbols that may also be 1, and are then broadcast.
+    stretched: list[str] = field(default_factory=list)
     float_types: set[str] = field(default_factory=set)
     quantized: bool = False
     random: bool = False

@@ -30,4 +30,11 @@ def given_sample(signature: Signature, request: Request) -> Sample | None:
         limiter.check_unpacked(size)
 
     arrays, dims = read_samples(request.inputs, signature, admit=admit)
-    return Sample(list(arrays.values()), dims, "given")
+    for tensor in signature.inputs:
+        if tensor.name in signature.optional:
+            given = arrays.get(tensor.name)
+            absent = np.empty(signature.absent_shape(tensor, dims), tensor.dtype)
+            arrays[tensor.name] = array = absent if given is None else given[None]
+            sizes = zip(tensor.shape or [], array.shape, strict=True)
+            dims |= {symbol: size for symbol, size in sizes if isinstance(symbol, str)}
+    return Sample([arrays[tensor.name] for tensor in signature.inputs], dims, "given")

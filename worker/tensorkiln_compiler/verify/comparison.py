@@ -120,6 +120,7 @@ class Comparison:
                 self.refusals.append(Mismatch(sample, record, finding))
                 return False
         else:
+            outputs = list(map(self._as_returned, self._names, outputs, expectation.outputs))
             if edge:
                 outputs = list(map(_squeezed_like, outputs, expectation.outputs))
             if holds_nan(sample):
@@ -137,6 +138,16 @@ class Comparison:
         if self.matched:
             self.settle()
         return False
+
+    @property
+    def _names(self) -> list[str]:
+        return [tensor.name for tensor in self.model.signature.outputs]
+
+    def _as_returned(self, name: str, got: np.ndarray, want: np.ndarray) -> np.ndarray:
+        """An absent output, and a sequence of no items, is an empty vector in the original's."""
+        shape = self.model.signature.returned_shape(name, got.shape)
+        is_nothing = shape is None or (want.shape == (0,) and not got.size)
+        return got.reshape(0 if is_nothing else shape)  # type: ignore[arg-type]
 
     def settle(self) -> None:
         """A doubtful mismatch stands, unless the library matched where those values were finite."""
@@ -161,7 +172,7 @@ class Comparison:
         self.matched.append((expectation.sample, record))
 
     def _judge(self, outputs: list[np.ndarray], expectation: Expectation) -> list[OutputCheck]:
-        names = [tensor.name for tensor in self.model.signature.outputs]
+        names = self._names
         inputs, wanted = expectation.sample.arrays, expectation.outputs
         if self.stepwise:
             triples = zip(names, outputs, wanted, strict=True)
@@ -183,7 +194,7 @@ class Comparison:
     def _second_opinion(
         self, outputs: list[np.ndarray], expectation: Expectation, judge: Judge | None
     ) -> list[OutputCheck] | None:
-        names = [tensor.name for tensor in self.model.signature.outputs]
+        names = self._names
         for reference in self.model.second_opinions:
             if reference is expectation.reference:
                 continue
@@ -244,7 +255,7 @@ def _without_further_nan(got: np.ndarray, want: np.ndarray) -> np.ndarray:
 
 
 def _squeezed_like(got: np.ndarray, want: np.ndarray) -> np.ndarray:
-    """At a size of one, a `squeeze` of all axes drops that one too. A library's ranks are fixed."""
+    """PyTorch's `squeeze` drops any axis of size 1, but an export's ranks are fixed."""
     is_same = got.ndim > want.ndim and got.squeeze().shape == want.squeeze().shape
     return got.reshape(want.shape) if is_same else got
 

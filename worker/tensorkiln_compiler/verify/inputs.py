@@ -94,6 +94,8 @@ def _seeded(
     if _LENGTHS.search(name) and len(shape) <= 1:
         fewer = np.arange(int(np.prod(shape))).reshape(shape)
         return np.maximum(length - fewer, 1)
+    if numbers := sorted(traits.compared.get(tensor.name, ())):
+        return np.full(shape, numbers[0] if gentle else rng.choice([*numbers, 1]))
     if gentle:
         return np.full(shape, 0 if limit == 1 else 1)
     bounds = np.iinfo(tensor.dtype)

@@ -102,6 +102,7 @@ class Survey:
         sizes at the edge of what a model may be meant for."""
         self._ranges, self._attempt = Ranges(model), attempt
         self._first, self._seen, self._tried = seen[0], list(seen), list(seen)
+        self._stretched = model.traits.stretched
         self._cost = Estimator(model.signature, kernels)
         self._limit = Cost(*map(max, LIMIT, self._cost(self._first)))
 
@@ -112,6 +113,8 @@ class Survey:
             changed = {name for name in self._ranges.free if sizes[name] != first[name]}
             if changed - varied and self._try(sizes, edge=False):
                 varied |= changed
+        for name in self._stretched[:4]:
+            self._try(max(self._seen, key=lambda sizes: sizes[name]) | {name: 1}, edge=False)
         smallest = self._try_smallest()
         self._try_largest(smallest)
         self._try_pairs(smallest)

@@ -6,11 +6,12 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import tvm
 from tvm import relax, tirx
 
+from tensorkiln.contract.problem import Diagnostic
 from tensorkiln_compiler.frontends.graph import dims
 from tensorkiln_compiler.frontends.graph.dims import Dim, Symbol
 from tensorkiln_compiler.frontends.graph.requirements import Requirement
@@ -18,6 +19,7 @@ from tensorkiln_compiler.frontends.graph.value import Arithmetic, Value, computi
 from tensorkiln_compiler.frontends.limits import Limiter
 from tensorkiln_compiler.frontends.model import SeparateWeights, Traits
 
+T = TypeVar("T")
 _current: ContextVar[GraphBuilder] = ContextVar("graph")
 
 _FROM_TVM: dict[type, Callable[[Any, Any], Dim]] = {
@@ -31,7 +33,11 @@ _FROM_TVM: dict[type, Callable[[Any, Any], Dim]] = {
 }
 
 
-class NeedsKey(Exception):
+class Retry(Exception):
+    """No fault: something further out converts a part of the model again, in another way."""
+
+
+class NeedsKey(Retry):
     """The model draws random numbers; conversion starts again with a parameter for their key."""
 
 
@@ -75,6 +81,16 @@ class GraphBuilder:
         self.visible: set[Symbol] = set()
         # For a symbol of the inputs, the size that it has in ordinary use.
         self.usual: dict[str, Dim] = {}
+        # The symbols that may be 1 and broadcast, the likeliest last; and for those that are
+        # broadcast, the size that each takes.
+        self.stretchable: list[Symbol] = []
+        self.stretched: dict[Symbol, Dim] = {}
+        # The conditions that are known at the point being emitted, as `control.assume` keeps them.
+        self.assumed: dict[object, bool] = {}
+        # As in the signature.
+        self.optional_outputs: list[str] = []
+        self.squeezed: dict[str, list[int]] = {}
+        self.diagnostics: list[Diagnostic] = []
         self.blocks = relax.BlockBuilder()
         self._symbols: dict[tirx.Var, Symbol] = {}
         self._matched: dict[relax.Expr, relax.Expr] = {}
@@ -109,7 +125,7 @@ class GraphBuilder:
     def scope(self, params: Sequence[relax.Var], body: Callable[[], relax.Expr]) -> relax.SeqExpr:
         """The body of a function or of a branch. No path is chosen by data that is at fault."""
         self.checks.settle()
-        outer = self.memo, set(self.visible)
+        outer = self.memo, set(self.visible), dict(self.assumed)
         self.memo = {}
         self._depth += 1
         self.limiter.check_nesting(self._depth // 2)
@@ -122,9 +138,34 @@ class GraphBuilder:
         finally:
             block = self.blocks._end_block()
             self.blocks.end_scope()
-            self.memo, self.visible = outer
+            self.memo, self.visible, self.assumed = outer
+            self.checks.pending = []
             self._depth -= 1
         return relax.SeqExpr([block], result)
+
+    def rehearse(self, body: Callable[[], T]) -> T:
+        """Converts in a scope that is thrown away, to see the shapes that come of it."""
+        results: list[T] = []
+
+        def run() -> relax.Expr:
+            results.append(body())
+            return relax.Tuple([])
+
+        kept = self.checks.pending, self.constants, self.diagnostics
+        self.checks.pending, self.constants, self.diagnostics = [], dict(self.constants), []
+        try:
+            self.scope([], run)
+        finally:
+            self.checks.pending, self.constants, self.diagnostics = kept
+        return results[0]
+
+    def remark(self, code: str, finding: str, fix: str) -> None:
+        """Tells the user of a choice. `finding` completes "Node 'name' ..."."""
+        message = f"Node {self.node!r} {finding}."
+        note = Diagnostic(
+            code=code, severity="info", stage="import", message=message, fix=fix, nodes=[self.node]
+        )
+        self.diagnostics += [] if note in self.diagnostics else [note]
 
     def function(self, params: Sequence[relax.Var], body: relax.SeqExpr) -> relax.Function:
         self.blocks.begin_scope(list(params))

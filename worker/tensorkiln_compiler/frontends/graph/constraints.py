@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
 from typing import Any
 
 import tvm_ffi
 
 from tensorkiln_compiler.frontends.graph import dims
-from tensorkiln_compiler.frontends.graph.builder import current
+from tensorkiln_compiler.frontends.graph.builder import Retry, current
 from tensorkiln_compiler.frontends.graph.dims import Dim, Operation, Size, Symbol
 from tensorkiln_compiler.frontends.graph.requirements import Requirement, about, relation
 from tensorkiln_compiler.frontends.graph.value import Invalid, Value
@@ -16,7 +17,7 @@ from tensorkiln_compiler.ir import host_calls
 from tensorkiln_compiler.ir.host_calls import NUMBER
 
 
-class Learned(Exception):
+class Learned(Retry):
     """The model works only if a symbol of its inputs is tied down; conversion starts again."""
 
     def __init__(self, name: str, same_as: Dim | None = None, high: int | None = None):
@@ -119,3 +120,12 @@ def note_index(indices: Value, limit: Dim) -> None:
     for name in indices.sources:
         known = graph.traits.index_limits.get(name, smallest)
         graph.traits.index_limits[name] = min(known, smallest)
+
+
+def note_comparison(condition: Value) -> None:
+    """Has seeded inputs take a path that an input such as a sample rate must equal a number for."""
+    name, *operands = condition.origin or ("",)
+    for given, number in itertools.permutations(operands) if name == "equal" else ():
+        if given.size == 1 and len(given.sources) == 1 and isinstance(number.scalar, int):
+            (source,) = given.sources
+            current().traits.compared.setdefault(source, set()).add(number.scalar)

@@ -5,15 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import reduce
+from typing import Any
 
 import numpy as np
 import tvm
 from tvm import relax
 
 from tensorkiln_compiler.frontends.graph import dims
-from tensorkiln_compiler.frontends.graph.builder import current, shape_expr, tensor_type
+from tensorkiln_compiler.frontends.graph.builder import Retry, current, shape_expr, tensor_type
 from tensorkiln_compiler.frontends.graph.calls import conform
-from tensorkiln_compiler.frontends.graph.constraints import unify
+from tensorkiln_compiler.frontends.graph.constraints import note_comparison, unify
 from tensorkiln_compiler.frontends.graph.dims import Dim, Symbol
 from tensorkiln_compiler.frontends.graph.kernels import as_expr
 from tensorkiln_compiler.frontends.graph.movement import (
@@ -30,9 +31,34 @@ from tensorkiln_compiler.frontends.graph.wrapping import wrap
 # A loop of at most this many known steps is written out, so that its steps can be fused.
 UNROLL_LIMIT = 8
 
-Branch = Callable[[], Sequence[Value]]
+Branch = Callable[[], Sequence[Any]]
 # From the step's number and the state: whether to go on, the next state, and the step's outputs.
 Body = Callable[[Dim, list[Value]], tuple[Value, list[Value], list[Value]]]
+
+
+class Fork(Retry):
+    """The values that a node gives have another form where this condition holds. The nodes that
+    read them must be converted once for each case: see `onnx/forks.py`."""
+
+    def __init__(self, condition: Value) -> None:
+        super().__init__("gives a tensor whose rank or type depends on the path taken")
+        self.condition = condition
+
+
+def _key(condition: Value) -> object:
+    return condition if condition.data is None else condition.data.item()
+
+
+def assume(condition: Value, holds: bool) -> None:
+    """For the rest of the scope."""
+    current().assumed[_key(condition)] = holds
+
+
+def decided(condition: Value) -> bool | None:
+    """None if only a call can tell."""
+    if condition.scalar is not None:
+        return bool(condition.scalar)
+    return current().assumed.get(_key(condition))
 
 
 @dataclass
@@ -105,16 +131,21 @@ def _outline(
     return graph.blocks.add_func(relax.utils.copy_with_new_vars(function), name), captured
 
 
-def branch(condition: Value, yes: Branch, no: Branch) -> list[Value]:
-    if condition.scalar is not None:
-        return list(yes() if condition.scalar else no())
+def branch(condition: Value, yes: Branch, no: Branch) -> list[Any]:
+    """Raises `Fork` unless both paths give tensors, of the same ranks and types."""
+    if (holds := decided(condition)) is not None:
+        return list(yes() if holds else no())
+    note_comparison(condition)
     visible = set(current().visible)
     seen: list[Sequence[Value]] = []
 
     def take(path: Branch) -> relax.Expr:
+        assume(condition, path is yes)
         seen.append(path())
-        if not all(isinstance(value, Value) for value in seen[-1]):
-            raise Unsupported("gives a sequence from a branch that is chosen at run time")
+        if not all(isinstance(value, Value) for value in seen[-1]) or any(
+            (a.rank, a.dtype) != (b.rank, b.dtype) for a, b in zip(seen[0], seen[-1], strict=True)
+        ):
+            raise Fork(condition)
         return _pack(seen[-1])
 
     def call(path: Branch) -> relax.Expr:
@@ -129,6 +160,21 @@ def branch(condition: Value, yes: Branch, no: Branch) -> list[Value]:
     return _unpack(result, [_Pattern.of(a).joined(b, visible) for a, b in zip(*seen, strict=True)])
 
 
+def unrolled(
+    steps: Dim | None, go: Value, state: list[Any], body: Body, limit: int = UNROLL_LIMIT
+) -> tuple[list[Any], list[Value]] | None:
+    """As `loop`, with the steps written out. None unless they are known, and at most `limit`."""
+    if not isinstance(steps, int) or not 0 < steps <= limit:
+        return None
+    outputs: list[list[Value]] = []
+    while go.scalar and len(outputs) < steps:
+        go, state, produced = body(len(outputs), state)
+        outputs.append(produced)
+    if not outputs or (len(outputs) < steps and go.scalar is None):
+        return None
+    return state, [stack(column, 0) for column in zip(*outputs, strict=True)]
+
+
 def loop(
     steps: Dim | None, go: Value, state: list[Value], body: Body
 ) -> tuple[list[Value], list[Value]]:
@@ -136,18 +182,8 @@ def loop(
 
     Gives the last state, and each of the steps' outputs stacked along a new first axis.
     """
-    has_sequence = not all(isinstance(value, Value) for value in state)
-    if isinstance(steps, int) and 0 < steps <= (1024 if has_sequence else UNROLL_LIMIT):
-        going, carried = go, state
-        outputs: list[list[Value]] = []
-        while going.scalar and len(outputs) < steps:
-            going, carried, produced = body(len(outputs), carried)
-            outputs.append(produced)
-        if outputs and (len(outputs) == steps or going.scalar is not None):
-            return carried, [stack(column, 0) for column in zip(*outputs, strict=True)]
-    if has_sequence:
-        raise Unsupported("carries a sequence through a loop whose length is not a constant")
-    return _Loop(go, state, body).run(dims.LARGEST if steps is None else steps)
+    most = dims.LARGEST if steps is None else steps
+    return unrolled(steps, go, state, body) or _Loop(go, state, body).run(most)
 
 
 def scan(
@@ -206,8 +242,10 @@ class _Loop:
                 raise Unsupported("stacks outputs whose sizes depend on the step")
             return _pack([*after, *map(flatten, self.outputs)])
 
-        block = graph.scope(params, write)
-        graph.visible = outer
+        try:
+            block = graph.scope(params, write)
+        finally:
+            graph.visible = outer
         if self.carried != before:
             return False
         self.step, self.captured = _outline("loop_step", params, block)

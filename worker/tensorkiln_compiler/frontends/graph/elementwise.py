@@ -256,7 +256,7 @@ def where(condition: Value, yes: Operand, no: Operand, dtype: str = "int64") -> 
     dtype = next((x.dtype for x in (yes, no) if isinstance(x, Value)), dtype)
     (a, b), _ = common_operands(as_value(yes, dtype), no)
     condition = condition.to("bool")
-    shape = broadcast_shape([condition.shape, a.shape, b.shape])
+    shape = broadcast_shape([condition.shape, a.shape, b.shape], stretch=True)
     if may_fold(shape, condition, a, b):
         if all(value.is_constant for value in (condition, a, b)):
             return constant(np.where(condition.array(), a.array(), b.array()))

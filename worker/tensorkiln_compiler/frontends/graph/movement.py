@@ -126,7 +126,7 @@ def move_axis(x: Value, source: int, target: int) -> Value:
 
 def expand(x: Value, shape: Sequence[Dim]) -> Value:
     """Broadcasts the value and the shape together."""
-    shape = broadcast_shape([x.shape, shape])
+    shape = broadcast_shape([x.shape, shape], stretch=True)
     if x.shape == shape:
         return x
     if may_fold(shape, x) and (x.is_constant or dims.at_most(dims.product(shape), 64)):

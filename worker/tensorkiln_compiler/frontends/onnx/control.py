@@ -1,43 +1,142 @@
-"""ONNX's branches, loops, sequences and optionals. A sequence is a Python list of values."""
+"""ONNX's branches and loops."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
-from tensorkiln_compiler.frontends.graph import control, dims, movement
+import onnx
+
+from tensorkiln.contract.problem import KilnError
+from tensorkiln_compiler.frontends.graph import control, dims
+from tensorkiln_compiler.frontends.graph.builder import Retry, current
 from tensorkiln_compiler.frontends.graph.dims import Dim
 from tensorkiln_compiler.frontends.graph.elementwise import clip
-from tensorkiln_compiler.frontends.graph.indexing import check_range, take
-from tensorkiln_compiler.frontends.graph.movement import concat, flip, move_axis, squeeze, stack
+from tensorkiln_compiler.frontends.graph.movement import flip, move_axis
 from tensorkiln_compiler.frontends.graph.reading import read_sizes
+from tensorkiln_compiler.frontends.graph.sequences import Pieces, chain
 from tensorkiln_compiler.frontends.graph.value import Unsupported, Value, constant
-from tensorkiln_compiler.frontends.onnx.table import OnnxNode, convert_all, converts
+from tensorkiln_compiler.frontends.onnx.file import reads
+from tensorkiln_compiler.frontends.onnx.forms import Form
+from tensorkiln_compiler.frontends.onnx.squeezing import with_fixed_rank
+from tensorkiln_compiler.frontends.onnx.table import OnnxNode, Subgraph, converts
 
-Subgraph = Callable[..., list[Any]]
 Ints = list[int] | None
-
-
-class Absent:
-    """An optional that holds nothing."""
+# A loop of so many known steps is written out if it carries a sequence, which then stays a list.
+_MOST_UNROLLED_WITH_SEQUENCE = 32
 
 
 @converts("If")
-def _if(condition: Value, *, then_branch: Subgraph, else_branch: Subgraph) -> tuple[Value, ...]:
-    return tuple(control.branch(condition, then_branch, else_branch))
+def _if(condition: Value, *, then_branch: Subgraph, else_branch: Subgraph) -> tuple[Any, ...]:
+    try:
+        return tuple(control.branch(condition, then_branch, else_branch))
+    except KilnError as error:
+        if error.problem.code != "invalid_model" or control.decided(condition) is not None:
+            raise
+        raise control.Fork(condition) from error
 
 
 @converts("Loop")
 def _loop(
-    most: Value | None = None, go: Value | None = None, *state: Value, body: Subgraph
-) -> tuple[Value, ...]:
-    def step(number: Dim, carried: list[Value]) -> tuple[Value, list[Value], list[Value]]:
-        again, *results = body(constant(number, "int64"), constant(True), *carried)
-        return again if go else constant(True), results[: len(state)], results[len(state) :]
+    most: Value | None = None, go: Value | None = None, *state: Any, body: Subgraph
+) -> tuple[Any, ...]:
+    def step(number: Dim, carried: list[Any]) -> tuple[Value, list[Any], list[Value]]:
+        given = body(constant(number, "int64"), constant(True), *carried)
+        again, *results = map(with_fixed_rank, given)
+        if go is None and not again.scalar:
+            current().remark(
+                "follows_onnx_runtime",
+                "has no `cond` input. It still ends when its body's condition is false, as in "
+                "ONNX Runtime, though the standard ignores that condition",
+                "Give the Loop a `cond` input, or have its body's condition stay true.",
+            )
+        return again, results[: len(state)], results[len(state) :]
 
     steps = read_sizes(clip(most, 0, dims.LARGEST))[0] if most else None
-    last, outputs = control.loop(steps, go or constant(True), list(state), step)
+    start = steps, go or constant(True), list(state), step
+    if all(isinstance(value, Value) for value in state):
+        last, outputs = control.loop(*start)
+    else:
+        last, outputs = _loop_with_sequences(start, body.graph)
     return *last, *outputs
+
+
+def _loop_with_sequences(start: Any, body: onnx.GraphProto) -> tuple[list[Any], list[Value]]:
+    if found := control.unrolled(*start, _MOST_UNROLLED_WITH_SEQUENCE):
+        return found
+    try:
+        return _PackedLoop(*start, body).run()
+    except Unsupported:
+        # A list may hold tensors of any shapes.
+        if found := control.unrolled(*start, 1024):
+            return found
+        raise
+
+
+class _Widened(Retry):
+    """A step gave a value that does not fit its form; the loop is converted again."""
+
+
+class _PackedLoop:
+    """Carries sequences and optionals as tensors.
+
+    Appending to a carried tensor copies it. So the items of a sequence that the body only appends
+    to are given as the steps' outputs instead, and joined at the end.
+    """
+
+    def __init__(
+        self, steps: Dim | None, go: Value, state: list[Any], step: Any, body: onnx.GraphProto
+    ) -> None:
+        self._steps, self._go, self._state, self._step = steps, go, state, step
+        self._visible = set(current().visible)
+        self._forms = [Form.of([value], self._visible) for value in state]
+        self._appended = [p for p in range(len(state)) if _is_only_appended_to(body, p)]
+
+    def run(self) -> tuple[list[Any], list[Value]]:
+        while True:
+            try:
+                last, outputs = control.loop(
+                    self._steps, self._go, self._pack(self._state), self._packed_step
+                )
+                break
+            except _Widened:
+                continue
+        state = self._unpack(last)
+        for place, rows in zip(self._appended, outputs, strict=False):
+            state[place] = chain([self._state[place], Pieces(rows)])
+        return state, outputs[len(self._appended) :]
+
+    def _pack(self, state: list[Any]) -> list[Value]:
+        carried = (place for place in range(len(state)) if place not in self._appended)
+        return [tensor for place in carried for tensor in self._forms[place].pack(state[place])]
+
+    def _unpack(self, tensors: list[Value]) -> list[Any]:
+        given = iter(tensors)
+        return [[] if p in self._appended else f.unpack(given) for p, f in enumerate(self._forms)]
+
+    def _packed_step(self, number: Dim, tensors: list[Value]) -> tuple[Value, Any, list[Value]]:
+        again, after, outputs = self._step(number, self._unpack(tensors))
+        before = self._forms, self._appended
+        triples = zip(self._state, after, self._forms, strict=True)
+        self._forms = [
+            Form.of([first, later], self._visible, form) for first, later, form in triples
+        ]
+        items = {place: self._forms[place].item for place in self._appended}
+        self._appended = [p for p, item in items.items() if item and item.ragged_axis is None]
+        carried = [place for place in range(len(after)) if place not in self._appended]
+        if self._appended != before[1] or any(self._forms[p] != before[0][p] for p in carried):
+            raise _Widened
+        return again, self._pack(after), [*[after[p][0] for p in self._appended], *outputs]
+
+
+def _is_only_appended_to(body: onnx.GraphProto, place: int) -> bool:
+    """`place` counts among the carried values."""
+    given, result = body.input[2 + place].name, body.output[1 + place].name
+    readers = [node for node in body.node if {given, result} & set(reads(node))]
+    returned = [output.name for output in body.output if output.name in (given, result)]
+    return len(readers) == len(returned) == 1 and (
+        (readers[0].op_type, readers[0].input[::2], readers[0].output[:])
+        == ("SequenceInsert", [given], [result])
+    )
 
 
 @converts("Scan")
@@ -60,7 +159,7 @@ def _scan(
         lines[place] = (
             flip(line, 0) if scan_input_directions and scan_input_directions[place] else line
         )
-    last, outputs = control.scan(state, lines, body)
+    last, outputs = control.scan(state, lines, lambda *xs: list(map(with_fixed_rank, body(*xs))))
     for place, output in enumerate(outputs):
         output = (
             flip(output, 0) if scan_output_directions and scan_output_directions[place] else output
@@ -86,68 +185,3 @@ def _scan_batch(
         )
 
     return tuple(control.scan([], tensors, item)[1])
-
-
-def _position(position: Value | None, default: int) -> int:
-    return position.ints("its position")[0] if position else default
-
-
-@converts("SplitToSequence")
-def _split_to_sequence(
-    x: Value, split: Value | None = None, *, axis: int = 0, keepdims: int = 1
-) -> list[Value]:
-    if split and split.rank:
-        return movement.split(x, axis, read_sizes(split))
-    size, each = x.shape[axis], read_sizes(split)[0] if split else 1
-    count = dims.ceildiv(size, each)
-    if not isinstance(count, int):
-        raise Unsupported("splits into a number of parts that is known only at run time")
-    parts = movement.split(x, axis, [*[each] * (count - 1), size - each * (count - 1)])
-    return parts if keepdims or split else [squeeze(part, axis) for part in parts]
-
-
-@converts("SequenceAt")
-def _sequence_at(items: list[Value], position: Value) -> Value:
-    if position.is_constant:
-        return items[_position(position, 0)]
-    if len({item.shape for item in items}) > 1:
-        raise Unsupported("picks at run time from tensors of different shapes")
-    check_range(position, len(items))
-    return take(stack(items, 0), movement.reshape(position, []), 0)
-
-
-@converts("SequenceInsert")
-def _sequence_insert(items: list[Value], item: Value, position: Value | None = None) -> list[Value]:
-    at = _position(position, len(items))
-    return [*items[:at], item, *items[at:]]
-
-
-@converts("SequenceErase")
-def _sequence_erase(items: list[Value], position: Value | None = None) -> list[Value]:
-    return movement.replaced(items, _position(position, -1) % len(items))
-
-
-@converts("SequenceMap")
-def _sequence_map(
-    items: list[Value], *others: Any, body: Subgraph, node: OnnxNode
-) -> tuple[list[Value], ...]:
-    rows = [
-        body(item, *[o[i] if isinstance(o, list) else o for o in others])
-        for i, item in enumerate(items)
-    ]
-    return tuple([row[column] for row in rows] for column in range(len(node.outputs)))
-
-
-convert_all(
-    {
-        "SequenceEmpty": lambda *, dtype=1: [],
-        "SequenceConstruct": lambda *items: list(items),
-        "SequenceLength": lambda items: constant(len(items), "int64"),
-        "ConcatFromSequence": lambda items, *, axis, new_axis=0: (stack if new_axis else concat)(
-            items, axis
-        ),
-        "Optional": lambda x=None, *, type=None: Absent() if x is None else x,
-        "OptionalHasElement": lambda x=None: constant(x is not None and not isinstance(x, Absent)),
-        "OptionalGetElement": lambda x: x,
-    }
-)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePosixPath
@@ -17,6 +18,22 @@ from tensorkiln_compiler.frontends.files import ModelFile, damaged
 from tensorkiln_compiler.frontends.limits import Limiter
 from tensorkiln_compiler.frontends.onnx.old_opsets import OLDEST_OPSET, upgrade
 from tensorkiln_compiler.frontends.onnx.table import dtype_of
+
+
+def operator_name(node: onnx.NodeProto) -> str:
+    return node.op_type if node.domain in ("", "ai.onnx") else f"{node.domain}::{node.op_type}"
+
+
+def node_name(node: onnx.NodeProto) -> str:
+    return node.name or next(filter(None, node.output), node.op_type)
+
+
+def reads(node: onnx.NodeProto) -> Iterator[str]:
+    """The names that it or its subgraphs read."""
+    yield from node.input
+    for graph in subgraphs(node):
+        yield from (output.name for output in graph.output)
+        yield from itertools.chain.from_iterable(map(reads, graph.node))
 
 
 def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
@@ -179,28 +196,48 @@ class OnnxFile:
         """Of the graph before any upgrade, as `load` will see a checkpoint's."""
         return graph_digest(self._as_given, self.array)
 
-    def inputs(self) -> list[TensorInfo]:
+    def input_values(self) -> list[onnx.ValueInfoProto]:
         """An initializer that is also listed as an input is a weight."""
         graph = self.model.graph
         weights = {t.name for t in graph.initializer} | {
             t.values.name for t in graph.sparse_initializer
         }
-        return [describe(value) for value in graph.input if value.name not in weights]
+        return [value for value in graph.input if value.name not in weights]
+
+
+def _unwrap(kind: onnx.TypeProto) -> tuple[list[str], onnx.TypeProto]:
+    for container in ("optional", "sequence"):
+        if kind.HasField(f"{container}_type"):
+            others, innermost = _unwrap(getattr(kind, f"{container}_type").elem_type)
+            return [container, *others], innermost
+    return [], kind
+
+
+def containers_of(value: onnx.ValueInfoProto) -> list[str]:
+    """Each of "optional" and "sequence" that is around its tensors, the outermost first."""
+    return _unwrap(value.type)[0]
+
+
+def item_type(value: onnx.ValueInfoProto) -> onnx.TypeProto:
+    return _unwrap(value.type)[1]
 
 
 def describe(value: onnx.ValueInfoProto) -> TensorInfo:
-    kind, tensor = value.type.WhichOneof("value"), value.type.tensor_type
+    """A sequence has a first axis for its items."""
+    containers, item = _unwrap(value.type)
+    kind, tensor = item.WhichOneof("value"), item.tensor_type
     if kind != "tensor_type" or tensor.elem_type not in onnx.helper.get_all_tensor_dtypes():
         return TensorInfo(
             name=value.name, dtype=(kind or "unknown").removesuffix("_type"), shape=[]
         )
+    count = [onnx.TensorShapeProto.Dimension()] * containers.count("sequence")
     shape: list[int | str] = [
         dim.dim_value
         if dim.HasField("dim_value") and dim.dim_value >= 0
         else dim.dim_param
         if dim.dim_param not in ("", "?", "-1", "None", "*")
         else f"{value.name}_{axis}"
-        for axis, dim in enumerate(tensor.shape.dim)
+        for axis, dim in enumerate([*count, *tensor.shape.dim])
     ]
     return TensorInfo(
         name=value.name,

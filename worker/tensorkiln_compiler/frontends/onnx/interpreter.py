@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections import ChainMap
 from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any
@@ -21,6 +22,7 @@ from tensorkiln_compiler.frontends.graph.value import Invalid, Unsupported, Valu
 from tensorkiln_compiler.frontends.graph.wrapping import named_tensor
 from tensorkiln_compiler.frontends.onnx import (  # noqa: F401  (each fills the table)
     arithmetic,
+    classical,
     control,
     layers,
     microsoft,
@@ -29,15 +31,29 @@ from tensorkiln_compiler.frontends.onnx import (  # noqa: F401  (each fills the 
     quantized_layers,
     randomness,
     retired,
+    sequences,
     signals,
+    svm,
     tensors,
+    trees,
 )
-from tensorkiln_compiler.frontends.onnx.file import OnnxFile, describe, opsets_of, subgraphs
+from tensorkiln_compiler.frontends.onnx.ends import as_operand, as_outputs
+from tensorkiln_compiler.frontends.onnx.file import (
+    OnnxFile,
+    describe,
+    node_name,
+    operator_name,
+    opsets_of,
+    reads,
+    subgraphs,
+)
+from tensorkiln_compiler.frontends.onnx.forks import Abandoned, Values, Walk
 from tensorkiln_compiler.frontends.onnx.replaceable import replaceable_weights
-from tensorkiln_compiler.frontends.onnx.table import CONVERTERS, OnnxNode
+from tensorkiln_compiler.frontends.onnx.squeezing import convert_reader
+from tensorkiln_compiler.frontends.onnx.table import CONVERTERS, OnnxNode, Subgraph
 
 _WAYS_OUT = {
-    "ai.onnx.ml": "Convert classical models to tensor operators first, with Hummingbird for one.",
+    "ai.onnx.ml": "Give the model numbers, and integer labels. Turn text into numbers before it.",
     "com.microsoft": "Upload the model as it was before ONNX Runtime optimized it.",
     "com.microsoft.nchwc": "Upload the model as it was before ONNX Runtime optimized it.",
 }
@@ -45,14 +61,6 @@ _CUT_OUT = (
     "Cut the node out with onnx.utils.extract_model and do its work outside the library, or "
     "define it as a local function of standard operators."
 )
-
-
-def operator_name(node: onnx.NodeProto) -> str:
-    return node.op_type if node.domain in ("", "ai.onnx") else f"{node.domain}::{node.op_type}"
-
-
-def node_name(node: onnx.NodeProto) -> str:
-    return node.name or next(filter(None, node.output), node.op_type)
 
 
 @cache
@@ -65,10 +73,6 @@ def _schema(operator: str, domain: str, opset: int) -> onnx.defs.OpSchema | None
 
 def has_body(schema: Any) -> bool:
     return schema is not None and (schema.has_function or schema.has_context_dependent_function)
-
-
-class _Abandoned(Exception):
-    """A value was needed that an unsupported node would have given."""
 
 
 @dataclass
@@ -94,6 +98,7 @@ class OnnxInterpreter:
         self.obstacles: list[Obstacle] = []
         self.values: dict[str, Any] = {}
         self._replaceable: set[str] = set()
+        self._forks = itertools.count()
 
     def _local(self, node: onnx.NodeProto) -> onnx.FunctionProto | None:
         return self.functions.get((node.domain, node.op_type, node.overload))
@@ -123,21 +128,18 @@ class OnnxInterpreter:
             weights.names = [tensor.name for tensor in graph.initializer]
             weights.graph = self.file.graph_digest()
             self._replaceable = replaceable_weights(self.model)
-        self.values = dict(zip([tensor.name for tensor in self.file.inputs()], inputs, strict=True))
+        self._forks = itertools.count()
+        pairs = zip(self.file.input_values(), inputs, strict=True)
+        self.values = {declared.name: as_operand(declared, value) for declared, value in pairs}
         try:
             results = self._graph(graph, _Scope(opsets_of(self.model), self.values))
-        except _Abandoned:
+        except Abandoned:
             results = []
         if self.obstacles:
             raise refusal(dict.fromkeys(self.obstacles))
-        for output, result in zip(graph.output, results, strict=True):
-            if not isinstance(result, Value):
-                raise KilnError(
-                    "unsupported_type",
-                    f"Output {output.name!r} is a sequence or an optional, not a tensor.",
-                    "Return each tensor as an output of its own, or stack them.",
-                )
-        return [(output.name, result) for output, result in zip(graph.output, results, strict=True)]
+        return [
+            pair for both in zip(graph.output, results, strict=True) for pair in as_outputs(*both)
+        ]
 
     def _graph(self, graph: onnx.GraphProto, scope: _Scope) -> list[Any]:
         scope.values.update({tensor.name: tensor for tensor in graph.initializer})
@@ -145,18 +147,20 @@ class OnnxInterpreter:
         return self._nodes(_needed(graph.node, graph.output), [o.name for o in graph.output], scope)
 
     def _nodes(
-        self, nodes: Iterable[onnx.NodeProto], outputs: Iterable[str], scope: _Scope
+        self, nodes: Iterable[onnx.NodeProto], outputs: Sequence[str], scope: _Scope
     ) -> list[Any]:
-        for node in nodes:
-            results: Sequence[Any] = [_Abandoned] * len(node.output)
-            try:
-                operands = [self._read(name, scope) for name in node.input]
+        def convert(node: onnx.NodeProto, values: Values) -> None:
+            own = replace(scope, values=values)
+            results: Sequence[Any] = [Abandoned] * len(node.output)
+            with suppress(Abandoned):
+                operands = [self._read(name, own) for name in node.input]
                 operator, name = scope.owner or (operator_name(node), node_name(node))
-                with converting(operator, name, operands, self.obstacles, _Abandoned):
-                    results = self._node(node, operands, scope)
-            except _Abandoned:
-                pass
-            scope.values.update(zip(node.output, results, strict=False))
+                with converting(operator, name, operands, self.obstacles, Abandoned):
+                    results = convert_reader(node, operands, lambda xs: self._node(node, xs, own))
+            values.update(zip(node.output, results, strict=False))
+
+        is_main = scope.values is self.values
+        Walk(list(nodes), outputs, convert, self.obstacles, self._forks, is_main).run(scope.values)
         return [self._read(name, scope) for name in outputs]
 
     def _read(self, name: str, scope: _Scope) -> Any:
@@ -169,8 +173,8 @@ class OnnxInterpreter:
                 "Check the file with onnx.checker.check_model, and export it again.",
             )
         value = scope.values[name]
-        if value is _Abandoned:
-            raise _Abandoned
+        if value is Abandoned:
+            raise Abandoned
         if self.values.get(name) is value and isinstance(value, onnx.TensorProto):
             value = self.values[name] = self._tensor(value, name)
         elif isinstance(value, onnx.TensorProto | onnx.SparseTensorProto):
@@ -257,7 +261,7 @@ class OnnxInterpreter:
     def _attribute(self, attribute: onnx.AttributeProto, scope: _Scope) -> Any:
         value = onnx.helper.get_attribute_value(attribute)
         if isinstance(value, onnx.GraphProto):
-            return lambda *operands: self._subgraph(value, operands, scope)
+            return Subgraph(value, lambda operands: self._subgraph(value, operands, scope))
         if isinstance(value, onnx.TensorProto | onnx.SparseTensorProto):
             return self._tensor(value)
         if isinstance(value, list):
@@ -294,12 +298,6 @@ def _needed(
     """The nodes that the outputs depend on, each after those that it reads."""
     listed = list(nodes)
     makers = {name: place for place, node in enumerate(listed) for name in node.output if name}
-
-    def reads(node: onnx.NodeProto) -> Iterator[str]:
-        yield from node.input
-        for graph in subgraphs(node):
-            yield from (output.name for output in graph.output)
-            yield from itertools.chain.from_iterable(map(reads, graph.node))
 
     order, seen = [], set()
     pending = [(makers[o.name], False) for o in outputs if o.name in makers][::-1]

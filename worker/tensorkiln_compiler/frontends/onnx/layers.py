@@ -9,6 +9,7 @@ from typing import Any
 from tvm import tirx
 
 from tensorkiln_compiler.frontends.graph import dims, indexing, recurrent, reductions, windows
+from tensorkiln_compiler.frontends.graph.builder import current
 from tensorkiln_compiler.frontends.graph.elementwise import binary, unary, where
 from tensorkiln_compiler.frontends.graph.movement import (
     chunk,
@@ -67,6 +68,8 @@ def sliding(
 def conv(
     x: Value, weight: Value, bias: Value | None = None, *, group: int = 1, **rest: Any
 ) -> Value:
+    if x.rank != weight.rank:
+        raise Invalid(f"the input {x} and the weights {weight} differ in rank")
     return windows.convolve(x, weight, bias, sliding(x.shape[2:], weight.shape[2:], **rest), group)
 
 
@@ -92,6 +95,14 @@ def _conv_transpose(
         if output_shape or same:
             wanted = output_shape[axis - rank] if output_shape else length * window.stride
             total = (length - 1) * window.stride + window.span + extra - wanted
+            if not output_shape and dims.at_most(total, -1):
+                current().remark(
+                    "follows_onnx_runtime",
+                    f"has auto_pad={auto_pad} and a kernel smaller than its stride. As in ONNX "
+                    "Runtime its result is not padded, so it is shorter than the standard says",
+                    "Give the node `output_shape` to get the standard's size.",
+                )
+                total = 0
             before = dims.maximum(total // 2 if auto_pad == "SAME_UPPER" else total - total // 2, 0)
             window = replace(window, before=before, after=total - before)
         cropping.append(replace(window, after=window.after - extra))
@@ -337,6 +348,8 @@ def _recurrent(kind: str, defaults: list[str]) -> Callable[..., tuple[Value, ...
         linear_before_reset: int = 0,
     ) -> tuple[Value, ...]:
         ways = choice("direction", direction, DIRECTIONS)
+        if any(each and each.rank != 3 for each in (x, w, r, hidden, memory)):
+            raise Invalid("its input, weights and states must each have three axes")
         if hidden_size not in (None, r.shape[2]):
             raise Invalid(f"hidden_size is {hidden_size}, but the weights are {r}")
         if lengths:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from tensorkiln_compiler.frontends.graph import dims, reductions, windows
-from tensorkiln_compiler.frontends.graph.elementwise import clip, hard_sigmoid, leaky_relu, unary
+from tensorkiln_compiler.frontends.graph.elementwise import unary
 from tensorkiln_compiler.frontends.graph.indexing import check_range, take
 from tensorkiln_compiler.frontends.graph.movement import (
     chunk,
@@ -21,18 +21,28 @@ from tensorkiln_compiler.frontends.graph.reductions import matmul, reduce
 from tensorkiln_compiler.frontends.graph.value import Unsupported, Value
 from tensorkiln_compiler.frontends.onnx.arithmetic import gemm
 from tensorkiln_compiler.frontends.onnx.layers import SLIDING, conv, sliding
-from tensorkiln_compiler.frontends.onnx.table import OnnxNode, choice, convert_all, converts
+from tensorkiln_compiler.frontends.onnx.table import (
+    CONVERTERS,
+    OnnxNode,
+    convert_all,
+    converts,
+    one_of,
+)
 
 Maybe = Value | None
-_ACTIVATIONS: dict[str, Callable[..., Value]] = {
-    "": lambda x, *_: x,
-    "Relu": lambda x, *_: unary("relu", x),
-    "Tanh": lambda x, *_: unary("tanh", x),
-    "Sigmoid": lambda x, *_: unary("sigmoid", x),
-    "LeakyRelu": lambda x, alpha, *_: leaky_relu(x, alpha),
-    "HardSigmoid": hard_sigmoid,
-    "Clip": clip,
-}
+# Those that ONNX Runtime fuses into a product or a convolution.
+_ACTIVATIONS = (
+    "Clip", "Elu", "HardSigmoid", "HardSwish", "LeakyRelu", "ParametricSoftplus", "Relu",
+    "ScaledTanh", "Selu", "Sigmoid", "Softplus", "Softsign", "Tanh", "ThresholdedRelu",
+)  # fmt: skip
+
+
+def _activate(x: Value, name: str, parameters: Mapping[str, float | None]) -> Value:
+    if not one_of("activation", name, "", *_ACTIVATIONS):
+        return x
+    converter = CONVERTERS[name]
+    given = {key: parameters.get(key) for key in converter.keywords}
+    return converter.function(x, **{k: value for k, value in given.items() if value is not None})
 
 
 def total_of(*terms: Maybe) -> Value:
@@ -52,7 +62,8 @@ def _fused_conv(
     **rest: Any,
 ) -> Value:
     total = total_of(conv(x, weight, bias, **rest), residual)
-    return choice("activation", activation, _ACTIVATIONS)(total, *activation_params)
+    names = ("min", "max") if activation == "Clip" else ("alpha", "beta")
+    return _activate(total, activation, dict(zip(names, activation_params, strict=False)))
 
 
 def channels_first(function: Callable[[Value], Value], x: Value, channels_last: int) -> Value:
@@ -74,13 +85,13 @@ def _channels_last_max_pool(x: Value, *, ceil_mode: int = 0, **rest: Any) -> Val
 def _fused_gemm(
     *operands: Any,
     activation: str = "",
-    activation_alpha: float = 0.01,
-    activation_beta: float = 0.5,
+    activation_alpha: float | None = None,
+    activation_beta: float | None = None,
+    activation_gamma: float | None = None,
     **rest: Any,
 ) -> Value:
-    return choice("activation", activation, _ACTIVATIONS)(
-        gemm(*operands, **rest), activation_alpha, activation_beta
-    )
+    parameters = {"alpha": activation_alpha, "beta": activation_beta, "gamma": activation_gamma}
+    return _activate(gemm(*operands, **rest), activation, parameters)
 
 
 @converts("com.microsoft::FusedMatMul", "com.microsoft::TransposeMatMul")

@@ -11,7 +11,15 @@ import onnx
 import onnxruntime
 from onnx import TensorProto
 
-from tensorkiln_compiler.frontends.onnx.file import OnnxFile, every_graph, every_node, every_tensor
+from tensorkiln.contract.report import TensorInfo
+from tensorkiln_compiler.frontends.onnx.ends import for_original, from_original
+from tensorkiln_compiler.frontends.onnx.file import (
+    OnnxFile,
+    every_graph,
+    every_node,
+    every_tensor,
+    item_type,
+)
 from tensorkiln_compiler.frontends.onnx.rounding import (
     INPUTS,
     ONNX_HALVES,
@@ -49,9 +57,9 @@ def widen(model: onnx.ModelProto) -> None:
     than the library does."""
     for graph in every_graph(model):
         weights = {tensor.name for tensor in graph.initializer}
-        for value in (*graph.input, *graph.output, *graph.value_info):
-            if value.type.tensor_type.elem_type in ONNX_HALVES:
-                value.type.tensor_type.elem_type = TensorProto.FLOAT
+        for kind in map(item_type, (*graph.input, *graph.output, *graph.value_info)):
+            if kind.tensor_type.elem_type in ONNX_HALVES:
+                kind.tensor_type.elem_type = TensorProto.FLOAT
         for place in reversed([i for i, value in enumerate(graph.input) if value.name in weights]):
             del graph.input[place]
         for tensor in graph.initializer:
@@ -75,10 +83,10 @@ def forget_shapes(model: onnx.ModelProto) -> None:
     """The spec may have changed the inputs' sizes, and exporters leave stale ones behind."""
     del model.graph.value_info[:]
     for value in (*model.graph.input, *model.graph.output):
-        for dim in value.type.tensor_type.shape.dim:
+        for dim in item_type(value).tensor_type.shape.dim:
             dim.Clear()
     for value in model.graph.output:
-        value.type.tensor_type.ClearField("shape")
+        item_type(value).tensor_type.ClearField("shape")
 
 
 # For each integer product: the places of its input's zero point, its weights and theirs.
@@ -123,26 +131,27 @@ class _Original:
         name: str,
         file: OnnxFile,
         edits: Sequence[Edit],
-        dtypes: Sequence[str],
+        outputs: Sequence[TensorInfo],
         inputs: Sequence[str],
         exact: bool = True,
     ) -> None:
         self.inputs, self.exact = inputs, exact
-        self.name, self.file, self.edits, self.dtypes = name, file, edits, dtypes
+        self.name, self.file, self.edits, self.outputs = name, file, edits, outputs
         self._rounded: dict[str, _Original] = {}
+        self._returned: list[str] = []
 
     def for_timing(self) -> _Original:
         # Each session holds a copy of the weights.
         self.__dict__.pop("_session", None)
         self._rounded.clear()
-        return _Runtime(self.name, self.file, self.edits, self.dtypes, self.inputs, exact=False)
+        return _Runtime(self.name, self.file, self.edits, self.outputs, self.inputs, exact=False)
 
     def run_rounded(self, inputs: Sequence[np.ndarray], rounding: Rounding) -> list[np.ndarray]:
         if rounding.scope not in self._rounded:
             edits = [edit for edit in self.edits if edit is not widen]
             edits += [partial(round_values, rounding.scope), widen]
             self._rounded[rounding.scope] = type(self)(
-                self.name, self.file, edits, self.dtypes, [*self.inputs, *INPUTS]
+                self.name, self.file, edits, self.outputs, [*self.inputs, *INPUTS]
             )
         return self._rounded[rounding.scope].run([*inputs, *input_values(rounding)])
 
@@ -151,6 +160,7 @@ class _Original:
         model.CopyFrom(self.file.model)
         for edit in self.edits:
             edit(model)
+        self._returned = [value.name for value in model.graph.output]
         return model
 
     def _load(self) -> Any:
@@ -169,13 +179,17 @@ class _Original:
             raise self._session
         if widen in self.edits:
             inputs = [x.astype(np.float32) if x.dtype.name in HALVES else x for x in inputs]
+        feed = dict(zip(self.inputs, inputs, strict=True))
+        feed |= {
+            each.name: for_original(each, feed[each.name]) for each in self.file.input_values()
+        }
         with np.errstate(all="ignore"):
-            outputs = map(
-                np.asarray, self._session.run(None, dict(zip(self.inputs, inputs, strict=True)))
-            )
+            arrays = from_original(self._returned, self._session.run(None, feed), self.outputs)
             return [
-                output.astype(dtype) if dtype in HALVES and output.dtype == np.float32 else output
-                for output, dtype in zip(outputs, self.dtypes, strict=True)
+                array.astype(out.dtype)
+                if out.dtype in HALVES and array.dtype == "float32"
+                else array
+                for array, out in zip(arrays, self.outputs, strict=True)
             ]
 
 
@@ -216,10 +230,13 @@ class _Evaluator(_Original):
 
 
 def references(
-    file: OnnxFile, edits: list[Edit], dtypes: Sequence[str], added_inputs: Sequence[str] = ()
+    file: OnnxFile,
+    edits: list[Edit],
+    outputs: Sequence[TensorInfo],
+    added_inputs: Sequence[str] = (),
 ) -> list[_Original]:
-    """The runtimes to compare with, the most trusted first. `dtypes` are the outputs'."""
-    inputs = [*(tensor.name for tensor in file.inputs()), *added_inputs]
+    """The runtimes to compare with, the most trusted first."""
+    inputs = [*(value.name for value in file.input_values()), *added_inputs]
     runtimes = [(_Runtime, f"ONNX Runtime {onnxruntime.__version__}")]
     if file.weight_bytes <= _SMALL_MODEL:
         runtimes.append((_Evaluator, f"ONNX {onnx.__version__} reference evaluator"))  # type: ignore[arg-type]
@@ -227,7 +244,7 @@ def references(
     if uses_half_precision(file.model):
         variants.insert(0, (" in float32", [*edits, widen]))
     return [
-        kind(name + note, file, steps, dtypes, inputs)
+        kind(name + note, file, steps, outputs, inputs)
         for kind, name in runtimes
         for note, steps in variants
     ]

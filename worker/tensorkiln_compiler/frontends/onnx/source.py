@@ -17,8 +17,15 @@ from tensorkiln_compiler.frontends.inputs import Inputs
 from tensorkiln_compiler.frontends.limits import Limiter
 from tensorkiln_compiler.frontends.model import Reference, Traits
 from tensorkiln_compiler.frontends.onnx import quantizers, reference
-from tensorkiln_compiler.frontends.onnx.file import OnnxFile, describe
-from tensorkiln_compiler.frontends.onnx.interpreter import OnnxInterpreter, node_name, operator_name
+from tensorkiln_compiler.frontends.onnx.classical import keep_scores_as_tensors
+from tensorkiln_compiler.frontends.onnx.file import (
+    OnnxFile,
+    containers_of,
+    describe,
+    node_name,
+    operator_name,
+)
+from tensorkiln_compiler.frontends.onnx.interpreter import OnnxInterpreter
 from tensorkiln_compiler.frontends.onnx.randomness import use_library_noise
 from tensorkiln_compiler.ir.dtypes import DTYPES
 
@@ -43,7 +50,9 @@ class OnnxSource:
         return {}
 
     def inputs(self) -> Inputs:
-        inputs = Inputs(self.file.inputs())
+        declared = self.file.input_values()
+        inputs = Inputs(list(map(describe, declared)), broadcasts=True)
+        inputs.optional = [each.name for each in declared if containers_of(each) == ["optional"]]
         # A decoder's first step has an empty cache.
         inputs.ranges = {name: DimRange(min=0) for name in inputs.symbols() if "past" in name}
         return inputs
@@ -81,7 +90,7 @@ class OnnxSource:
         return self._edited(outputs, traits, last)
 
     def pinned_references(self, outputs: Sequence[TensorInfo], traits: Traits) -> list[Reference]:
-        values = outputs[len(self.file.model.graph.output) :]
+        values = outputs[len(outputs) - len(self.traced) :]
         dtypes = {name: value.dtype for name, value in zip(self.traced, values, strict=True)}
         added = list(map(quantizers.pinned_name, dtypes))
         return self._edited(outputs, traits, [partial(quantizers.pin, dtypes)], added)
@@ -93,9 +102,9 @@ class OnnxSource:
         last: Sequence[reference.Edit],
         added_inputs: Sequence[str] = (),
     ) -> list[Reference]:
-        edits = [*([use_library_noise] if traits.random else []), reference.forget_shapes, *last]
-        dtypes = [output.dtype for output in outputs]
-        return list(reference.references(self.file, edits, dtypes, added_inputs))
+        edits = [*([use_library_noise] if traits.random else []), keep_scores_as_tensors]
+        edits += [reference.forget_shapes, *last]
+        return list(reference.references(self.file, edits, outputs, added_inputs))
 
 
 def _return_values(names: list[str], model: onnx.ModelProto) -> None:

@@ -8,7 +8,7 @@ with any other is refused. A parameter called `node` receives a `Node`.
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -28,6 +28,17 @@ class OnnxNode:
 
     def wants(self, index: int) -> bool:
         return index < len(self.outputs) and bool(self.outputs[index])
+
+
+@dataclass(frozen=True)
+class Subgraph:
+    """Called with values for its inputs, it converts its nodes and gives its outputs."""
+
+    graph: onnx.GraphProto
+    convert: Callable[[Sequence[Any]], list[Any]]
+
+    def __call__(self, *operands: Any) -> list[Any]:
+        return self.convert(operands)
 
 
 @dataclass(frozen=True)

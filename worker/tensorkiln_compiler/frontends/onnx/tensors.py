@@ -106,12 +106,6 @@ def _reshape(x: Value, shape: Value, *, allowzero: int = 0) -> Value:
     )
 
 
-@converts("Squeeze")
-def _squeeze(x: Value, given: Value | None = None, *, axes: list[int] | None = None) -> Value:
-    axes = _axes(given, axes)
-    return movement.squeeze(x, *(axes or [axis for axis, size in enumerate(x.shape) if size == 1]))
-
-
 @converts("Split")
 def _split(
     x: Value,

@@ -14,20 +14,36 @@ import zlib
 from functools import cache
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import torch
 from torch._export.serde import schema, serialize
 from torch.utils import _pytree as pytree
+from torch.utils._sympy import functions
 
 from tensorkiln.contract.problem import KilnError
 from tensorkiln_compiler.frontends.files import EXPORT, damaged, wrong_kind
 from tensorkiln_compiler.frontends.limits import Limiter
-from tensorkiln_compiler.frontends.pytorch.document import Document, clean, unsafe
+from tensorkiln_compiler.frontends.pytorch.document import (
+    FUNCTIONS_THAT_LOADING_LACKS,
+    Document,
+    clean,
+    unsafe,
+)
 
 _OLD_GRAPH = "serialized_exported_program.json"
 _DAMAGE = (KeyError, ValueError, TypeError, AttributeError, IndexError, RecursionError, EOFError,
            RuntimeError, struct.error, zipfile.BadZipFile, zlib.error)  # fmt: skip
+
+
+def _load_graph(
+    loader: Any, graph: Any, original: Any = serialize.GraphModuleDeserializer.deserialize_graph
+) -> Any:
+    """The loader makes its table of functions anew, just before it reads the first graph."""
+    lacking = {name: getattr(functions, name) for name in FUNCTIONS_THAT_LOADING_LACKS}
+    loader.sympy_functions.update(lacking)
+    return original(loader, graph)
 
 
 class Archive:
@@ -141,9 +157,9 @@ class Archive:
                 else:
                     (state if fields.get("persistent") else constants)[name] = tensor
             parsed = serialize._dict_to_dataclass(schema.ExportedProgram, content)
-            return serialize.ExportedProgramDeserializer().deserialize(
-                parsed, state, constants, b""
-            )
+            with patch.object(serialize.GraphModuleDeserializer, "deserialize_graph", _load_graph):
+                loader = serialize.ExportedProgramDeserializer()
+                return loader.deserialize(parsed, state, constants, b"")
         except Exception as error:
             cause = error.__cause__ or error
             raise KilnError(

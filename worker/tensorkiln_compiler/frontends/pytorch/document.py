@@ -29,8 +29,12 @@ VMAP_CALLS = {
 _NAME = re.compile(r"(?!\d)\w*")
 _TARGET = re.compile(
     r"torch\.ops(\.(?!__class|__dict|__init|__glob)\w+){2,3}|_operator\.\w+|math\.\w+|torch\._?sym_\w+"
-    r"|builtins\.round|" + "|".join(map(re.escape, sorted(VMAP_CALLS)))
+    + "".join(f"|{re.escape(call)}" for call in sorted(VMAP_CALLS))
 )
+# Export writes these, but PyTorch's own loader does not know them.
+FUNCTIONS_THAT_LOADING_LACKS = (
+    "BitwiseFn_bitwise_and", "BitwiseFn_bitwise_or", "OpaqueUnaryFn_sqrt", "OpaqueUnaryFn_log2",
+)  # fmt: skip
 _SHAPE_FUNCTIONS = {
     "Symbol", "Integer", "Float", "Rational", "Add", "Mul", "Pow", "Max", "Min", "Mod", "Abs",
     "And", "Or", "Not", "Equality", "Unequality", "GreaterThan", "LessThan", "StrictGreaterThan",
@@ -39,9 +43,7 @@ _SHAPE_FUNCTIONS = {
     "FloorToInt", "CeilToInt", "TruncToInt", "TruncToFloat", "RoundToInt", "RoundDecimal",
     "ToFloat", "IntTrueDiv", "FloatTrueDiv", "FloatPow", "PowByNatural", "LShift", "RShift",
     "Identity", "IsNonOverlappingAndDenseIndicator", "Xor", "ITE",
-    *(f"BitwiseFn_bitwise_{name}" for name in ("and", "or", "xor")),
-    *(f"OpaqueUnaryFn_{name}" for name in
-      ("sqrt", "log2", "sin", "cos", "tan", "sinh", "cosh", "tanh", "asin", "acos", "atan")),
+    *FUNCTIONS_THAT_LOADING_LACKS,
 }  # fmt: skip
 _SHAPE_SYNTAX = (ast.Expression, ast.BinOp, ast.UnaryOp, ast.Compare, ast.Tuple, ast.keyword,
                  ast.operator, ast.unaryop, ast.cmpop, ast.Load)  # fmt: skip

@@ -13,7 +13,6 @@ from torch import fx
 
 from tensorkiln_compiler.frontends.conversion import Obstacle, converting
 from tensorkiln_compiler.frontends.graph import control, idioms
-from tensorkiln_compiler.frontends.graph.broadcasting import c_function
 from tensorkiln_compiler.frontends.graph.elementwise import binary, unary, where
 from tensorkiln_compiler.frontends.graph.movement import concat, cut, select, unsqueeze
 from tensorkiln_compiler.frontends.graph.reading import read_signed
@@ -43,7 +42,7 @@ _BINARY_NUMBERS = {
     "add": "add", "sub": "subtract", "mul": "multiply", "truediv": "divide", "pow": "power",
     "floordiv": "floor_divide", "mod": "floor_mod", "sym_max": "maximum", "sym_min": "minimum",
     "eq": "equal", "ne": "not_equal", "lt": "less", "le": "less_equal", "gt": "greater",
-    "ge": "greater_equal", "and_": "bitwise_and", "or_": "bitwise_or", "xor": "bitwise_xor",
+    "ge": "greater_equal", "and_": "bitwise_and", "or_": "bitwise_or",
     "lshift": "left_shift", "rshift": "right_shift",
 }  # fmt: skip
 # Python's operators on sizes and on numbers taken from tensors.
@@ -51,15 +50,9 @@ ON_NUMBERS: dict[str, Callable[..., Value]] = {
     **{
         name: (lambda a, b, kind=kind: binary(kind, a, b)) for name, kind in _BINARY_NUMBERS.items()
     },
-    **{name: (lambda x, kind=name: unary(kind, x)) for name in ("floor", "ceil", "abs", "round")},
+    **{name: (lambda x, kind=name: unary(kind, x)) for name in ("floor", "ceil", "abs")},
     **dict.fromkeys(("pos", "sym_float", "sym_int", "trunc"), lambda x: x),
-    **{
-        prefix + name: (lambda x, kind=name: unary(kind, x))
-        for name in ("sqrt", "sin", "cos", "tan", "sinh", "cosh", "tanh", "asin", "acos", "atan")
-        for prefix in ("", "sym_", "_sym_")
-    },
-    **dict.fromkeys(("log2", "sym_log2", "_sym_log2"), lambda x: c_function("log2", x)),
-    "invert": operator.invert,
+    **dict.fromkeys(("sqrt", "sym_sqrt", "_sym_sqrt"), lambda x: unary("sqrt", x)),
     "neg": operator.neg,
     "sym_not": lambda x: x.equals(0),
     "sym_ite": where,
