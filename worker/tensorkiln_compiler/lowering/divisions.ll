@@ -1,4 +1,4 @@
-; Division that rounds down, and its remainder. See divisions.py.
+; Divisions and remainders. See divisions.py.
 ;
 ; A divisor of 0 counts as 1. Sizes are worked out before they are checked, and must not trap.
 
@@ -26,5 +26,25 @@ define i64 @tensorkiln_floormod(i64 %a, i64 %divisor) {
   %rounded_up = and i1 %opposite, %inexact
   %correction = select i1 %rounded_up, i64 %b, i64 0
   %result = add i64 %remainder, %correction
+  ret i64 %result
+}
+
+; All ones. Since it is weak, LLVM cannot rely on that.
+@tensorkiln_ones = weak hidden constant i64 -1
+
+; The floor remainder by a power of two.
+define i64 @tensorkiln_low_bits(i64 %a, i64 %b) {
+  %ones = load i64, ptr @tensorkiln_ones
+  %last = sub i64 %b, 1
+  %mask = and i64 %last, %ones
+  %result = and i64 %a, %mask
+  ret i64 %result
+}
+
+; C's remainder.
+define i64 @tensorkiln_rest(i64 %a, i64 %b) {
+  %ones = load i64, ptr @tensorkiln_ones
+  %rest = srem i64 %a, %b
+  %result = and i64 %rest, %ones
   ret i64 %result
 }
