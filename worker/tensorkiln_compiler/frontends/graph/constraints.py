@@ -16,6 +16,8 @@ from tensorkiln_compiler.frontends.graph.value import Invalid, Value
 from tensorkiln_compiler.ir import host_calls
 from tensorkiln_compiler.ir.host_calls import NUMBER
 
+_FARTHEST_LOW = 1024
+
 
 class Learned(Retry):
     """The model works only if a symbol of its inputs is tied down; conversion starts again."""
@@ -87,6 +89,16 @@ def insist(requirement: Requirement) -> None:
         graph.bind(host_calls.check_sizes([requirement.size_test()]))
     elif not any(tvm_ffi.structural_equal(requirement.test, r.test) for r in graph.requirements):
         graph.requirements.append(requirement)
+        _raise_low(requirement)
+
+
+def _raise_low(requirement: Requirement) -> None:
+    """No kernel sees a size that fails. Knowing that an image is at least as large as a window
+    keeps `min` and `max` out of all later sizes, where they would pile up."""
+    if len(requirement.symbols) == 1:
+        (symbol,) = requirement.symbols
+        sizes = range(symbol.low, min(symbol.low + _FARTHEST_LOW, symbol.high))
+        symbol.low = next((s for s in sizes if requirement.holds({symbol.name: s})), symbol.low)
 
 
 def is_known_on_entry(symbols: set[Symbol]) -> bool:

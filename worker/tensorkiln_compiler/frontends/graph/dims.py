@@ -55,13 +55,25 @@ class Operation:
     name: str
     left: Dim
     right: Dim
+    _ranges: dict[int, tuple[Number, Number]] = field(default_factory=dict, compare=False)
 
     @cached_property
     def key(self) -> str:
         return f"{self.name}({_key(self.left)},{_key(self.right)})"
 
     @cached_property
+    def symbols(self) -> frozenset[Symbol]:
+        return frozenset(symbols_in(self.left) | symbols_in(self.right))
+
+    @property
     def range(self) -> tuple[Number, Number]:
+        """Worked out again when a symbol's `low` has risen."""
+        lows = sum(symbol.low for symbol in self.symbols)
+        if lows not in self._ranges:
+            self._ranges[lows] = self._range()
+        return self._ranges[lows]
+
+    def _range(self) -> tuple[Number, Number]:
         (a, b), (c, d) = bounds(self.left), bounds(self.right)
         if self.name == "floordiv":
             corners = [x // max(y, 1) for x in (a, b) for y in (c, d)]
@@ -163,11 +175,9 @@ def atom_of(size: Dim) -> Atom | None:
 
 
 def symbols_in(size: Dim) -> set[Symbol]:
-    found = set()
+    found: set[Symbol] = set()
     for atom in itertools.chain(*_terms(size)):
-        found |= (
-            {atom} if isinstance(atom, Symbol) else symbols_in(atom.left) | symbols_in(atom.right)
-        )
+        found |= {atom} if isinstance(atom, Symbol) else atom.symbols
     return found
 
 
@@ -204,7 +214,9 @@ def at_most(a: Dim, b: Any) -> bool:
             return any(sides) if either else all(sides)
         if isinstance(atom.right, int):
             lost = atom.right - 1 if factor > 0 else 0
-            return at_most(0, rest * atom.right + (atom.left - lost) * factor)
+            # A whole number that is above -1 is at least 0.
+            slack = atom.right - 1 if denominator(gap) == 1 else 0
+            return at_most(-slack, rest * atom.right + (atom.left - lost) * factor)
     return False
 
 
@@ -266,6 +278,11 @@ def _floordiv(a: Dim, b: Dim) -> Dim:
             return quotient // 1
         return _operation("floordiv", -a, -b) if at_most(b, 0) else _operation("floordiv", a, b)
     scaled = _terms(a * (1 / Fraction(b)))
+    inexact = [factor for atoms, factor in scaled.items() if atoms and factor.denominator > 1]
+    if inexact and max(inexact) < 0:
+        # Padding to a multiple gives -n // 4. As -n + 3 * n // 4, it would have no useful bounds.
+        common = denominator(_make(scaled))
+        return -ceildiv(_make(scaled) * -common, common)
     whole = _make({atoms: math.floor(factor) for atoms, factor in scaled.items()})
     fraction = _make({atoms: factor % 1 for atoms, factor in scaled.items()})
     if not isinstance(fraction, Size):

@@ -94,7 +94,7 @@ _OPERATIONS: dict[Any, tuple[Callable[..., Any], Callable[..., tirx.Expr]]] = {
     "round": (round, _rounding(tirx.nearbyint)),
     "math.floor": (math.floor, _rounding(tirx.floor)),
     "math.ceil": (math.ceil, _rounding(tirx.ceil)),
-    "math.trunc": (math.trunc, _rounding(tirx.trunc)),
+    "math.trunc": (math.trunc, _rounding(lambda x: x)),
     "torch.sym_float": (float, _real),
     "torch._sym_sqrt": (math.sqrt, _from_c("sqrt")),
 }
