@@ -11,7 +11,7 @@ import tensorkiln
 
 # Repeats of other tests, training, chance, and operators that are not on numeric tensors.
 _SKIPPED = ("_expanded", "training", "adam", "adagrad", "momentum", "bernoulli", "random",
-            "ai_onnx_ml", "image_decoder")  # fmt: skip
+            "image_decoder")  # fmt: skip
 
 
 @dataclass
@@ -20,6 +20,8 @@ class Case:
     model: onnx.ModelProto
     inputs: dict
     expected: list
+    # Of the sequences and optionals among the inputs, which the tests often leave out.
+    shapes: dict
 
     @property
     def operators(self):
@@ -30,29 +32,43 @@ class Case:
 
 
 def _is_numeric(value):
-    element = value.type.tensor_type.elem_type
+    """A tensor of numbers, or a sequence or an optional of such."""
+    kind = value.type
+    while (container := kind.WhichOneof("value")) in ("sequence_type", "optional_type"):
+        kind = getattr(kind, container).elem_type
+    element = kind.tensor_type.elem_type
     dtype = onnx.helper.tensor_dtype_to_np_dtype(element) if element else np.dtype(object)
     return dtype.kind in "biuf" and dtype.type.__module__ == "numpy"
 
 
-def _arrays(values):
-    return [
-        onnx.numpy_helper.to_array(v) if isinstance(v, onnx.TensorProto) else np.asarray(v)
-        for v in values
-    ]
+def _array(value):
+    if isinstance(value, list):
+        return list(map(_array, value))
+    if isinstance(value, onnx.TensorProto):
+        return onnx.numpy_helper.to_array(value)
+    return None if value is None else np.asarray(value)
+
+
+def _can_be_given(test):
+    """A library takes a sequence as one stacked tensor."""
+    sequences = [value for value in _array(list(test.data_sets[0][0])) if isinstance(value, list)]
+    return all(len({item.shape for item in items}) == 1 for items in sequences)
 
 
 def _case(test):
     """Axes, sizes and other small settings become constants, as they are in exported models."""
     model = onnx.ModelProto()
     model.CopyFrom(test.model)
-    given, expected = map(_arrays, test.data_sets[0])
+    given, expected = (_array(list(values)) for values in test.data_sets[0])
     inputs = dict(zip([value.name for value in model.graph.input], given, strict=False))
-    for name, array in list(inputs.items())[1:]:
+    plain = {value.name for value in model.graph.input if value.type.HasField("tensor_type")}
+    inputs = {name: np.asarray(value) for name, value in inputs.items() if value is not None}
+    shapes = {name: list(array.shape) for name, array in inputs.items() if name not in plain}
+    for name, array in [each for each in list(inputs.items())[1:] if each[0] in plain]:
         is_list = array.dtype == np.int64 or name in ("scales", "roi")
         if array.size <= (8 if is_list and array.ndim == 1 else 1):
             model.graph.initializer.append(onnx.numpy_helper.from_array(inputs.pop(name), name))
-    return Case(test.name.removeprefix("test_"), model, inputs, expected)
+    return Case(test.name.removeprefix("test_"), model, inputs, expected, shapes)
 
 
 def all_cases():
@@ -63,6 +79,7 @@ def all_cases():
         for test in sorted(tests, key=lambda test: test.name)
         if not any(word in test.name for word in _SKIPPED)
         and all(map(_is_numeric, [*test.model.graph.input, *test.model.graph.output]))
+        and _can_be_given(test)
     ]
 
 
@@ -76,13 +93,21 @@ def outcome_of(error):
 def judge(case, client, folder, target="native"):
     """Gives "passed", "refused", "crashed" or "wrong", and the reason."""
     np.savez(folder / "inputs.npz", **case.inputs)
-    job = client.wait(client.submit(case.model, target, inputs=folder / "inputs.npz"))
+    spec = {"target": target, "shapes": case.shapes}
+    job = client.wait(client.submit(case.model, spec, inputs=folder / "inputs.npz"))
     if job.error:
         return outcome_of(job.error), f"{job.error.code}: {job.error.detail}"
     library = tensorkiln.load(client.download(job, folder / "model.so"))
-    outputs = library.run(case.inputs).values()
-    half = any(array.dtype == np.float16 for array in case.expected)
-    for got, want in zip(outputs, case.expected, strict=True):
+    outputs, pairs = library.run(case.inputs), []
+    for declared, want in zip(case.model.graph.output, case.expected, strict=True):
+        if isinstance(want, list) and declared.name not in outputs:
+            pairs += [(outputs.pop(f"{declared.name}.{i}", None), x) for i, x in enumerate(want)]
+        elif want is not None or outputs.get(declared.name) is not None:
+            pairs.append((outputs.pop(declared.name, None), np.asarray(want)))
+    if surplus := [name for name, value in outputs.items() if value is not None]:
+        return "wrong", f"outputs that the test does not have: {surplus}"
+    half = any(want.dtype == np.float16 for _, want in pairs)
+    for got, want in pairs:
         try:
             if want.dtype.kind == "f":
                 np.testing.assert_allclose(

@@ -27,6 +27,13 @@ class RecipeStep(BaseModel):
     options: list[Any] = Field(default_factory=list)
 
 
+class StandIn(BaseModel):
+    """Another tensor of a checkpoint, or with no name zeros."""
+
+    name: str = ""
+    transposed: bool = False
+
+
 class Recipe(BaseModel):
     steps: list[RecipeStep] = Field(default_factory=list)
     results: dict[str, int] = Field(
@@ -37,6 +44,9 @@ class Recipe(BaseModel):
     )
     names: list[str] = Field(default_factory=list, description="Of all the model's tensors")
     graph: str = Field("", description="For an ONNX model, the digest of its graph")
+    stand_ins: dict[str, StandIn] = Field(
+        default_factory=dict, description="For a weight, what serves if a checkpoint lacks it"
+    )
     library_id: str = Field(
         "", description="What a weights file for this library is stamped with; empty if none was"
     )

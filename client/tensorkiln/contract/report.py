@@ -59,6 +59,19 @@ class Signature(BaseModel):
         default_factory=dict,
         description="For an output, the axes that the original drops where their size is 1",
     )
+    own_dims: dict[str, DimRange] = Field(
+        default_factory=dict, description="The bounds that the model itself sets, whatever the spec"
+    )
+
+    def way_to(self, symbol: str, size: int) -> str:
+        """How to get a library that takes a size which this one does not."""
+        own = self.own_dims.get(symbol, DimRange())
+        if own.max is not None and size > own.max:
+            return f"export the model for larger sizes: it takes at most {own.max} itself"
+        if own.min is not None and size < own.min:
+            return f"export the model for smaller sizes: it takes at least {own.min} itself"
+        wider = '"min": 0 under `dims`' if size == 0 else "wider `dims`"
+        return f"compile the model again with {wider}"
 
     def as_called(self, tensor: TensorInfo) -> TensorInfo:
         """As a caller of `load` sees it: an optional one without its first axis."""

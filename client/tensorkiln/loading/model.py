@@ -109,7 +109,7 @@ class Model:
 
     def set_weights(self, weights: Weights) -> None:
         """Replace all separate weights, by the model's own names or by those of their file."""
-        checker = Checker({}, self.device, "invalid_weights")
+        checker = Checker(None, self.device, "invalid_weights")
         placed = [checker.place(*each) for each in Preparation(self._path, self.manifest, weights)]
         with self._lock:
             self._weights = placed
@@ -142,7 +142,7 @@ class Model:
 
     def _place(self, values: Mapping[str, Any]) -> list[Any]:
         signature = self.signature
-        checker = Checker(signature.dims, self.device, "invalid_input")
+        checker = Checker(signature, self.device, "invalid_input")
         placed = {
             each.name: checker.place(signature.as_called(each), values[each.name])
             for each in signature.inputs

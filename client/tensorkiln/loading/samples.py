@@ -152,7 +152,7 @@ def _check_ranges(dims: dict[str, int], signature: Signature) -> None:
                 "inputs_mismatch",
                 f"The sample inputs have {name} = {size}, outside its range of "
                 f"{low} to {allowed.max or 'any size'}.",
-                "Give inputs within the range, or widen it in the spec's `dims`.",
+                f"Give inputs within the range, or {signature.way_to(name, size)}.",
             )
 
 

@@ -10,12 +10,18 @@ import ml_dtypes  # noqa: F401  Teaches NumPy bfloat16.
 import numpy as np
 
 from tensorkiln.contract.problem import KilnError
-from tensorkiln.contract.report import TensorInfo
+from tensorkiln.contract.report import Signature, TensorInfo
 from tensorkiln.contract.spec import DimRange
+from tensorkiln.contract.weights_file import is_prepared_name
 from tensorkiln.files.external_data import data_files
 from tensorkiln.targets.tvm_import import import_tvm
 
 _ALIGNMENT = 64  # What TVM's kernels assume of every tensor.
+_LAID_OUT = (
+    "It is laid out for the kernels of another build, such as one for another target. Give the "
+    "model's own checkpoint, or the weights file that was saved with this library."
+)
+_OTHER_MODEL = "Give a checkpoint of the model that was compiled, or compile the new model."
 
 
 def is_dlpack(value: Any) -> bool:
@@ -30,8 +36,9 @@ def view(tensor: Any, shape: Sequence[int]) -> Any:
 class Checker:
     """For one call: a symbol must have the same size in every tensor."""
 
-    def __init__(self, dims: Mapping[str, DimRange], device: Any, code: str) -> None:
-        self._dims, self._device, self._code = dims, device, code
+    def __init__(self, signature: Signature | None, device: Any, code: str) -> None:
+        """Weights are checked without a `signature`."""
+        self._signature, self._device, self._code = signature, device, code
         self._sizes: dict[str, tuple[int, str]] = {}
 
     @property
@@ -94,6 +101,8 @@ class Checker:
             for wanted, size in zip(info.shape, shape, strict=True)
         ):
             fix = "Reshape it, or compile the model again with other `shapes`."
+            if self._signature is None:
+                fix = _LAID_OUT if is_prepared_name(info.name) else _OTHER_MODEL
             raise self._refuse(info, f"has the shape {list(shape)}", fix)
         for symbol, size in zip(info.shape, shape, strict=True):
             if isinstance(symbol, str):
@@ -104,15 +113,15 @@ class Checker:
         if size != first:
             problem = f"has {symbol} = {size}, but {owner!r} has {symbol} = {first}"
             raise self._refuse(info, problem, "Give them the same size.")
-        bounds = self._dims.get(symbol, DimRange())
+        assert self._signature is not None
+        bounds = self._signature.dims.get(symbol, DimRange())
         # Kernels are compiled for sizes of at least 1, unless `min` says 0.
         least = 1 if bounds.min is None else bounds.min
         if size < least or size > (bounds.max or size):
-            wider = '"min": 0 under `dims`' if size == 0 else "wider `dims`"
             raise self._refuse(
                 info,
                 f"has {symbol} = {size}, outside {least} to {bounds.max or 'any'}",
-                f"Stay in that range, or compile the model again with {wider}.",
+                f"Stay in that range, or {self._signature.way_to(symbol, size)}.",
             )
 
     def _refuse(self, info: TensorInfo, problem: str, fix: str) -> KilnError:
@@ -160,6 +169,16 @@ class Initializers(dict[str, np.ndarray]):
         self._model = onnx.load(path, format="protobuf")
         tensors = self._model.graph.initializer
         super().__init__({tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in tensors})
+
+    def restore_parameters(self) -> None:
+        """As the compiler did with the file that a library is from."""
+        import onnx
+
+        from tensorkiln.loading.onnx_parameters import restore_parameters
+
+        restore_parameters(self._model)
+        added = (tensor for tensor in self._model.graph.initializer if tensor.name not in self)
+        self.update({tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in added})
 
     def graph_digest(self) -> str:
         import onnx

@@ -30,12 +30,16 @@ from tensorkiln.targets.tvm_import import import_tvm
 
 Weights = str | os.PathLike[str] | Mapping[str, Any]
 _CODE = "invalid_weights"
+_EXPORTER_FOLDS = (
+    "An ONNX exporter folds batch norms and small weights into tensors of its own. To keep every "
+    "weight under its name, compile a .pt2, or a file from `torch.onnx.export(optimize=False)`."
+)
 
 
 def write_weights(library: Path, checkpoint: Path, output: Path) -> int:
     """The file that plain TVM and C++ read. Returns the number of its tensors."""
     check_writable(output)
-    manifest, checker, arrays = read_manifest(library), Checker({}, None, _CODE), {}
+    manifest, checker, arrays = read_manifest(library), Checker(None, None, _CODE), {}
     preparation = Preparation(library, manifest, checkpoint)
     check_apart([output], [library, *files_of(checkpoint)])
     for info, array in preparation:
@@ -65,6 +69,8 @@ class Preparation:
             )
         path = None if isinstance(weights, Mapping) else Path(weights)
         self._given = weights if isinstance(weights, Mapping) else read_arrays(Path(weights), _CODE)
+        if isinstance(self._given, Initializers) and self._recipe.graph:
+            self._given.restore_parameters()
         self._names = set(self._given)
         self._prepared = path if path and read_stamp(path) else None
         # Tensors that are laid out for kernels are no checkpoint, so their file must be our own.
@@ -80,8 +86,9 @@ class Preparation:
             raise _missing([each.name for each in self._wanted], len(self._wanted))
         if any(name not in self._names for name in self._recipe.results):
             steps = [step for step in self._recipe.steps if step.weight]
-            if absent := [_names(step)[0] for step in steps if self._name(step) is None]:
-                raise _missing(absent, len(steps))
+            lacking = [_names(step)[0] for step in steps if self._name(step) is None]
+            if absent := [name for name in lacking if not self._has_stand_in(name)]:
+                raise _missing(absent, len(steps), self._export_advice)
         self._check_strangers()
         self._check_ties()
 
@@ -123,8 +130,26 @@ class Preparation:
                 _CODE,
                 "The graph of this ONNX file is not the one that was compiled: an operator, an "
                 "attribute, a Constant node, a connection or the opset differs.",
-                "Compile the new model. If only its weights changed, export it as the first was.",
+                "Compile the new model. If only its weights changed, export it as the first was. "
+                + _EXPORTER_FOLDS,
             )
+
+    @property
+    def _export_advice(self) -> str:
+        return _EXPORTER_FOLDS if self._recipe.graph else ""
+
+    def _has_stand_in(self, name: str) -> bool:
+        found = self._recipe.stand_ins.get(name)
+        return found is not None and (not found.name or found.name in self._names)
+
+    def _read(self, name: str, weight: TensorInfo) -> np.ndarray:
+        if name in self._names:
+            return _on_host(self._given[name])
+        found = self._recipe.stand_ins[name]
+        if not found.name:
+            return np.zeros(weight.shape or (), weight.dtype)  # type: ignore[arg-type]
+        array = _on_host(self._given[found.name])
+        return array.T if found.transposed else array
 
     def _name(self, step: RecipeStep) -> str | None:
         return next((name for name in _names(step) if name in self._names), None)
@@ -140,14 +165,15 @@ class Preparation:
                 )
 
     def _check_strangers(self) -> None:
-        """Exporters merge equal weights and drop zero ones, so a later export may have more."""
         known = {*self._recipe.names, *(each.name for each in self._wanted)}
+        known |= {each.name for each in self._recipe.stand_ins.values()}
         for name in sorted(self._names - known):
             if "float" in _on_host(self._given[name]).dtype.name:
                 raise KilnError(
                     _CODE,
                     f"The model that was compiled has no weight called {name!r}.",
-                    "Compile the new model, or leave that tensor out if nothing reads it.",
+                    "Compile the new model, or leave that tensor out if nothing reads it. "
+                    f"{self._export_advice}".strip(),
                 )
 
     def _check_ties(self) -> None:
@@ -167,8 +193,8 @@ class Preparation:
         def read(step: RecipeStep) -> np.ndarray:
             assert step.weight is not None
             name = self._name(step) or step.weight.name
-            array = _on_host(self._given[name])
-            Checker({}, None, _CODE).check(step.weight, array)
+            array = self._read(name, step.weight)
+            Checker(None, None, _CODE).check(step.weight, array)
             finite[name] = bool(np.isfinite(array).all())
             return array
 
@@ -196,10 +222,10 @@ def _on_host(value: Any) -> np.ndarray:
     return np.asarray(import_tvm().runtime.from_dlpack(value).numpy())
 
 
-def _missing(names: list[str], count: int) -> KilnError:
+def _missing(names: list[str], count: int, advice: str = "") -> KilnError:
     return KilnError(
         _CODE,
         f"{len(names)} of {count} weights are missing: {', '.join(names[:5])}.",
         "Give every weight under its name in the model that was compiled. `tensorkiln inspect "
-        "--json` lists them under `checkpoint`.",
+        f"--json` lists them under `checkpoint`. {advice}".strip(),
     )

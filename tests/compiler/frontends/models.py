@@ -94,7 +94,8 @@ def _passed(request):
 def loaded(model, inputs=None, target="native", **spec):
     """As `verified`, but gives the model that a user loads."""
     request = request_with(model, inputs, target, **spec)
-    return _passed(request), tensorkiln.load(request.folder / LIBRARY_NAME)
+    report, weights = _passed(request), next(request.folder.glob("*/weights.safetensors"), None)
+    return report, tensorkiln.load(request.folder / LIBRARY_NAME, weights=weights)
 
 
 def agrees_with_runtime(library, model, *calls):

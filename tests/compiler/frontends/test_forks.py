@@ -143,3 +143,10 @@ def test_a_size_that_is_not_broadcast_keeps_its_symbol(tmp_path):
         u = Unsqueeze(t, two)  y = Concat <axis = 2> (u, x) }"""
     model = imported(save_onnx(tmp_path, text, two=[2]))
     assert (list(model.signature.dims), model.diagnostics) == (["n"], [])
+
+
+def test_sizes_that_both_branches_tie_together_are_one_symbol(tmp_path):
+    text = """(float[a, 4] x, float[b, 4] state, bool c) => (float y) {
+        y = If(c) <then_branch = t () => (float p) { p = Concat <axis = 1> (x, state) },
+                   else_branch = e () => (float q) { q = Concat <axis = 1> (state, x) }> }"""
+    assert list(imported(save_onnx(tmp_path, text)).signature.dims) == ["a"]

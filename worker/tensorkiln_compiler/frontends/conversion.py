@@ -233,6 +233,7 @@ def _signature(
         dims=ranges,
         optional=[*inputs.optional, *graph.optional_outputs],
         squeezed=graph.squeezed,
+        own_dims=_own_ranges(graph, inputs),
     )
     given = given_sample(signature, request)
     if given and (broken := admission.broken(given.dims)):
@@ -264,3 +265,13 @@ def _signature(
     for tensor in inputs.tensors:
         graph.limiter.check_tensor(tensor.name, _shape_in(tensor, typical), tensor.dtype)
     return signature
+
+
+def _own_ranges(graph: GraphBuilder, inputs: Inputs) -> dict[str, DimRange]:
+    found = {}
+    for symbol in sorted(graph.input_symbols, key=lambda symbol: symbol.order):
+        own = inputs.own.get(symbol.name, DimRange())
+        low = max(own.min or 0, symbol.low)
+        if low > 1 or own.max:
+            found[symbol.name] = DimRange(min=low if low > 1 else None, max=own.max)
+    return found

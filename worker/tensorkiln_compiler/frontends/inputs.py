@@ -29,6 +29,8 @@ class Inputs:
     # puts where the file has a number.
     asked: dict[str, DimRange] = field(default_factory=dict)
     freed: set[str] = field(default_factory=set)
+    # The ranges that the file and its graph allow, whatever the spec wants.
+    own: dict[str, DimRange] = field(default_factory=dict)
     # The inputs that a call may leave out. `apply` gives each a first axis, of size 0 or 1.
     optional: list[str] = field(default_factory=list)
     # Whether a size of 1 is broadcast whatever its symbol, as in ONNX. Then `split` has the symbols
@@ -71,6 +73,7 @@ class Inputs:
             by_name[name].shape = list(wanted)
         for tensor in self.tensors:
             _check_input(tensor)
+        self.own = dict(self.ranges)
         for name, asked in request.spec.dims.items():
             if name not in self.symbols():
                 raise _unknown("dims", "symbolic dimension", name, self.symbols())
@@ -164,6 +167,7 @@ class Inputs:
             if isinstance(new := changes.get(old, old), str):
                 self._narrow(new, known)
         self.strides = {str(changes.get(old, old)): step for old, step in self.strides.items()}
+        self.own = {str(changes.get(old, old)): known for old, known in self.own.items()}
         self.split = {own: str(changes.get(old, old)) for own, old in self.split.items()}
         self.freed = {str(changes.get(old, old)) for old in self.freed}
         # Of two symbols that become one, each keeps to the other's range.
@@ -192,6 +196,7 @@ class Inputs:
         if fact.high is not None:
             before = self.ranges.get(name, DimRange())
             self.ranges[name] = DimRange(max=fact.high)
+            self.own[name] = DimRange(min=self.own.get(name, DimRange()).min, max=fact.high)
             self._hold(name, f"node {fact.node!r} takes")
             self._narrow(name, before)
         elif isinstance(other, Symbol):

@@ -11,6 +11,7 @@ import tvm
 from tvm import relax
 
 from tensorkiln.contract.problem import Diagnostic
+from tensorkiln.contract.recipe import StandIn
 from tensorkiln.contract.report import Signature
 from tensorkiln_compiler.frontends.rounding import Rounding
 
@@ -73,6 +74,7 @@ class SeparateWeights:
     names: list[str] = field(default_factory=list)
     # For an ONNX file, the digest of its graph.
     graph: str = ""
+    stand_ins: dict[str, StandIn] = field(default_factory=dict)
 
 
 @dataclass

@@ -54,7 +54,7 @@ def store_weights(
     infos = [TensorInfo(name=n, dtype=a.dtype.name, shape=list(a.shape)) for n, a in arrays.items()]
     formulas = {name: a.formula for name, a in tensors.items() if isinstance(a, Replaceable)}
     recipe = write_recipe(formulas, named.fixed, named.names)
-    recipe.graph = named.graph
+    recipe.graph, recipe.stand_ins = named.graph, named.stand_ins
     digest = digest_of_tensors(arrays.values())
     recipe.library_id = _library_id(recipe, infos, digest)
     folder.mkdir(exist_ok=True)

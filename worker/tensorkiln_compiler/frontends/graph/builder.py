@@ -87,6 +87,8 @@ class GraphBuilder:
         self.stretched: dict[Symbol, Dim] = {}
         # The conditions that are known at the point being emitted, as `control.assume` keeps them.
         self.assumed: dict[object, bool] = {}
+        # The pairs of the inputs' sizes that the scope being emitted needs to be equal.
+        self.ties: list[tuple[Dim, Dim]] = []
         # As in the signature.
         self.optional_outputs: list[str] = []
         self.squeezed: dict[str, list[int]] = {}
@@ -125,8 +127,8 @@ class GraphBuilder:
     def scope(self, params: Sequence[relax.Var], body: Callable[[], relax.Expr]) -> relax.SeqExpr:
         """The body of a function or of a branch. No path is chosen by data that is at fault."""
         self.checks.settle()
-        outer = self.memo, set(self.visible), dict(self.assumed)
-        self.memo = {}
+        outer = self.memo, set(self.visible), dict(self.assumed), self.ties
+        self.memo, self.ties = {}, []
         self._depth += 1
         self.limiter.check_nesting(self._depth // 2)
         self.blocks.begin_scope(list(params))
@@ -138,7 +140,7 @@ class GraphBuilder:
         finally:
             block = self.blocks._end_block()
             self.blocks.end_scope()
-            self.memo, self.visible, self.assumed = outer
+            self.memo, self.visible, self.assumed, self.ties = outer
             self.checks.pending = []
             self._depth -= 1
         return relax.SeqExpr([block], result)

@@ -36,7 +36,8 @@ def unify(a: Dim, b: Dim) -> Dim:
         raise Invalid(f"sizes {a} and {b} must be equal")
     if graph.is_outermost:
         _learn(a, b)
-    if is_known_on_entry(dims.symbols_in(a) | dims.symbols_in(b)):
+    if dims.symbols_in(a) | dims.symbols_in(b) <= graph.input_symbols and (a, b) not in graph.ties:
+        graph.ties += [(a, b), (b, a)]
         problem = f"needs two sizes to be equal, but they are {NUMBER} and {NUMBER}"
         insist(relation(a, operator.eq, b, about(graph.node, problem), [a, b]))
     return min(a, b, key=lambda size: (isinstance(size, Size), len(str(size))))

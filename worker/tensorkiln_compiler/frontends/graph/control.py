@@ -138,10 +138,12 @@ def branch(condition: Value, yes: Branch, no: Branch) -> list[Any]:
     note_comparison(condition)
     visible = set(current().visible)
     seen: list[Sequence[Value]] = []
+    ties: list[list[tuple[Dim, Dim]]] = []
 
     def take(path: Branch) -> relax.Expr:
         assume(condition, path is yes)
         seen.append(path())
+        ties.append(current().ties)
         if not all(isinstance(value, Value) for value in seen[-1]) or any(
             (a.rank, a.dtype) != (b.rank, b.dtype) for a, b in zip(seen[0], seen[-1], strict=True)
         ):
@@ -157,6 +159,9 @@ def branch(condition: Value, yes: Branch, no: Branch) -> list[Any]:
         return graph.bind(relax.Call(function, [sizes] * len(params) + captured))
 
     result = _choose(condition, lambda: call(yes), lambda: call(no))
+    for pair in ties[0]:
+        if pair in ties[1]:
+            unify(*pair)
     return _unpack(result, [_Pattern.of(a).joined(b, visible) for a, b in zip(*seen, strict=True)])
 
 

@@ -12,8 +12,10 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from tensorkiln.contract.problem import KilnError
+from tensorkiln.contract.recipe import StandIn
 from tensorkiln.contract.report import TensorInfo
 from tensorkiln.loading.onnx_graph import graph_digest
+from tensorkiln.loading.onnx_parameters import restore_parameters
 from tensorkiln_compiler.frontends.files import ModelFile, damaged
 from tensorkiln_compiler.frontends.limits import Limiter
 from tensorkiln_compiler.frontends.onnx.old_opsets import OLDEST_OPSET, upgrade
@@ -84,6 +86,7 @@ class OnnxFile:
         self.folder = source.path.parent
         self.model = self._as_given = self._parse()
         self.weight_bytes = 0
+        self._stand_ins: dict[str, StandIn] = {}
         self.data_files: set[str] = set()
         missing = set()
         for tensor in every_tensor(self.model):
@@ -191,6 +194,11 @@ class OnnxFile:
         return onnx.numpy_helper.to_array(
             onnx.TensorProto(dims=tensor.dims, data_type=tensor.data_type, raw_data=packed)
         )
+
+    def restore_parameters(self) -> dict[str, StandIn]:
+        """For separate weights, so that a checkpoint can replace every one that the module has."""
+        self._stand_ins |= restore_parameters(self._as_given)
+        return self._stand_ins
 
     def graph_digest(self) -> str:
         """Of the graph before any upgrade, as `load` will see a checkpoint's."""

@@ -125,6 +125,7 @@ class OnnxInterpreter:
         graph = self.model.graph
         self.obstacles = []
         if weights := current().weights:
+            weights.stand_ins = self.file.restore_parameters()
             weights.names = [tensor.name for tensor in graph.initializer]
             weights.graph = self.file.graph_digest()
             self._replaceable = replaceable_weights(self.model)
