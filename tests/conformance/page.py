@@ -20,9 +20,9 @@ _LEFT_OUT = {
     "training|adam|adagrad|momentum": "Training",
     "bernoulli|dropout_random": "Random operators",
     "random": "Further tests of reductions, `ArgMax` and `ArgMin`, on random inputs",
-    "ai_onnx_ml|image_decoder": "The `ai.onnx.ml` domain, and image decoding",
-    "": "Inputs or outputs that are strings, sequences or optionals, or of a type that NumPy "
-    "lacks, such as bfloat16, 8-bit floats and 4-bit integers",
+    "image_decoder": "Image decoding",
+    "": "Inputs or outputs that are strings, an input sequence that cannot be stacked, or a type "
+    "that NumPy lacks, such as bfloat16, 8-bit floats and 4-bit integers",
 }
 
 
@@ -33,7 +33,7 @@ def keep_run(kind, device, cases, results):
         for outcome, reason in [results[case.name]]
         if outcome != "passed"
     }
-    run = {"device": device, "onnx": onnx.__version__, "failures": failures}
+    run = {"device": device, "onnx": onnx.__version__, "tests": len(cases), "failures": failures}
     _RUNS.mkdir(exist_ok=True)
     (_RUNS / f"{kind}.json").write_text(json.dumps(run, indent=1) + "\n")
 
@@ -49,13 +49,14 @@ def _table(header, rows):
     return "\n".join(f"| {' | '.join(str(c).replace('|', '/') for c in line)} |" for line in lines)
 
 
-def _totals(cases, runs):
+def _totals(runs):
     rows = []
     for run in runs:
         tally = Counter(outcome for outcome, _ in run["failures"].values())
-        passed = f"{len(cases) - tally.total():,}"
-        rows.append([run["device"], passed, tally["refused"], tally["wrong"], tally["crashed"]])
-    return _table(["Device", "Passed", "Refused", "Wrong", "Crashed"], rows)
+        counts = [run["tests"], run["tests"] - tally.total()]
+        counts += [tally[outcome] for outcome in ("refused", "wrong", "crashed")]
+        rows.append([run["device"], *(f"{count:,}" for count in counts)])
+    return _table(["Device", "Run", "Passed", "Refused", "Wrong", "Crashed"], rows)
 
 
 def _left_out(cases):
@@ -94,7 +95,7 @@ def _operators(names, cases, runs):
         ]
         for name in sorted(names)
     ]
-    return _table(["Operator", "Compiled by", "Tests passed on every device"], rows)
+    return _table(["Operator", "Compiled by", "Tests passed on each device that ran them"], rows)
 
 
 def _paragraph(text):
@@ -110,6 +111,7 @@ def _torch_operators():
     from tensorkiln_compiler.frontends.pytorch.vision_reference import NAMESPACE
 
     names = [name.replace(NAMESPACE, "torchvision").split(".") for name in table.CONVERTERS]
+    names = [["_grouped_mm"] if name[-1] == "grouped_mm" else name for name in names]
     libraries = ("torchvision", "quantized_decomposed")
     return {"::".join(name[: 1 + (name[0] in libraries)]) for name in names if name[0] != "prims"}
 
@@ -129,7 +131,7 @@ def write_page(path, cases):
             "small settings such as axes made constants, and compares each library's outputs with "
             "the test's (relative tolerance 1e-3, or 1e-2 in half precision)."
         ),
-        _totals(cases, runs),
+        _totals(runs),
         "## Tests that are left out",
         _table(["Tests", "What they cover"], [[n, why] for why, n in left_out.most_common()]),
         "## Tests that do not pass",
@@ -138,8 +140,8 @@ def write_page(path, cases):
         "An operator with no converter is compiled from the definition that the standard "
         "gives for it.",
         _operators(supported, cases, runs),
-        "Not supported, besides the `ai.onnx.ml` and training domains:",
-        _listing(name for name in schemas.keys() - supported if "::" not in name),
+        "Not supported, besides the training domain:",
+        _listing(name for name in schemas.keys() - supported if "preview" not in name),
         "## ONNX Runtime's operators",
         _listing(
             name.removeprefix("com.microsoft::") for name in CONVERTERS.keys() - schemas.keys()

@@ -41,7 +41,7 @@ class Planted:
     @functools.cached_property
     def twin(self):
         """The second build, which shows the values at the quantizers and has the fault too."""
-        module = self.built.model.trace_quantizers(False).module
+        module = self.built.model.trace_pins(False).module
         return variant_runner(self.context, self.built, False, True, module)
 
     def verify(self, fault):
@@ -51,9 +51,9 @@ class Planted:
             for knob, value in zip(self.knobs, values, strict=True)
         ]
         model, stepwise = self.original, None
-        if model.trace_quantizers:
+        if model.trace_pins:
             stepwise = Stepwise(
-                functools.partial(model.trace_quantizers, False),
+                functools.partial(model.trace_pins, False),
                 lambda _: lambda inputs: self.twin([*inputs, *values]),
                 tolerance_for(model.traits, self.request.spec.precision),
             )

@@ -164,6 +164,13 @@ def piper():
     )
 
 
+def kokoro():
+    style = np.random.default_rng(0).normal(0, 0.1, (1, 256)).astype("float32")
+    phonemes = np.array([[0, 50, 83, 54, 156, 57, 135, 16, 65, 156, 87, 158, 54, 46, 4, 0]])
+    inputs = [phonemes, style, np.ones(1, "float32")]
+    return Published("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx", inputs)
+
+
 _EXPORTED = (
     resnet50,
     vit,
@@ -177,6 +184,6 @@ _EXPORTED = (
     llama,
 )
 MODELS = {
-    **{f"{make.__name__}.onnx": make for make in (minilm, minilm_quantized, piper)},
+    **{f"{make.__name__}.onnx": make for make in (minilm, minilm_quantized, piper, kokoro)},
     **{f"{make.__name__}.{form}": make for make in _EXPORTED for form in ("pt2", "onnx")},
 }

@@ -86,7 +86,7 @@ def _run(options: argparse.Namespace) -> None:
     inputs = _given_inputs(model, given) if given else _seeded_inputs(model, options.dim)
     if options.output:
         _check_output(options, model)
-    outputs = model.run(inputs)
+    outputs = {name: array for name, array in model.run(inputs).items() if array is not None}
     for name, array in outputs.items():
         first = " ".join(f"{value:g}" for value in array.ravel()[:6].astype(float))
         say(f"{name}: {array.dtype} {list(array.shape)}  {first}{' ...' * (array.size > 6)}")

@@ -168,7 +168,7 @@ def _curve(points: list[tuple[float, float]], seconds: float) -> dict[str, objec
 
 def _loading(signature: Signature) -> str:
     arguments = []
-    for tensor in signature.inputs:
+    for tensor in map(signature.as_called, signature.inputs):
         if tensor.name not in signature.state:
             array = f"np.zeros({signature.typical_shape(tensor)}, {json.dumps(tensor.dtype)})"
             is_word = tensor.name.isidentifier() and not keyword.iskeyword(tensor.name)

@@ -94,7 +94,7 @@ def padded(array, axis, before, after, mode="constant"):
 
 
 @pytest.mark.parametrize("target", TARGETS)
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", [*range(11), 24])  # The last needs `hide_divided_indices`.
 def test_random_resizing_is_right_at_each_size(tmp_path, seed, target):
     graph = RandomResizing(seed)
     model = save_onnx(tmp_path, graph.text(), **graph.weights)

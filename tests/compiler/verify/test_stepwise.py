@@ -10,6 +10,7 @@ from tensorkiln_compiler import pipeline
 from tensorkiln_compiler.frontends.onnx.interpreter import CONVERTERS
 from tensorkiln_compiler.frontends.onnx.source import OnnxSource
 from tensorkiln_compiler.frontends.pytorch import interpreter, table  # noqa: F401  (fills it)
+from tests.compiler.building import compile_ok, save_model
 from tests.compiler.frontends.models import TARGETS, request_with, save_onnx, save_program
 
 QUANTIZERS = {
@@ -59,7 +60,7 @@ def test_a_fault_between_quantizers_is_named_though_smaller_than_the_noise(model
     skew(monkeypatch, "Sin", lambda x: x * 1.02)
     verification = pipeline.compile_model(request_with(model)).verification
     assert verification.status == "failed"
-    assert "the first quantizer to depart is 'q1'" in verification.reason
+    assert "the first step to depart ends at 'q1'" in verification.reason
 
 
 def test_a_fault_after_the_last_quantizer_fails(model, monkeypatch):
@@ -99,3 +100,22 @@ def test_a_pytorch_model_is_compared_in_the_same_way(tmp_path, monkeypatch, fact
     report = pipeline.compile_model(request_with(save_program(tmp_path, chain, x), [x]))
     assert report.verification.status == status
     assert "quantizer" in report.verification.reason
+
+
+VOCODER = """(float[1, 400] pitch) => (float y) {
+    turns = CumSum(pitch, one)  phase = Mul(turns, large)  wave = Sin(phase)
+    signal = Unsqueeze(wave, last)  bins = STFT(signal, hop, "", length)
+    re = Gather <axis = 3> (bins, zero)  im = Gather <axis = 3> (bins, one)
+    ratio = Div(im, re)  angle = Atan(ratio)  up = Greater(im, nothing)
+    turn = Where(up, pi, minus_pi)
+    behind = Less(re, nothing)  turned = Add(angle, turn)  full = Where(behind, turned, angle)
+    y = MatMul(full, w) }"""
+
+
+def test_a_vocoder_is_compared_from_phase_to_phase(tmp_path):
+    numbers = {"large": 300.0, "nothing": 0.0, "pi": np.pi, "minus_pi": -np.pi}
+    settings = {"zero": 0, "one": 1, "last": [2], "hop": 5, "length": 20}
+    model = save_model(tmp_path, VOCODER, w=(11, 4), **numbers, **settings)
+    verification = compile_ok(model).verification
+    assert verification.status == "passed" and "from each phase to the next" in verification.reason
+    assert verification.runs[0].outputs[0].relative_l2 > 0.1

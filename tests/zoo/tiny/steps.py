@@ -30,7 +30,8 @@ def _randomize(model):
 
 def _tensors(result):
     """Without the cache, which the client leaves out."""
-    return [leaf for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor)]
+    leaves = (leaf for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor | int | float))
+    return [torch.as_tensor(np.asarray(x) if isinstance(x, float) else x) for x in leaves]
 
 
 def _first_that_runs(attempts):

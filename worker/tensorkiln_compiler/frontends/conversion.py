@@ -249,9 +249,9 @@ def _signature(
         if not given and not ranges[name].typical:
             typical[name] = traits.derived[name](typical)
     for symbol in graph.stretched:
-        size = stretched_size(graph, symbol.size)
+        wide = stretched_size(graph, symbol.size)
         traits.stretched.append(symbol.name)
-        traits.derived[symbol.name] = partial(dims.substitute, size)  # type: ignore[assignment]
+        traits.derived[symbol.name] = partial(dims.substitute, wide)  # type: ignore[assignment]
         typical[symbol.name] = traits.derived[symbol.name](typical)
     ranges = {name: admission.range_of(name, typical) for name in ranges}
     if not admission.accepts(typical):

@@ -51,12 +51,12 @@ class ModelSource(Protocol):
         """The original's runtimes, the most trusted first. With `traced`, they give the values
         that the last `trace` did."""
 
-    def trace_quantizers(self, inputs: list[Value]) -> list[tuple[str, Value]]:
-        """Converts, and gives the outputs and then the value at each quantizer."""
+    def trace_pins(self, inputs: list[Value]) -> list[tuple[str, Value]]:
+        """Converts, and gives the outputs and then the value at each quantizer and phase."""
 
     def pinned_references(self, outputs: Sequence[TensorInfo], traits: Traits) -> list[Reference]:
-        """Runtimes that give what the last `trace_quantizers` did. After the inputs they take a
-        value for each quantizer, and go on from that in place of their own."""
+        """Runtimes that give what the last `trace_pins` did. After the inputs they take a
+        value for each of those places, and go on from that in place of their own."""
 
 
 def _open(path: Path, info: ModelInfo, folder: Path, limits: Limits) -> ModelSource:
@@ -121,8 +121,8 @@ def import_model(request: Request, info: ModelInfo) -> ImportedModel:
         trace=partial(trace, source.trace, partial(source.references, traced=True)),
         weights=converted.weights,
     )
-    if converted.traits.quantized:
-        model.trace_quantizers = partial(trace, source.trace_quantizers, source.pinned_references)
+    if converted.traits.quantized or converted.traits.takes_phase:
+        model.trace_pins = partial(trace, source.trace_pins, source.pinned_references)
     if converted.bound_to_threads or separate:
         model.convert_for_cpu = lambda: convert(inputs, source.convert, request, False).module
     return model

@@ -55,6 +55,7 @@ class Traits:
     stretched: list[str] = field(default_factory=list)
     float_types: set[str] = field(default_factory=set)
     quantized: bool = False
+    takes_phase: bool = False
     random: bool = False
 
     def complete(self, sizes: Mapping[str, int]) -> dict[str, int]:
@@ -107,8 +108,8 @@ class ImportedModel:
     convert_for_cpu: Callable[[], tvm.IRModule] | None = None
     # Converts again for finding a fault; the argument says whether for a CPU.
     trace: Callable[[bool], TracedModel] | None = None
-    # The same for a quantized model's quantizers: see `Source.pinned_references`.
-    trace_quantizers: Callable[[bool], TracedModel] | None = None
+    # The same for the values that verification pins: see `ModelSource.pinned_references`.
+    trace_pins: Callable[[bool], TracedModel] | None = None
     weights: SeparateWeights | None = None
 
     def module_for_cpu(self) -> tvm.IRModule:

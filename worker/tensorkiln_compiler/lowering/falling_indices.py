@@ -24,7 +24,22 @@ def hide_falling_indices(module: tvm.IRModule) -> tvm.IRModule:
     return map_bodies(module, _hidden)
 
 
-def reveal_falling_indices(module: tvm.IRModule) -> tvm.IRModule:
+def hide_divided_indices(module: tvm.IRModule) -> tvm.IRModule:
+    """For a kernel that CompactBufferAllocation breaks. Where it cannot tell a divisor's sign, it
+    may put a loop's variable into the size of a buffer that is made before the loop."""
+
+    def hide(division: Any) -> Expr:
+        return division if isinstance(division.b, tirx.IntImm) else _DIVIDEND(division)
+
+    def in_load(load: Any) -> Expr:
+        divisions = (tirx.FloorDiv, tirx.FloorMod)
+        indices = [tvm_ffi.structural_map(index, (divisions, hide)) for index in load.indices]
+        return tirx.BufferLoad(load.source, indices)
+
+    return rewrite(module, (tvm.ir.TensorLoad, in_load))
+
+
+def reveal_indices(module: tvm.IRModule) -> tvm.IRModule:
     def reveal(call: tvm.ir.Call) -> Expr:
         return call.args[0].astype(str(call.ty.dtype)) if _DIVIDEND.made(call) else call
 

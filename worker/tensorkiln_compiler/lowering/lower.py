@@ -9,8 +9,9 @@ from tvm.tirx.build import codegen_build, split_host_device_mods
 from tensorkiln_compiler.lowering.dialect import Dialect, Llvm
 from tensorkiln_compiler.lowering.divisions import call_divisions
 from tensorkiln_compiler.lowering.falling_indices import (
+    hide_divided_indices,
     hide_falling_indices,
-    reveal_falling_indices,
+    reveal_indices,
 )
 from tensorkiln_compiler.lowering.non_finite import lower_non_finite, protect_non_finite
 from tensorkiln_compiler.lowering.plain_loops import has_plain_loops, plain_pipeline
@@ -26,7 +27,11 @@ def lower(unit: tvm.IRModule, target: tvm.target.Target, dialect: Dialect) -> Lo
     unit = protect_non_finite(
         hide_falling_indices(tirx.transform.BindTarget(target)(unit)), dialect
     )
-    host, devices = split_host_device_mods(reveal_falling_indices(pipeline(unit)))
+    try:
+        lowered = split_host_device_mods(reveal_indices(pipeline(unit)))
+    except tvm.error.InternalError:
+        lowered = split_host_device_mods(reveal_indices(pipeline(hide_divided_indices(unit))))
+    host, devices = lowered
     host = lower_non_finite(finish_host()(call_divisions(host)), Llvm.of(target.host))
     return host, [
         (lower_non_finite(finish_device()(dialect.lower_math(code)), dialect), on)

@@ -147,7 +147,7 @@ class Comparison:
         """An absent output, and a sequence of no items, is an empty vector in the original's."""
         shape = self.model.signature.returned_shape(name, got.shape)
         is_nothing = shape is None or (want.shape == (0,) and not got.size)
-        return got.reshape(0 if is_nothing else shape)  # type: ignore[arg-type]
+        return got.reshape(0 if is_nothing else shape)
 
     def settle(self) -> None:
         """A doubtful mismatch stands, unless the library matched where those values were finite."""

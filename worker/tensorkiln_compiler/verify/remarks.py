@@ -36,7 +36,12 @@ def remarks(comparison: Comparison, precision: Precision) -> list[str]:
     if comparison.with_nan:
         listed = ", ".join(repr(names[place]) for place in sorted(comparison.with_nan)[:6])
         notes.append(f"The original itself gives NaN in output {listed}, and so does the library.")
-    if comparison.stepwise and comparison.stepwise.used:
+    if comparison.stepwise and comparison.stepwise.used and not comparison.model.traits.quantized:
+        notes.append(
+            "The model takes phases, which rounding can turn by a whole circle, and its outputs "
+            "with them. So the library was compared from each phase to the next."
+        )
+    elif comparison.stepwise and comparison.stepwise.used:
         notes.append(
             "On some inputs, values on the edge between two integer steps round apart, and the "
             "outputs with them. There the library was compared from each quantizer to the next."

@@ -57,9 +57,9 @@ def _on_device(
 ) -> Verification:
     model, request = built.model, context.request
     stepwise = None
-    if model.trace_quantizers:
+    if model.trace_pins:
         stepwise = Stepwise(
-            partial(model.trace_quantizers, for_cpu),
+            partial(model.trace_pins, for_cpu),
             partial(variant_runner, context, built, for_cpu, True),
             tolerance_for(model.traits, request.spec.precision),
         )

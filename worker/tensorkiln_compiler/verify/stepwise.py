@@ -1,8 +1,8 @@
-"""Compares a quantized model from one quantizer to the next.
+"""Compares a model in steps: from one quantizer, or one of a vocoder's phases, to the next.
 
 A value on the edge between two steps may round either way, and each later quantizer spreads the
 difference until two right results are far apart. So the original is made to round as the library
-does, and is itself asked at each quantizer whether the library's value there is right.
+does, and is itself asked at each such place whether the library's value there is right.
 """
 
 from __future__ import annotations
@@ -44,7 +44,7 @@ class Stepwise:
         """`outputs` are the exported library's, and `plain` their failed comparison. None if the
         model cannot be compared in this way.
 
-        The values at the quantizers come from a second build. If that one rounds unlike the
+        The values between the steps come from a second build. If that one rounds unlike the
         library, the library's outputs do not match, so a fault in either is a failure.
         """
         try:
@@ -52,13 +52,13 @@ class Stepwise:
             values = run(inputs)[len(outputs) :]
             wanted = trace.references[0].run([*inputs, *values])
         except Exception:
-            _log.exception("The model could not be compared at its quantizers")
+            _log.exception("The model could not be compared in steps")
             return None
         judge = Judge(trace.references[0], inputs, wanted, self.tolerance, values)
         for place, got in enumerate(values, len(outputs)):
             step = judge.check(place, trace.nodes[place], got, off_by_one=_OFF_BY_ONE)
             if not step.passed:
-                where = f"the first quantizer to depart is {step.name!r}, whose value {step.detail}"
+                where = f"the first step to depart ends at {step.name!r}, whose value {step.detail}"
                 return [
                     check if check.passed else _amended(check, False, f"{check.detail}; {where}")
                     for check in plain

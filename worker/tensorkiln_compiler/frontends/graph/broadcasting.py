@@ -34,7 +34,7 @@ def broadcast_shape(shapes: Sequence[Sequence[Dim]], stretch: bool = False) -> t
 def stretched_size(graph: GraphBuilder, size: Dim) -> Dim:
     """The size that a symbol is broadcast to, and any other size itself."""
     while (symbol := dims.atom_of(size)) in graph.stretched:
-        size = graph.stretched[symbol]  # type: ignore[index]
+        size = graph.stretched[symbol]
     return size
 
 

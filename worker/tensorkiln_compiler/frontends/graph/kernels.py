@@ -135,6 +135,11 @@ def compute(
     return inherit_sources(kernel.call(func, inputs, [output])[0], inputs)
 
 
+def stored(value: Value) -> Value:
+    """The same tensor, from a kernel that nothing is fused with."""
+    return compute("store", value.shape, lambda i, x: x(*i), value, fuse=False)
+
+
 def settled(value: Value) -> Value:
     """The same tensor, stored if its formula is long.
 
@@ -151,9 +156,7 @@ def settled(value: Value) -> Value:
         return value
     memo = current().memo
     if ("settled", value) not in memo:
-        memo["settled", value] = compute(
-            "store", value.shape, lambda i, x: x(*i), value, fuse=False
-        )
+        memo["settled", value] = stored(value)
     return memo["settled", value]
 
 

@@ -23,7 +23,8 @@ from tensorkiln_compiler.frontends.onnx.scores import (
 )
 from tensorkiln_compiler.frontends.onnx.table import choice, convert_all
 
-Ints, Floats = Sequence[int], Sequence[float]
+Ints = Sequence[int]
+Floats = Sequence[float]
 
 
 def _scaler(x: Value, *, offset: Floats = (0,), scale: Floats = (1,)) -> Value:

@@ -21,6 +21,8 @@ from tensorkiln_compiler.frontends.onnx.squeezing import with_fixed_rank
 from tensorkiln_compiler.frontends.onnx.table import OnnxNode, Subgraph, converts
 
 Ints = list[int] | None
+# The most steps, whether to start, the state, and the body.
+_Start = tuple[Dim | None, Value, list[Any], control.Body]
 # A loop of so many known steps is written out if it carries a sequence, which then stays a list.
 _MOST_UNROLLED_WITH_SEQUENCE = 32
 
@@ -60,7 +62,7 @@ def _loop(
     return *last, *outputs
 
 
-def _loop_with_sequences(start: Any, body: onnx.GraphProto) -> tuple[list[Any], list[Value]]:
+def _loop_with_sequences(start: _Start, body: onnx.GraphProto) -> tuple[list[Any], list[Value]]:
     if found := control.unrolled(*start, _MOST_UNROLLED_WITH_SEQUENCE):
         return found
     try:
@@ -84,7 +86,12 @@ class _PackedLoop:
     """
 
     def __init__(
-        self, steps: Dim | None, go: Value, state: list[Any], step: Any, body: onnx.GraphProto
+        self,
+        steps: Dim | None,
+        go: Value,
+        state: list[Any],
+        step: control.Body,
+        body: onnx.GraphProto,
     ) -> None:
         self._steps, self._go, self._state, self._step = steps, go, state, step
         self._visible = set(current().visible)
@@ -114,6 +121,7 @@ class _PackedLoop:
         return [[] if p in self._appended else f.unpack(given) for p, f in enumerate(self._forms)]
 
     def _packed_step(self, number: Dim, tensors: list[Value]) -> tuple[Value, Any, list[Value]]:
+        after: list[Any]
         again, after, outputs = self._step(number, self._unpack(tensors))
         before = self._forms, self._appended
         triples = zip(self._state, after, self._forms, strict=True)

@@ -33,7 +33,7 @@ class Form:
             return cls("tensor")
         if "sequence" in kinds and len(kinds) > 1:
             raise Unsupported("gives a sequence on only some of its paths")
-        item = common_type(map(_items, values), visible, known and known.item)
+        item = common_type(map(_items, values), visible, known.item if known else None)
         return cls("sequence" if "sequence" in kinds else "optional", item)
 
     def pack(self, value: Any) -> list[Value]:

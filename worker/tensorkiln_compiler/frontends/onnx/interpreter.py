@@ -18,6 +18,7 @@ from tensorkiln_compiler.frontends.conversion import Obstacle, converting, refus
 from tensorkiln_compiler.frontends.graph import dims, idioms
 from tensorkiln_compiler.frontends.graph.builder import current
 from tensorkiln_compiler.frontends.graph.calls import conform
+from tensorkiln_compiler.frontends.graph.kernels import stored
 from tensorkiln_compiler.frontends.graph.value import Invalid, Unsupported, Value, constant
 from tensorkiln_compiler.frontends.graph.wrapping import named_tensor
 from tensorkiln_compiler.frontends.onnx import (  # noqa: F401  (each fills the table)
@@ -48,6 +49,7 @@ from tensorkiln_compiler.frontends.onnx.file import (
     subgraphs,
 )
 from tensorkiln_compiler.frontends.onnx.forks import Abandoned, Values, Walk
+from tensorkiln_compiler.frontends.onnx.pins import phase_values
 from tensorkiln_compiler.frontends.onnx.replaceable import replaceable_weights
 from tensorkiln_compiler.frontends.onnx.squeezing import convert_reader
 from tensorkiln_compiler.frontends.onnx.table import CONVERTERS, OnnxNode, Subgraph
@@ -98,6 +100,7 @@ class OnnxInterpreter:
         self.obstacles: list[Obstacle] = []
         self.values: dict[str, Any] = {}
         self._replaceable: set[str] = set()
+        self._phases = {name for _, name in phase_values(self.model)}
         self._forks = itertools.count()
 
     def _local(self, node: onnx.NodeProto) -> onnx.FunctionProto | None:
@@ -130,6 +133,7 @@ class OnnxInterpreter:
             weights.graph = self.file.graph_digest()
             self._replaceable = replaceable_weights(self.model)
         self._forks = itertools.count()
+        current().traits.takes_phase = bool(self._phases)
         pairs = zip(self.file.input_values(), inputs, strict=True)
         self.values = {declared.name: as_operand(declared, value) for declared, value in pairs}
         try:
@@ -158,7 +162,12 @@ class OnnxInterpreter:
                 operator, name = scope.owner or (operator_name(node), node_name(node))
                 with converting(operator, name, operands, self.obstacles, Abandoned):
                     results = convert_reader(node, operands, lambda xs: self._node(node, xs, own))
-            values.update(zip(node.output, results, strict=False))
+            for name, result in zip(node.output, results, strict=False):
+                # Stored, so that the build which verification reads it from fuses as this one does.
+                is_pinned = (
+                    name in self._phases and isinstance(result, Value) and result.data is None
+                )
+                values[name] = stored(result) if is_pinned else result
 
         is_main = scope.values is self.values
         Walk(list(nodes), outputs, convert, self.obstacles, self._forks, is_main).run(scope.values)

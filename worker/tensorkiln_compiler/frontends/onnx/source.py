@@ -16,7 +16,7 @@ from tensorkiln_compiler.frontends.graph.value import Value
 from tensorkiln_compiler.frontends.inputs import Inputs
 from tensorkiln_compiler.frontends.limits import Limiter
 from tensorkiln_compiler.frontends.model import Reference, Traits
-from tensorkiln_compiler.frontends.onnx import quantizers, reference
+from tensorkiln_compiler.frontends.onnx import pins, reference
 from tensorkiln_compiler.frontends.onnx.classical import keep_scores_as_tensors
 from tensorkiln_compiler.frontends.onnx.file import (
     OnnxFile,
@@ -70,9 +70,9 @@ class OnnxSource:
         nodes = self.file.model.graph.node
         return self._watch((node, name) for node in nodes for name in node.output)
 
-    def trace_quantizers(self, inputs: list[Value]) -> list[tuple[str, Value]]:
+    def trace_pins(self, inputs: list[Value]) -> list[tuple[str, Value]]:
         outputs = self.interpreter.run(inputs)
-        return [*outputs, *self._watch(quantizers.quantized_values(self.file.model))]
+        return [*outputs, *self._watch(pins.pinned_values(self.file.model))]
 
     def _watch(self, places: Iterable[tuple[onnx.NodeProto, str]]) -> list[tuple[str, Value]]:
         found: dict[str, tuple[str, Value]] = {}
@@ -92,8 +92,8 @@ class OnnxSource:
     def pinned_references(self, outputs: Sequence[TensorInfo], traits: Traits) -> list[Reference]:
         values = outputs[len(outputs) - len(self.traced) :]
         dtypes = {name: value.dtype for name, value in zip(self.traced, values, strict=True)}
-        added = list(map(quantizers.pinned_name, dtypes))
-        return self._edited(outputs, traits, [partial(quantizers.pin, dtypes)], added)
+        added = list(map(pins.pinned_name, dtypes))
+        return self._edited(outputs, traits, [partial(pins.pin, dtypes)], added)
 
     def _edited(
         self,
@@ -102,7 +102,10 @@ class OnnxSource:
         last: Sequence[reference.Edit],
         added_inputs: Sequence[str] = (),
     ) -> list[Reference]:
-        edits = [*([use_library_noise] if traits.random else []), keep_scores_as_tensors]
+        edits: list[reference.Edit] = [
+            *([use_library_noise] if traits.random else []),
+            keep_scores_as_tensors,
+        ]
         edits += [reference.forget_shapes, *last]
         return list(reference.references(self.file, edits, outputs, added_inputs))
 

@@ -66,9 +66,9 @@ def convert_reader(
 ) -> Sequence[Any]:
     """Converts once a node that computes the same numbers with those axes or without."""
     operands = [squeezed(x.value, x.axes) if isinstance(x, Squeezed) else x for x in operands]
-    first, *others = [x for x in operands if isinstance(x, Squeezed)] or [None]
-    if first is None:
+    if not (found := [x for x in operands if isinstance(x, Squeezed)]):
         return convert(operands)
+    first, *others = found
     x, plain = first.value, [o.value if isinstance(o, Squeezed) else o for o in operands]
     rest = [o for o in operands if isinstance(o, Value)]
     # The last axes, which stay in their places when counted from the end.

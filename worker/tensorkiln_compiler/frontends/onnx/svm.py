@@ -24,7 +24,8 @@ from tensorkiln_compiler.frontends.onnx.scores import (
 )
 from tensorkiln_compiler.frontends.onnx.table import converts, one_of
 
-Ints, Floats = Sequence[int], Sequence[float]
+Ints = Sequence[int]
+Floats = Sequence[float]
 # When the coupling of probabilities stops, as in LIBSVM, whose results the models were fitted to.
 _MOST_ROUNDS, _TOLERANCE = 100, 0.005
 

@@ -234,7 +234,7 @@ class TorchSource:
     def trace(self, inputs: list[Value]) -> list[tuple[str, Value]]:
         return self._watch(self._run(inputs)[0].values)
 
-    def trace_quantizers(self, inputs: list[Value]) -> list[tuple[str, Value]]:
+    def trace_pins(self, inputs: list[Value]) -> list[tuple[str, Value]]:
         interpreter, results = self._run(inputs)
         values = {n: v for n, v in interpreter.values.items() if is_quantizer(str(n.target))}
         return [*self._outputs(results), *self._watch(values)]
