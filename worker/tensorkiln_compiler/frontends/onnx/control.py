@@ -22,7 +22,7 @@ from tensorkiln_compiler.frontends.onnx.table import OnnxNode, Subgraph, convert
 
 Ints = list[int] | None
 # The most steps, whether to start, the state, and the body.
-_Start = tuple[Dim | None, Value, list[Any], control.Body]
+_Start = tuple["Dim | None", Value, list[Any], control.Body]
 # A loop of so many known steps is written out if it carries a sequence, which then stays a list.
 _MOST_UNROLLED_WITH_SEQUENCE = 32
 
