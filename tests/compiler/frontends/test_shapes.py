@@ -1,6 +1,7 @@
 """The spec's shapes and ranges, and arithmetic on symbolic sizes."""
 
 import operator
+import random
 
 import numpy as np
 import pytest
@@ -162,3 +163,23 @@ def test_a_size_that_is_a_quotient_of_others_is_verified(tmp_path):
     assert len(report.verification.runs) > 2
     with pytest.raises(RuntimeError, match="'b' is 5, but must be 6"):
         run(np.ones((2, 5), "float32"), inputs[1])
+
+
+def test_arithmetic_on_sizes_agrees_with_that_on_numbers():
+    rng, operations = random.Random(0), [operator.add, operator.sub, dims.minimum, dims.maximum]
+    for _ in range(300):
+        symbol = dims.Symbol("n", rng.choice([0, 1, 5]), 60)
+        points = range(symbol.low, symbol.high + 1)
+        sizes = [(symbol.size, list(points))]
+        for _ in range(6):
+            (a, xs), (b, ys), k = *rng.choices(sizes, k=2), rng.choice([2, 2, 3, 4, 8])
+            if rng.random() < 0.5:
+                b, ys = k, [k] * len(xs)
+                apply = rng.choice([operator.floordiv, operator.mod, lambda x, y: -x // y])
+            else:
+                apply = rng.choice(operations)
+            size, values = apply(a, b), list(map(apply, xs, ys))
+            assert [dims.substitute(size, {"n": n}) for n in points] == values
+            assert not dims.at_most(size, a) or all(map(operator.le, values, xs))
+            assert not dims.at_most(1, size) or min(values) >= 1
+            sizes.append((size, values))

@@ -65,6 +65,15 @@ class Operation:
     def symbols(self) -> frozenset[Symbol]:
         return frozenset(symbols_in(self.left) | symbols_in(self.right))
 
+    @cached_property
+    def zero(self) -> Size | None:
+        """If this is `n // 2`, the size `n // 2 + (n + 1) // 2 - n`."""
+        if self.name != "floordiv" or not isinstance(self.right, int) or self.right % 2:
+            return None
+        whole = self.left // (self.right // 2)
+        zero = _sum(Size({(self,): 1}), (whole + 1) // 2, -whole)
+        return zero if isinstance(zero, Size) else None
+
     @property
     def range(self) -> tuple[Number, Number]:
         """Worked out again when a symbol's `low` has risen."""
@@ -106,10 +115,7 @@ class Size:
         return isinstance(other, Size) and self.terms == other.terms
 
     def __add__(self, other: Dim | Fraction) -> Dim:
-        total = dict(self.terms)
-        for atoms, factor in _terms(other).items():
-            total[atoms] = total.get(atoms, 0) + factor
-        return _make(total)
+        return _shortened(_sum(self, other))
 
     def __mul__(self, other: Dim | Fraction) -> Dim:
         total: dict[tuple[Atom, ...], Number] = {}
@@ -160,6 +166,29 @@ def _key(size: Dim) -> str:
 def _make(terms: Terms) -> Any:
     kept = {atoms: int(k) if k.denominator == 1 else k for atoms, k in terms.items() if k}
     return Size(kept) if any(kept) else kept.get((), 0)
+
+
+def _sum(*sizes: Dim | Fraction) -> Dim:
+    total: dict[tuple[Atom, ...], Number] = {}
+    for atoms, factor in itertools.chain(*(_terms(size).items() for size in sizes)):
+        total[atoms] = total.get(atoms, 0) + factor
+    return _make(total)
+
+
+def _shortened(size: Dim) -> Dim:
+    """By `n == n // 2 + (n + 1) // 2`. Halving with padding gives `n - n // 2`, whose bounds would
+    be of no use."""
+
+    def length(each: Dim) -> int:
+        return sum(map(bool, _terms(each)))
+
+    for atoms, factor in _terms(size).items() if length(size) > 1 else ():
+        atom = atoms[0] if len(atoms) == 1 else None
+        if isinstance(atom, Operation) and atom.zero:
+            other = _sum(size, atom.zero * -factor)
+            if length(other) < length(size):
+                return _shortened(other)
+    return size
 
 
 def _operation(name: str, left: Dim, right: Dim) -> Dim:

@@ -276,6 +276,15 @@ def flip(x: Value, axis: int) -> Value:
     return narrow(x, axis, size - 1, size, -1)
 
 
+def roll(x: Value, axis: int, shift: Dim) -> Value:
+    axis = x.axis(axis)
+    size = x.shape[axis]
+    kept = -shift if dims.at_most(shift, 0) else size - shift
+    if not (dims.at_most(0, kept) and dims.at_most(kept, size)):
+        kept = -shift % dims.maximum(size, 1)
+    return concat([narrow(x, axis, kept, size - kept), narrow(x, axis, 0, kept)], axis)
+
+
 def tile(x: Value, repeats: Sequence[Dim]) -> Value:
     x = reshape(x, [*[1] * (len(repeats) - x.rank), *x.shape])
     shape = [size * count for size, count in zip(x.shape, repeats, strict=True)]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterator
 from operator import attrgetter
 from typing import Any
@@ -25,6 +26,7 @@ from tensorkiln_compiler.frontends.pytorch.interpreter import (
     needed_nodes,
     operator_name,
 )
+from tensorkiln_compiler.frontends.pytorch.slice_writes import rewrite_slice_writes
 from tensorkiln_compiler.frontends.pytorch.table import converter_for
 
 _REWRITE = "Rewrite it with other operators, move it out of the model, or export the model as ONNX."
@@ -92,10 +94,23 @@ def _is_private(node: Any) -> bool:
     ]
     if len(readers) != 1:
         return False
-    if _writes(node):
-        return _is_private(node.args[0])
+    return _is_private(node.args[0]) if _writes(node) else not _shares_memory(node)
+
+
+def _shares_memory(node: fx.Node) -> bool:
+    """Whether its result may be an input of the graph, or an operand's memory."""
+    if not isinstance(node.target, torch._ops.OpOverload):
+        return True
     aliases = any(result.alias_info for result in node.target._schema.returns)
-    return not aliases and not any(word in str(node.target) for word in _MAY_ALIAS)
+    return aliases or any(word in str(node.target) for word in _MAY_ALIAS)
+
+
+def _without_slice_writes(program: ExportedProgram) -> ExportedProgram:
+    """A copy, so that verification still runs the original's writes."""
+    result, graph = copy.copy(program), copy.deepcopy(program.graph)
+    rewrite_slice_writes(graph, _shares_memory)
+    result._graph_module = fx.GraphModule(program.graph_module, graph)
+    return result
 
 
 def _has_visible_writes(program: ExportedProgram) -> bool:
@@ -121,8 +136,9 @@ def _without_tokens(program: ExportedProgram) -> ExportedProgram:
 
 def lower(program: ExportedProgram) -> tuple[ExportedProgram, list[Obstacle]]:
     """Decomposing traces the whole model again, which takes seconds; most models are spared it."""
-    if not _unsupported(program) and not _has_visible_writes(program):
-        return program, []
+    direct = _without_slice_writes(program) if _has_visible_writes(program) else program
+    if not _unsupported(direct) and not _has_visible_writes(direct):
+        return direct, []
     table = {
         operator: rule
         for operator, rule in torch.export.default_decompositions().items()

@@ -57,6 +57,14 @@ def _flip(x: Value, axes: list[int]) -> Value:
     return x
 
 
+def _roll(x: Value, shifts: list[Dim], axes: list[int] | None) -> Value:
+    if not axes:
+        return reshape(_roll(flatten(x), shifts, [0]), x.shape)
+    for shift, axis in zip(shifts, axes, strict=True):
+        x = movement.roll(x, axis, shift)
+    return x
+
+
 def _pad(x: Value, amounts: list[Dim], mode: str = "constant", fill: Any = None) -> Value:
     widths = list(zip(amounts[::2], amounts[1::2], strict=True))[::-1]
     for size, pair in zip(x.shape[::-1], widths[::-1], strict=False):
@@ -126,6 +134,7 @@ convert_all(
         "chunk": lambda x, count, axis: _split(x, dims.ceildiv(x.shape[axis], count), axis),
         "unbind.int": lambda x, axis: [movement.squeeze(part, axis) for part in _split(x, 1, axis)],
         "flip": _flip,
+        "roll": _roll,
         "unfold": lambda x, axis, size, step: move_axis(
             signal.frames(x, x.axis(axis), size, step), x.axis(axis) + 1, -1
         ),
