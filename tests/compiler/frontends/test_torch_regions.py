@@ -140,3 +140,14 @@ def test_an_operator_with_effects_must_be_a_known_one(tmp_path):
         tmp_path / "model.pt2", lambda text: text.replace("_linalg_check_errors", "_print")
     )
     assert "aten._print.default is not supported" in refusal(path).problem.detail
+
+
+def test_a_region_that_gives_nothing_keeps_its_assertion(tmp_path):
+    def model(x):
+        with torch.no_grad():
+            torch._assert_async((x < 100).all(), "too large")
+        return x + 1
+
+    _, run = verified(save_program(tmp_path, model, torch.ones(3)))
+    with pytest.raises(RuntimeError, match="too large"):
+        run(torch.full([3], 200.0))

@@ -41,7 +41,6 @@ class Fork(Retry):
     read them must be converted once for each case: see `onnx/forks.py`."""
 
     def __init__(self, condition: Value) -> None:
-        super().__init__("gives a tensor whose rank or type depends on the path taken")
         self.condition = condition
 
 

@@ -43,7 +43,11 @@ def _load_graph(
     """The loader makes its table of functions anew, just before it reads the first graph."""
     lacking = {name: getattr(functions, name) for name in FUNCTIONS_THAT_LOADING_LACKS}
     loader.sympy_functions.update(lacking)
-    return original(loader, graph)
+    loaded = original(loader, graph)
+    for node in loaded.nodes:  # It would refuse its own node for a region that gives nothing.
+        if isinstance(node.target, torch._ops.HigherOrderOperator):
+            node.meta.setdefault("val", ())
+    return loaded
 
 
 class Archive:

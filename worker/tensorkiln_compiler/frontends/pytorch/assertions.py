@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -15,10 +16,16 @@ from tensorkiln_compiler.frontends.pytorch.table import converts
 from tensorkiln_compiler.ir.host_calls import NUMBER
 
 
+def _bodies(node: torch.fx.Node) -> list[torch.fx.GraphModule]:
+    names = (operand.target for operand in node.all_input_nodes if operand.op == "get_attr")
+    held = (attrgetter(name)(node.graph.owning_module) for name in names)
+    return [each for each in held if isinstance(each, torch.fx.GraphModule)]
+
+
 def runs_for_effect(node: torch.fx.Node) -> bool:
     """An operator that gives nothing and changes nothing is there to raise an error."""
     if not isinstance(node.target, torch._ops.OpOverload):
-        return False
+        return any(runs_for_effect(inner) for body in _bodies(node) for inner in body.graph.nodes)
     schema = node.target._schema
     # That one is about types and layouts, which a library cannot get wrong.
     return not (schema.returns or schema.is_mutable or "_assert_tensor_metadata" in schema.name)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import ml_dtypes
@@ -178,9 +179,11 @@ class TorchInterpreter:
     def _cond(
         self, test: Any, yes: fx.GraphModule, no: fx.GraphModule, operands: list[Any]
     ) -> list[Value]:
-        return control.branch(
-            typed(test, "bool"), lambda: self.run(yes, operands), lambda: self.run(no, operands)
-        )
+        paths = (partial(self.run, body, operands) for body in (yes, no))
+        try:
+            return control.branch(typed(test, "bool"), *paths)
+        except control.Fork:
+            raise Unsupported("gives something other than real tensors from a branch") from None
 
     def _while_loop(
         self, test: fx.GraphModule, body: fx.GraphModule, state: list[Any], others: list[Any]
