@@ -99,7 +99,8 @@ def test_a_pytorch_model_is_compared_in_the_same_way(tmp_path, monkeypatch, fact
         monkeypatch.setitem(table.CONVERTERS, name, replace(right, function=skewed))
     report = pipeline.compile_model(request_with(save_program(tmp_path, chain, x), [x]))
     assert report.verification.status == status
-    assert "quantizer" in report.verification.reason
+    finding = "from each quantizer" if status == "passed" else "the first step to depart"
+    assert finding in report.verification.reason
 
 
 VOCODER = """(float[1, 400] pitch) => (float y) {

@@ -24,7 +24,7 @@ from tensorkiln_compiler.frontends.graph.elementwise import (
 from tensorkiln_compiler.frontends.graph.indexing import require_elements
 from tensorkiln_compiler.frontends.graph.movement import swap_axes
 from tensorkiln_compiler.frontends.graph.reductions import Axes, matmul, reduce
-from tensorkiln_compiler.frontends.graph.value import Invalid, Unsupported, Value, constant
+from tensorkiln_compiler.frontends.graph.value import Unsupported, Value, constant
 from tensorkiln_compiler.frontends.onnx.table import choice, convert_all, converts, dtype_of
 from tensorkiln_compiler.ir.dtypes import DTYPES
 
@@ -133,8 +133,6 @@ def gemm(
             x * factor if x.is_float or factor % 1 == 0 else (x.to("float64") * factor).to(x.dtype)
         )
 
-    if (a.rank, b.rank) != (2, 2):
-        raise Invalid(f"{a} and {b} must be matrices")
     product = scaled(matmul(swap_axes(a) if transA else a, swap_axes(b) if transB else b), alpha)
     return product if c is None or beta == 0 else product + scaled(c, beta)
 

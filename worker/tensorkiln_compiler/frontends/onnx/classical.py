@@ -93,6 +93,7 @@ def _encode(
     values_tensor: Value | None = None,
     default_float: float = -0.0,
     default_int64: int = -1,
+    default_string: str = "",
     default_tensor: Value | None = None,
 ) -> Value:
     keys = keys_tensor or constant(keys_floats or keys_int64s, x.dtype)
