@@ -71,6 +71,12 @@ def test_a_sequence_grows_in_a_loop(tmp_path, text, target):
     )
 
 
+def test_a_long_known_loop_may_keep_tensors_of_any_shapes(tmp_path):
+    text = looping(APPEND, "s = SequenceConstruct(x)", "y = SequenceAt(r, last)")
+    model = save_onnx(tmp_path, text.replace("float[n, 3]", "float[40, 3]"), **NUMBERS)
+    agrees_with_runtime(loaded(model)[1], model, (normal(40, 3),))
+
+
 def test_a_split_into_parts_that_the_data_sizes(tmp_path):
     model = save_onnx(
         tmp_path,

@@ -16,6 +16,7 @@ from tensorkiln_compiler.frontends.graph.reading import read_sizes
 from tensorkiln_compiler.frontends.graph.sequences import Pieces, chain
 from tensorkiln_compiler.frontends.graph.value import Unsupported, Value, constant
 from tensorkiln_compiler.frontends.onnx.file import reads
+from tensorkiln_compiler.frontends.onnx.forks import Abandoned
 from tensorkiln_compiler.frontends.onnx.forms import Form
 from tensorkiln_compiler.frontends.onnx.squeezing import with_fixed_rank
 from tensorkiln_compiler.frontends.onnx.table import OnnxNode, Subgraph, converts
@@ -24,7 +25,7 @@ Ints = list[int] | None
 # The most steps, whether to start, the state, and the body.
 _Start = tuple["Dim | None", Value, list[Any], control.Body]
 # A loop of so many known steps is written out if it carries a sequence, which then stays a list.
-_MOST_UNROLLED_WITH_SEQUENCE = 32
+_MOST_UNROLLED_WITH_SEQUENCE, _MOST_UNROLLED_AT_NEED = 32, 1024
 
 
 @converts("If")
@@ -58,18 +59,20 @@ def _loop(
     if all(isinstance(value, Value) for value in state):
         last, outputs = control.loop(*start)
     else:
-        last, outputs = _loop_with_sequences(start, body.graph)
+        last, outputs = _loop_with_sequences(start, body)
     return *last, *outputs
 
 
-def _loop_with_sequences(start: _Start, body: onnx.GraphProto) -> tuple[list[Any], list[Value]]:
+def _loop_with_sequences(start: _Start, body: Subgraph) -> tuple[list[Any], list[Value]]:
     if found := control.unrolled(*start, _MOST_UNROLLED_WITH_SEQUENCE):
         return found
+    known = len(body.obstacles)
     try:
-        return _PackedLoop(*start, body).run()
-    except Unsupported:
-        # A list may hold tensors of any shapes.
-        if found := control.unrolled(*start, 1024):
+        return _PackedLoop(*start, body.graph).run()
+    except (Unsupported, Abandoned):
+        # A list may hold tensors of any shapes, and a step that is written out knows its number.
+        if found := control.unrolled(*start, _MOST_UNROLLED_AT_NEED):
+            del body.obstacles[known:]
             return found
         raise
 

@@ -271,7 +271,9 @@ class OnnxInterpreter:
     def _attribute(self, attribute: onnx.AttributeProto, scope: _Scope) -> Any:
         value = onnx.helper.get_attribute_value(attribute)
         if isinstance(value, onnx.GraphProto):
-            return Subgraph(value, lambda operands: self._subgraph(value, operands, scope))
+            return Subgraph(
+                value, lambda operands: self._subgraph(value, operands, scope), self.obstacles
+            )
         if isinstance(value, onnx.TensorProto | onnx.SparseTensorProto):
             return self._tensor(value)
         if isinstance(value, list):

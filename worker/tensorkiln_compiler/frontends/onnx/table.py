@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 
 import onnx
 
+from tensorkiln_compiler.frontends.conversion import Obstacle
 from tensorkiln_compiler.frontends.graph.value import Unsupported
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -36,6 +37,8 @@ class Subgraph:
 
     graph: onnx.GraphProto
     convert: Callable[[Sequence[Any]], list[Any]]
+    # Those of the whole model, to which a call adds its own.
+    obstacles: list[Obstacle]
 
     def __call__(self, *operands: Any) -> list[Any]:
         return self.convert(operands)
