@@ -33,7 +33,7 @@ UNROLL_LIMIT = 8
 
 Branch = Callable[[], Sequence[Any]]
 # From the step's number and the state: whether to go on, the next state, and the step's outputs.
-Body = Callable[[Dim, list[Value]], tuple[Value, list[Value], list[Value]]]
+Body = Callable[[Dim, list[Any]], tuple[Value, list[Any], list[Value]]]
 
 
 class Fork(Retry):

@@ -124,7 +124,6 @@ class _PackedLoop:
         return [[] if p in self._appended else f.unpack(given) for p, f in enumerate(self._forms)]
 
     def _packed_step(self, number: Dim, tensors: list[Value]) -> tuple[Value, Any, list[Value]]:
-        after: list[Any]
         again, after, outputs = self._step(number, self._unpack(tensors))
         before = self._forms, self._appended
         triples = zip(self._state, after, self._forms, strict=True)
