@@ -172,6 +172,8 @@ def waiting_command(idle, model, label, **streams):
     flags = ["--target", "h100", "--server", idle.url, "--label", label]
     command = [sys.executable, "-m", "tensorkiln", "compile", model, *flags]
     environment = os.environ | {"CI": "", "TERM": "xterm"}
+    # A shell's background job ignores Ctrl-C, and its children would inherit that.
+    command = ["env", "--default-signal=INT", *command]
     with subprocess.Popen(command, env=environment, **streams) as process:
         try:
             yield process, until(lambda: idle.client.jobs(label=label))[0]
