@@ -10,9 +10,10 @@ from collections.abc import Mapping
 from importlib import resources
 from string import Template
 
-from tensorkiln.contract.manifest import MANIFEST_FORMAT
+from tensorkiln.contract.element_types import DLPACK_TYPES
+from tensorkiln.contract.manifest_file import HEADER, MANIFEST_FORMAT
 from tensorkiln.contract.plain_text import one_line
-from tensorkiln.contract.report import Report, Signature, TensorInfo
+from tensorkiln.contract.report import Artifact, Report, Signature, TensorInfo
 from tensorkiln.targets.runtimes import runtime_of
 
 
@@ -33,7 +34,34 @@ def companions(report: Report, digests: Mapping[str, str]) -> dict[str, str]:
         "records.jsonl": "".join(f"{each.model_dump_json()}\n" for each in report.tuning.records),
         "example.py": _python_example(signature),
         "example.cc": _cpp_example(signature, runtime_of(report.target).device),
-        "README.md": _readme(report, signature, artifact.needs),
+        "README.md": _readme(report, signature, artifact),
+        **(_c_files(signature) if artifact.c_entry else {}),
+    }
+
+
+def _c_files(signature: Signature) -> dict[str, str]:
+    def describe(tensor: TensorInfo) -> str:
+        shape, (code, bits) = signature.typical_shape(tensor), DLPACK_TYPES[tensor.dtype]
+        sizes = ", ".join(map(str, shape or [0]))
+        return (
+            f"      {{.device = {{kDLCPU, 0}}, .dtype = {{{code}, {bits}, 1}}, "
+            f".ndim = {len(shape)}, .shape = (int64_t[]){{{sizes}}}}},"
+            f"  // {_quote_for_c(tensor.name)}, {tensor.dtype}\n"
+        )
+
+    inputs = [describe(each) for each in signature.inputs if each.name not in signature.state]
+    outputs = [x.name for x in signature.outputs if x.name not in signature.state.values()]
+    example = _fill(
+        "example.c",
+        input_count=str(len(inputs)),
+        output_count=str(len(outputs)),
+        inputs="".join(inputs),
+        outputs="".join(f"{_quote_for_c(name)}, " for name in outputs),
+    )
+    return {
+        "tensorkiln.h": HEADER.read_text(),
+        "example.c": example,
+        "CMakeLists.txt": _fill("CMakeLists.txt"),
     }
 
 
@@ -60,7 +88,7 @@ def _cpp_example(signature: Signature, device: str) -> str:
     )
 
 
-def _readme(report: Report, signature: Signature, needs: list[str]) -> str:
+def _readme(report: Report, signature: Signature, artifact: Artifact) -> str:
     runtime = runtime_of(report.target)
     packages = [
         shlex.quote(one_line(f"{name}=={report.toolchain[name]}"))
@@ -75,7 +103,8 @@ def _readme(report: Report, signature: Signature, needs: list[str]) -> str:
         target=_as_text(report.target.name),
         verification=report.verification.status.replace("_", " "),
         remark=f" {_as_text(reason)}" if (reason := report.verification.reason) else "",
-        needs="\n".join(f"- {_as_text(need)}" for need in needs),
+        needs="\n".join(f"- {_as_text(need)}" for need in artifact.needs),
+        from_c=_fill("README-c.md") if artifact.c_entry else "",
         signature="\n".join(f"    {one_line(line)}" for line in signature.lines()),
         packages=" ".join(packages),
         libraries=" ".join(f"-l{name}" for name in runtime.libraries),
@@ -90,6 +119,11 @@ def _as_text(text: str) -> str:
 def _quote(text: str) -> str:
     """A name comes from the uploaded model, so it must stay a string in both languages."""
     return json.dumps(one_line(text), ensure_ascii=False)
+
+
+def _quote_for_c(text: str) -> str:
+    """Strict C reads ??/ as a backslash, which could end the string."""
+    return _quote(text).replace("?", r"\?")
 
 
 def _fill(name: str, **values: str) -> str:

@@ -16,6 +16,7 @@ import pytest
 import tensorkiln
 from tensorkiln.contract.problem import KilnError
 from tensorkiln.contract.report import Report
+from tensorkiln.targets.wheels import wheel_files
 from tests.client.bundles import PYTHON_EXAMPLE, run_example
 from tests.compiler.building import compile_ok, save_model
 from tests.compiler.codegen.models import Case, build, case, parse
@@ -83,6 +84,29 @@ def check_refuses(command, folder):
 )
 def test_the_python_example_refuses_wrong_weights(bundle, tmp_path, change):
     check_refuses(PYTHON_EXAMPLE, with_weights(bundle, tmp_path, change))
+
+
+@pytest.mark.parametrize("place", [1, 2], ids=["cc", "cmake"])
+def test_the_c_example_builds_as_its_readme_says_and_needs_no_tvm(bundle, tmp_path, place):
+    program("cmake", "cmake")
+    commands = re.findall(r"```sh\n(.*?)```", (bundle / "README.md").read_text(), re.DOTALL)[place]
+    copy = shutil.copytree(bundle, tmp_path / "own")
+    check_example(subprocess.check_output(["sh", "-ec", commands], cwd=copy, text=True))
+    built = commands.split()[-1]
+    assert not re.search(
+        "tvm|c\\+\\+|gcc", subprocess.check_output(["ldd", built], cwd=copy, text=True)
+    )
+    weights = copy / "weights.safetensors"
+    weights.write_bytes(re.sub(LIBRARY_ID, b"0" * 32, weights.read_bytes()))
+    check_refuses([built], copy)
+
+
+@pytest.mark.parametrize("language", [["-xc", "-std=c99"], ["-xc++", "-std=c++11"]])
+def test_the_header_and_the_example_compile_without_warnings(bundle, language):
+    options = ["-fsyntax-only", "-Wall", "-Wextra", "-Wpedantic", "-Werror"]
+    source = "example.c" if "-xc" in language else "tensorkiln.h"
+    for dlpack in ([], [f"-isystem{wheel_files('tvm_ffi/include')[0]}"]):
+        subprocess.run(["gcc", *options, *language, *dlpack, source], cwd=bundle, check=True)
 
 
 def test_the_cpp_example_builds_as_its_readme_says_against_the_runtime_alone(bundle, tmp_path):

@@ -11,6 +11,7 @@ from tensorkiln.contract.manifest import CudaCode, read_manifest
 from tensorkiln.contract.problem import KilnError
 from tensorkiln.contract.report import Signature, TensorInfo
 from tensorkiln.loading import fit
+from tensorkiln.loading.tvm_model import TvmModel
 from tensorkiln.targets import resolve
 from tests.compiler.codegen.models import build, case, hardware, parse
 
@@ -47,6 +48,12 @@ def counter(tmp_path_factory):
     build_library(module, resolve("x86-64", []), path, signature=signature, examples=examples)
     save_file({"scale": np.float32([2, 3])}, path.with_name("weights.safetensors"))
     return path
+
+
+@pytest.fixture(params=["c", "tvm"])
+def load(request):
+    """Libraries for a GPU go through TVM, and so does any other when it is opened like them."""
+    return tensorkiln.load if request.param == "c" else lambda x: TvmModel(x, None, 0, None, None)
 
 
 def refusal(call, *arguments, **named):
@@ -89,8 +96,8 @@ class Foreign:
         self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
 
 
-def test_dlpack_tensors_of_any_layout_come_back_as_dlpack(library):
-    model = tensorkiln.load(library)
+def test_dlpack_tensors_of_any_layout_come_back_as_dlpack(library, load):
+    model = load(library)
     misaligned = np.append(np.float32(0), X)[1:].reshape(X.shape)
     for array in (X, misaligned, X.transpose(0, 1, 3, 2)):
         result = model(Foreign(array), array)
@@ -106,6 +113,8 @@ def test_dlpack_tensors_of_any_layout_come_back_as_dlpack(library):
         ([X, X], {"x": X}, "both by position and by name"),
         ([X], {"why": X}, "no input called 'why'"),
         ([X, X.astype("float64")], {}, "has the type float64"),
+        ([X, X.astype(">f4")], {}, "has the type >f4"),
+        ([X, X.astype(object)], {}, "has the type object"),
         ([X, X[0]], {}, "has the shape [64, 3, 5]"),
         ([X, X[:, :8]], {}, "has the shape [1, 8, 3, 5]"),
         ([X, X[..., :4]], {}, "b = 4, but 'x' has b = 5"),
@@ -115,19 +124,72 @@ def test_dlpack_tensors_of_any_layout_come_back_as_dlpack(library):
         ([X, "text"], {}, "is a str"),
     ],
 )
-def test_a_wrong_input_is_explained(library, arguments, named, words):
-    code, message = refusal(tensorkiln.load(library), *arguments, **named)
+def test_a_wrong_input_is_explained(library, load, arguments, named, words):
+    code, message = refusal(load(library), *arguments, **named)
     assert code == "invalid_input" and words in message
 
 
-def test_state_is_kept_between_calls(counter):
-    model = tensorkiln.load(counter)
+def test_state_is_kept_between_calls(counter, load):
+    model = load(counter)
     assert [model([1, 1]).tolist() for _ in range(2)] == [[102, 203], [103, 204]]
     assert model.state["total"].tolist() == [102, 202]
-    assert tensorkiln.load(counter)([0, 0]).tolist() == [100, 200]
+    assert load(counter)([0, 0]).tolist() == [100, 200]
     assert model([1, 1], total=[0, 0]).tolist() == [2, 3]
+    assert refusal(model, [1], total=[7, 7])[0] == "invalid_input"
+    assert refusal(model, np.float32([1]), total=np.float32([7, 7]))[0] == "invalid_input"
+    assert model.state["total"].tolist() == [1, 1]
     model.reset()
     assert model([0, 0]).tolist() == [100, 200]
+
+
+@pytest.mark.parametrize("size", [3, 50], ids=["small", "large"])
+def test_an_earlier_result_is_never_overwritten(library, load, size):
+    model, x = load(library), np.ones((1, 64, 8, size), "float32")
+    results = [model(n * x, x) for n in range(3)] + [model(x[..., :2], x[..., :2]), model(x, -x)]
+    model.close()
+    assert [np.unique(each).tolist() for each in results] == [[1], [2], [3], [2], [0]]
+    assert refusal(model, x, x)[0] == refusal(model.reset)[0] == "model_closed"
+
+
+def test_outputs_go_into_the_callers_arrays(library, load):
+    import torch
+
+    model, given = load(library), {"x": X, "y": X}
+    for z in (np.zeros_like(X), torch.zeros(X.shape)):
+        assert model.run(given, out={"z": z})["z"] is z
+        model(X, 5 * X)
+        np.testing.assert_array_equal(z, 2 * X)
+    frozen = np.zeros_like(X)
+    frozen.flags.writeable = False
+    for wrong in (np.zeros(X.shape), np.zeros(3, "float32"), frozen, [0]):
+        assert refusal(model.run, given, out={"z": wrong})[0] == "invalid_output"
+    assert "no output called 'w'" in refusal(model.run, given, out={"w": X})[1]
+    np.testing.assert_array_equal(model(X, X), 2 * X)
+
+
+def test_bfloat16_goes_in_and_out_through_dlpack(tmp_path, load):
+    import torch
+
+    text = "minus (bfloat16[n] x) => (bfloat16[n] y) { y = Neg(x) }"
+    model, x = load(build(tmp_path / "out", parse(text), "native")), torch.arange(5).bfloat16()
+    assert torch.equal(torch.from_dlpack(model(x)), -x)
+    assert model(x).numpy().tolist() == model([0, 1, 2, 3, 4]).tolist() == [0, -1, -2, -3, -4]
+
+
+def test_a_seed_gives_the_same_numbers_through_both_entries(tmp_path):
+    text = "draw (float[6] x) => (float[6] y) { y = RandomUniformLike(x) }"
+    path, x, firsts = build(tmp_path / "out", parse(text), "native"), np.ones(6, "float32"), set()
+    for seed in (0, 7, -1, 2**70 + 1):
+        ours, theirs = tensorkiln.load(path, seed=seed), TvmModel(path, None, 0, None, seed)
+        draws = [ours(x).tolist() for _ in range(3)]
+        assert draws == [theirs(x).tolist() for _ in range(3)]
+        firsts |= {each[0] for each in draws}
+    assert len(firsts) == 12
+
+
+@pytest.mark.parametrize("threads", [0, -1, 1.5, "2", 10**6])
+def test_a_wrong_number_of_threads(library, threads):
+    assert refusal(tensorkiln.load, library, threads=threads)[0] == "invalid_option"
 
 
 def test_new_weights_need_no_new_library(counter, library, tmp_path):
@@ -155,8 +217,6 @@ def test_what_is_no_whole_library_is_refused(library, tmp_path):
         assert refusal(tensorkiln.load, tmp_path / name)[0] == "invalid_library"
     (tmp_path / "newer").write_bytes(data.replace(b'{"format":1', b'{"format":2'))
     assert refusal(tensorkiln.load, tmp_path / "newer")[0] == "library_too_new"
-    (tmp_path / "older").write_bytes(data.replace(b'"apache-tvm":"0.27', b'"apache-tvm":"0.26'))
-    assert refusal(tensorkiln.load, tmp_path / "older")[0] == "runtime_mismatch"
 
 
 def test_a_library_for_another_cpu_is_explained_not_run(tmp_path):
@@ -173,7 +233,8 @@ def test_a_library_for_another_cpu_is_explained_not_run(tmp_path):
     ("arch", "driver", "ptx", "words"),
     [
         ("sm_80", "12.0", None, None),
-        ("sm_87", "12.0", None, None),
+        ("sm_87", "12.0", None, "holds code for sm_80, but this GPU (Card) is sm_87"),
+        ("sm_87", "12.9", "sm_80", None),
         ("sm_89", "12.0", None, "uses 120000 bytes of shared memory"),
         ("sm_90", "12.9", "sm_80", None),
         ("sm_90", "12.4", "sm_80", "needs a driver for CUDA 12.9"),

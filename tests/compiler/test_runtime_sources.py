@@ -1,15 +1,17 @@
 import subprocess
-from pathlib import Path
 
 import pytest
 
-import tensorkiln_compiler
-from tensorkiln.targets import toolchain
+from tensorkiln_compiler.backends.host_source import RUNTIME, c_compiler
 
-SOURCES = sorted((Path(tensorkiln_compiler.__file__).parent / "runtime").glob("*.c"))
+CHECK = ["-fsyntax-only", "-Wall", "-Wextra", "-Werror"]
 
 
-@pytest.mark.parametrize("host", ["x86_64-linux-gnu", "aarch64-linux-gnu", "aarch64-apple-macos11"])
-def test_the_c_in_a_library_compiles_without_warnings(host):
-    options = [f"--target={host}", "-fsyntax-only", "-Wall", "-Wextra", "-Werror"]
-    subprocess.run([toolchain.zig(), "clang", *options, *SOURCES], check=True)
+@pytest.mark.parametrize("arch", ["x86_64", "aarch64"])
+def test_each_file_of_a_linux_library_compiles_alone_without_warnings(arch):
+    subprocess.run([*c_compiler(arch), *CHECK, *sorted(RUNTIME.rglob("*.c"))], check=True)
+
+
+def test_those_of_a_library_for_macos_do():
+    sources = [RUNTIME / "faults.c", RUNTIME / "keys.c"]
+    subprocess.run([*c_compiler("aarch64-apple-macos11"), *CHECK, *sources], check=True)

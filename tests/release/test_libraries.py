@@ -9,6 +9,7 @@ import pytest
 import tensorkiln
 from tensorkiln.cli import main
 from tests.client.bundles import run_example
+from tests.compiler.entry.programs import run_script
 
 
 def check_calls(model, calls):
@@ -28,6 +29,37 @@ def test_a_library_gives_the_same_numbers(stored, name, capsys):
         model.reset()
     assert main(["inspect", str(library)]) == main(["run", str(library)]) == 0
     assert "can run it" in capsys.readouterr().out
+
+
+def test_a_library_says_what_it_needs_of_tvm(stored, tmp_path):
+    data = (stored / "plain.so").read_bytes()
+    (tmp_path / "older").write_bytes(data.replace(b'"apache-tvm":"0.27', b'"apache-tvm":"0.26'))
+    with pytest.raises(tensorkiln.KilnError, match=r"built with TVM 0\.26"):
+        tensorkiln.load(tmp_path / "older")
+    with pytest.raises(tensorkiln.KilnError, match="TVM_NUM_THREADS"):
+        tensorkiln.load(stored / "plain.so", threads=2)
+    script = """
+        try:
+            tensorkiln.load(sys.argv[1])
+        except tensorkiln.KilnError as error:
+            print(error)"""
+    assert "pip install apache-tvm==0.27" in run_script(script, stored / "plain.so")
+
+
+def test_a_librarys_memory_does_not_grow_with_each_new_size(stored):
+    script = """
+        model = tensorkiln.load(sys.argv[1])
+        (given,) = model.inputs
+        (symbol,) = [size for size in given.shape if isinstance(size, str)]
+        most = model.signature.dims[symbol].max or 4000
+        x = np.ones([most if size == symbol else size for size in given.shape], given.dtype)
+        model(x), model(x)
+        before = memory("RssAnon")
+        for size in range(1, most, 7):
+            model(x.take(range(size), given.shape.index(symbol)))
+        print(most, memory("RssAnon") - before)"""
+    most, growth = map(int, run_script(script, stored / "symbolic.so", with_tvm=True).split())
+    assert most > 1000 and growth < 16 << 20
 
 
 def test_a_checkpoint_replaces_the_weights_directly_or_through_a_file(stored, tmp_path):

@@ -7,8 +7,13 @@ from tensorkiln_compiler.targets import import_tvm_without_cuda
 
 import_tvm_without_cuda()
 
+import platform
+from contextlib import suppress
+
+from tensorkiln.contract.problem import KilnError
 from tensorkiln.contract.report import Report
 from tensorkiln_compiler import frontends
+from tensorkiln_compiler.packaging.entry import runtime
 from tensorkiln_compiler.profiling.stage import profile
 from tensorkiln_compiler.request import Listener, Request
 from tensorkiln_compiler.stages import building
@@ -42,3 +47,6 @@ def preload() -> None:
     """Imports what a job needs without starting CUDA or threads, so that the caller may fork."""
     frontends.preload()
     toolchain()
+    # A worker that cannot compile it says so in its first build.
+    with suppress(KilnError):
+        runtime.prepare(platform.machine())

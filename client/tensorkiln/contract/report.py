@@ -208,6 +208,7 @@ class Artifact(BaseModel):
     size: int
     needs: list[str] = Field(default_factory=list, description="At run time")
     cuda_graph: bool = False
+    c_entry: bool = Field(False, description="Whether it runs without TVM, through tensorkiln.h")
 
 
 class Report(BaseModel):

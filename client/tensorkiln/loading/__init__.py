@@ -1,5 +1,10 @@
-"""Runs a compiled library, after checking that this machine and the inputs suit it."""
+"""Runs a compiled library, after checking that this machine and the inputs suit it.
 
-from tensorkiln.loading.model import Model, load
+A library with the C entry needs NumPy alone. What is slow to import, such as pydantic, is imported
+where it is first needed.
+"""
+
+from tensorkiln.loading.model import Model
+from tensorkiln.loading.opening import load
 
 __all__ = ["Model", "load"]

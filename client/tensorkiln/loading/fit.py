@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import platform
-from typing import Any
 
 from tensorkiln.contract.hardware import Cpu, Gpu
 from tensorkiln.contract.manifest import CudaCode, Manifest
@@ -13,6 +12,7 @@ from tensorkiln.targets.devices import check_device_runtime
 from tensorkiln.targets.probe.cpu import probe_cpu
 from tensorkiln.targets.probe.driver import query_gpus
 from tensorkiln.targets.tools import host_of
+from tensorkiln.targets.tvm_import import import_tvm
 
 _REBUILD = "Compile it again for this machine: `tensorkiln targets --detect` prints its target."
 
@@ -55,8 +55,7 @@ def check_gpu(code: CudaCode, gpus: list[Gpu], index: int) -> None:
         )
     gpu = gpus[index]
     card = nvidia.arch_number(gpu.arch)
-    # Machine code runs on later cards of its own generation; PTX, on any later card.
-    if any(0 <= card - each <= card % 10 for each in map(nvidia.arch_number, code.architectures)):
+    if any(_runs_machine_code(gpu.arch, each) for each in code.architectures):
         oldest_driver = code.driver_cuda
     elif code.ptx and card > nvidia.arch_number(code.ptx):
         oldest_driver = code.compiler_cuda
@@ -84,8 +83,23 @@ def check_gpu(code: CudaCode, gpus: list[Gpu], index: int) -> None:
         )
 
 
-def check_runtime(manifest: Manifest, tvm: Any) -> None:
+def _runs_machine_code(card: str, built_for: str) -> bool:
+    """It runs on later cards of its own generation, but never to or from a Jetson."""
+    own, code = nvidia.arch_number(card), nvidia.arch_number(built_for)
+    is_jetson = card in nvidia.JETSONS or built_for in nvidia.JETSONS
+    return own == code if is_jetson else 0 <= own - code <= own % 10
+
+
+def check_runtime(manifest: Manifest) -> None:
     built_with = manifest.toolchain["apache-tvm"]
+    try:
+        tvm = import_tvm()
+    except ImportError as error:
+        raise KilnError(
+            "runtime_mismatch",
+            f"This library runs through TVM, which cannot be imported: {error}.",
+            f"Run `pip install apache-tvm=={built_with}`. A new build for a Linux CPU needs none.",
+        ) from error
     if _numbers(built_with) != _numbers(tvm.__version__):
         raise KilnError(
             "runtime_mismatch",

@@ -4,53 +4,23 @@ from __future__ import annotations
 
 import os
 import threading
+import weakref
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, Self
 
-from tensorkiln.contract.manifest import Manifest, read_manifest
-from tensorkiln.contract.problem import KilnError
-from tensorkiln.contract.report import Signature
-from tensorkiln.loading import fit
-from tensorkiln.loading.entry import Entry, open_library
-from tensorkiln.loading.seeding import Keys
-from tensorkiln.loading.tensors import Checker, is_dlpack, view
-from tensorkiln.loading.weights import Preparation, Weights, file_beside
-from tensorkiln.targets.devices import device_of
-from tensorkiln.targets.tvm_import import import_tvm
+from tensorkiln.contract.late_error import kiln_error
 
-# TVM never unloads a library, so each file is loaded once, with one copy of its weights.
-_modules: dict[tuple[int, int, int], Any] = {}
+if TYPE_CHECKING:
+    from tensorkiln.contract.manifest import Manifest
+    from tensorkiln.contract.report import Signature, TensorInfo
+
+Weights = str | os.PathLike[str] | Mapping[str, Any]
 
 
-def load(
-    path: str | os.PathLike[str],
-    *,
-    weights: Weights | None = None,
-    device: int = 0,
-    seed: int | None = None,
-) -> Model:
-    """Load a library that TensorKiln built, or say in a `KilnError` why it cannot run here.
-
-    `weights` is for a library built with `weights: separate`: a checkpoint as a file or a mapping,
-    by default the file that was saved beside the library. `device` is the number of the GPU.
-    Random operators draw new numbers in each call; with `seed`, the same sequence of them.
-    """
-    path = Path(path)
-    manifest = read_manifest(path)
-    if manifest.signature is None:
-        raise KilnError("invalid_library", f"{path} has no signature.", "Load it with TVM alone.")
-    fit.check_hardware(manifest, device)
-    tvm = import_tvm()
-    fit.check_runtime(manifest, tvm)
-    entry = Entry(_open(path), device_of(manifest.target, device))
-    model = Model(path.absolute(), manifest, manifest.signature, entry, seed)
-    if weights is not None or manifest.signature.weights:
-        model.set_weights(file_beside(path) if weights is None else weights)
-    return model
-
-
-class Model:
+class Model(ABC):
     """Call it with the inputs, by position or by name. Calls from several threads take turns.
 
     It returns one output, or a tuple of them: NumPy arrays, or, if any input was a DLPack tensor,
@@ -58,118 +28,153 @@ class Model:
     or output that is absent is None.
     """
 
-    def __init__(
-        self,
-        path: Path,
-        manifest: Manifest,
-        signature: Signature,
-        entry: Entry,
-        seed: int | None,
-    ) -> None:
-        self.manifest, self.signature, self.device = manifest, signature, entry.device
-        inputs, outputs = (
-            map(signature.as_called, x) for x in (signature.inputs, signature.outputs)
-        )
-        self.inputs = [each for each in inputs if each.name not in signature.state]
-        self.outputs = [each for each in outputs if each.name not in signature.state.values()]
-        self._path, self._entry, self._keys = path, entry, Keys(entry.set_key, seed)
-        self._weights: list[Any] = []
-        self._state: dict[str, Any] = {}
-        self._lock = threading.Lock()
-        self.reset()
+    device: Any
+
+    def __init__(self, path: Path, fields: Mapping[str, Any]) -> None:
+        self._path, self._fields, self._closed = path, fields, False
+        signature = fields["signature"]
+        self._state_names: dict[str, str] = signature.get("state", {})
+        self._optional = set(signature.get("optional", ()))
+        # Those that `load` returns in another shape than the library does.
+        self._reshaped = self._optional | set(signature.get("squeezed", ()))
+        inputs, outputs = ([x["name"] for x in signature[side]] for side in ("inputs", "outputs"))
+        self._input_names = [name for name in inputs if name not in self._state_names]
+        self._output_names = [name for name in outputs if name not in self._state_names.values()]
+        self._known, self._needed = set(inputs), set(self._input_names) - self._optional
+        self._lock = threading.RLock()
+        with _listing:
+            _models.add(self)
+
+    @cached_property
+    def manifest(self) -> Manifest:
+        from tensorkiln.contract.manifest import Manifest
+
+        return Manifest.model_validate(self._fields)
+
+    @property
+    def signature(self) -> Signature:
+        assert self.manifest.signature is not None
+        return self.manifest.signature
+
+    @cached_property
+    def inputs(self) -> list[TensorInfo]:
+        called = map(self.signature.as_called, self.signature.inputs)
+        return [each for each in called if each.name not in self._state_names]
+
+    @cached_property
+    def outputs(self) -> list[TensorInfo]:
+        called = map(self.signature.as_called, self.signature.outputs)
+        return [each for each in called if each.name not in self._state_names.values()]
 
     def __call__(self, /, *positional: Any, **named: Any) -> Any:
-        names = [each.name for each in self.inputs]
-        if len(positional) > len(names):
+        if len(positional) > len(self._input_names):
             raise self._wrong_inputs(f"{len(positional)} inputs were given")
-        given = dict(zip(names, positional, strict=False))
-        if twice := sorted(given.keys() & named.keys()):
+        given = dict(zip(self._input_names, positional))  # noqa: B905  The rest come by name.
+        if named and (twice := sorted(given.keys() & named.keys())):
             raise self._wrong_inputs(f"{twice[0]!r} was given both by position and by name")
-        outputs = self._run(given | named)
+        outputs = self._call(given | named if named else given, None)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
-    def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
-        """The outputs by name. An input that is state replaces what was kept."""
-        return dict(zip((each.name for each in self.outputs), self._run(inputs), strict=True))
+    def run(
+        self, inputs: Mapping[str, Any], out: Mapping[str, Any] | None = None
+    ) -> dict[str, Any]:
+        """The outputs by name. An input that is state replaces what was kept.
+
+        An output that is named in `out` is written into that array, which is then returned.
+        """
+        for name in out or ():
+            if name not in self._output_names:
+                fix = f"The model returns {', '.join(self._output_names)}."
+                raise kiln_error("invalid_output", f"There is no output called {name!r}.", fix)
+            if name in self._reshaped:
+                detail = f"{name!r} may be absent or lose an axis, so no array can be ready for it."
+                raise kiln_error("invalid_output", detail, "Leave it out of `out`.")
+        return dict(zip(self._output_names, self._call(inputs, out), strict=True))
 
     @property
     def state(self) -> dict[str, Any]:
         """A copy of what the next call will start from."""
         with self._lock:
-            return {
-                name: value.numpy() if is_dlpack(value) else value.copy()
-                for name, value in self._state.items()
-            }
+            self._check_open()
+            return self._read_state()
 
     def reset(self) -> None:
         """Put the state back as it was exported, and start a `seed`'s sequence again."""
         with self._lock:
-            self._keys.reset()
-            self._state = self.manifest.read_initial_state()
+            self._check_open()
+            self._reset()
 
+    @abstractmethod
     def set_weights(self, weights: Weights) -> None:
         """Replace all separate weights, by the model's own names or by those of their file."""
-        checker = Checker(None, self.device, "invalid_weights")
-        placed = [checker.place(*each) for each in Preparation(self._path, self.manifest, weights)]
-        with self._lock:
-            self._weights = placed
 
-    def _run(self, given: Mapping[str, Any]) -> list[Any]:
-        signature = self.signature
-        names = [each.name for each in signature.inputs]
-        if unknown := [name for name in given if name not in names]:
-            raise self._wrong_inputs(f"There is no input called {unknown[0]!r}")
+    def close(self) -> None:
+        """Give back its memory, after any call that is running. Earlier results stay valid."""
         with self._lock:
-            values = {**self._state, **given}
-            if missing := [n for n in names if n not in values and n not in signature.optional]:
+            if not self._closed:
+                self._closed = True
+                self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @abstractmethod
+    def _run(self, given: Mapping[str, Any], out: Mapping[str, Any] | None) -> list[Any]: ...
+
+    @abstractmethod
+    def _read_state(self) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def _reset(self) -> None: ...
+
+    @abstractmethod
+    def _close(self) -> None: ...
+
+    def _call(self, given: Mapping[str, Any], out: Mapping[str, Any] | None) -> list[Any]:
+        if given.keys() != self._needed:
+            if unknown := [name for name in given if name not in self._known]:
+                raise self._wrong_inputs(f"There is no input called {unknown[0]!r}")
+            if missing := [x for x in self._input_names if x in self._needed and x not in given]:
                 raise self._wrong_inputs(f"The input {missing[0]!r} is missing")
-            tensors = self._place(values)
-            try:
-                self._keys.advance()
-                results = self._entry.run([*tensors, *self._weights])
-            except (RuntimeError, ValueError, TypeError) as error:
-                raise KilnError(
-                    "run_failed",
-                    f"The library stopped: {str(error).strip()[-1000:]}",
-                    "Check that the original model accepts these inputs.",
-                ) from error
-            by_name = dict(zip((each.name for each in signature.outputs), results, strict=True))
-            self._state = {name: by_name[output] for name, output in signature.state.items()}
-        outputs = [self._as_returned(each.name, by_name[each.name]) for each in self.outputs]
-        if any(map(is_dlpack, given.values())):
-            return outputs
-        return [None if each is None else each.numpy() for each in outputs]
+        with self._lock:
+            self._check_open()
+            return self._run(given, out)
 
-    def _place(self, values: Mapping[str, Any]) -> list[Any]:
-        signature = self.signature
-        checker = Checker(signature, self.device, "invalid_input")
-        placed = {
-            each.name: checker.place(signature.as_called(each), values[each.name])
-            for each in signature.inputs
-            if each.name not in signature.optional or values.get(each.name) is not None
-        }
-        for each in signature.inputs:
-            if each.name not in placed:
-                shape = signature.absent_shape(each, checker.sizes)
-                placed[each.name] = import_tvm().runtime.empty(shape, each.dtype, self.device)
-            elif each.name in signature.optional:
-                placed[each.name] = view(placed[each.name], [1, *placed[each.name].shape])
-        return [placed[each.name] for each in signature.inputs]
+    def _check_open(self) -> None:
+        if self._closed:
+            raise kiln_error("model_closed", "The model has been closed.", "Load it again.")
 
-    def _as_returned(self, name: str, tensor: Any) -> Any:
-        if name not in self.signature.optional and name not in self.signature.squeezed:
-            return tensor
-        shape = self.signature.returned_shape(name, tensor.shape)
-        return None if shape is None else view(tensor, shape)
-
-    def _wrong_inputs(self, detail: str) -> KilnError:
+    def _wrong_inputs(self, detail: str) -> Exception:
         wanted = "; ".join(f"{each.name}: {each.spell()}" for each in self.inputs)
-        return KilnError("invalid_input", f"{detail}.", f"The model takes {wanted or 'no inputs'}.")
+        fix = f"The model takes {wanted or 'no inputs'}."
+        return kiln_error("invalid_input", f"{detail}.", fix)
 
 
-def _open(path: Path) -> Any:
-    status = path.stat()
-    identity = (status.st_dev, status.st_ino, status.st_mtime_ns)
-    if identity not in _modules:
-        _modules[identity] = open_library(path)
-    return _modules[identity]
+def run_failed(error: Exception) -> Exception:
+    detail = f"The library stopped: {str(error).strip()[-1000:]}"
+    return kiln_error("run_failed", detail, "Check that the original model accepts these inputs.")
+
+
+# A fork waits for the calls that are running. A child would find such a model locked for ever.
+_models: weakref.WeakSet[Model] = weakref.WeakSet()
+_listing = threading.RLock()
+_paused: list[Model] = []
+
+
+def _pause() -> None:
+    _listing.acquire()
+    for model in list(_models):
+        model._lock.acquire()
+        _paused.append(model)
+
+
+def _resume() -> None:
+    while _paused:
+        _paused.pop()._lock.release()
+    _listing.release()
+
+
+os.register_at_fork(before=_pause, after_in_parent=_resume, after_in_child=_resume)

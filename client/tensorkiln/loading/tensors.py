@@ -1,12 +1,11 @@
-"""Checks what a caller passes against a signature, and puts it on the device."""
+"""Checks what a caller passes against a signature."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes  # noqa: F401  Teaches NumPy bfloat16.
 import numpy as np
 
 from tensorkiln.contract.problem import KilnError
@@ -14,9 +13,8 @@ from tensorkiln.contract.report import Signature, TensorInfo
 from tensorkiln.contract.spec import DimRange
 from tensorkiln.contract.weights_file import is_prepared_name
 from tensorkiln.files.external_data import data_files
-from tensorkiln.targets.tvm_import import import_tvm
+from tensorkiln.loading.dlpack import as_array, dtype_named, is_dlpack
 
-_ALIGNMENT = 64  # What TVM's kernels assume of every tensor.
 _LAID_OUT = (
     "It is laid out for the kernels of another build, such as one for another target. Give the "
     "model's own checkpoint, or the weights file that was saved with this library."
@@ -24,21 +22,12 @@ _LAID_OUT = (
 _OTHER_MODEL = "Give a checkpoint of the model that was compiled, or compile the new model."
 
 
-def is_dlpack(value: Any) -> bool:
-    return hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray)
-
-
-def view(tensor: Any, shape: Sequence[int]) -> Any:
-    """A TVM tensor's memory under another shape."""
-    return import_tvm().runtime.Tensor._create_view(tensor, tuple(shape))
-
-
 class Checker:
     """For one call: a symbol must have the same size in every tensor."""
 
-    def __init__(self, signature: Signature | None, device: Any, code: str) -> None:
+    def __init__(self, signature: Signature | None, code: str) -> None:
         """Weights are checked without a `signature`."""
-        self._signature, self._device, self._code = signature, device, code
+        self._signature, self._code = signature, code
         self._sizes: dict[str, tuple[int, str]] = {}
 
     @property
@@ -46,38 +35,27 @@ class Checker:
         """Of the symbols that it has met."""
         return {symbol: size for symbol, (size, _) in self._sizes.items()}
 
-    def place(self, info: TensorInfo, value: Any) -> Any:
-        """The value as a TVM tensor on the device; a suitable DLPack tensor is not copied."""
-        value = self._import(info, value) if is_dlpack(value) else self._as_array(info, value)
-        self.check(info, value)
-        if isinstance(value, np.ndarray):
-            return import_tvm().runtime.tensor(value, self._device)
-        if value.device != self._device or value.data_ptr() % _ALIGNMENT:
-            return (
-                import_tvm().runtime.empty(value.shape, value.dtype, self._device).copyfrom(value)
-            )
-        return value
+    def on_host(self, info: TensorInfo, value: Any) -> np.ndarray:
+        array: np.ndarray = self.accept(info, value, as_array)
+        return array
 
-    def check(self, info: TensorInfo, value: Any) -> None:
-        if str(value.dtype) != info.dtype:
-            raise self._refuse(info, f"has the type {value.dtype}", f"Convert it to {info.dtype}.")
-        self._check_shape(info, tuple(value.shape))
-
-    def _import(self, info: TensorInfo, value: Any) -> Any:
-        import_tvm()
-        import tvm_ffi
-
+    def accept(self, info: TensorInfo, value: Any, take: Callable[[Any], Any]) -> Any:
+        """The value as an array or, for a DLPack tensor, as what `take` makes of it."""
         try:
-            tensor = value if isinstance(value, tvm_ffi.Tensor) else tvm_ffi.from_dlpack(value)
-            if tensor.is_contiguous():
-                return tensor
-            return np.from_dlpack(value)
+            value = take(value) if is_dlpack(value) else self._as_array(info, value)
         except (BufferError, RuntimeError, ValueError) as error:
             raise self._refuse(
                 info,
                 f"cannot be read through DLPack ({error})",
                 "Pass a contiguous tensor with no gradient: `tensor.detach().contiguous()`.",
             ) from error
+        self.check(info, value)
+        return value
+
+    def check(self, info: TensorInfo, value: Any) -> None:
+        if str(value.dtype) != info.dtype:
+            raise self._refuse(info, f"has the type {value.dtype}", f"Convert it to {info.dtype}.")
+        self._check_shape(info, tuple(value.shape))
 
     def _as_array(self, info: TensorInfo, value: Any) -> np.ndarray:
         if isinstance(value, np.ndarray | np.generic):
@@ -86,7 +64,7 @@ class Checker:
         try:
             kind = np.asarray(value).dtype.kind
             if kind in "biu" or (kind == "f" and "float" in info.dtype):
-                return np.asarray(value, dtype=info.dtype)
+                return np.asarray(value, dtype=dtype_named(info.dtype))
         except (ValueError, OverflowError):
             pass
         raise self._refuse(
@@ -201,6 +179,8 @@ class _Safetensors(Mapping[str, np.ndarray]):
     def __getitem__(self, name: str) -> np.ndarray:
         if name not in self._file.keys():  # noqa: SIM118  It is no dict.
             raise KeyError(name)
+        if self._file.get_slice(name).get_dtype() == "BF16":
+            dtype_named("bfloat16")
         return np.asarray(self._file.get_tensor(name))
 
     def __iter__(self) -> Any:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
@@ -24,11 +23,11 @@ from tensorkiln.contract.weights_file import (
 from tensorkiln.files.destinations import check_apart, check_writable
 from tensorkiln.files.replacing import replacing
 from tensorkiln.loading import stamps
+from tensorkiln.loading.dlpack import as_array, is_dlpack
+from tensorkiln.loading.model import Weights
 from tensorkiln.loading.stamps import file_beside
-from tensorkiln.loading.tensors import Checker, Initializers, files_of, is_dlpack, read_arrays
-from tensorkiln.targets.tvm_import import import_tvm
+from tensorkiln.loading.tensors import Checker, Initializers, files_of, read_arrays
 
-Weights = str | os.PathLike[str] | Mapping[str, Any]
 _CODE = "invalid_weights"
 _EXPORTER_FOLDS = (
     "An ONNX exporter folds batch norms and small weights into tensors of its own. To keep every "
@@ -39,7 +38,7 @@ _EXPORTER_FOLDS = (
 def write_weights(library: Path, checkpoint: Path, output: Path) -> int:
     """The file that plain TVM and C++ read. Returns the number of its tensors."""
     check_writable(output)
-    manifest, checker, arrays = read_manifest(library), Checker(None, None, _CODE), {}
+    manifest, checker, arrays = read_manifest(library), Checker(None, _CODE), {}
     preparation = Preparation(library, manifest, checkpoint)
     check_apart([output], [library, *files_of(checkpoint)])
     for info, array in preparation:
@@ -194,7 +193,7 @@ class Preparation:
             assert step.weight is not None
             name = self._name(step) or step.weight.name
             array = self._read(name, step.weight)
-            Checker(None, None, _CODE).check(step.weight, array)
+            Checker(None, _CODE).check(step.weight, array)
             finite[name] = bool(np.isfinite(array).all())
             return array
 
@@ -219,7 +218,7 @@ def _on_host(value: Any) -> np.ndarray:
         return np.asarray(value)
     if hasattr(value, "detach"):  # PyTorch shares no parameter through DLPack.
         value = value.detach().cpu().contiguous()
-    return np.asarray(import_tvm().runtime.from_dlpack(value).numpy())
+    return as_array(value)
 
 
 def _missing(names: list[str], count: int, advice: str = "") -> KilnError:

@@ -45,6 +45,7 @@ BOARD_CPUS = {
     "sm_110": "neoverse-v3ae",
     "sm_121": "cortex-a725",
 }
+JETSONS = ("sm_72", "sm_87", "sm_110")
 
 
 class Card(NamedTuple):

@@ -107,10 +107,11 @@ def test_a_newer_target_does_use_newer_instructions(tmp_path, emulate, target, c
     assert emulate(library, "x86_64", cpu, case("cnn").inputs).returncode == illegal_instruction
 
 
-def test_a_library_asks_for_no_other_library_and_no_glibc_version(tmp_path, monkeypatch):
+def test_a_library_is_built_with_no_system_tools_and_asks_for_no_glibc_version(
+    tmp_path, monkeypatch
+):
     monkeypatch.setenv("PATH", "")  # No system compiler or linker.
     file = elf(build(tmp_path / "out", case("cnn").model, "native").read_bytes())
-    assert not list(file.get_section_by_name(".dynamic").iter_tags("DT_NEEDED"))
     assert file.get_section_by_name(".gnu.version_r") is None
     (stack,) = file.iter_segments("PT_GNU_STACK")
     assert not stack["p_flags"] & 1

@@ -124,8 +124,8 @@ class Backend(ABC):
         raise NotImplementedError
 
     @property
-    def maps_weights(self) -> bool:
-        """Whether kernels can read weights in the library's own pages."""
+    def has_c_entry(self) -> bool:
+        """Whether its libraries carry their own runtime, and read weights in their own pages."""
         return False
 
     def launcher(

@@ -13,13 +13,21 @@ from tvm.relax import vm_build
 
 from tensorkiln.contract.hardware import Target
 from tensorkiln.contract.manifest import Manifest
+from tensorkiln.contract.manifest_file import ENTRY_VERSION, TEXT_OFFSET, frame
 from tensorkiln.contract.recipe import Recipe
 from tensorkiln.contract.report import Signature
 from tensorkiln.contract.stored_array import StoredArray
+from tensorkiln.targets import cpus
+from tensorkiln.targets.tools import host_of
 from tensorkiln_compiler import versions
 from tensorkiln_compiler.backends import host_source, serialization
 from tensorkiln_compiler.backends.registry import backend_for
+from tensorkiln_compiler.backends.serialization import Piece
 from tensorkiln_compiler.packaging import linker, needs
+from tensorkiln_compiler.packaging.entry import runtime
+from tensorkiln_compiler.packaging.entry.bytecode import read_program
+from tensorkiln_compiler.packaging.entry.code import Code, translate
+from tensorkiln_compiler.packaging.entry.tables import Tables
 from tensorkiln_compiler.packaging.kernels import compile_kernels
 from tensorkiln_compiler.packaging.mapped_weights import MappedWeights
 from tensorkiln_compiler.request import FILES_FOLDER
@@ -32,7 +40,7 @@ def build_library(
     path: Path,
     cache: Path | None = None,
     *,
-    signature: Signature | None = None,
+    signature: Signature,
     examples: Mapping[str, np.ndarray] | None = None,
     recipe: Recipe | None = None,
 ) -> list[str]:
@@ -41,11 +49,11 @@ def build_library(
     `tensorkiln.load` checks and names its inputs by `signature`, and starts an input that is state
     from its value in `examples`.
     """
-    builder, weights = relax.ExecBuilder(), MappedWeights(target)
+    builder, weights = relax.ExecBuilder(), MappedWeights()
     backend = backend_for(target)
-    runtime = host_source.runtime_sources(module)
+    called = host_source.runtime_sources(module)
     module = vm_build._vmcodegen(
-        builder, weights.take_from(module) if backend.maps_weights else module
+        builder, weights.take_from(module) if backend.has_c_entry else module
     )
     with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
         folder = Path(scratch)
@@ -55,6 +63,7 @@ def build_library(
         link_program(builder, to_tvm(target), None, [], {}).write_to_file(str(program))
         libraries = host_source.libraries(module)
         manifest = Manifest(
+            entry=ENTRY_VERSION if backend.has_c_entry else 0,
             signature=signature,
             # How the target was spelled must not change the bytes.
             target=target.model_copy(update={"given": target.name, "repairs": []}),
@@ -66,18 +75,39 @@ def build_library(
             initial_state={
                 name: StoredArray.pack(value)
                 for name, value in (examples or {}).items()
-                if signature and name in signature.state
+                if name in signature.state
             },
         )
         payload = serialization.pack_tree(program, code.modules)
-        objects = [*code.objects, *host_source.compile_runtime(runtime, target, folder)]
-        objects += weights.append_to(payload, folder)
-        linker.link(target, objects, [*payload, manifest.framed()], folder, path)
+        objects = list(code.objects)
+        if backend.has_c_entry:
+            kernels = {name.name_hint for name in module.get_global_vars()}
+            steps = translate(read_program(program.read_bytes()), kernels)
+            objects += _add_entry(steps, manifest, weights, payload, folder)
+            called = [file for file in called if file not in runtime.MODEL]
+        objects += host_source.compile_runtime(called, target, folder)
+        payload.append(frame(manifest.model_dump_json().encode()))
+        linker.link(target, objects, payload, folder, path)
     if backend.source_file:
         listing = path.parent / FILES_FOLDER / backend.source_file
         listing.parent.mkdir(exist_ok=True)
         listing.write_text("\n".join(map(backend.source_of, code.modules)))
     return manifest.needs
+
+
+def _add_entry(
+    code: Code, manifest: Manifest, weights: MappedWeights, payload: list[Piece], folder: Path
+) -> list[Path]:
+    """Appends the weights to the payload, which the manifest must follow."""
+    arch, tables = _architecture(manifest.target), Tables(code, manifest, weights)
+    offsets = weights.append_to(payload, folder)
+    source = tables.source(offsets, serialization.size(payload) + TEXT_OFFSET)
+    compiled = host_source.compile_c("tables", source, arch, folder)
+    return [compiled, *runtime.write_runtime(runtime.MODEL, arch, folder)]
+
+
+def _architecture(target: Target) -> str:
+    return cpus.architecture(host_of(target))
 
 
 def build_kernel(
@@ -88,4 +118,6 @@ def build_kernel(
     with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
         folder = Path(scratch)
         code = compile_kernels(module, target, folder, cache, for_newer_devices=False)
+        if backend_for(target).has_c_entry:
+            code.objects += runtime.write_runtime(runtime.TRIAL, _architecture(target), folder)
         linker.link(target, code.objects, serialization.pack_tree(None, code.modules), folder, path)

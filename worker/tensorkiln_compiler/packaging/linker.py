@@ -1,7 +1,8 @@
 """Links objects and the packed modules into a shared library, with no compiler and no sysroot.
 
-The library names no other library. Its few undefined symbols, from libm, libgcc and tvm-ffi, are
-all in the process once TVM's runtime is, and carry no version, so they set no floor for glibc.
+A library with the C entry names the parts of glibc, and binds its own symbols to itself. Any other
+names no library: its few undefined symbols are all in the process once TVM's runtime is. No symbol
+carries a version.
 """
 
 from __future__ import annotations
@@ -19,6 +20,7 @@ from tensorkiln.contract.hardware import Target
 from tensorkiln.targets import cpus, toolchain
 from tensorkiln.targets.tools import host_of
 from tensorkiln_compiler.backends.linking import run_linker
+from tensorkiln_compiler.backends.registry import backend_for
 from tensorkiln_compiler.backends.serialization import SYMBOL, Piece, size
 
 _ELF_MACHINES = {"x86_64": 62, "aarch64": 183}
@@ -28,9 +30,11 @@ def link(
     target: Target, objects: Sequence[Path], payload: Sequence[Piece], folder: Path, path: Path
 ) -> None:
     host = host_of(target)
-    prepare = _prepare_mach_o if cpus.is_macos(host) else _prepare_elf
+    command = (_prepare_mach_o if cpus.is_macos(host) else _prepare_elf)(host, payload, folder)
+    if backend_for(target).has_c_entry:
+        command += ["-Bsymbolic", "--no-as-needed"]
     # The payload goes first, so that gigabytes of weights never lie between code and its data.
-    run_linker([*prepare(host, payload, folder), "payload.o", *(o.name for o in objects)], folder)
+    run_linker([*command, "payload.o", *(o.name for o in objects)], folder)
     # A new file, never the old one rewritten: a process may have that mapped.
     path.unlink(missing_ok=True)
     # Landlock before Linux 5.19 refuses a rename across folders, and this then copies.

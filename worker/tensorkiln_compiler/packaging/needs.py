@@ -10,19 +10,19 @@ from tensorkiln.targets.tools import host_of
 from tensorkiln.targets.vendor import LIBRARIES
 from tensorkiln_compiler import versions
 from tensorkiln_compiler.backends.base import Backend
-
-# The newest function of libm that LLVM calls, roundeven, came with this release.
-GLIBC_FLOOR = "2.25"
+from tensorkiln_compiler.backends.host_source import GLIBC_FLOOR
+from tensorkiln_compiler.packaging.entry import features
 
 
 def describe(backend: Backend, cuda: CudaCode | None, libraries: Sequence[str] = ()) -> list[str]:
     host = host_of(backend.target)
     version = ".".join(versions.packages()["apache-tvm"].split(".")[:2])
-    features = ", ".join(sorted(cpus.required_features(host)))
+    used = ", ".join(features.required(host))
     return [
-        f"The runtime of Apache TVM {version}{backend.runtime_need()}",
+        *[f"The runtime of Apache TVM {version}{backend.runtime_need()}"]
+        * (not backend.has_c_entry),
         "macOS 11 or newer" if cpus.is_macos(host) else f"Linux with glibc {GLIBC_FLOOR} or newer",
-        f"An {cpus.architecture(host)} CPU" + (f" with {features}" if features else ""),
+        f"An {cpus.architecture(host)} CPU" + (f" with {used}" if used else ""),
         *backend.device_needs(cuda),
         *[f"{LIBRARIES[file].name} ({file})" for file in libraries],
     ]

@@ -10,9 +10,9 @@ import tvm
 
 from tensorkiln.contract.problem import Diagnostic
 from tensorkiln.contract.report import Kernel, Latency
-from tensorkiln_compiler.backends.base import Call
 from tensorkiln_compiler.backends.lift_workspaces import SUFFIX
-from tensorkiln_compiler.execution.executor import Executor, LoadedLibrary
+from tensorkiln_compiler.execution.executor import Executor
+from tensorkiln_compiler.execution.libraries import LoadedLibrary
 from tensorkiln_compiler.execution.timing import time_calls
 from tensorkiln_compiler.frontends.model import Reference
 from tensorkiln_compiler.profiling.advice import assess
@@ -21,7 +21,7 @@ from tensorkiln_compiler.stages.context import Context
 from tensorkiln_compiler.stages.values import Built
 from tensorkiln_compiler.verify.inputs import typical_inputs
 
-_MODEL_SECONDS, _KERNEL_SECONDS = 0.3, 0.003
+_MODEL_SECONDS = 0.3
 # The original runtime is timed on the CPU, where more work than this takes seconds.
 _REFERENCE_FLOPS = 1e11
 
@@ -33,10 +33,9 @@ def profile(context: Context, built: Built) -> Built:
     inputs, dims = typical_inputs(built.model, request)
     try:
         with request.measuring():
-            executor = Executor(request.target)
-            library = executor.load(context.library)
+            library = Executor(request.target).load(context.library)
             times = library.time_calls(inputs, _MODEL_SECONDS)
-            _time_kernels(executor, library, inputs, report.kernels)
+            _time_kernels(library, inputs, report.kernels)
             del library  # Its weights need not lie beside the original's.
             report.latency = _latency(times, context.device_name, dims)
             report.latency.reference_ms = _time_reference(
@@ -55,19 +54,11 @@ def profile(context: Context, built: Built) -> Built:
 
 
 def _time_kernels(
-    executor: Executor,
-    library: LoadedLibrary,
-    inputs: Sequence[np.ndarray],
-    kernels: Sequence[Kernel],
+    library: LoadedLibrary, inputs: Sequence[np.ndarray], kernels: Sequence[Kernel]
 ) -> None:
-    """Each is timed when first called, on the tensors that it really gets."""
-    waiting = {kernel.name: kernel for kernel in kernels}
-
-    def watch(name: str, again: Call) -> None:
-        if kernel := waiting.pop(name.removesuffix(SUFFIX), None):
-            kernel.time_us = round(executor.time_kernel(again, _KERNEL_SECONDS) * 1e6, 3)
-
-    library.observe(inputs, watch)
+    by_name = {kernel.name + end: kernel for kernel in kernels for end in ("", SUFFIX)}
+    for name, seconds in library.time_kernels(inputs, by_name.__contains__).items():
+        by_name[name].time_us = round(seconds * 1e6, 3)
     total = sum((kernel.time_us or 0) * kernel.calls for kernel in kernels)
     for kernel in kernels:
         if kernel.time_us:
@@ -87,6 +78,6 @@ def _time_reference(
         return None
     reference = reference.for_timing()
     reference.run(inputs)
-    times = time_calls(lambda: reference.run(inputs), tvm.cpu(), 0.3, 200)
+    times = time_calls(lambda: reference.run(inputs), tvm.cpu(), _MODEL_SECONDS)
     # Its best time: its threads suffer most from a busy worker, which would flatter the library.
     return round(min(times) * 1e3, 4)

@@ -2,12 +2,14 @@
 //
 // No system header is included, so these files compile for any host without a sysroot.
 
+#pragma once
+
 typedef __INT32_TYPE__ int32_t;
 typedef __INT64_TYPE__ int64_t;
 typedef __UINT64_TYPE__ uint64_t;
 typedef __SIZE_TYPE__ size_t;
 
-enum { FFI_INT = 1 };
+enum { FFI_NONE = 0, FFI_INT = 1, FFI_FLOAT = 3, FFI_DTYPE = 5, FFI_DLTENSOR = 7, FFI_STRING = 65 };
 
 struct Object { uint64_t references; int32_t type, padding; void* deleter; };
 struct String { struct Object header; const char* data; size_t size; };
@@ -24,11 +26,14 @@ struct Any {
   int32_t type, padding;
   union {
     int64_t integer;
+    void* pointer;
     const struct String* string;
     const struct Shape* shape;
     const struct Tensor* tensor;
   };
 };
+
+typedef int Packed(void* self, const struct Any* arguments, int32_t count, struct Any* result);
 
 void TVMFFIErrorSetRaisedFromCStr(const char* kind, const char* message);
 int snprintf(char*, size_t, const char*, ...);
@@ -44,5 +49,5 @@ static inline int fail(const char* message) {
   return -1;
 }
 
-// Defined in faults.c.
+// Defined in faults.c. Returns 0 if no row has a finding.
 int tensorkiln_raise_first(const int64_t* rows, size_t size, size_t width, const struct Any* messages);

@@ -128,5 +128,6 @@ def build(context: Context, scheduled: Scheduled) -> Built:
         size=context.library.stat().st_size,
         needs=needs,
         cuda_graph=planned.cuda_graph,
+        c_entry=context.backend.has_c_entry,
     )
     return Built(fused.model, scheduled.choices, scheduled.records)

@@ -5,10 +5,13 @@ from __future__ import annotations
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import tvm
+from tvm import relax
 
+from tensorkiln.contract.report import Signature, TensorInfo
 from tensorkiln.contract.spec import Tuning
 from tensorkiln.targets import resolve
 from tensorkiln_compiler.execution.executor import Executor
@@ -30,7 +33,9 @@ def variant(
     with tempfile.TemporaryDirectory(dir=request.folder) as folder:
         changes = {"target": target, "spec": spec, "folder": Path(folder), "records": built.records}
         twin = Context(request.model_copy(update=changes))
-        fused = legalize(twin, optimize(twin, normalize(twin, Imported(built.model, module))))
+        signature = built.model.signature.model_copy(update={"weights": []})
+        model = replace(built.model, signature=signature)
+        fused = legalize(twin, optimize(twin, normalize(twin, Imported(model, module))))
         result = build(twin, schedule(twin, fused))
         del fused  # It holds the weights.
         yield twin, result
@@ -39,5 +44,14 @@ def variant(
 def variant_runner(
     context: Context, built: Built, for_cpu: bool, tuned: bool, module: tvm.IRModule
 ) -> Runner:
-    with variant(context, built, module, for_cpu, tuned) as (twin, _):
+    """For a module that takes the model's inputs and returns other values."""
+    returned, original = module["main"].ret_ty, built.model.signature
+    values = returned.fields if isinstance(returned, relax.TupleType) else [returned]
+    outputs = [
+        TensorInfo(name=str(number), dtype=str(value.dtype), shape=None)
+        for number, value in enumerate(values)
+    ]
+    signature = Signature(inputs=original.inputs, outputs=outputs, dims=original.dims)
+    other = replace(built, model=replace(built.model, signature=signature))
+    with variant(context, other, module, for_cpu, tuned) as (twin, _):
         return Executor(twin.request.target).load(twin.library).run

@@ -15,7 +15,8 @@ import_tvm_without_cuda()
 import tvm  # noqa: E402
 from tvm import relax, tirx  # noqa: E402
 
-from tensorkiln.contract.report import Signature  # noqa: E402
+from tensorkiln.contract.report import Signature, TensorInfo  # noqa: E402
+from tensorkiln.loading.c_entry import CEntry, Library  # noqa: E402
 from tensorkiln.targets import resolve  # noqa: E402
 from tensorkiln.targets.probe import probe  # noqa: E402
 from tensorkiln_compiler.ir.kernel import find_kernels  # noqa: E402
@@ -68,7 +69,7 @@ def choose(make, shapes, dtype="float32", target=NATIVE):
 
 @dataclass
 class Built:
-    main: object
+    entry: CEntry
     choices: list
 
     @property
@@ -76,11 +77,21 @@ class Built:
         return {choice.option.source for choice in self.choices}
 
     def __call__(self, *arrays):
-        return self.main(*map(tvm.runtime.tensor, arrays)).numpy()
+        (result,) = self.entry.run(list(map(np.asarray, arrays)))
+        return result
+
+
+def signature_of(main):
+    def described(name, tensor):
+        sizes = [n.value if isinstance(n, tirx.IntImm) else str(n) for n in tensor.shape.values]
+        return TensorInfo(name=name, dtype=str(tensor.dtype), shape=sizes)
+
+    inputs = [described(f"x{place}", each.ty) for place, each in enumerate(main.params)]
+    return Signature(inputs=inputs, outputs=[described("y", main.ret_ty)])
 
 
 def write_library(path, module, choices, target):
-    Assembly(module, Signature(inputs=[], outputs=[]), target, path, None).build(choices)
+    Assembly(module, signature_of(module["main"]), target, path, None).build(choices)
     rejected = [item for choice in choices for item in choice.rejected]
     assert not rejected, rejected
 
@@ -88,8 +99,7 @@ def write_library(path, module, choices, target):
 def load(module, choices, target=NATIVE):
     with tempfile.TemporaryDirectory() as folder:
         write_library(path := Path(folder, "model.so"), module, choices, target)
-        machine = relax.VirtualMachine(tvm.runtime.load_module(str(path)), tvm.cpu())
-    return Built(machine["main"], choices)
+        return Built(CEntry(Library(path)), choices)
 
 
 def build(make, *shapes, dtype="float32", target=NATIVE):

@@ -63,6 +63,6 @@ class Cpu(Backend):
         return DeviceCompiler(Llvm.of(to_tvm(self.target)))
 
     @property
-    def maps_weights(self) -> bool:
-        """Nothing aligns the payload of a Mach-O library."""
+    def has_c_entry(self) -> bool:
+        """The runtime is for Linux, and nothing aligns the payload of a Mach-O library."""
         return not cpus.is_macos(self.target.resolved)

@@ -1,4 +1,4 @@
-"""The way into a library, through TVM's virtual machine. `load` and the compiler both use it."""
+"""The way into a library that has no C entry: TVM's virtual machine."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from tensorkiln.contract.problem import KilnError
+from tensorkiln.loading.dlpack import CPU
 from tensorkiln.targets.tvm_import import import_tvm
 
 # Gets the name of each function that a call has just run, and a way to run it again.
@@ -35,12 +36,15 @@ def open_library(path: Path) -> Any:
             ) from error
 
 
-class Entry:
+class TvmEntry:
     """One caller at a time."""
 
     def __init__(self, module: Any, device: Any, watch: Watch | None = None) -> None:
         relax, self.device = import_tvm().relax, device
-        machine = relax.VirtualMachine(module, device)
+        # TVM's pool keeps a buffer of every size that it has seen. On a GPU, going without costs a
+        # wait for the device at each allocation.
+        on_cpu = device.dlpack_device_type() == CPU
+        machine = relax.VirtualMachine(module, device, "naive" if on_cpu else "pooled")
 
         def instrument(function: Any, name: str, before: bool, _: Any, *arguments: Any) -> int:
             if watch and not before:

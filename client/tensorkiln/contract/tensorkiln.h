@@ -1,0 +1,113 @@
+// The C entry of a library that TensorKiln built.
+//
+// Link with the library, or open it with dlopen and look these functions up. Each `int` result but
+// the version is a TkStatus, and tk_error() then names the cause. No function aborts.
+
+#ifndef TENSORKILN_H_
+#define TENSORKILN_H_
+
+#include <stddef.h>
+#include <stdint.h>
+
+#if defined(__has_include)
+#if __has_include(<dlpack/dlpack.h>)
+#include <dlpack/dlpack.h>
+#endif
+#endif
+
+// The part of DLPack that the entry uses, for a program that lacks DLPack's header.
+#ifndef DLPACK_DLPACK_H_
+typedef enum { kDLCPU = 1, kDLCUDA = 2, kDLCUDAHost = 3 } DLDeviceType;
+typedef enum { kDLInt = 0, kDLUInt = 1, kDLFloat = 2, kDLBfloat = 4, kDLBool = 6 } DLDataTypeCode;
+typedef struct { DLDeviceType device_type; int32_t device_id; } DLDevice;
+typedef struct { uint8_t code, bits; uint16_t lanes; } DLDataType;
+typedef struct {
+  void* data;
+  DLDevice device;
+  int32_t ndim;
+  DLDataType dtype;
+  int64_t* shape;
+  int64_t* strides;  // In elements. NULL: row-major, with no gaps.
+  uint64_t byte_offset;
+} DLTensor;
+#endif
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define TK_ABI_VERSION 1
+#define TK_EXPORT __attribute__((visibility("default")))
+
+typedef enum {
+  TK_OK = 0,
+  TK_BAD_ARGUMENT = 1,    // A null pointer, an option, an unknown name, or a model that is in use.
+  TK_BAD_INPUT = 2,       // The number of inputs, or one's type, rank, size or device.
+  TK_BAD_OUTPUT = 3,      // The same, of the outputs that the caller provides.
+  TK_BAD_WEIGHTS = 4,     // The weights file, or a separate weight.
+  TK_WRONG_HARDWARE = 5,  // The library uses instructions that this machine lacks.
+  TK_NO_MEMORY = 6,
+  TK_FAULT = 7            // The original model raises an error too, as for an index out of range.
+} TkStatus;
+
+// One caller at a time: make one for each thread. Models of one library share its weights.
+typedef struct TkModel TkModel;
+
+// Zero is each member's default: TkOptions options = {.size = sizeof options, .threads = 2};
+typedef struct TkOptions {
+  size_t size;
+  int32_t device;   // The GPU's number.
+  int32_t threads;  // The most that a call uses, with the caller's. 0: one for each physical core.
+  uint64_t seed;    // Repeats one sequence of random numbers. 0: new ones in each call.
+  // For separate weights. NULL: the file beside the library. "": none, as tk_set gives them all.
+  const char* weights_file;
+  // Called after each kernel, on the thread that called tk_run.
+  void (*on_kernel)(void* context, const char* name, double seconds);
+  void* context;
+  uint64_t key;  // For verification: every call draws the random numbers of this one key.
+} TkOptions;
+
+TK_EXPORT int tk_abi_version(void);
+
+// JSON, with the signature. It lasts as long as the library is loaded.
+TK_EXPORT const char* tk_manifest(void);
+
+// `options` may be NULL.
+TK_EXPORT int tk_create(const TkOptions* options, TkModel** model);
+
+// Inputs and outputs are in the signature's order, without state and separate weights.
+//
+// An input may have any strides. It is copied unless it is row-major and aligned to 64 bytes.
+//
+// An output whose `data` is NULL is filled in whole, and points into the model's memory until that
+// model's next call. So is one that is left as the last call filled it in. Any other is the
+// caller's: it must be row-major and have the result's type and shape, and is written in place.
+//
+// After an error the caller's outputs hold no result, state is as it was, and the next call works.
+// A CPU library ignores `stream`.
+TK_EXPORT int tk_run(TkModel* model, const DLTensor* inputs, int input_count, DLTensor* outputs,
+                     int output_count, void* stream);
+
+// Returns once the model's calls have ended. On a CPU they end before tk_run returns.
+TK_EXPORT int tk_wait(TkModel* model);
+
+// Copies in the value of an input that is state, or of a separate weight.
+TK_EXPORT int tk_set(TkModel* model, const char* name, const DLTensor* value);
+
+// Copies such a value out. If `data` is NULL, it is instead made to point at the model's own,
+// which is read-only and lasts until the next tk_run, tk_set or tk_reset.
+TK_EXPORT int tk_get(TkModel* model, const char* name, DLTensor* value);
+
+// Puts the state back as it was exported, and starts a seed's sequence again.
+TK_EXPORT int tk_reset(TkModel* model);
+
+// Gives back the model's memory. After the library's last model, dlclose is safe. Takes NULL.
+TK_EXPORT void tk_destroy(TkModel* model);
+
+// The message of this thread's last error in this library.
+TK_EXPORT const char* tk_error(void);
+
+#ifdef __cplusplus
+}
+#endif
+#endif

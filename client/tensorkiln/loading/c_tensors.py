@@ -1,0 +1,105 @@
+"""NumPy arrays as the inputs and outputs of `tk_run`. Each keeps what the last call worked out."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from tensorkiln.contract.element_types import DLPACK_TYPES
+from tensorkiln.loading.dlpack import CPU, DLTensor, dtype_named, dtype_of
+
+# Kernels read and write in place only at this alignment.
+_ALIGNMENT = 64
+# A smaller output is copied out sooner than an aligned array is made for it.
+_LEAST_BYTES_IN_PLACE = 64 << 10
+# For a type that no library takes, so that the library refuses it.
+_OPAQUE = 3, 8
+
+
+class Argument:
+    def __init__(self, tensor: DLTensor) -> None:
+        self._tensor = tensor
+        self._dtype: np.dtype[Any] | None = None
+        self._shape: tuple[int, ...] | None = None
+        # Keeps the memory alive. Its owner drops it after the call.
+        self.array: np.ndarray | None = None
+
+    def point_at(self, array: np.ndarray) -> bool:
+        """Whether its shape or type differs from the last one's."""
+        tensor = self._tensor
+        try:
+            # Several times as quick as `array.ctypes`, but only for a writable, contiguous array.
+            tensor.data = ctypes.addressof(ctypes.c_char.from_buffer(array))
+        except (TypeError, ValueError, BufferError):
+            array = np.asarray(array, order="C")
+            tensor.data = array.ctypes.data
+        self.array = array
+        if array.shape == self._shape and array.dtype is self._dtype:
+            return False
+        if array.dtype is not self._dtype:
+            tensor.code, tensor.bits = DLPACK_TYPES.get(str(array.dtype), _OPAQUE)
+            tensor.device_type, tensor.lanes = CPU, 1
+        tensor.ndim, tensor.shape = array.ndim, (ctypes.c_int64 * array.ndim)(*array.shape)
+        self._shape, self._dtype = array.shape, array.dtype
+        return True
+
+
+class Result:
+    """The library computes it into an array that is supplied, or else into its own memory."""
+
+    def __init__(self, tensor: DLTensor, info: Mapping[str, Any]) -> None:
+        self._tensor, self._declared = tensor, info.get("shape")
+        self._dtype = dtype_named(info["dtype"]) if info else dtype_of(tensor)
+        self._is_fixed = self._declared is not None and not any(
+            isinstance(size, str) for size in self._declared
+        )
+        self._argument: Argument | None = None
+        self._given: np.ndarray | None = None
+        self._shape: list[int] = []
+        self._place: tuple[int, list[int] | None] | None = None
+
+    def plan(self, sizes: Mapping[Any, int], given: np.ndarray | None) -> bool:
+        """Whether the next calls need `supply`. `sizes` are those of the inputs' symbols."""
+        self._given, declared = given, self._declared
+        shape = [sizes.get(x, -1) if isinstance(x, str) else x for x in declared or ()]
+        is_known = declared is not None and -1 not in shape
+        is_large = math.prod(shape) * self._dtype.itemsize >= _LEAST_BYTES_IN_PLACE
+        if given is not None or (is_known and is_large):
+            self._argument, self._shape = self._argument or Argument(self._tensor), shape
+            return True
+        if self._argument:
+            self._argument = self._tensor.data = None
+        return False
+
+    def supply(self) -> None:
+        assert self._argument is not None
+        given, self._given = self._given, None
+        self._argument.point_at(aligned_empty(self._shape, self._dtype) if given is None else given)
+
+    def take(self) -> np.ndarray:
+        """An array that no later call writes."""
+        if self._argument:
+            array, self._argument.array = self._argument.array, None
+            assert array is not None
+            return array
+        tensor = self._tensor
+        place = tensor.data, None if self._is_fixed else tensor.shape[: tensor.ndim]
+        if place != self._place:
+            shape = tensor.shape[: tensor.ndim]
+            # The length is nominal: a type for each length would be made, and slowly.
+            memory = _MEMORY.from_address(tensor.data)
+            self._view, self._place = np.ndarray(shape, dtype_of(tensor), memory), place
+        return self._view.copy()
+
+
+_MEMORY = ctypes.c_char * (1 << 56)
+
+
+def aligned_empty(shape: list[int] | tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray:
+    memory = np.empty(math.prod(shape) * dtype.itemsize + _ALIGNMENT, "uint8")
+    start = -ctypes.addressof(ctypes.c_char.from_buffer(memory)) % _ALIGNMENT
+    return np.ndarray(shape, dtype, memory, start)

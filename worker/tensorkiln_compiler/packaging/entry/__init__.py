@@ -1,0 +1,1 @@
+"""The C entry of a library: the runtime of `runtime/`, and the tables that it runs."""

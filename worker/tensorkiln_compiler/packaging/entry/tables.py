@@ -1,0 +1,173 @@
+"""Writes one model's tables as C. `runtime/entry/program.h` says what each field means."""
+
+from __future__ import annotations
+
+import re
+import struct
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from tensorkiln.contract.element_types import DLPACK_TYPES
+from tensorkiln.contract.manifest import Manifest
+from tensorkiln.contract.report import TensorInfo
+from tensorkiln.contract.spec import DimRange
+from tensorkiln.targets.tools import host_of
+from tensorkiln_compiler.backends.serialization import SYMBOL
+from tensorkiln_compiler.packaging.entry import features
+from tensorkiln_compiler.packaging.entry.bytecode import Dtype, Operand, Register
+from tensorkiln_compiler.packaging.entry.code import Code, Step, Weight
+from tensorkiln_compiler.packaging.mapped_weights import LOOK_UP, MappedWeights
+
+_LARGEST = 2**63 - 1
+
+
+class Tables:
+    """Making them adds the program's other constants, and the first state, to `weights`."""
+
+    def __init__(self, code: Code, manifest: Manifest, weights: MappedWeights) -> None:
+        assert manifest.signature is not None
+        self._code, self._manifest, self._signature = code, manifest, manifest.signature
+        self._weights = weights
+        self._constants: dict[str, int] = {}
+        self._symbols: dict[str, int] = {}
+        self._steps = [self._step(step) for routine in code.routines for step in routine.steps]
+        self._first_state = manifest.read_initial_state()
+        self._stored_state = {
+            name: weights.number(array)
+            for name, array in self._first_state.items()
+            if array.reshape(-1).view("uint8").any()
+        }
+
+    def source(self, offsets: Sequence[int], manifest_at: int) -> str:
+        """The offsets are those of the weights and of the manifest's text in the payload."""
+        signature, code, host = self._signature, self._code, host_of(self._manifest.target)
+        tensors = [
+            f"{{.view = {{(char*)payload + {offset}, {{kDLCPU, 0}}, {array.ndim}, "
+            f"{_dtype(array.dtype.name)}, {_sizes(array.shape)}, 0, 0}}}}"
+            for array, offset in zip(self._weights.arrays, offsets, strict=True)
+        ]
+        parameters = [self._input(each, offsets) for each in signature.inputs]
+        parameters += [self._parameter(each, "ROLE_WEIGHT") for each in signature.weights]
+        inputs = {each.name: number for number, each in enumerate(signature.inputs)}
+        replaced = {output: inputs[name] for name, output in signature.state.items()}
+        results = [_row(_text(x.name), replaced.get(x.name, -1)) for x in signature.outputs]
+        functions = [
+            _row(each.start, each.registers, max(len(step.operands) for step in each.steps))
+            for each in code.routines
+        ]
+        kernels = [_row(f"kernel{number}", _text(name)) for name, number in code.kernels.items()]
+        needed = [_row(_text(name), *each) for name, each in features.required(host).items()]
+        symbols = list(map(self._symbol, self._symbols))
+        program = _row(
+            "code, constants, functions, kernels, parameters, results, symbols, features",
+            *map(len, (parameters, results, symbols, needed)),
+            *map(_text, (host["mcpu"], self._manifest.recipe.library_id)),
+            f"payload + {manifest_at}",
+        )
+        lines = [
+            '#include "entry/program.h"',
+            f"extern const char payload[] __asm__({_text(SYMBOL)});",
+            *(
+                f"Packed kernel{number} __asm__({_text(f'__tvm_ffi_{name}')});"
+                for name, number in code.kernels.items()
+            ),
+            _table("Held weights", tensors),
+            _table("struct Any constants", self._constants),
+            _table("int32_t code", self._steps),
+            _table("Function functions", functions),
+            _table("Kernel kernels", kernels),
+            _table("Parameter parameters", parameters),
+            _table("Result results", results),
+            _table("Symbol symbols", symbols),
+            _table("Feature features", needed),
+            f"const Program tensorkiln_program = {program};",
+            f"PACKED({LOOK_UP}) {{ return look_up(weights, arguments, result); }}",
+        ]
+        return "\n".join(lines) + "\n"
+
+    def _step(self, step: Step) -> str:
+        target = step.target.number if step.target else "NO_REGISTER"
+        operands = [
+            each.number
+            if isinstance(each, Register)
+            else ~self._constants.setdefault(self._constant(each), len(self._constants))
+            for each in step.operands
+        ]
+        return ", ".join(map(str, (step.operation, target, len(operands), *operands)))
+
+    def _constant(self, value: Operand | Weight) -> str:
+        match value:
+            case np.ndarray():
+                return self._constant(Weight(self._weights.number(value)))
+            case Weight(number):
+                return f"{{.type = FFI_DLTENSOR, .pointer = (Held*)weights + {number}}}"
+            case tuple():
+                view = f"{{.view = {{.ndim = {len(value)}, .shape = {_sizes(value)}}}}}"
+                return f"{{.type = HELD_SHAPE, .pointer = (Held*)&(const Held){view}}}"
+            case bytes():
+                fields = f"{{.data = {_text(value)}, .size = {len(value)}}}"
+                return f"{{.type = FFI_STRING, .string = &(const struct String){fields}}}"
+            case Dtype(packed):
+                return _number("FFI_DTYPE", packed)
+            case float():
+                return _number("FFI_FLOAT", struct.unpack("<q", struct.pack("<d", value))[0])
+            case int():
+                return _number("FFI_INT", value)
+        return _number("FFI_NONE", 0)
+
+    def _input(self, tensor: TensorInfo, offsets: Sequence[int]) -> str:
+        name = tensor.name
+        if name not in self._signature.state:
+            return self._parameter(tensor, "ROLE_CALLER")
+        shape = _sizes(self._first_state[name].shape) if name in self._first_state else "0"
+        data = f"payload + {offsets[self._stored_state[name]]}" if name in self._stored_state else 0
+        return self._parameter(tensor, "ROLE_STATE", shape, data)
+
+    def _parameter(
+        self, tensor: TensorInfo, role: str, first_shape: object = 0, first_data: object = 0
+    ) -> str:
+        sizes = [
+            size if isinstance(size, int) else ~self._symbols.setdefault(size, len(self._symbols))
+            for size in tensor.shape or ()
+        ]
+        described = _text(tensor.name), _text(tensor.spell()), role, _dtype(tensor.dtype)
+        return _row(*described, len(sizes), _sizes(sizes), first_shape, first_data)
+
+    def _symbol(self, name: str) -> str:
+        own = self._signature.dims.get(name, DimRange())
+        # Kernels are compiled for sizes of at least 1, unless `min` says 0.
+        least = 1 if own.min is None else own.min
+        return _row(_text(name), min(least, _LARGEST), min(own.max or _LARGEST, _LARGEST))
+
+
+def _table(declaration: str, rows: Iterable[str]) -> str:
+    return f"static const {declaration}[] = {{\n" + "".join(f"  {row},\n" for row in rows) + "};"
+
+
+def _row(*fields: object) -> str:
+    return f"{{{', '.join(map(str, fields))}}}"
+
+
+def _number(kind: str, value: int) -> str:
+    return f"{{.type = {kind}, .integer = {_integer(value)}}}"
+
+
+def _integer(value: int) -> str:
+    """C has no literal for the least one."""
+    return str(value) if value >= 0 else f"~{~value}"
+
+
+def _sizes(sizes: Sequence[int]) -> str:
+    return f"(int64_t*)(const int64_t[]){_row(*map(_integer, sizes or [0]))}"
+
+
+def _dtype(name: str) -> str:
+    return _row(*DLPACK_TYPES[name], 1)
+
+
+def _text(text: str | bytes) -> str:
+    """Names come from the uploaded model, so all but plain characters are written as numbers."""
+    data = text if isinstance(text, bytes) else text.encode(errors="replace")
+    escaped = re.sub(rb"[^\w .,:=()\[\]-]", lambda found: b"\\%03o" % found[0][0], data)
+    return f'"{escaped.decode()}"'
