@@ -91,6 +91,8 @@ def measure(name, folder, options):
     report = Report.model_validate_json((folder / f"{name}.json").read_text())
     files = {"tensorkiln": folder / f"{name}.so"}
     files |= dict.fromkeys(PEERS, cpu_models.model_file(case.file))
+    if options.main:
+        files["main"] = files["tensorkiln"]
     if name == "matmul512":
         files["stock"] = files["onnxruntime"]
     baseline = folder / f"{case.baseline}.so"
@@ -113,6 +115,8 @@ def measure(name, folder, options):
     flops = sum(kernel.flops * kernel.calls for kernel in report.kernels)
     if "stock" in ms:
         name += f" (stock TVM: {ms['stock']:.0f} ms)"
+    if "main" in ms:
+        name += f" ({ms['tensorkiln'] / ms['main']:.3f} of TVM's main)"
     if "baseline" in ms:
         name += f" ({ms['tensorkiln'] / ms['baseline']:.2f} of {case.baseline} in the same turns)"
     cells = [
@@ -136,6 +140,7 @@ def main():
     parser.add_argument("--tune", type=float, default=0, help="seconds for each model")
     parser.add_argument("--threads", type=int, default=probe().cpu.cores)
     parser.add_argument("--turns", type=int, default=10, help="0 only builds")
+    parser.add_argument("--main", action="store_true", help="also time each in plain TVM")
     parser.add_argument("--keep", type=Path, help="keep the libraries here, and reuse those here")
     options = parser.parse_args()
     names = options.models or list(cpu_models.CASES)

@@ -10,9 +10,20 @@ import time
 from pathlib import Path
 
 from benchmarks import cpu_models
+from tensorkiln.loading.c_tensors import aligned_empty
 
 
 def _tensorkiln(threads):
+    import tensorkiln
+
+    def load(path, inputs):
+        model = tensorkiln.load(path, threads=threads)
+        return lambda: model.run(inputs), lambda result: next(iter(result.values()))
+
+    return load
+
+
+def _through_tvm(threads):
     os.environ["TVM_NUM_THREADS"] = str(threads)
     from tensorkiln.targets.tvm_import import import_tvm
 
@@ -29,7 +40,7 @@ def _tensorkiln(threads):
 
 
 def _stock_tvm(threads):
-    load_library = _tensorkiln(threads)
+    load_library = _through_tvm(threads)
     import onnx
     import tvm
     from tvm.relax.frontend.onnx import from_onnx
@@ -81,6 +92,7 @@ RUNTIMES = {
     "tensorkiln": _tensorkiln,
     "onnxruntime": _onnxruntime,
     "openvino": _openvino,
+    "main": _through_tvm,
     "stock": _stock_tvm,
 }
 
@@ -109,7 +121,11 @@ class Runner:
 
 
 def _serve(pipe, runtime, path, case, threads):
-    load, inputs = RUNTIMES[runtime](threads), cpu_models.inputs(case)
+    load, inputs = RUNTIMES[runtime](threads), {}
+    # Every runtime gets arrays that are aligned as its kernels like, as PyTorch's are.
+    for name, array in cpu_models.inputs(case).items():
+        inputs[name] = aligned_empty(array.shape, array.dtype)
+        inputs[name][...] = array
     before = _memory("VmRSS")
     run, read = load(path, inputs)
     run()

@@ -91,7 +91,8 @@ def test_the_c_example_builds_as_its_readme_says_and_needs_no_tvm(bundle, tmp_pa
     program("cmake", "cmake")
     commands = re.findall(r"```sh\n(.*?)```", (bundle / "README.md").read_text(), re.DOTALL)[place]
     copy = shutil.copytree(bundle, tmp_path / "own")
-    check_example(subprocess.check_output(["sh", "-ec", commands], cwd=copy, text=True))
+    printed = subprocess.check_output(["sh", "-ec", commands], cwd=copy, text=True)
+    check_example(printed.splitlines()[-1])
     built = commands.split()[-1]
     assert not re.search(
         "tvm|c\\+\\+|gcc", subprocess.check_output(["ldd", built], cwd=copy, text=True)

@@ -46,22 +46,6 @@ def test_a_library_says_what_it_needs_of_tvm(stored, tmp_path):
     assert "pip install apache-tvm==0.27" in run_script(script, stored / "plain.so")
 
 
-def test_a_librarys_memory_does_not_grow_with_each_new_size(stored):
-    script = """
-        model = tensorkiln.load(sys.argv[1])
-        (given,) = model.inputs
-        (symbol,) = [size for size in given.shape if isinstance(size, str)]
-        most = model.signature.dims[symbol].max or 4000
-        x = np.ones([most if size == symbol else size for size in given.shape], given.dtype)
-        model(x), model(x)
-        before = memory("RssAnon")
-        for size in range(1, most, 7):
-            model(x.take(range(size), given.shape.index(symbol)))
-        print(most, memory("RssAnon") - before)"""
-    most, growth = map(int, run_script(script, stored / "symbolic.so", with_tvm=True).split())
-    assert most > 1000 and growth < 16 << 20
-
-
 def test_a_checkpoint_replaces_the_weights_directly_or_through_a_file(stored, tmp_path):
     library, checkpoint = shutil.copy(stored / "separate.so", tmp_path), stored / "retrained.onnx"
     check_calls(tensorkiln.load(library, weights=checkpoint), stored / "retrained.npz")

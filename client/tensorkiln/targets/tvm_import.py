@@ -18,7 +18,7 @@ def import_tvm() -> Any:
     `torch.cuda.is_available()`. That starts the driver, which a forked child cannot use.
     """
     _choose_threads()
-    if "tvm" in sys.modules:
+    if sys.modules.get("tvm"):
         return sys.modules["tvm"]
     os.environ["TVM_FFI_DISABLE_TORCH_C_DLPACK"] = "1"
     # TVM's CUDA runtime does not look in the wheel for this, and is silently absent without it.
