@@ -2,11 +2,13 @@
 
 import re
 import shlex
+import shutil
 import sys
 
 import pytest
 
 from tensorkiln.cli import build_parser
+from tensorkiln.contract.manifest_file import HEADER
 from tests.end_to_end.pages import MANUAL, blocks
 from tests.workspace import REPOSITORY, Workspace
 
@@ -55,6 +57,7 @@ def test_a_page_works_from_top_to_bottom(service, tmp_path, page):
     user.write_model(840, rows="batch")
     if page.stem in ("README", "deploying"):
         user.run("tensorkiln", "compile", "model.onnx", "--target=native", "--weights=separate")
+    shutil.copy(HEADER, tmp_path)  # As in a bundle.
     printed = None
     for language, file, text in blocks(page):
         text = re.sub(r"(http://)?(localhost|127\.0\.0\.1):8000", service.url, text)
@@ -85,7 +88,7 @@ def test_every_source_path_that_a_page_names_exists(page, source_paths):
     text = re.sub(r"^```.*?^```", "", page.read_text(), flags=re.M | re.S)
     named = re.findall(r"`(\w[\w./-]*(?:/|\.(?:py|c|h|cu|cuh)))`", text)
     unknown = {name for name in named if not any(p.endswith(f"/{name}") for p in source_paths)}
-    assert unknown <= {"example.py"}  # It is a file of the bundle.
+    assert unknown <= {"example.py", "example.c"}  # They are files of the bundle.
 
 
 @pytest.fixture(scope="module")

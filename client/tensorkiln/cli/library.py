@@ -128,6 +128,8 @@ def _seeded_inputs(model: Model, dims: list[str]) -> dict[str, Any]:
     """Integers are all 1: a valid token id, and a mask that hides nothing."""
     import numpy as np
 
+    from tensorkiln.loading.dlpack import dtype_named
+
     signature = model.signature.model_copy(deep=True)
     for word in dims:
         name, _, size = word.partition("=")
@@ -144,5 +146,5 @@ def _seeded_inputs(model: Model, dims: list[str]) -> dict[str, Any]:
     for each in model.inputs:
         shape = signature.typical_shape(each)
         values = random.standard_normal(shape) if "float" in each.dtype else np.ones(shape)
-        inputs[each.name] = np.asarray(values).astype(each.dtype)
+        inputs[each.name] = np.asarray(values).astype(dtype_named(each.dtype))
     return inputs

@@ -22,8 +22,5 @@ class StoredArray(BaseModel):
     def unpack(self) -> Any:
         import numpy as np
 
-        if self.dtype == "bfloat16":
-            import ml_dtypes  # noqa: F401  Teaches NumPy the name.
-
         data = zlib.decompress(base64.b64decode(self.data))
         return np.frombuffer(data, self.dtype).reshape(self.shape)

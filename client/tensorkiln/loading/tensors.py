@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,10 @@ from tensorkiln.contract.spec import DimRange
 from tensorkiln.contract.weights_file import is_prepared_name
 from tensorkiln.files.external_data import data_files
 from tensorkiln.loading.dlpack import as_array, dtype_named, is_dlpack
+
+# Teaches NumPy bfloat16. A program that has no such tensor need not install it.
+with suppress(ImportError):
+    import ml_dtypes  # noqa: F401
 
 _LAID_OUT = (
     "It is laid out for the kernels of another build, such as one for another target. Give the "
@@ -179,8 +184,6 @@ class _Safetensors(Mapping[str, np.ndarray]):
     def __getitem__(self, name: str) -> np.ndarray:
         if name not in self._file.keys():  # noqa: SIM118  It is no dict.
             raise KeyError(name)
-        if self._file.get_slice(name).get_dtype() == "BF16":
-            dtype_named("bfloat16")
         return np.asarray(self._file.get_tensor(name))
 
     def __iter__(self) -> Any:
