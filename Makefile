@@ -7,7 +7,7 @@ INSTALLED := .venv/.installed
 # Tests and benchmarks import ONNX Runtime themselves.
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: conformance detector zoo zoo-tiny bench-cpu bench-gpu bench-load demo serve test test-integrations test-lowest lint format openapi install-check chaos bench-service
+.PHONY: conformance detector zoo zoo-tiny bench-cpu bench-gpu bench-load bench-operators bench-builds demo serve test test-integrations test-lowest lint format openapi install-check chaos bench-service
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/demo.py
@@ -79,6 +79,13 @@ bench-gpu: $(INSTALLED)
 bench-cpu: $(INSTALLED)
 	$(PIP) --editable ".[torch,bench-cpu]"
 	$(BIN)/python -m benchmarks.cpu $(ARGS)
+
+bench-operators: $(INSTALLED)
+	$(PIP) --editable ".[torch,bench-cpu]"
+	$(BIN)/python -m benchmarks.operators $(ARGS)
+
+bench-builds: $(INSTALLED)
+	$(BIN)/python -m benchmarks.build_growth $(ARGS)
 
 bench-load: $(INSTALLED)
 	$(BIN)/python -m benchmarks.deployment $(ARGS)

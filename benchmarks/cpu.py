@@ -15,6 +15,7 @@ import numpy as np
 
 from benchmarks import cpu_models
 from benchmarks.cpu_runtimes import Runner
+from benchmarks.tables import print_row
 from tensorkiln import embedded_service
 from tensorkiln.contract.report import Report
 from tensorkiln.targets.probe import probe
@@ -95,15 +96,15 @@ def measure(name, folder, options):
         files["main"] = files["tensorkiln"]
     if name == "matmul512":
         files["stock"] = files["onnxruntime"]
-    baseline = folder / f"{case.baseline}.so"
+    baseline, inputs = folder / f"{case.baseline}.so", cpu_models.inputs(case)
     with ExitStack() as stack:
         runners = {
-            runtime: stack.enter_context(closing(Runner(runtime, path, case, options.threads)))
+            runtime: stack.enter_context(closing(Runner(runtime, path, inputs, options.threads)))
             for runtime, path in files.items()
         }
         if case.baseline and baseline.exists():
             runners["baseline"] = stack.enter_context(
-                closing(Runner("tensorkiln", baseline, case, options.threads))
+                closing(Runner("tensorkiln", baseline, inputs, options.threads))
             )
         for _ in range(options.turns):
             for runner in runners.values():
@@ -128,10 +129,6 @@ def measure(name, folder, options):
         *(runner.peak_bytes >> 20 for runner in (ours, reference)),
     ]
     return cells, flops / (ms["tensorkiln"] / 1e3), ratios
-
-
-def print_row(cells):
-    print("|", " | ".join(map(str, cells)), "|", flush=True)
 
 
 def main():

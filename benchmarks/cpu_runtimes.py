@@ -9,7 +9,6 @@ import signal
 import time
 from pathlib import Path
 
-from benchmarks import cpu_models
 from tensorkiln.loading.c_tensors import aligned_empty
 
 
@@ -98,11 +97,11 @@ RUNTIMES = {
 
 
 class Runner:
-    def __init__(self, runtime, path, case, threads):
+    def __init__(self, runtime, path, given, threads):
         self.times = []
         context = multiprocessing.get_context("spawn")
         self._pipe, theirs = context.Pipe()
-        arguments = (theirs, runtime, path, case, threads)
+        arguments = (theirs, runtime, path, given, threads)
         self._process = context.Process(target=_serve, args=arguments)
         self._process.start()
         theirs.close()
@@ -120,10 +119,10 @@ class Runner:
         self._process.join()
 
 
-def _serve(pipe, runtime, path, case, threads):
+def _serve(pipe, runtime, path, given, threads):
     load, inputs = RUNTIMES[runtime](threads), {}
     # Every runtime gets arrays that are aligned as its kernels like, as PyTorch's are.
-    for name, array in cpu_models.inputs(case).items():
+    for name, array in given.items():
         inputs[name] = aligned_empty(array.shape, array.dtype)
         inputs[name][...] = array
     before = _memory("VmRSS")

@@ -17,7 +17,7 @@ import onnx
 
 import tensorkiln
 from benchmarks import cpu_models
-from benchmarks.cpu import print_row
+from benchmarks.tables import print_row
 from tensorkiln.targets.probe import probe
 
 RUNTIMES = ("tensorkiln", "onnxruntime")

@@ -98,6 +98,11 @@ class Backend(ABC):
     def candidates(self) -> Sequence[Candidate]:
         """In order of preference. The last always works."""
 
+    @property
+    def replacements(self) -> Sequence[Candidate]:
+        """For the kernels that a front end has written out: see `operators/serial.py`."""
+        return ()
+
     def check(self, func: tirx.PrimFunc) -> None:  # noqa: B027  A CPU runs any schedule.
         """Raises if the device could not run this scheduled kernel."""
 

@@ -17,6 +17,7 @@ from tvm import relax, s_tir, tirx
 
 from tensorkiln_compiler.ir import extents
 from tensorkiln_compiler.ir.extents import Extent
+from tensorkiln_compiler.ir.operator import ANCHOR, Operator
 from tensorkiln_compiler.ir.relax_code import bindings, op_name
 
 # Stands in for a size that depends on the data, when a rule must pick a schedule.
@@ -111,6 +112,12 @@ class FusedKernel:
     def is_scheduled(self) -> bool:
         """A front end wrote it by hand for this target."""
         return bool(self.func.attrs.get("tirx.is_scheduled", False))
+
+    @cached_property
+    def written_operator(self) -> Operator | None:
+        """What such a kernel computes, if it is one of our operators."""
+        text = self.func.attrs.get(ANCHOR)
+        return None if text is None else Operator.from_annotation(str(text))
 
 
 def find_kernels(

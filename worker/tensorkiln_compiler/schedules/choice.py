@@ -25,6 +25,9 @@ class Rules(Protocol):
     @property
     def candidates(self) -> Sequence[Candidate]: ...
 
+    @property
+    def replacements(self) -> Sequence[Candidate]: ...
+
     def check(self, func: tirx.PrimFunc) -> None: ...
 
 
@@ -51,8 +54,15 @@ AS_WRITTEN = Option("as_written")
 def spaces(kernel: FusedKernel, backend: Rules) -> Iterator[list[Option]]:
     """The options of each candidate that applies, in order of preference."""
     if kernel.is_scheduled:
+        yield from _spaces(kernel, backend, backend.replacements)
         yield [AS_WRITTEN]
-    for candidate in backend.candidates[-1:] if kernel.is_scheduled else backend.candidates:
+    yield from _spaces(kernel, backend, backend.candidates[-1 if kernel.is_scheduled else 0 :])
+
+
+def _spaces(
+    kernel: FusedKernel, backend: Rules, candidates: Sequence[Candidate]
+) -> Iterator[list[Option]]:
+    for candidate in candidates:
         try:
             space = candidate.space(kernel, backend.target)
         except Exception as error:  # A rule's failure on an odd kernel must not fail the build.
@@ -70,8 +80,8 @@ def apply_option(kernel: FusedKernel, backend: Rules, option: Option) -> tirx.Pr
     """The kernel scheduled as the option says. Raises if that fails, or leaves a loop unbound."""
     func = kernel.func
     if option != AS_WRITTEN:
-        candidate = {item.source: item for item in backend.candidates}[option.source]
-        func = candidate.apply(kernel, backend.target, option.settings)
+        known = {item.source: item for item in (*backend.candidates, *backend.replacements)}
+        func = known[option.source].apply(kernel, backend.target, option.settings)
     backend.check(func)
     return func.with_attr("tirx.is_scheduled", True)
 

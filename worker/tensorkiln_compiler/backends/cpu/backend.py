@@ -15,8 +15,10 @@ from tensorkiln_compiler.backends.cpu.machine import Machine
 from tensorkiln_compiler.backends.cpu.pack_integers import PackIntegers
 from tensorkiln_compiler.backends.cpu.pack_weights import PackWeights
 from tensorkiln_compiler.backends.cpu.product import Product
+from tensorkiln_compiler.backends.cpu.recurrence import BlockedRecurrence
 from tensorkiln_compiler.backends.cpu.restate_products import expand_batches, unfold_depth
 from tensorkiln_compiler.backends.cpu.rows import RowWise
+from tensorkiln_compiler.backends.cpu.selection import RadixSelection
 from tensorkiln_compiler.backends.cpu.window import CpuWindow
 from tensorkiln_compiler.backends.cpu.winograd import Winograd
 from tensorkiln_compiler.ir.graph import Rule
@@ -58,6 +60,10 @@ class Cpu(Backend):
             ParallelVector(),
             Serial(),
         ]
+
+    @property
+    def replacements(self) -> Sequence[Candidate]:
+        return [RadixSelection(), BlockedRecurrence()]
 
     def compiler(self, cache: Path | None, *, for_newer_devices: bool) -> DeviceCompiler:
         return DeviceCompiler(Llvm.of(to_tvm(self.target)))

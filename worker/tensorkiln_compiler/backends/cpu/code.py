@@ -64,7 +64,8 @@ class Code:
         self._scopes.append([])
         yield
         body = _sequence(self._scopes.pop())
-        self._emit(body if condition is True else tirx.IfThenElse(condition, body, None))
+        if condition is not False:
+            self._emit(body if condition is True else tirx.IfThenElse(condition, body, None))
 
     @contextmanager
     def otherwise(self) -> Iterator[None]:
@@ -94,9 +95,13 @@ class Code:
         value = extents.plain(value)
         if isinstance(value, int):
             return value
-        cell = self.local(1, str(value.ty.dtype))
+        return load(self.cell(value, str(value.ty.dtype)), 0)
+
+    def cell(self, value: Value, dtype: str = "int64") -> Buffer:
+        """A variable, at position 0."""
+        cell = self.local(1, dtype)
         self.store(cell, 0, value)
-        return load(cell, 0)
+        return cell
 
     def unravel(self, position: Value, shape: Sequence[Extent]) -> list[Value]:
         return [self.keep(part) for part in unravel(position, shape)]

@@ -95,14 +95,18 @@ def expand(let: Bindings, value: Expr) -> Expr:
     return tvm_ffi.structural_map(value, (tvm.ir.Call, replace))
 
 
+def expanded(value: Expr) -> Expr:
+    let = Bindings()
+    return let.around(expand(let, value))
+
+
 def expand_calls(func: tirx.PrimFunc) -> tirx.PrimFunc:
     """`expand` for every value that a scheduled function stores."""
 
     def whole(value: Expr) -> Expr:
         if isinstance(value, tvm.ir.Call) and _name(value).endswith(_BRANCH):
             return tirx.if_then_else(value.args[0], *map(whole, value.args[1:]))
-        let = Bindings()
-        return let.around(expand(let, value))
+        return expanded(value)
 
     def rewrite(store: tirx.BufferStore) -> tirx.BufferStore:
         return tirx.BufferStore(store.buffer, whole(store.value), store.indices)

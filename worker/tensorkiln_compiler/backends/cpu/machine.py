@@ -63,7 +63,7 @@ class Machine:
         """Whether a vector of this type becomes fp32 without a call for each element."""
         return dtype != "float16" or not self.is_x86 or "f16c" in self.features
 
-    def is_worth_threads(self, kernel: FusedKernel, operations: float) -> bool:
+    def is_worth_threads(self, kernel: FusedKernel | None, operations: float) -> bool:
         """A kernel of symbolic size may be given far more than its typical work."""
-        growth = _GROWTH if kernel.symbols else 1
+        growth = _GROWTH if kernel and kernel.symbols else 1
         return operations * growth >= _PARALLEL_INSTRUCTIONS * self.lanes

@@ -33,7 +33,7 @@ from tensorkiln_compiler.ir.extents import Extent
 
 LINE_BYTES = 64
 # Two multiply-add units with a latency of four cycles are kept busy by this many sums.
-_SUMS_IN_FLIGHT = 8
+SUMS_IN_FLIGHT = 8
 _STEPS_PER_PREFETCHED_LINE = 4
 _PAIR_PRODUCTS = {
     4: "llvm.x86.sse2.pmadd.wd",
@@ -101,7 +101,7 @@ class Tile:
         if extents.is_static(count):
             return [h for h in dict.fromkeys([min(count, self.height), count % self.height]) if h]
         # A last tile repeats its last row, up to the next of these.
-        shorter = [_SUMS_IN_FLIGHT * self.lanes // self.width, 1]
+        shorter = [SUMS_IN_FLIGHT * self.lanes // self.width, 1]
         return [self.height, *(height for height in shorter if height < self.height)]
 
     def _sum(
@@ -191,7 +191,7 @@ def tile_heights(machine: Machine, width: int, rows: int) -> list[int]:
     def cycles(height: int) -> float:
         whole, rest = divmod(rows, height)
         # The constant is for what each tile costs besides, such as reading the panel again.
-        each = [max(h * vectors, _SUMS_IN_FLIGHT) + 0.5 for h in (height, rest)]
+        each = [max(h * vectors, SUMS_IN_FLIGHT) + 0.5 for h in (height, rest)]
         return whole * each[0] + (each[1] if rest else 0)
 
     heights = {min(height, max(rows, 1)) for height in range(max(1, most - 2), most + 1)}

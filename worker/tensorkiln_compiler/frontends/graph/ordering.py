@@ -28,6 +28,7 @@ from tensorkiln_compiler.frontends.graph.reductions import reduce
 from tensorkiln_compiler.frontends.graph.team_kernel import Array, TeamKernel
 from tensorkiln_compiler.frontends.graph.value import Value, constant
 from tensorkiln_compiler.ir.dtypes import is_float
+from tensorkiln_compiler.operators.serial import Selection
 
 
 def _log_add_exp(a: Any, b: Any) -> Any:
@@ -98,7 +99,7 @@ def _merge_sort(
     kernel: TeamKernel, precedes: Callable[..., Any], count: Any, out: Array, work: Array
 ) -> None:
     """Stable. In each round, every element finds its rank in the neighbouring run by bisection."""
-    length = out.shape[1]
+    length = work.shape[2]
     with kernel.teams(count) as row:
         with kernel.shared(length) as i:
             work[row, 0, i] = i
@@ -122,14 +123,17 @@ def _merge_sort(
                 place = run // 2 * 2 * width[0] + i % width[0] + low[0] - start
                 work[row, 1 - side[0], place] = item
             width[0], side[0] = width[0] * 2, 1 - side[0]
-        with kernel.shared(length) as i:
+        with kernel.shared(out.shape[1]) as i:
             out[row, i] = work[row, side[0], i]
 
 
-def argsort(x: Value, axis: int, descending: bool = False) -> Value:
-    """Stable. A NaN counts as the largest number."""
-    if x.rank == 0 or x.size == 0:
-        return full(x.shape, 0, "int64")
+def argsort(x: Value, axis: int, descending: bool = False, first: Dim | None = None) -> Value:
+    """Stable. A NaN counts as the largest number. With `first`, no more places than that."""
+    if x.rank == 0:
+        return full([], 0, "int64")
+    wanted = x.shape[axis] if first is None else dims.minimum(first, x.shape[axis])
+    if x.size == 0 or wanted == 0:
+        return narrow(full(x.shape, 0, "int64"), axis, 0, wanted)
     keys = x.to("int32") if x.dtype == "bool" else x.widened()
 
     def write(kernel: TeamKernel, rows: Array, out: Array, work: Array) -> None:
@@ -140,18 +144,15 @@ def argsort(x: Value, axis: int, descending: bool = False) -> Value:
         _merge_sort(kernel, precedes, rows.shape[0], out, work)
 
     def sort(rows: Value) -> Value:
-        work = [rows.shape[0], 2, rows.shape[1]]
-        return team_kernel.run("argsort", write, [rows], [(rows.shape, "int64"), (work, "int64")])[
-            0
-        ]
+        count, length = rows.shape
+        outputs = [([count, wanted], "int64"), ([count, 2, length], "int64")]
+        return team_kernel.run("argsort", write, [rows], outputs, Selection(descending))[0]
 
     return _rows(keys, axis, sort)
 
 
 def top_k(x: Value, k: Dim, axis: int, largest: bool) -> list[Value]:
-    indices = argsort(x, axis, largest)
-    if x.rank:
-        indices = narrow(indices, axis, 0, dims.minimum(k, x.shape[axis]))
+    indices = argsort(x, axis, largest, k)
     return [gather(x, indices, axis), indices]
 
 

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from tvm import tirx
 
 from tensorkiln_compiler.frontends.graph import team_kernel
+from tensorkiln_compiler.frontends.graph.builder import current
 from tensorkiln_compiler.frontends.graph.calls import conform
 from tensorkiln_compiler.frontends.graph.constraints import unify
 from tensorkiln_compiler.frontends.graph.elementwise import where
@@ -17,19 +18,23 @@ from tensorkiln_compiler.frontends.graph.movement import (
     concat,
     full,
     iota,
+    pad,
+    permute,
+    reshape,
     swap_axes,
     unsqueeze,
 )
 from tensorkiln_compiler.frontends.graph.reductions import linear, matmul
 from tensorkiln_compiler.frontends.graph.team_kernel import Array, TeamKernel
 from tensorkiln_compiler.frontends.graph.value import Value
+from tensorkiln_compiler.operators.serial import Activation, Recurrence, Unit
 
-Activation = Callable[[tirx.Expr], tirx.Expr]
+_GATES = {"rnn": 1, "gru": 3, "lstm": 4}
 
 
 @dataclass
 class Cell:
-    """Gates are in ONNX's order: input, output, forget, cell; or update, reset, hidden."""
+    """`Recurrence` describes the fields that it shares."""
 
     kind: str
     activations: Sequence[Activation]
@@ -38,9 +43,7 @@ class Cell:
     input_bias: Value | None = None
     hidden_bias: Value | None = None
     peepholes: Value | None = None
-    # Whether a GRU applies its reset gate to the product with the hidden weights, or before it.
     resets_product: bool = True
-    # Whether an LSTM's forget gate is one minus its input gate.
     coupled: bool = False
 
 
@@ -62,9 +65,10 @@ def run_cell(
             return full(shape, 0, dtype)
         return conform(value.to(dtype), list(map(unify, value.shape, shape)))
 
+    weights = cell.hidden_weights.to(dtype)
     inputs = [
         projected,
-        swap_axes(cell.hidden_weights.to(dtype)),
+        swap_axes(weights) if current().on_gpu else _in_blocks(weights, _GATES[cell.kind]),
         given(cell.hidden_bias, width),
         given(cell.peepholes, 3 * size),
         given(hidden, batch, size),
@@ -74,10 +78,18 @@ def run_cell(
     shapes = [[steps, batch, size], [batch, size], [batch, size], [batch, width], [batch, size]]
 
     def write(kernel: TeamKernel, *arrays: Array) -> None:
-        _RecurrenceKernel(kernel, cell, *arrays).write(reverse)
+        _RecurrenceKernel(kernel, operator, *arrays).write()
 
-    results = team_kernel.run(cell.kind, write, inputs, [(shape, dtype) for shape in shapes])
+    operator = Recurrence(cell.kind, cell.activations, reverse, cell.resets_product, cell.coupled)
+    outputs = [(shape, dtype) for shape in shapes]
+    results = team_kernel.run(cell.kind, write, inputs, outputs, operator)
     return [result.to(x.dtype) for result in results[:3]]
+
+
+def _in_blocks(weights: Value, gates: int) -> Value:
+    size, block = weights.shape[1], Recurrence.BLOCK
+    padded = pad(reshape(weights, [gates, size, size]), [(0, -size % block), (0, 0)])
+    return permute(reshape(padded, [gates, (size + block - 1) // block, block, size]), [1, 0, 3, 2])
 
 
 def run_projected(
@@ -102,7 +114,7 @@ def run_projected(
 @dataclass
 class _RecurrenceKernel:
     kernel: TeamKernel
-    cell: Cell
+    operator: Recurrence
     projected: Array
     weights: Array
     bias: Array
@@ -116,7 +128,7 @@ class _RecurrenceKernel:
     products: Array
     reset: Array
 
-    def write(self, reverse: bool) -> None:
+    def write(self) -> None:
         kernel, (steps, batch, size) = self.kernel, self.outputs.shape
         with kernel.teams(batch) as b:
             with kernel.shared(size) as j:
@@ -128,54 +140,37 @@ class _RecurrenceKernel:
                     self.outputs[t, b, j] = 0
             length = tirx.min(self.lengths[b], steps)
             with kernel.serial(steps) as step, kernel.when(step < length):
-                t = length - 1 - step if reverse else step
+                t = length - 1 - step if self.operator.reverse else step
                 self._multiply(self.hidden, b, 0, self.products.shape[1])
-                if self.cell.kind == "gru" and not self.cell.resets_product:
+                if self.operator.resets_hidden:
                     with kernel.shared(size) as j:
-                        gate = self.cell.activations[0](self._gate(t, b, size + j))
-                        self.reset[b, j] = gate * self.hidden[b, j]
+                        self.reset[b, j] = self.operator.reset_hidden(self._unit(t, b, j))
                     self._multiply(self.reset, b, 2 * size, size)
                 with kernel.shared(size) as j:
-                    self.hidden[b, j] = self._next_hidden(t, b, j, size)
+                    self.hidden[b, j] = self.operator.next_hidden(self._unit(t, b, j))
                     self.outputs[t, b, j] = self.hidden[b, j]
 
     def _multiply(self, vector: Array, b: Any, first: Any, count: Any) -> None:
         kernel, size = self.kernel, vector.shape[1]
-        if kernel.on_gpu:
-            with kernel.shared(count) as j:
-                total = kernel.variable(self.bias[first + j], vector.dtype)
-                with kernel.serial(size) as k:
-                    total[0] = total[0] + vector[b, k] * self.weights[k, first + j]
-                self.products[b, first + j] = total[0]
-            return
-        with kernel.serial(count) as j:
-            self.products[b, first + j] = self.bias[first + j]
-        # With the outputs innermost, LLVM vectorizes it.
-        with kernel.serial(size) as k, kernel.serial(count) as j:
-            term = vector[b, k] * self.weights[k, first + j]
-            self.products[b, first + j] = self.products[b, first + j] + term
+        with kernel.shared(count) as j:
+            total = kernel.variable(self.bias[first + j], vector.dtype)
+            with kernel.serial(size) as k:
+                total[0] = total[0] + vector[b, k] * self._weight(k, first + j)
+            self.products[b, first + j] = total[0]
 
-    def _gate(self, t: Any, b: Any, j: Any) -> tirx.Expr:
-        return self.projected[t, b, j] + self.products[b, j]
+    def _weight(self, k: Any, column: Any) -> tirx.Expr:
+        if len(self.weights.shape) == 2:
+            return self.weights[k, column]
+        size, block = self.weights.shape[2:]
+        return self.weights[column % size // block, column // size, k, column % size % block]
 
-    def _next_hidden(self, t: Any, b: Any, j: Any, size: Any) -> tirx.Expr:
-        gates = [self._gate(t, b, n * size + j) for n in range(4)]
-        one = tirx.const(1, self.hidden.dtype)
-        if self.cell.kind == "rnn":
-            return self.cell.activations[0](gates[0])
-        if self.cell.kind == "gru":
-            f, g = self.cell.activations
-            product = self.products[b, 2 * size + j]
-            product = f(gates[1]) * product if self.cell.resets_product else product
-            candidate = g(self.projected[t, b, 2 * size + j] + product)
-            return (one - f(gates[0])) * candidate + f(gates[0]) * self.hidden[b, j]
-        f, g, h = self.cell.activations
-        memory = self.memory[b, j]
-        enter = f(gates[0] + self.peepholes[j] * memory)
-        forget = (
-            one - enter
-            if self.cell.coupled
-            else f(gates[2] + self.peepholes[2 * size + j] * memory)
+    def _unit(self, t: Any, b: Any, j: Any) -> Unit:
+        size = self.hidden.shape[1]
+        return Unit(
+            lambda gate: self.projected[t, b, gate * size + j],
+            lambda gate: self.products[b, gate * size + j],
+            lambda gate: self.peepholes[gate * size + j],
+            self.hidden[b, j],
+            self.memory[b, j],
+            lambda value: self.memory.__setitem__((b, j), value),
         )
-        self.memory[b, j] = forget * memory + enter * g(gates[3])
-        return f(gates[1] + self.peepholes[size + j] * self.memory[b, j]) * h(self.memory[b, j])

@@ -17,6 +17,7 @@ from tensorkiln_compiler.frontends.graph.builder import current
 from tensorkiln_compiler.frontends.graph.dims import Dim, Size
 from tensorkiln_compiler.frontends.graph.kernels import KernelWriter, finished_kernel
 from tensorkiln_compiler.frontends.graph.value import Value
+from tensorkiln_compiler.ir.operator import Operator
 
 # The largest block that every GPU API allows.
 _THREADS = 256
@@ -139,10 +140,12 @@ def run(
     write: Callable[..., None],
     inputs: Sequence[Value],
     outputs: Sequence[tuple[Sequence[Dim], str]],
+    operator: Operator | None = None,
 ) -> list[Value]:
     """Calls `write(kernel, *input_arrays, *output_arrays)` to fill in the kernel, and emits it.
 
-    Scratch space is an output that the caller ignores, so that it is planned with the rest.
+    Scratch space is an output that the caller ignores, so that it is planned with the rest. With
+    `operator`, a back end may replace the kernel.
     """
     graph, writer = current(), KernelWriter(name)
     results = [Value(tuple(shape), dtype) for shape, dtype in outputs]
@@ -153,4 +156,7 @@ def run(
     buffers = [tirx.decl_buffer(writer.shape(t.shape), t.dtype, "x", layout=None) for t in tensors]
     write(kernel, *[Array(kernel, b, t.dtype) for b, t in zip(buffers, tensors, strict=True)])
     params = [*buffers[: len(inputs)], *writer.scalars(tensors), *buffers[len(inputs) :]]
-    return writer.call(finished_kernel(params, kernel.body()), inputs, results)
+    func = finished_kernel(params, kernel.body())
+    return writer.call(
+        func.with_attrs(operator.annotation()) if operator else func, inputs, results
+    )

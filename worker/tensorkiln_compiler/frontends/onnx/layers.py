@@ -6,8 +6,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from tvm import tirx
-
 from tensorkiln_compiler.frontends.graph import dims, indexing, recurrent, reductions, windows
 from tensorkiln_compiler.frontends.graph.builder import current
 from tensorkiln_compiler.frontends.graph.elementwise import binary, unary, where
@@ -35,6 +33,7 @@ from tensorkiln_compiler.frontends.onnx.table import (
     dtype_of,
     one_of,
 )
+from tensorkiln_compiler.operators.serial import ACTIVATIONS, Activation
 
 Ints = list[int] | None
 SLIDING = ("auto_pad", "dilations", "kernel_shape", "pads", "strides")
@@ -288,38 +287,15 @@ convert_all(
     }
 )
 
-# For each activation of a recurrent layer: its formula, and its parameters' defaults.
-_ACTIVATIONS: dict[str, tuple[Callable[..., Any], tuple[float, ...]]] = {
-    "relu": (lambda x: tirx.max(x, 0), ()),
-    "tanh": (tirx.tanh, ()),
-    "sigmoid": (tirx.sigmoid, ()),
-    "softsign": (lambda x: x / (tirx.abs(x) + 1), ()),
-    "softplus": (lambda x: tirx.max(x, 0) + tirx.log(tirx.exp(-tirx.abs(x)) + 1), ()),
-    "affine": (lambda x, a, b: x * a + b, (1, 0)),
-    "leakyrelu": (lambda x, a: tirx.Select(x >= 0, x, x * a), (0.01,)),
-    "thresholdedrelu": (lambda x, a: tirx.Select(x > a, x, a - a), (1,)),
-    "scaledtanh": (lambda x, a, b: tirx.tanh(x * b) * a, (1, 1)),
-    "hardsigmoid": (lambda x, a, b: tirx.min(tirx.max(x * a + b, 0), 1), (0.2, 0.5)),
-    "elu": (lambda x, a: tirx.Select(x >= 0, x, (tirx.exp(x) - 1) * a), (1,)),
-}
 
-
-def _activation(
-    name: str, supplies: Sequence[list[float]], limit: float | None
-) -> recurrent.Activation:
+def _activation(name: str, supplies: Sequence[list[float]], limit: float | None) -> Activation:
     """Takes its parameters from the front of the lists of alphas and betas."""
-    formula, defaults = choice("activations", name.lower(), _ACTIVATIONS)
+    _, defaults = choice("activations", name.lower(), ACTIVATIONS)
     numbers = [
         given.pop(0) if given else default
         for given, default in zip(supplies, defaults, strict=False)
     ]
-
-    def apply(x: tirx.Expr) -> tirx.Expr:
-        if limit is not None:
-            x = tirx.max(tirx.min(x, tirx.const(limit, x.ty.dtype)), tirx.const(-limit, x.ty.dtype))
-        return formula(x, *[tirx.const(number, x.ty.dtype) for number in numbers])
-
-    return apply
+    return Activation(name.lower(), numbers, limit)
 
 
 # For each pass of a recurrent layer, whether it runs backwards.

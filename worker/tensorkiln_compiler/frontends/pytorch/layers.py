@@ -7,7 +7,6 @@ from dataclasses import replace
 from typing import Any
 
 import ml_dtypes
-from tvm import tirx
 
 from tensorkiln_compiler.frontends.graph import (
     attention,
@@ -35,6 +34,7 @@ from tensorkiln_compiler.frontends.graph.movement import (
 from tensorkiln_compiler.frontends.graph.value import Unsupported, Value, constant
 from tensorkiln_compiler.frontends.graph.windows import windows_of
 from tensorkiln_compiler.frontends.pytorch.table import convert_all, converts
+from tensorkiln_compiler.operators.serial import Activation
 
 Maybe = Value | None
 Ints = Sequence[int]
@@ -343,9 +343,7 @@ convert_all(
 )
 
 
-def _recurrent(
-    kind: str, gate_order: Ints, *activations: recurrent.Activation
-) -> Callable[..., list[Value]]:
+def _recurrent(kind: str, gate_order: Ints, *activations: str) -> Callable[..., list[Value]]:
     def reordered(x: Value) -> Value:
         gates = chunk(x, 0, len(gate_order))
         return concat([gates[gate] for gate in gate_order], 0)
@@ -370,7 +368,7 @@ def _recurrent(
                 place = layer * ways + way
                 own: list[Any] = weights[place * each : (place + 1) * each]
                 own[:cells] = map(reordered, own[:cells])
-                cell = recurrent.Cell(kind, activations, *own[:cells])
+                cell = recurrent.Cell(kind, list(map(Activation, activations)), *own[:cells])
                 hidden, memory, *_ = *[select(state, 0, place) for state in states], None
                 if own[cells:]:
                     last.append(
@@ -387,9 +385,9 @@ def _recurrent(
 
 convert_all(
     {
-        "lstm.input": _recurrent("lstm", (0, 3, 1, 2), tirx.sigmoid, tirx.tanh, tirx.tanh),
-        "gru.input": _recurrent("gru", (1, 0, 2), tirx.sigmoid, tirx.tanh),
-        "rnn_tanh.input": _recurrent("rnn", (0,), tirx.tanh),
-        "rnn_relu.input": _recurrent("rnn", (0,), lambda x: tirx.max(x, 0)),
+        "lstm.input": _recurrent("lstm", (0, 3, 1, 2), "sigmoid", "tanh", "tanh"),
+        "gru.input": _recurrent("gru", (1, 0, 2), "sigmoid", "tanh"),
+        "rnn_tanh.input": _recurrent("rnn", (0,), "tanh"),
+        "rnn_relu.input": _recurrent("rnn", (0,), "relu"),
     }
 )

@@ -1,0 +1,1 @@
+"""Every family of operators beside its peers. See `__main__.py`."""

@@ -1,0 +1,70 @@
+import numpy as np
+import onnx
+import pytest
+
+import tensorkiln
+from tests.compiler.codegen.models import compile_to, parse
+
+
+def top_k(folder, dtype, shape, k, largest):
+    """With no `k`, it is the model's second input."""
+    name = {"float32": "float", "float64": "double"}.get(dtype, dtype)
+    inputs = f"{name}{list(shape)} x".replace("'", "") + ", int64[1] k" * (k is None)
+    text = f"top ({inputs}) => ({name}[a, b] y, int64[a, b] places) "
+    text += f"{{ y, places = TopK<largest = {int(largest)}>(x, k) }}"
+    model = parse(text, **({} if k is None else {"k": np.int64([k])}))
+    onnx.checker.check_model(model)
+    report = compile_to(folder / "out", model, "native")
+    assert "cpu.selection" in {kernel.source for kernel in report.kernels}, report.error
+    return tensorkiln.load(folder / "out/model.so")
+
+
+def hard_rows(dtype, length):
+    random, kind = np.random.default_rng(length), np.dtype(dtype).kind
+    if kind == "f":
+        spread = random.standard_normal(length) * 10.0 ** random.integers(-30, 30, length)
+        ends = [np.nan, -np.nan, np.inf, -np.inf, 0.0, -0.0, 1e-45, -1e-45]
+    else:
+        limits = np.iinfo(dtype)
+        spread = random.integers(limits.min, limits.max, length, dtype, endpoint=True)
+        ends = [limits.min, limits.max, limits.min + 1, limits.max - 1, 0, 1]
+    ends, steps = np.array(ends, dtype), np.arange(length)
+    rows = [spread, np.sort(spread), np.sort(spread)[::-1], random.choice(ends, length)]
+    # Few values, and then the best all in one of the interleaved groups.
+    rows += [steps % 3, steps % 32 == 0, steps % 32 != 0, *(np.full(length, x) for x in ends[:4])]
+    return np.stack([np.asarray(row).astype(dtype) for row in rows])
+
+
+def check(results, x, k, largest):
+    ranks = np.stack([np.unique(row, return_inverse=True)[1] for row in x])
+    wanted = np.argsort(-ranks if largest else ranks, kind="stable")[:, :k]
+    np.testing.assert_array_equal(results[1], wanted)
+    np.testing.assert_array_equal(results[0], np.take_along_axis(x, wanted, 1))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "length", "k", "largest"),
+    [
+        ("float32", 1, 1, True),
+        ("float32", 13, 2, True),
+        ("float32", 1013, 5, True),
+        ("float32", 5003, 200, False),
+        ("float32", 5003, 5003, True),
+        ("float64", 300, 300, False),
+        ("int64", 4100, 4100, True),
+        ("uint64", 700, 3, False),
+        ("uint32", 129, 129, False),
+        ("int8", 999, 1, True),
+    ],
+)
+def test_the_order_is_stable_with_nan_on_top(tmp_path, dtype, length, k, largest):
+    x = hard_rows(dtype, length)
+    check(top_k(tmp_path, dtype, x.shape, k, largest)(x), x, k, largest)
+
+
+def test_one_kernel_serves_every_length_and_k(tmp_path):
+    model = top_k(tmp_path, "float32", ["rows", "length"], None, True)
+    for length in (1, 7, 127, 128, 129, 500, 6000):
+        x = hard_rows("float32", length)
+        for k in {0, 1, length // 17, length // 2, length}:
+            check(model(x, [k]), x, k, True)
