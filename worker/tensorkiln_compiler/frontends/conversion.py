@@ -85,6 +85,8 @@ def converting(
     """Names the node in what is emitted and in what goes wrong. Conversion goes on past an
     unsupported node, so that one job finds all that do not depend on it."""
     graph = current()
+    # A loop that is written out has its nodes converted once for each step.
+    graph.limiter.check_nodes(next(graph.converted))
     outer, graph.node = graph.node, node
     try:
         yield

@@ -15,6 +15,7 @@ from tensorkiln_compiler.passes.correct_fusion_patterns import (
     isolate_respelled,
 )
 from tensorkiln_compiler.passes.limit_buffers import fuse_within_limit, split_wide_concats
+from tensorkiln_compiler.passes.limit_groups import too_large, with_barriers, without_barriers
 from tensorkiln_compiler.passes.merge_size_params import merge_size_params
 from tensorkiln_compiler.passes.order_size_params import order_size_params, order_when_legalizing
 
@@ -54,22 +55,24 @@ def _fuse(
     legal: tvm.IRModule, most_buffers: int | None, origins: Mapping[str, tuple[str, ...]]
 ) -> tuple[tvm.IRModule, Origins]:
     grouped = merge_size_params(fuse_within_limit(legal, most_buffers))
-    nodes = _trace_origins(legal, grouped, origins)
+    members, large = _members(legal, grouped), too_large(grouped)
+    if large:
+        legal = with_barriers(legal, {value for name in large for value in members[name]})
+        grouped = merge_size_params(fuse_within_limit(legal, most_buffers))
+        members = _members(legal, grouped)
     fused = order_size_params(relax.transform.FuseTIR()(grouped))
-    fused = relax.transform.RewriteDataflowReshape()(fused)
-    return relax.transform.DeadCodeElimination()(fused), nodes
+    fused = relax.transform.RewriteDataflowReshape()(without_barriers(fused) if large else fused)
+    return relax.transform.DeadCodeElimination()(fused), _nodes(members, origins)
 
 
-def _trace_origins(
-    before: tvm.IRModule, after: tvm.IRModule, origins: Mapping[str, tuple[str, ...]]
-) -> Origins:
-    """Walks both modules back from their outputs, in step.
+def _members(before: tvm.IRModule, after: tvm.IRModule) -> dict[str, set[relax.Var]]:
+    """For each kernel, the values that it computes. Walks both modules back, in step.
 
     FuseOps renames variables and shares one function among equal groups, so neither names nor
     spans say which of the model's nodes a call stands for.
     """
     old, new = _definitions(before), _definitions(after)
-    found: dict[str, set[str]] = defaultdict(set)
+    found: dict[str, set[relax.Var]] = defaultdict(set)
     pairs = [
         (function.body.body, after[name.name_hint].body.body)
         for name, function in before.functions_items()
@@ -100,22 +103,30 @@ def _trace_origins(
                     pairs.append((member, arguments[copy]))
                 elif member in old and copy in new and member not in visited:
                     visited.add(member)
-                    found[now.op.name_hint].add(member.name)
+                    found[now.op.name_hint].add(member)
                     inside += zip(operands(old[member]), operands(new[copy]), strict=False)
         else:
             if op_name(now).startswith("call_tir"):
-                found[now.args[0].name_hint].add(source.name)
+                found[now.args[0].name_hint].add(source)
             pairs += zip(operands(was), operands(now), strict=False)
+    return found
+
+
+def _nodes(
+    members: Mapping[str, set[relax.Var]], origins: Mapping[str, tuple[str, ...]]
+) -> Origins:
     order = {name: position for position, name in enumerate(origins)}
     return {
         kernel: list(
             dict.fromkeys(
                 node
-                for name in sorted(names & order.keys(), key=order.__getitem__)
+                for name in sorted(
+                    {each.name for each in values} & order.keys(), key=order.__getitem__
+                )
                 for node in origins[name]
             )
         )
-        for kernel, names in found.items()
+        for kernel, values in members.items()
     }
 
 

@@ -85,12 +85,20 @@ def expand(let: Bindings, value: Expr) -> Expr:
     if not any(_name(call) in _FUNCTIONS for call in calls):
         return value
     guarded = {inner for call in calls if _name(call).endswith(_BRANCH) for inner in _calls(call)}
+    spelled: dict[int, list[tuple[tvm.ir.Call, Expr]]] = {}
 
     def replace(call: tvm.ir.Call) -> Expr:
         function = None if call in guarded else _FUNCTIONS.get(_name(call))
         if function is None or str(call.ty.dtype) not in SINGLE_AND_HALVES:
             return call
-        return function(let, call.args[0].astype("float32")).astype(str(call.ty.dtype))
+        # Inlining repeats a value for each of its uses, and a chain of them doubles at each step.
+        alike = spelled.setdefault(tvm_ffi.structural_hash(call), [])
+        if (
+            found := next((v for c, v in alike if tvm_ffi.structural_equal(c, call)), None)
+        ) is None:
+            argument = call.args[0].astype("float32")
+            alike.append((call, found := let(function(let, argument))))
+        return found.astype(str(call.ty.dtype))
 
     return tvm_ffi.structural_map(value, (tvm.ir.Call, replace))
 
@@ -116,8 +124,8 @@ def expand_calls(func: tirx.PrimFunc) -> tirx.PrimFunc:
     # TVM widens a function's own bfloat16 buffers, and would miss their uses in bound values.
     if any(str(buffer.dtype) == "bfloat16" for buffer in func.body.block.alloc_buffers):
         return func
-    expanded = tvm_ffi.structural_map(func.body, (tirx.BufferStore, rewrite))
-    return func.with_body(legalize_bindings(expanded))
+    body = tvm_ffi.structural_map(func.body, (tirx.BufferStore, rewrite))
+    return func.with_body(legalize_bindings(body))
 
 
 def _calls(node: Any) -> list[tvm.ir.Call]:

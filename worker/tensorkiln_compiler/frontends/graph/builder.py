@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -65,7 +66,7 @@ class GraphBuilder:
         self.weights = weights
         self.limiter = limiter
         self.traits = Traits()
-        self.node = ""
+        self.node, self.converted = "", itertools.count(1)
         self.bound_to_threads = False
         self.input_symbols: set[Symbol] = set()
         # What the sizes of the inputs must satisfy, tested before the first kernel.
@@ -75,6 +76,8 @@ class GraphBuilder:
         self.key: Dim | None = None
         self.draws: Counter[tuple[str, str]] = Counter()
         self.steps: list[Dim] = []
+        # How often the loops that are being written out repeat the point being emitted.
+        self.copies = 1
         # The symbols of the inputs that conversion may tie to another, or to a number.
         self.open_symbols: set[Symbol] = set()
         # The symbols that have a size at the point being emitted.

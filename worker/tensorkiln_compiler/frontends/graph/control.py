@@ -30,6 +30,7 @@ from tensorkiln_compiler.frontends.graph.wrapping import wrap
 
 # A loop of at most this many known steps is written out, so that its steps can be fused.
 UNROLL_LIMIT = 8
+_MOST_COPIES = 64
 
 Branch = Callable[[], Sequence[Any]]
 # From the step's number and the state: whether to go on, the next state, and the step's outputs.
@@ -171,9 +172,14 @@ def unrolled(
     if not isinstance(steps, int) or not 0 < steps <= limit:
         return None
     outputs: list[list[Value]] = []
-    while go.scalar and len(outputs) < steps:
-        go, state, produced = body(len(outputs), state)
-        outputs.append(produced)
+    graph = current()
+    graph.copies *= steps
+    try:
+        while go.scalar and len(outputs) < steps:
+            go, state, produced = body(len(outputs), state)
+            outputs.append(produced)
+    finally:
+        graph.copies //= steps
     if not outputs or (len(outputs) < steps and go.scalar is None):
         return None
     return state, [stack(column, 0) for column in zip(*outputs, strict=True)]
@@ -187,7 +193,9 @@ def loop(
     Gives the last state, and each of the steps' outputs stacked along a new first axis.
     """
     most = dims.LARGEST if steps is None else steps
-    return unrolled(steps, go, state, body) or _Loop(go, state, body).run(most)
+    # Loops in each other multiply, so those beyond a few copies of a body stay loops.
+    limit = min(UNROLL_LIMIT, _MOST_COPIES // current().copies)
+    return unrolled(steps, go, state, body, limit) or _Loop(go, state, body).run(most)
 
 
 def scan(
