@@ -104,7 +104,8 @@ def test_damage_is_found_wherever_it_is(versions, folder):
         for weights in (None, path, {"w": versions[0].w}):
             check_refused("is damaged", weights=weights)
     path.write_bytes(whole[:-100])
-    check_refused("cannot be read")
+    check_refused("is damaged")
+    check_refused("cannot be read", weights=path)
 
 
 def test_a_failed_change_of_weights_leaves_the_model_as_it_was(versions, folder):

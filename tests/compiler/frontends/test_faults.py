@@ -181,7 +181,7 @@ def test_an_image_smaller_than_the_kernel_and_a_length_of_zero(tmp_path):
     report, run = verified(path)
     assert [size.min for size in report.signature.dims.values()] == [1, 5, 3]
     assert run(np.ones((1, 1, 5, 3), "float32"))[0].shape == (1, 2, 1, 1)
-    for shape, message in [((1, 1, 2, 9), "'h' is 2, outside 5"), ((0, 1, 9, 9), "'n' is 0")]:
+    for shape, message in [((1, 1, 2, 9), "h = 2, outside 5"), ((0, 1, 9, 9), "n = 0")]:
         with pytest.raises(RuntimeError, match=message):
             run(np.ones(shape, "float32"))
     assert "'y' has a window of 5" in str(refusal(path, dims={"h": {"min": 4}}))

@@ -59,7 +59,7 @@ def test_a_table_of_positions_bounds_the_length_and_the_library_holds_to_it(tmp_
     path = save_onnx(tmp_path, text, table=(20,), zero=[0], first=np.int64(0), step=np.int64(1))
     report, run = verified(path)
     assert report.signature.dims["length"].max == 20
-    with pytest.raises(RuntimeError, match="'length' is 21, outside 1 to 20"):
+    with pytest.raises(RuntimeError, match="length = 21, outside 1 to 20"):
         run(np.ones(21, "float32"))
     assert "' takes at most 20" in str(refusal(path, dims={"length": {"max": 21}}))
 

@@ -58,6 +58,11 @@ def op_name(expression: Any) -> str:
     return "item" if isinstance(expression, relax.TupleGetItem) else "other"
 
 
+def returned_types(function: relax.Function) -> list[Any]:
+    whole = function.ret_ty
+    return list(whole.fields) if isinstance(whole, relax.TupleType) else [whole]
+
+
 def as_array(tensor: tvm.runtime.Tensor) -> np.ndarray:
     try:
         return np.from_dlpack(tensor)

@@ -23,6 +23,7 @@ from tensorkiln_compiler import versions
 from tensorkiln_compiler.backends import host_source, serialization
 from tensorkiln_compiler.backends.registry import backend_for
 from tensorkiln_compiler.backends.serialization import Piece
+from tensorkiln_compiler.ir.relax_code import returned_types
 from tensorkiln_compiler.packaging import linker, needs
 from tensorkiln_compiler.packaging.entry import runtime
 from tensorkiln_compiler.packaging.entry.bytecode import read_program
@@ -51,6 +52,8 @@ def build_library(
     """
     builder, weights = relax.ExecBuilder(), MappedWeights()
     backend = backend_for(target)
+    if backend.has_c_entry:
+        _check_signature(module["main"], signature)
     called = host_source.runtime_sources(module)
     module = vm_build._vmcodegen(
         builder, weights.take_from(module) if backend.has_c_entry else module
@@ -93,6 +96,13 @@ def build_library(
         listing.parent.mkdir(exist_ok=True)
         listing.write_text("\n".join(map(backend.source_of, code.modules)))
     return manifest.needs
+
+
+def _check_signature(main: relax.Function, signature: Signature) -> None:
+    """The C entry takes the signature's word for these."""
+    found = len(main.params), len(returned_types(main))
+    stated = len(signature.inputs) + len(signature.weights), len(signature.outputs)
+    assert found == stated, f"`main` has {found} parameters and results, and not {stated}."
 
 
 def _add_entry(

@@ -9,13 +9,14 @@ from dataclasses import replace
 from pathlib import Path
 
 import tvm
-from tvm import relax
 
 from tensorkiln.contract.report import Signature, TensorInfo
 from tensorkiln.contract.spec import Tuning
 from tensorkiln.targets import resolve
 from tensorkiln_compiler.execution.executor import Executor
 from tensorkiln_compiler.frontends.model import Runner
+from tensorkiln_compiler.ir.host_calls import FINDINGS
+from tensorkiln_compiler.ir.relax_code import returned_types
 from tensorkiln_compiler.stages.building import build, legalize, normalize, optimize, schedule
 from tensorkiln_compiler.stages.context import Context
 from tensorkiln_compiler.stages.values import Built, Imported
@@ -45,8 +46,9 @@ def variant_runner(
     context: Context, built: Built, for_cpu: bool, tuned: bool, module: tvm.IRModule
 ) -> Runner:
     """For a module that takes the model's inputs and returns other values."""
-    returned, original = module["main"].ret_ty, built.model.signature
-    values = returned.fields if isinstance(returned, relax.TupleType) else [returned]
+    main, original = module["main"], built.model.signature
+    values = returned_types(main)
+    del values[len(values) - len(main.attrs.get(FINDINGS, ())) :]
     outputs = [
         TensorInfo(name=str(number), dtype=str(value.dtype), shape=None)
         for number, value in enumerate(values)

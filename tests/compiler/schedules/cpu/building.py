@@ -16,6 +16,7 @@ import tvm  # noqa: E402
 from tvm import relax, tirx  # noqa: E402
 
 from tensorkiln.contract.report import Signature, TensorInfo  # noqa: E402
+from tensorkiln.contract.spec import DimRange  # noqa: E402
 from tensorkiln.loading.c_entry import CEntry, Library  # noqa: E402
 from tensorkiln.targets import resolve  # noqa: E402
 from tensorkiln.targets.probe import probe  # noqa: E402
@@ -87,7 +88,8 @@ def signature_of(main):
         return TensorInfo(name=name, dtype=str(tensor.dtype), shape=sizes)
 
     inputs = [described(f"x{place}", each.ty) for place, each in enumerate(main.params)]
-    return Signature(inputs=inputs, outputs=[described("y", main.ret_ty)])
+    dims = {n: DimRange(min=0) for each in inputs for n in each.shape if isinstance(n, str)}
+    return Signature(inputs=inputs, outputs=[described("y", main.ret_ty)], dims=dims)
 
 
 def write_library(path, module, choices, target):

@@ -62,8 +62,7 @@ class Tables:
         program = _row(
             "code, constants, functions, kernels, parameters, results, symbols, features",
             *map(len, (parameters, results, symbols, needed)),
-            *map(_text, (host["mcpu"], self._manifest.recipe.library_id)),
-            f"payload + {manifest_at}",
+            f"{_text(host['mcpu'])}, library_id, payload + {manifest_at}",
         )
         lines = [
             '#include "entry/program.h"',
@@ -72,6 +71,8 @@ class Tables:
                 f"Packed kernel{number} __asm__({_text(f'__tvm_ffi_{name}')});"
                 for name, number in code.kernels.items()
             ),
+            # As an array, or the linker would order the other strings by it.
+            f"static const char library_id[] = {_text(self._manifest.recipe.library_id)};",
             _table("Held weights", tensors),
             _table("struct Any constants", self._constants),
             _table("int32_t code", self._steps),
