@@ -17,6 +17,7 @@ import numpy as np
 from benchmarks.cpu_runtimes import Runner
 from benchmarks.tables import print_row
 
+RUNTIMES = "tensorkiln", "onnxruntime", "openvino"
 HEADINGS = "Case", "ms", "ONNX Runtime, ms", "OpenVINO, ms", "/ faster peer", "Error", "Build, s"
 
 
@@ -46,7 +47,9 @@ def measure(name, case, folder, options):
     inputs = export(case, source := folder / "model.onnx")
     dims = {f"n{axis}": {"typical": inputs["x0"].shape[axis]} for axis in case.symbolic}
     report = build_here(source, folder, dims=dims, verify="require" if options.kernels else "off")
-    files = {"tensorkiln": folder / "model.so", "onnxruntime": source, "openvino": source}
+    files = dict(zip(RUNTIMES, (folder / "model.so", source, source), strict=True))
+    if name == "log_mel":
+        del files["openvino"]  # A call takes it half a minute, 25 times as long as ONNX Runtime.
     with ExitStack() as stack:
         runners = {}
         for runtime, path in files.items():
@@ -61,7 +64,7 @@ def measure(name, case, folder, options):
     ratio = ms["tensorkiln"] / min(time for runtime, time in ms.items() if runtime != "tensorkiln")
     cells = [
         name,
-        *(f"{ms[runtime]:.3g}" if runtime in ms else "" for runtime in files),
+        *(f"{ms[runtime]:.3g}" if runtime in ms else "" for runtime in RUNTIMES),
         f"{ratio:.2f}",
         f"{np.linalg.norm(got - wanted) / np.linalg.norm(wanted):.0e}",
         f"{sum(stage.seconds for stage in report.stages):.1f}",

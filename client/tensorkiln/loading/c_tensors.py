@@ -18,6 +18,9 @@ _ALIGNMENT = 64
 _LEAST_BYTES_IN_PLACE = 64 << 10
 # For a type that no library takes, so that the library refuses it.
 _OPAQUE = 3, 8
+_first_byte: Any = ctypes.c_char.from_buffer
+# The length is nominal: a type for each real length would be made, and slowly.
+_MEMORY: Any = ctypes.c_char * (1 << 56)
 
 
 class Argument:
@@ -33,7 +36,7 @@ class Argument:
         tensor = self._tensor
         try:
             # Several times as quick as `array.ctypes`, but only for a writable, contiguous array.
-            tensor.data = ctypes.addressof(ctypes.c_char.from_buffer(array))
+            tensor.data = ctypes.addressof(_first_byte(array))
         except (TypeError, ValueError, BufferError):
             array = np.asarray(array, order="C")
             tensor.data = array.ctypes.data
@@ -90,16 +93,12 @@ class Result:
         place = tensor.data, None if self._is_fixed else tensor.shape[: tensor.ndim]
         if place != self._place:
             shape = tensor.shape[: tensor.ndim]
-            # The length is nominal: a type for each length would be made, and slowly.
             memory = _MEMORY.from_address(tensor.data)
             self._view, self._place = np.ndarray(shape, dtype_of(tensor), memory), place
         return self._view.copy()
 
 
-_MEMORY = ctypes.c_char * (1 << 56)
-
-
 def aligned_empty(shape: list[int] | tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray:
     memory = np.empty(math.prod(shape) * dtype.itemsize + _ALIGNMENT, "uint8")
-    start = -ctypes.addressof(ctypes.c_char.from_buffer(memory)) % _ALIGNMENT
+    start = -ctypes.addressof(_first_byte(memory)) % _ALIGNMENT
     return np.ndarray(shape, dtype, memory, start)

@@ -49,6 +49,7 @@ class TvmModel(Model):
         self._entry = TvmEntry(_open(path), self.device)
         self._keys = Keys(seed)
         self._weights: list[Any] = []
+        self._state: dict[str, Any] = {}
         self._reset()
         if weights is not None or self.signature.weights:
             self.set_weights(file_beside(path) if weights is None else weights)

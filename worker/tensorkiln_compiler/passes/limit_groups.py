@@ -95,7 +95,7 @@ def _cuts(module: tvm.IRModule, members: Collection[relax.Var]) -> set[relax.Var
     uses = _uses(module)
 
     def piece_of(binding: relax.Binding) -> _Piece:
-        operators, buffers = {binding.var}, set()
+        operators, buffers = {binding.var}, set[Any]()
         for place, operand in enumerate(operands(binding.value)):
             if operand in pieces:
                 operators |= pieces[operand].operators

@@ -16,6 +16,7 @@ from tensorkiln_compiler.backends.cpu.pack_integers import PackIntegers
 from tensorkiln_compiler.backends.cpu.pack_weights import PackWeights
 from tensorkiln_compiler.backends.cpu.product import Product
 from tensorkiln_compiler.backends.cpu.recurrence import BlockedRecurrence
+from tensorkiln_compiler.backends.cpu.reduction import VectorReduction
 from tensorkiln_compiler.backends.cpu.restate_products import expand_batches, unfold_depth
 from tensorkiln_compiler.backends.cpu.rows import RowWise
 from tensorkiln_compiler.backends.cpu.selection import RadixSelection
@@ -57,6 +58,7 @@ class Cpu(Backend):
             CpuWindow(),
             RowWise(),
             FusedAttention(),
+            VectorReduction(),
             ParallelVector(),
             Serial(),
         ]

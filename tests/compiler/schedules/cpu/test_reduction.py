@@ -1,0 +1,43 @@
+import numpy as np
+import pytest
+from tvm.relax import op
+
+from tests.compiler.schedules.cpu.building import assert_close, build, on_each_vector_width, sample
+
+
+@pytest.mark.parametrize("name", ["sum", "max", "min"])
+@pytest.mark.parametrize(
+    ("shape", "axes"),
+    [
+        ((5, 1013), [1]),
+        ((3, 70_001), [1]),
+        ((301, 311), [0, 1]),
+        ((7, 3, 101), [0, 2]),
+        ((9, 77), [0]),
+    ],
+)
+def test_odd_and_long_lines(name, shape, axes):
+    model, x = build(lambda x: getattr(op, name)(x, axes), shape), sample(*shape) + 1
+    assert model.sources == {"cpu.reduction"}
+    special = x.copy()
+    special[0], special[1, ..., -1], special[2] = -np.inf, np.nan, np.inf
+    assert_close(model(x), getattr(np, name)(x.astype("float64"), tuple(axes)))
+    for given in (special, np.full(shape, -np.inf, "float32"), np.full(shape, np.inf, "float32")):
+        with np.errstate(invalid="ignore"):
+            np.testing.assert_allclose(model(given), getattr(np, name)(given, tuple(axes)), 1e-4)
+
+
+@on_each_vector_width
+@pytest.mark.parametrize("axis", [0, 1])
+def test_any_size_with_a_formula_before_the_sum(target, axis):
+    model = build(lambda x: op.sum(op.exp(x) * x, axis), ("a", "b"), target=target)
+    assert model.sources == {"cpu.reduction"}
+    for shape in [(1, 1), (3, 31), (65, 64), (2, 9000), (4100, 5)]:
+        x = np.abs(sample(*shape))
+        wanted = (np.exp(x.astype("float64")) * x).sum(axis)
+        np.testing.assert_allclose(model(x), wanted, rtol=1e-5)
+
+
+def test_a_sum_of_a_million_keeps_its_precision():
+    x = np.full((1021, 1013), 0.1, "float32")
+    np.testing.assert_allclose(build(op.sum, x.shape)(x), x.sum(dtype="float64"), rtol=1e-4)

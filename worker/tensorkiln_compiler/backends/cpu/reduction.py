@@ -1,0 +1,242 @@
+"""Reductions that `generic` would leave scalar: of odd or symbolic length, or of a few long rows.
+
+Along memory, each lane has a partial result, and a long row is shared out in pieces. Across memory,
+adjacent results are the lanes. The pieces and lanes also keep a long sum accurate.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import tvm
+import tvm_ffi
+from tvm import s_tir, tirx
+
+from tensorkiln.contract.hardware import Target
+from tensorkiln_compiler.backends.cpu.code import (
+    Buffer,
+    Code,
+    Value,
+    index,
+    least,
+    load,
+    parts,
+    quotient,
+)
+from tensorkiln_compiler.backends.cpu.functions import expanded
+from tensorkiln_compiler.backends.cpu.machine import Machine
+from tensorkiln_compiler.ir import extents
+from tensorkiln_compiler.ir.anchor import find_anchor
+from tensorkiln_compiler.ir.extents import Extent
+from tensorkiln_compiler.ir.kernel import FusedKernel
+from tensorkiln_compiler.ir.tir_code import is_spatial, loads
+from tensorkiln_compiler.schedules.blocks import inline_producers, new_schedule, top_blocks
+from tensorkiln_compiler.schedules.candidate import Settings
+from tensorkiln_compiler.schedules.gpu import Unsuitable
+
+_TYPES = ("float32", "int32", "int64")
+_COMBINERS: dict[type, Callable[[Any, Any], Any]] = {
+    tirx.Add: operator.add,
+    tirx.Max: tirx.Max,
+    tirx.Min: tirx.Min,
+}
+_VECTORS, _LEAST_LENGTH = 4, 64
+# Fewer rows than this are each cut into that many shares, of whole pieces.
+_SHARES, _PIECE = 16, 4096
+
+
+class _Reduction(NamedTuple):
+    kept: list[tirx.IterVar]
+    reduced: list[tirx.IterVar]
+    term: tirx.Expr
+    combine: Callable[[Any, Any], Any]
+    start: tirx.Expr
+
+    @property
+    def is_along_memory(self) -> bool:
+        last = self.reduced[-1].var
+        return any(x.indices and last in extents.symbols(x.indices[-1]) for x in loads(self.term))
+
+
+def _reduction_of(block: s_tir.SBlock) -> _Reduction | None:
+    if not isinstance(block.init, tirx.BufferStore) or not isinstance(block.body, tirx.BufferStore):
+        return None
+    value, start = block.body.value, block.init.value
+    if type(value) not in _COMBINERS or not isinstance(start, tirx.IntImm | tirx.FloatImm):
+        return None
+    if not isinstance(value.a, tvm.ir.TensorLoad) or not value.a.source.same_as(block.body.buffer):
+        return None
+    if isinstance(value, tirx.Add) and start.value:  # Each lane would add it.
+        return None
+    kept = [axis for axis in block.iter_vars if axis.iter_type == tirx.IterVar.DataPar]
+    reduced = [axis for axis in block.iter_vars if axis.iter_type != tirx.IterVar.DataPar]
+    return _Reduction(kept, reduced, value.b, _COMBINERS[type(value)], start) if reduced else None
+
+
+def _sizes(axes: Sequence[tirx.IterVar]) -> list[Extent]:
+    return [extents.plain(axis.dom.extent) for axis in axes]
+
+
+class VectorReduction:
+    source = "cpu.reduction"
+
+    def space(self, kernel: FusedKernel, target: Target) -> Sequence[Settings]:
+        blocks, lanes = kernel.blocks, Machine.of(target).lanes
+        found = [_reduction_of(block) for block in blocks if not is_spatial(block)]
+        if find_anchor(kernel) or any(str(each.dtype) not in _TYPES for each in kernel.buffers):
+            return []
+        own = {*kernel.symbols, *kernel.func.params}
+        domains = [axis.dom for block in blocks for axis in block.iter_vars]
+        if not all(
+            extents.equal(x.min, 0) and own >= {*extents.symbols(x.extent)} for x in domains
+        ):
+            return []
+
+        def gains(each: _Reduction) -> bool:
+            along = each.is_along_memory
+            (*_, length) = _sizes(each.reduced if along else each.kept) or [1]
+            is_odd = not extents.is_static(length) or length % lanes
+            is_long = along and _is_shared_out(kernel, each)
+            return bool(kernel.size(length) >= _LEAST_LENGTH and (is_odd or is_long))
+
+        return [{}] if all(found) and any(gains(each) for each in found if each) else []
+
+    def apply(self, kernel: FusedKernel, target: Target, settings: Settings) -> tirx.PrimFunc:
+        schedule = new_schedule(kernel.func)
+        inline_producers(schedule)
+        writer = _Writer(kernel, Machine.of(target))
+        for block in map(schedule.get, top_blocks(schedule)):
+            writer.write(block)
+        return writer.code.finish(schedule.mod["main"])
+
+
+def _is_shared_out(kernel: FusedKernel, each: _Reduction) -> bool:
+    rows, length = (math.prod(map(kernel.size, _sizes(x))) for x in (each.kept, each.reduced))
+    return bool(rows < _SHARES and length >= _SHARES * _PIECE)
+
+
+class _Writer:
+    def __init__(self, kernel: FusedKernel, machine: Machine) -> None:
+        self.kernel, self.machine, self.code = kernel, machine, Code()
+        self.width = _VECTORS * machine.lanes
+        # In place of the kernel's own intermediate buffers.
+        self.spaces: dict[Buffer, Buffer] = {}
+
+    def write(self, block: s_tir.SBlock) -> None:
+        buffer = block.body.buffer
+        if str(buffer.dtype) not in _TYPES:
+            raise Unsuitable(f"it keeps a tensor of {buffer.dtype}")
+        if buffer not in self.kernel.buffers:
+            self.spaces[buffer] = self.code.workspace(
+                extents.product(buffer.shape), str(buffer.dtype)
+            )
+        steps = math.prod(map(self.kernel.size, _sizes(block.iter_vars)))
+        self.parallel = self.machine.is_worth_threads(self.kernel, 2 * steps)
+        if is_spatial(block):
+            return self._spatial(block)
+        if (each := _reduction_of(block)) is None:
+            raise Unsuitable("inlining has changed a reduction's form")
+        if each.is_along_memory or not each.kept:
+            return self._along(block, each)
+        return self._across(block, each)
+
+    def _at(self, value: Any, places: dict[tirx.Var, Value]) -> Value:
+        def read(item: tvm.ir.TensorLoad) -> Value:
+            if item.source not in self.spaces:
+                return item
+            return load(self.spaces[item.source], _position(item.source, item.indices))
+
+        placed = extents.substitute(value, {var: index(x) for var, x in places.items()})
+        return tvm_ffi.structural_map(placed, (tvm.ir.TensorLoad, read))
+
+    def _store(self, block: s_tir.SBlock, places: dict[tirx.Var, Value], value: Value) -> None:
+        buffer, indices = block.body.buffer, [self._at(i, places) for i in block.body.indices]
+        self.code.store(self.spaces.get(buffer, buffer), _position(buffer, indices), value)
+
+    def _places(self, axes: Sequence[tirx.IterVar], position: Value) -> dict[tirx.Var, Value]:
+        found = self.code.unravel(position, _sizes(axes))
+        return {axis.var: place for axis, place in zip(axes, found, strict=True)}
+
+    def _spatial(self, block: s_tir.SBlock) -> None:
+        code, (*outer, last) = self.code, block.iter_vars
+        length, rows = _sizes([last])[0], extents.product(_sizes(outer))
+        pieces = 1 if self.kernel.size(length) <= _PIECE else parts(length, _PIECE)
+        with code.loop(rows * pieces, parallel=self.parallel) as task:
+            row, piece = code.unravel(task, [rows, pieces])
+            places = self._places(outer, row)
+            for column, _ in code.strips(
+                self._length_of(piece, pieces, length), self.machine.lanes
+            ):
+                places[last.var] = piece * _PIECE + column
+                self._store(block, places, expanded(self._at(block.body.value, places)))
+
+    def _length_of(self, piece: Value, pieces: Extent, length: Extent) -> Extent:
+        if extents.is_one(pieces):
+            return length
+        return self.code.keep(least(length - piece * _PIECE, _PIECE))
+
+    def _started(self, each: _Reduction) -> Buffer:
+        partial = self.code.local(self.width, str(each.start.ty.dtype))
+        with self.code.lanes(self.width) as lane:
+            self.code.store(partial, lane, each.start)
+        return partial
+
+    def _add(self, each: _Reduction, partial: Buffer, lane: Value, places: dict[Any, Any]) -> None:
+        # Apart, so that the store to `partial` has the form by which lowering knows a reduction.
+        self.code.store(self.terms, lane, expanded(self._at(each.term, places)))
+        self.code.store(partial, lane, each.combine(load(partial, lane), load(self.terms, lane)))
+
+    def _along(self, block: s_tir.SBlock, each: _Reduction) -> None:
+        code, (*outer, last), dtype = self.code, each.reduced, str(each.start.ty.dtype)
+        rows, length = extents.product(_sizes(each.kept)), _sizes([last])[0]
+        shares = _SHARES if _is_shared_out(self.kernel, each) else 1
+        pieces = parts(length, _PIECE) if shares > 1 else 1
+        lines = extents.product(_sizes(outer))
+        results = code.workspace(rows * shares, dtype) if shares > 1 else None
+        with code.loop(rows * shares, parallel=self.parallel) as task:
+            row, share = code.unravel(task, [rows, shares])
+            kept, partial = self._places(each.kept, row), self._started(each)
+            self.terms = code.local(self.width, dtype)
+            first, end = (code.keep(quotient(lines * pieces * (share + n), shares)) for n in (0, 1))
+            with code.loop(lines if results is None else end - first) as step:
+                line, piece = code.unravel(first + step, [lines, pieces])
+                places = kept | self._places(outer, line)
+                for column, lane in code.strips(self._length_of(piece, pieces, length), self.width):
+                    self._add(each, partial, lane, places | {last.var: piece * _PIECE + column})
+            total = code.fold_lanes(partial, self.width, each.combine)
+            if results is None:
+                return self._store(block, kept, total)
+            code.store(results, task, total)
+        with code.loop(rows) as row:
+            partial = code.local(shares, dtype)
+            with code.lanes(shares) as lane:
+                code.store(partial, lane, load(results, row * shares + lane))
+            total = code.fold_lanes(partial, shares, each.combine)
+            self._store(block, self._places(each.kept, row), total)
+
+    def _across(self, block: s_tir.SBlock, each: _Reduction) -> None:
+        code, (*outer, last) = self.code, each.kept
+        length, rows = _sizes([last])[0], extents.product(_sizes(outer))
+        strips = parts(length, self.width)
+        with code.loop(rows * strips, parallel=self.parallel) as task:
+            row, strip = code.unravel(task, [rows, strips])
+            kept, partial = self._places(outer, row), self._started(each)
+            self.terms = code.local(self.width, str(each.start.ty.dtype))
+            with code.loop(extents.product(_sizes(each.reduced))) as step:
+                places = kept | self._places(each.reduced, step)
+                for lane in code.strip(index(strip), self.width, length):
+                    self._add(each, partial, lane, places | {last.var: strip * self.width + lane})
+            for lane in code.strip(index(strip), self.width, length):
+                self._store(
+                    block, kept | {last.var: strip * self.width + lane}, load(partial, lane)
+                )
+
+
+def _position(buffer: Buffer, indices: Sequence[Any]) -> Value:
+    position = index(0)
+    for size, place in zip(buffer.shape, indices, strict=True):
+        position = position * size + place
+    return position
