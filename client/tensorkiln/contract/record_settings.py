@@ -21,6 +21,7 @@ CANDIDATES: dict[str, Allowed] = {
     "cpu.winograd": {"height": _HEIGHT, "tiles": range(1, 17), "shared": _EITHER},
     "cpu.window": {"pixels": range(1, 13)},
     "cpu.rows": {"vectors": _POWERS[:3]},
+    "cpu.reduction": {},
     "cpu.attention": {"shares": range(1, 4097), "vectors": _POWERS[:3]},
     "cuda.gemm": {
         "math": ("fma", "mma", "wgmma"),

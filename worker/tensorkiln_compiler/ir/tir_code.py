@@ -17,6 +17,12 @@ def loads(expression: Any) -> list[tvm.ir.TensorLoad]:
     return found
 
 
+def function_name(call: tvm.ir.Call) -> str:
+    """TVM's, as `tirx.exp`, or that of a function of C."""
+    name = str(getattr(call.op, "name", ""))
+    return str(call.args[0].value) if name == "tirx.call_pure_extern" else name
+
+
 def is_spatial(block: s_tir.SBlock) -> bool:
     """Whether it stores one value for each point of its loops, with no reduction."""
     parallel = all(axis.iter_type == tirx.IterVar.DataPar for axis in block.iter_vars)

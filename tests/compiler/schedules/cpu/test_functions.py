@@ -1,9 +1,10 @@
 import numpy as np
 import pytest
+import torch
 from scipy import special
 from tvm.relax import op
 
-from tests.compiler.frontends.models import save_onnx, verified
+from tests.compiler.frontends.models import save_onnx, save_program, verified
 from tests.compiler.schedules.cpu.building import (
     BASELINE,
     NATIVE,
@@ -15,6 +16,7 @@ from tests.compiler.schedules.cpu.building import (
 
 FUNCTIONS = {
     "exp": (np.exp, 2),
+    "log": (np.log, 2),
     "erf": (special.erf, 7),
     "tanh": (np.tanh, 7),
     "sigmoid": (special.expit, 4),
@@ -38,6 +40,14 @@ def test_accuracy_over_all_floats(name, target):
     error = np.abs(got[ordinary] - exact[ordinary]) - floor
     assert (error / np.spacing(np.abs(want[ordinary]))).max() <= most_ulp
     assert (np.signbit(got) == np.signbit(want))[ordinary].all()
+
+
+def test_log1p_over_all_floats(tmp_path):
+    edges = np.float32([0, -1, np.inf, -np.inf, np.nan])
+    x = np.concatenate([np.arange(0, 2**32, 40_999, "uint32").view("float32"), edges])
+    _, run = verified(save_program(tmp_path, torch.log1p, torch.ones(x.shape)))
+    with np.errstate(all="ignore"):
+        np.testing.assert_allclose(run(x)[0], np.log1p(x.astype("float64")), rtol=2.4e-7)
 
 
 def test_gelu_fades_to_exactly_zero():

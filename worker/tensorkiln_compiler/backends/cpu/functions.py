@@ -1,6 +1,7 @@
-"""exp, erf, tanh and sigmoid in plain arithmetic, which vectorizes where a call of libm does not.
+"""exp, log, erf, tanh and sigmoid in plain arithmetic, which vectorizes where libm does not.
 
-The coefficients are minimax fits of the relative error. A NaN passes through each clamp.
+The coefficients are minimax fits of the relative error, apart from those of log.
+A NaN passes through each clamp.
 """
 
 from __future__ import annotations
@@ -16,11 +17,15 @@ from tvm import tirx
 from tensorkiln_compiler.backends.cpu.bindings import Bindings, legalize_bindings
 from tensorkiln_compiler.backends.cpu.code import fma
 from tensorkiln_compiler.ir.dtypes import SINGLE_AND_HALVES
+from tensorkiln_compiler.ir.tir_code import function_name
 
 Expr = Any
 
 # exp(r) for |r| <= ln(2) / 2.
 _EXP = (1.0, 1.0, 0.49999994, 0.1666652, 0.041668393, 0.008368757, 0.0013814517)
+# log((1 + s) / (1 - s)) = 2s + s³ P(s²), by its series.
+_LOG = (2 / 3, 2 / 5, 2 / 7, 2 / 9)
+_ROOT_OF_HALF_BITS = 0x3F3504F3
 # f(x) = x P(x²) / Q(x²), up to a limit beyond which f rounds to 1.
 _ERF = (
     3.92,
@@ -56,6 +61,42 @@ def exp_of_negative(x: Expr) -> Expr:
     return let.around(mantissa * _power_of_two(exponent))
 
 
+def log(let: Bindings, x: Expr) -> Expr:
+    x = let(x)
+    return _at_the_ends(x, _finite_log(let, x))
+
+
+def log1p(let: Bindings, x: Expr) -> Expr:
+    x = let(x)
+    whole = let(x + _number(1))
+    # What the sum has lost, times the slope. TVM would simplify (x + 1) - 1 to x.
+    lost = x - fma(whole, 1.0, -1.0)
+    return _at_the_ends(whole, _finite_log(let, whole) + lost / whole)
+
+
+def _finite_log(let: Bindings, x: Expr) -> Expr:
+    """Of a positive number, as a power of two times a factor between the roots of 1/2 and 2."""
+    is_denormal = x < _number(2.0**-126)
+    bits = tirx.reinterpret("int32", tirx.Select(is_denormal, x * _number(2.0**24), x))
+    moved = let(bits - _ROOT_OF_HALF_BITS)
+    exponent = (moved >> _MANTISSA_BITS).astype("float32")
+    exponent = let(exponent - tirx.Select(is_denormal, _number(24), _number(0)))
+    factor = tirx.reinterpret("float32", (moved & (2**_MANTISSA_BITS - 1)) + _ROOT_OF_HALF_BITS)
+    rest = let(factor - _number(1))
+    s = let(rest / (factor + _number(1)))
+    square = let(s * s)
+    # 2s = rest - s rest, whose first term is exact.
+    near = fma(s, fma(square, _polynomial(square, _LOG), rest * _number(-1)), rest)
+    return fma(exponent, _LN2_HIGH, fma(exponent, _LN2_LOW, near))
+
+
+def _at_the_ends(x: Expr, logarithm: Expr) -> Expr:
+    below = tirx.Select(x < _number(0), _number(math.nan), _number(-math.inf))
+    # x itself for infinity and NaN.
+    finite = tirx.Select(x > _number(0), logarithm, below)
+    return tirx.Select(x < _number(math.inf), finite, x)
+
+
 def erf(let: Bindings, x: Expr) -> Expr:
     return _saturating(let, x, *_ERF)
 
@@ -74,21 +115,23 @@ def nearbyint(let: Bindings, x: Expr) -> Expr:
 
 
 _FUNCTIONS: dict[str, Callable[[Bindings, Expr], Expr]] = {
-    f"tirx.{function.__name__}": function for function in (exp, erf, tanh, sigmoid, nearbyint)
-}
+    f"tirx.{function.__name__}": function for function in (exp, log, erf, tanh, sigmoid, nearbyint)
+} | {"log1pf": log1p}
 _BRANCH = "if_then_else"
 
 
 def expand(let: Bindings, value: Expr) -> Expr:
     """Spells out the calls of these functions, but not in a branch: it may guard a load."""
     calls = _calls(value)
-    if not any(_name(call) in _FUNCTIONS for call in calls):
+    if not any(function_name(call) in _FUNCTIONS for call in calls):
         return value
-    guarded = {inner for call in calls if _name(call).endswith(_BRANCH) for inner in _calls(call)}
+    guarded = {
+        inner for call in calls if function_name(call).endswith(_BRANCH) for inner in _calls(call)
+    }
     spelled: dict[int, list[tuple[tvm.ir.Call, Expr]]] = {}
 
     def replace(call: tvm.ir.Call) -> Expr:
-        function = None if call in guarded else _FUNCTIONS.get(_name(call))
+        function = None if call in guarded else _FUNCTIONS.get(function_name(call))
         if function is None or str(call.ty.dtype) not in SINGLE_AND_HALVES:
             return call
         # Inlining repeats a value for each of its uses, and a chain of them doubles at each step.
@@ -96,7 +139,7 @@ def expand(let: Bindings, value: Expr) -> Expr:
         if (
             found := next((v for c, v in alike if tvm_ffi.structural_equal(c, call)), None)
         ) is None:
-            argument = call.args[0].astype("float32")
+            argument = call.args[-1].astype("float32")
             alike.append((call, found := let(function(let, argument))))
         return found.astype(str(call.ty.dtype))
 
@@ -112,14 +155,14 @@ def expand_calls(func: tirx.PrimFunc) -> tirx.PrimFunc:
     """`expand` for every value that a scheduled function stores."""
 
     def whole(value: Expr) -> Expr:
-        if isinstance(value, tvm.ir.Call) and _name(value).endswith(_BRANCH):
+        if isinstance(value, tvm.ir.Call) and function_name(value).endswith(_BRANCH):
             return tirx.if_then_else(value.args[0], *map(whole, value.args[1:]))
         return expanded(value)
 
     def rewrite(store: tirx.BufferStore) -> tirx.BufferStore:
         return tirx.BufferStore(store.buffer, whole(store.value), store.indices)
 
-    if not any(_name(call) in _FUNCTIONS for call in _calls(func.body)):
+    if not any(function_name(call) in _FUNCTIONS for call in _calls(func.body)):
         return func
     # TVM widens a function's own bfloat16 buffers, and would miss their uses in bound values.
     if any(str(buffer.dtype) == "bfloat16" for buffer in func.body.block.alloc_buffers):
@@ -132,10 +175,6 @@ def _calls(node: Any) -> list[tvm.ir.Call]:
     found: list[tvm.ir.Call] = []
     tvm_ffi.structural_walk(node, (tvm.ir.Call, found.append))
     return found
-
-
-def _name(call: tvm.ir.Call) -> str:
-    return str(getattr(call.op, "name", ""))
 
 
 def _reduce_exp(let: Bindings, x: Expr) -> tuple[Expr, Expr]:
