@@ -22,6 +22,7 @@ CANDIDATES: dict[str, Allowed] = {
     "cpu.window": {"pixels": range(1, 13)},
     "cpu.rows": {"vectors": _POWERS[:3]},
     "cpu.reduction": {},
+    "cpu.transpose": {},
     "cpu.attention": {"shares": range(1, 4097), "vectors": _POWERS[:3]},
     "cuda.gemm": {
         "math": ("fma", "mma", "wgmma"),

@@ -38,6 +38,16 @@ def holds_to_eager(folder, function, good, bad, target, dynamic=None):
 
 
 @pytest.mark.parametrize("target", TARGETS)
+def test_one_wrong_index_among_many(tmp_path, target):
+    words = torch.arange(100_001) % 4
+    bad = [
+        ({1: words.index_fill(0, torch.tensor(place), 9)}, "index 9")
+        for place in (0, 33_333, 33_334, 100_000)
+    ]
+    holds_to_eager(tmp_path, lambda x, words: F.embedding(words, x), (TABLE, words), bad, target)
+
+
+@pytest.mark.parametrize("target", TARGETS)
 def test_pytorchs_indices(tmp_path, target):
     def model(x, words, picks, points, puts, spots, bags, classes, rows, copies):
         return (

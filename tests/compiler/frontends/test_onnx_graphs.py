@@ -362,6 +362,16 @@ def test_formulas_become_operators_only_when_they_are_exactly_those(tmp_path, ha
     verified(path)
 
 
+def test_mish_takes_one_exponential_however_it_is_written(tmp_path):
+    text = """(float[n] x) => (float y, float z) {
+        s = Softplus(x)  t = Tanh(s)  y = Mul(x, t)  z = Mish(x)
+    }"""
+    path, x = save_onnx(tmp_path, text), np.linspace(-80, 100, 1801, dtype="float32")
+    assert "tanh" not in operators(imported(path))
+    for got in verified(path, [x])[1](x):
+        np.testing.assert_allclose(got, x * np.tanh(np.logaddexp(0, x.astype("float64"))), 1e-6)
+
+
 def test_operators_that_left_the_standard(check):
     check(
         """(float[n, 3, 6, 7] x) => (float y, float z) {

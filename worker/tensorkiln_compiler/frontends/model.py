@@ -15,9 +15,6 @@ from tensorkiln.contract.recipe import StandIn
 from tensorkiln.contract.report import Signature
 from tensorkiln_compiler.frontends.rounding import Rounding
 
-# A PrimFunc with this attribute exists to store its result, and must not be fused.
-STORED = "tensorkiln.stored"
-
 Runner = Callable[[Sequence[np.ndarray]], list[np.ndarray]]
 
 

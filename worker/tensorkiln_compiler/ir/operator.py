@@ -14,9 +14,11 @@ from tensorkiln_compiler.ir.extents import Extent
 
 ANCHOR = "tensorkiln.anchor"
 ROLE = "tensorkiln.role"
+# A PrimFunc with this attribute exists to store its result, and must not be fused.
+STORED = "tensorkiln.stored"
 
 # Values of TVM's OpPatternKind, which decide what FuseOps joins.
-INJECTIVE, TAKES_EPILOGUE = 2, 4
+INJECTIVE, TAKES_EPILOGUE, OPAQUE = 2, 4, 8
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,9 +8,10 @@ kernel is without guessing from loops (see `ir/anchor.py`).
 from tensorkiln_compiler.ir.operator import Operator
 from tensorkiln_compiler.operators.attention import Attention, ScoreStep
 from tensorkiln_compiler.operators.contraction import Conv, Depthwise, Matmul
-from tensorkiln_compiler.operators.layout import PadChannels, SpaceToDepth
+from tensorkiln_compiler.operators.layout import PadChannels, SpaceToDepth, UnfoldDepth
 from tensorkiln_compiler.operators.panels import IntegerConv, IntegerMatmul, PanelConv, PanelMatmul
 from tensorkiln_compiler.operators.reduction import (
+    LogSoftmax,
     Normalize,
     Pool,
     SafeSoftmax,
@@ -25,6 +26,7 @@ __all__ = [
     "Depthwise",
     "IntegerConv",
     "IntegerMatmul",
+    "LogSoftmax",
     "Matmul",
     "Normalize",
     "Operator",
@@ -37,5 +39,6 @@ __all__ = [
     "Softmax",
     "SpaceToDepth",
     "SpatialMean",
+    "UnfoldDepth",
     "WinogradConv",
 ]

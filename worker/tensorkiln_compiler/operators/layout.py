@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 from tvm import te, tirx
 
-from tensorkiln_compiler.ir.operator import INJECTIVE, Operator, tensor
+from tensorkiln_compiler.ir.operator import INJECTIVE, OPAQUE, Operator, tensor
 
 
 @dataclass(frozen=True)
@@ -58,3 +58,35 @@ class SpaceToDepth(Operator):
             return tirx.if_then_else(inside, image[n, row, column, c % depth], zero)
 
         return tensor([batch, *self.size, self.channels], element, self.name)
+
+
+@dataclass(frozen=True)
+class UnfoldDepth(Operator):
+    """Gives each of `slices` windows along the depth of an NDHWC volume as one image.
+
+    The result is `[batch, slices, height, width, groups, taps, channels of a group]`. `front`
+    slices of zeros come before the volume.
+    """
+
+    name: ClassVar[str] = "unfold_depth"
+    # Alone, it copies whole runs of channels, and the reshape after it is free.
+    fusion: ClassVar[int] = OPAQUE
+    slices: int
+    taps: int
+    stride: int
+    dilation: int
+    front: int
+    groups: int
+
+    def compute(self, *inputs: te.Tensor) -> te.Tensor:
+        (volume,) = inputs
+        batch, depth, height, width, channels = volume.shape
+        run = channels // self.groups
+
+        def element(n: Any, s: Any, y: Any, x: Any, group: Any, tap: Any, c: Any) -> tirx.Expr:
+            z = s * self.stride + tap * self.dilation - self.front
+            value, zero = volume[n, z, y, x, group * run + c], tirx.const(0, volume.dtype)
+            return tirx.if_then_else(tirx.all(z >= 0, z < depth), value, zero)
+
+        shape = [batch, self.slices, height, width, self.groups, self.taps, run]
+        return tensor(shape, element, self.name)

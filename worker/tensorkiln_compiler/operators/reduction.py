@@ -117,6 +117,28 @@ class SafeSoftmax(Softmax):
     safe: ClassVar[bool] = True
 
 
+@dataclass(frozen=True)
+class LogSoftmax(Operator):
+    """Over the last axis."""
+
+    name: ClassVar[str] = "row_log_softmax"
+
+    def compute(self, *inputs: te.Tensor) -> te.Tensor:
+        (rows,) = inputs
+        peak = _over_rows(rows, te.max, lambda *i: wide(rows(*i)), "peak", _FIRST)
+
+        def shifted(*index: Any) -> tirx.Expr:
+            return wide(rows(*index)) - peak(*index[:-1])
+
+        total = _over_rows(rows, te.sum, lambda *i: tirx.exp(shifted(*i)), "total")
+        return tensor(
+            rows.shape,
+            lambda *i: shifted(*i) - tirx.log(total(*i[:-1])),
+            self.name,
+            self.annotation(),
+        )
+
+
 def _over_rows(rows: te.Tensor, reduce: Any, value: Any, name: str, attrs: Any = None) -> te.Tensor:
     k = reduce_axis(rows.shape[-1], "k")
     return tensor(rows.shape[:-1], lambda *row: reduce(value(*row, k), axis=k), name, attrs)

@@ -9,13 +9,12 @@ import tvm
 import tvm_ffi
 from tvm import relax, s_tir, tirx
 
-from tensorkiln_compiler.frontends.model import STORED
 from tensorkiln_compiler.ir import extents
-from tensorkiln_compiler.ir.operator import INJECTIVE, TAKES_EPILOGUE
+from tensorkiln_compiler.ir.operator import INJECTIVE, OPAQUE, STORED, TAKES_EPILOGUE
 from tensorkiln_compiler.ir.relax_code import op_name, operands
 from tensorkiln_compiler.ir.tir_code import is_spatial
 
-_ELEMENTWISE, _OPAQUE = 0, 8
+_ELEMENTWISE = 0
 
 
 def correct_fusion_patterns(module: tvm.IRModule, bindings: Iterable[relax.Binding]) -> None:
@@ -28,12 +27,12 @@ def correct_fusion_patterns(module: tvm.IRModule, bindings: Iterable[relax.Bindi
         if op_name(call) != "call_tir" or not isinstance(call.ty, relax.TensorType):
             continue
         func = module[call.args[0]]
-        pattern = int(func.attrs.get("op_pattern", _OPAQUE))
+        pattern = int(func.attrs.get("op_pattern", OPAQUE))
         fed = [value for value in operands(call) if value in epilogues]
         follows = pattern == _ELEMENTWISE and fed and all(_same_shape(v, call) for v in fed)
         if follows or pattern == TAKES_EPILOGUE:
             epilogues.add(binding.var)
-        elif (pattern == _ELEMENTWISE and fed) or (pattern == _OPAQUE and _is_gather(func)):
+        elif (pattern == _ELEMENTWISE and fed) or (pattern == OPAQUE and _is_gather(func)):
             module[call.args[0]] = func.with_attr("op_pattern", INJECTIVE)
 
 
@@ -50,7 +49,7 @@ def isolate_respelled(module: tvm.IRModule, bindings: Iterable[relax.Binding]) -
             if isinstance(value, relax.Var) and isinstance(value.ty, relax.TensorType):
                 spelling = str(list(param.shape))
                 if spellings.setdefault(value, spelling) != spelling:
-                    module[call.args[0]] = func.with_attr("op_pattern", _OPAQUE)
+                    module[call.args[0]] = func.with_attr("op_pattern", OPAQUE)
 
 
 def _same_shape(left: Any, right: Any) -> bool:

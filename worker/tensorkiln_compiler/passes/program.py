@@ -10,6 +10,7 @@ import tvm
 from tvm import relax
 
 from tensorkiln_compiler.ir.graph import Graph, Node, Rule
+from tensorkiln_compiler.ir.operator import OPAQUE, STORED
 from tensorkiln_compiler.ir.relax_code import map_operands, op_name, operands
 from tensorkiln_compiler.ir.replaceable import Formula, Replaceable
 
@@ -127,7 +128,8 @@ class Program:
             node.operator.compute,
             *inputs,
             primfunc_name_hint=node.op,
-            primfunc_attrs={"op_pattern": node.operator.fusion},
+            primfunc_attrs={"op_pattern": node.operator.fusion}
+            | ({STORED: True} if node.operator.fusion == OPAQUE else {}),
         )
         # The node's own type spells its symbolic shape as its users expect it.
         ty = relax.TensorType(node.var.ty.shape, call.ty_args[0].dtype)

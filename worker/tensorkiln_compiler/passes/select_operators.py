@@ -13,6 +13,7 @@ from tensorkiln_compiler.ir.graph import Graph, Node, reduced_axes
 from tensorkiln_compiler.operators import (
     Conv,
     Depthwise,
+    LogSoftmax,
     Matmul,
     Normalize,
     PadChannels,
@@ -55,6 +56,7 @@ class SelectOperators:
             "nn.layer_norm": _norm,
             "nn.rms_norm": _norm,
             "nn.softmax": _softmax,
+            "nn.log_softmax": _softmax,
             "mean": _mean,
         }
         result = rules[node.op](graph, node) if node.op in rules else None
@@ -172,7 +174,8 @@ def _norm(graph: Graph, node: Node) -> Node | None:
 def _softmax(graph: Graph, node: Node) -> Node | None:
     if node.attrs.axis % node.rank != node.rank - 1 or node.rank < 2:
         return None
-    return graph.apply(Softmax(), node.inputs, node.shape, "float32")
+    operator = Softmax() if node.op == "nn.softmax" else LogSoftmax()
+    return graph.apply(operator, node.inputs, node.shape, "float32")
 
 
 def _safe_softmax(graph: Graph, node: Node) -> Node | None:

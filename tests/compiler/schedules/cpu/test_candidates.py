@@ -26,6 +26,7 @@ from tests.servers import program
 MATRIX, FILTERS, TAPS = sample(331, 149) / 16, sample(41, 37, 3, 3), sample(19, 1, 3, 3)
 STEPS = (sample(67, 43) * 40).clip(-127, 127).astype("int16")
 WHOLE = (FILTERS * 20).astype("int16")
+PAIRS = sample(16, 2, 3, 3)
 SAME = {"padding": (1, 1, 1, 1)}
 # The source that it must take, the input, the graph, and the same in NumPy.
 KINDS = {
@@ -61,6 +62,13 @@ KINDS = {
         lambda x: op.nn.conv2d(x, constant(TAPS), groups=19, **SAME),
         lambda x: formulas.conv(x, TAPS, groups=19, **SAME),
     ),
+    "groups": (
+        "cpu.window",
+        sample(1, 16, 5, 23),
+        lambda x: op.nn.conv2d(x, constant(PAIRS), groups=8, **SAME),
+        lambda x: formulas.conv(x, PAIRS, groups=8, **SAME),
+    ),
+    "transpose": ("cpu.transpose", sample(19, 37), op.permute_dims, np.transpose),
     "softmax": ("cpu.rows", sample(3, 131), op.nn.softmax, formulas.softmax),
     "attention": (
         "cpu.attention",

@@ -10,13 +10,15 @@ from tests.compiler.schedules.cpu.building import assert_close, build, on_each_v
     ("shape", "axes"),
     [
         ((5, 1013), [1]),
+        ((33, 5), [1]),
+        ((4, 48), [1]),
         ((3, 70_001), [1]),
         ((301, 311), [0, 1]),
         ((7, 3, 101), [0, 2]),
         ((9, 77), [0]),
     ],
 )
-def test_odd_and_long_lines(name, shape, axes):
+def test_short_odd_and_long_lines(name, shape, axes):
     model, x = build(lambda x: getattr(op, name)(x, axes), shape), sample(*shape) + 1
     assert model.sources == {"cpu.reduction"}
     special = x.copy()

@@ -42,6 +42,30 @@ def test_depthwise_of_any_size(target):
         assert_close(model(x), np.maximum(formulas.conv(x, weights, **options), 0))
 
 
+@on_each_vector_width
+@pytest.mark.parametrize(
+    ("depth", "window", "options"),
+    [
+        (2, (3, 3), {"padding": (1, 1, 1, 1)}),
+        (4, (2, 3), {"padding": (0, 2, 1, 0), "strides": (1, 2), "dilation": (2, 1)}),
+        (8, (1, 9), {"padding": (0, 4, 0, 4)}),
+    ],
+)
+def test_groups_narrower_than_a_vector(target, depth, window, options):
+    weights, options = sample(48, depth, *window), options | {"groups": 48 // depth}
+    model = build(
+        lambda x: op.nn.relu(op.nn.conv2d(x, constant(weights), **options)),
+        (2, 48, "h", "w"),
+        target=target,
+    )
+    assert ("cpu.window" in model.sources) == (32 * depth < target.limits["vector_bits"])
+    for x in sample(2, 48, 2, 1), sample(2, 48, 7, 19):
+        wanted = np.maximum(formulas.conv(x, weights, **options), 0)
+        assert_close(model(x), wanted)
+    x[:, 0] = np.nan
+    assert_close(model(x)[:, depth:], wanted[:, depth:])
+
+
 def test_pooling():
     x, geometry = sample(2, 13, 11, 19) - 5, ((3, 3), (2, 2), (1, 1), (1, 1, 1, 1))
     window, strides, dilation, padding = geometry

@@ -20,6 +20,7 @@ from tensorkiln_compiler.backends.cpu.reduction import VectorReduction
 from tensorkiln_compiler.backends.cpu.restate_products import expand_batches, unfold_depth
 from tensorkiln_compiler.backends.cpu.rows import RowWise
 from tensorkiln_compiler.backends.cpu.selection import RadixSelection
+from tensorkiln_compiler.backends.cpu.transpose import Transpose
 from tensorkiln_compiler.backends.cpu.window import CpuWindow
 from tensorkiln_compiler.backends.cpu.winograd import Winograd
 from tensorkiln_compiler.ir.graph import Rule
@@ -53,12 +54,13 @@ class Cpu(Backend):
         return [
             TraceReplay(),
             FewRows(),
+            CpuWindow(),
             Product(),
             Winograd(),
-            CpuWindow(),
+            VectorReduction(),
             RowWise(),
             FusedAttention(),
-            VectorReduction(),
+            Transpose(),
             ParallelVector(),
             Serial(),
         ]

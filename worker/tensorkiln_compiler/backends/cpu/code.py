@@ -159,6 +159,22 @@ def load_wide(buffer: Buffer, position: Value) -> tirx.Expr:
     return load(buffer, position).astype("float32")
 
 
+def vector(position: Value, lanes: int) -> tirx.Expr:
+    """Adjacent positions, for a vector that is written out and not made by `Code.lanes`."""
+    return tirx.Ramp(index(position), index(1), lanes)
+
+
+def shuffle(vectors: Sequence[tirx.Expr], picks: Sequence[int]) -> tirx.Expr:
+    return tirx.Shuffle(list(vectors), [tirx.const(pick, "int32") for pick in picks])
+
+
+def position_in(buffer: Buffer, indices: Sequence[Value]) -> Value:
+    position = index(0)
+    for size, place in zip(buffer.shape, indices, strict=True):
+        position = position * size + place
+    return position
+
+
 def shape_of(buffer: Buffer) -> list[Extent]:
     return [extents.plain(size) for size in buffer.shape]
 
@@ -199,11 +215,11 @@ def unravel(position: Value, shape: Sequence[Extent]) -> list[Value]:
 
 
 def fma(left: Value, right: Value, addend: Value) -> tirx.Expr:
-    operands = (
+    operands = [
         tirx.const(item, "float32") if isinstance(item, int | float) else item
         for item in (left, right, addend)
-    )
-    return tirx.call_intrin("float32", "tirx.fma", *operands)
+    ]
+    return tirx.call_intrin(str(operands[0].ty.dtype), "tirx.fma", *operands)
 
 
 def _is_zero(extent: Extent) -> bool:

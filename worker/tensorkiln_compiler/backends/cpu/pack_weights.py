@@ -8,6 +8,7 @@ import math
 import numpy as np
 
 from tensorkiln_compiler.backends.cpu.machine import Machine
+from tensorkiln_compiler.backends.cpu.window import has_narrow_groups
 from tensorkiln_compiler.ir import extents
 from tensorkiln_compiler.ir.graph import Graph, Node
 from tensorkiln_compiler.ir.replaceable import Array, values
@@ -35,6 +36,10 @@ class PackWeights:
     def __call__(self, graph: Graph, node: Node) -> Node | None:
         weights = node.inputs[-1].array
         if type(node.operator) not in (Conv, Matmul) or weights is None:
+            return None
+        if isinstance(node.operator, Conv) and has_narrow_groups(
+            node.operator, weights.shape, str(weights.dtype), self.machine.lanes
+        ):
             return None
         if not self.machine.widens_cheaply(str(weights.dtype)):
             weights = weights.astype("float32")

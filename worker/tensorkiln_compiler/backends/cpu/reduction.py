@@ -1,4 +1,4 @@
-"""Reductions that `generic` would leave scalar: of odd or symbolic length, or of a few long rows.
+"""Reductions that `generic` would leave scalar: of short, odd or symbolic rows, or a few long ones.
 
 Along memory, each lane has a partial result, and a long row is shared out in pieces. Across memory,
 adjacent results are the lanes. The pieces and lanes also keep a long sum accurate.
@@ -24,15 +24,18 @@ from tensorkiln_compiler.backends.cpu.code import (
     least,
     load,
     parts,
+    position_in,
     quotient,
+    shape_of,
 )
 from tensorkiln_compiler.backends.cpu.functions import expanded
 from tensorkiln_compiler.backends.cpu.machine import Machine
 from tensorkiln_compiler.ir import extents
-from tensorkiln_compiler.ir.anchor import find_anchor
+from tensorkiln_compiler.ir.anchor import Anchor, find_anchor
 from tensorkiln_compiler.ir.extents import Extent
 from tensorkiln_compiler.ir.kernel import FusedKernel
 from tensorkiln_compiler.ir.tir_code import is_spatial, loads
+from tensorkiln_compiler.operators import LogSoftmax, Normalize, Softmax
 from tensorkiln_compiler.schedules.blocks import inline_producers, new_schedule, top_blocks
 from tensorkiln_compiler.schedules.candidate import Settings
 from tensorkiln_compiler.schedules.gpu import Unsuitable
@@ -43,7 +46,7 @@ _COMBINERS: dict[type, Callable[[Any, Any], Any]] = {
     tirx.Max: tirx.Max,
     tirx.Min: tirx.Min,
 }
-_VECTORS, _LEAST_LENGTH = 4, 64
+_VECTORS, _LEAST_LENGTH, _LEAST_ROW = 4, 64, 5
 # Fewer rows than this are each cut into that many shares, of whole pieces.
 _SHARES, _PIECE = 16, 4096
 
@@ -86,7 +89,9 @@ class VectorReduction:
     def space(self, kernel: FusedKernel, target: Target) -> Sequence[Settings]:
         blocks, lanes = kernel.blocks, Machine.of(target).lanes
         found = [_reduction_of(block) for block in blocks if not is_spatial(block)]
-        if find_anchor(kernel) or any(str(each.dtype) not in _TYPES for each in kernel.buffers):
+        if any(str(each.dtype) not in _TYPES for each in kernel.buffers):
+            return []
+        if (anchor := find_anchor(kernel)) and not _leaves_cores_idle(kernel, anchor, target):
             return []
         own = {*kernel.symbols, *kernel.func.params}
         domains = [axis.dom for block in blocks for axis in block.iter_vars]
@@ -100,7 +105,9 @@ class VectorReduction:
             (*_, length) = _sizes(each.reduced if along else each.kept) or [1]
             is_odd = not extents.is_static(length) or length % lanes
             is_long = along and _is_shared_out(kernel, each)
-            return bool(kernel.size(length) >= _LEAST_LENGTH and (is_odd or is_long))
+            if kernel.size(length) < _LEAST_LENGTH:
+                return along and len(each.reduced) == 1 and kernel.size(length) >= _LEAST_ROW
+            return bool(is_odd or is_long)
 
         return [{}] if all(found) and any(gains(each) for each in found if each) else []
 
@@ -113,6 +120,16 @@ class VectorReduction:
         return writer.code.finish(schedule.mod["main"])
 
 
+def _leaves_cores_idle(kernel: FusedKernel, anchor: Anchor, target: Target) -> bool:
+    """Of a norm or a softmax, whose own kernel gives each row to one core."""
+    if not isinstance(anchor.operator, Normalize | Softmax | LogSoftmax):
+        return False
+    *outer, length = shape_of(anchor.result)
+    rows = extents.product(outer)
+    is_few = extents.is_static(rows) and 2 * rows <= min(Machine.of(target).cores, _SHARES - 1)
+    return bool(is_few and kernel.size(length) >= _SHARES * _PIECE)
+
+
 def _is_shared_out(kernel: FusedKernel, each: _Reduction) -> bool:
     rows, length = (math.prod(map(kernel.size, _sizes(x))) for x in (each.kept, each.reduced))
     return bool(rows < _SHARES and length >= _SHARES * _PIECE)
@@ -121,7 +138,6 @@ def _is_shared_out(kernel: FusedKernel, each: _Reduction) -> bool:
 class _Writer:
     def __init__(self, kernel: FusedKernel, machine: Machine) -> None:
         self.kernel, self.machine, self.code = kernel, machine, Code()
-        self.width = _VECTORS * machine.lanes
         # In place of the kernel's own intermediate buffers.
         self.spaces: dict[Buffer, Buffer] = {}
 
@@ -139,7 +155,10 @@ class _Writer:
             return self._spatial(block)
         if (each := _reduction_of(block)) is None:
             raise Unsuitable("inlining has changed a reduction's form")
+        self.width = _VECTORS * self.machine.lanes
         if each.is_along_memory or not each.kept:
+            if extents.is_static(length := _sizes(each.reduced)[-1]):
+                self.width = min(self.width, 1 << max(length - 1, 1).bit_length())
             return self._along(block, each)
         return self._across(block, each)
 
@@ -147,14 +166,14 @@ class _Writer:
         def read(item: tvm.ir.TensorLoad) -> Value:
             if item.source not in self.spaces:
                 return item
-            return load(self.spaces[item.source], _position(item.source, item.indices))
+            return load(self.spaces[item.source], position_in(item.source, item.indices))
 
         placed = extents.substitute(value, {var: index(x) for var, x in places.items()})
         return tvm_ffi.structural_map(placed, (tvm.ir.TensorLoad, read))
 
     def _store(self, block: s_tir.SBlock, places: dict[tirx.Var, Value], value: Value) -> None:
         buffer, indices = block.body.buffer, [self._at(i, places) for i in block.body.indices]
-        self.code.store(self.spaces.get(buffer, buffer), _position(buffer, indices), value)
+        self.code.store(self.spaces.get(buffer, buffer), position_in(buffer, indices), value)
 
     def _places(self, axes: Sequence[tirx.IterVar], position: Value) -> dict[tirx.Var, Value]:
         found = self.code.unravel(position, _sizes(axes))
@@ -233,10 +252,3 @@ class _Writer:
                 self._store(
                     block, kept | {last.var: strip * self.width + lane}, load(partial, lane)
                 )
-
-
-def _position(buffer: Buffer, indices: Sequence[Any]) -> Value:
-    position = index(0)
-    for size, place in zip(buffer.shape, indices, strict=True):
-        position = position * size + place
-    return position

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import numpy as np
 from tvm import relax
 
 from tensorkiln_compiler.ir import extents
 from tensorkiln_compiler.ir.dtypes import SINGLE_AND_HALVES
 from tensorkiln_compiler.ir.graph import Graph, Node
+from tensorkiln_compiler.operators import UnfoldDepth
+from tensorkiln_compiler.passes.sink_layouts import TO_NCHW, TO_NHWC
 
 
 def expand_batches(graph: Graph, node: Node) -> Node | None:
@@ -30,29 +31,28 @@ def unfold_depth(graph: Graph, node: Node) -> Node | None:
     attrs, (volume, weights) = node.attrs, node.inputs
     if (attrs.data_layout, attrs.kernel_layout, attrs.out_layout) != ("NCDHW", "OIDHW", "NCDHW"):
         return None
-    batch, channels, _, height, width = volume.shape
-    filters, _, taps, *window = weights.shape
+    batch, _, _, height, width = volume.shape
+    filters, run, taps, *window = weights.shape
     slices, (stride, *strides) = node.shape[2], map(int, attrs.strides)
-    front, top, left, back, bottom, right = map(int, attrs.padding)
+    front, top, left, _, bottom, right = map(int, attrs.padding)
     if not extents.is_static(slices, *weights.shape):
         return None
-    if front or back:
-        volume = graph.call(relax.op.nn.pad, volume, [0, 0, 0, 0, front, back, 0, 0, 0, 0])
-    starts = np.arange(slices)[:, None] * stride + np.arange(taps) * int(attrs.dilation[0])
-    unfolded = graph.call(relax.op.take, volume, graph.constant(starts), 2, "clip")
-    images = graph.reshape(
-        graph.permute(unfolded, [0, 2, 1, 3, 4, 5]),
-        [extents.product([batch, slices]), channels * taps, height, width],
+    unfolded = graph.apply(
+        UnfoldDepth(slices, taps, stride, int(attrs.dilation[0]), front, attrs.groups),
+        [graph.permute(volume, [0, 2, 3, 4, 1])],
+        [batch, slices, height, width, attrs.groups, taps, run],
+        volume.dtype,
     )
+    images = [extents.product([batch, slices]), height, width, attrs.groups * taps * run]
     flat = graph.call(
         relax.op.nn.conv2d,
-        images,
-        graph.reshape(weights, [filters, weights.shape[1] * taps, *window]),
+        graph.permute(graph.reshape(unfolded, images), TO_NCHW),
+        graph.reshape(graph.permute(weights, [0, 2, 1, 3, 4]), [filters, taps * run, *window]),
         strides=strides,
         padding=[top, left, bottom, right],
         dilation=attrs.dilation[1:],
         groups=attrs.groups,
         out_dtype=node.dtype,
     )
-    stacked = graph.reshape(flat, [batch, slices, filters, *node.shape[3:]])
-    return graph.permute(stacked, [0, 2, 1, 3, 4])
+    stacked = graph.reshape(graph.permute(flat, TO_NHWC), [batch, *node.shape[2:], filters])
+    return graph.permute(stacked, [0, 4, 1, 2, 3])

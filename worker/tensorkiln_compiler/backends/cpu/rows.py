@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable, Sequence
 
@@ -11,13 +12,13 @@ from tvm import tirx
 from tensorkiln.contract.hardware import Target
 from tensorkiln_compiler.backends.cpu.code import Buffer, Code, Value, index, load, load_wide
 from tensorkiln_compiler.backends.cpu.epilogue import Epilogue
-from tensorkiln_compiler.backends.cpu.functions import exp_of_negative
+from tensorkiln_compiler.backends.cpu.functions import exp_of_negative, expanded
 from tensorkiln_compiler.backends.cpu.machine import Machine
 from tensorkiln_compiler.ir import extents
 from tensorkiln_compiler.ir.anchor import find_anchor
 from tensorkiln_compiler.ir.extents import Extent
 from tensorkiln_compiler.ir.kernel import FusedKernel
-from tensorkiln_compiler.operators import Normalize, Softmax
+from tensorkiln_compiler.operators import LogSoftmax, Normalize, Softmax
 from tensorkiln_compiler.schedules.candidate import Settings
 
 Element = Callable[[Value], Value]
@@ -30,7 +31,7 @@ class RowWise:
 
     def space(self, kernel: FusedKernel, target: Target) -> Sequence[Settings]:
         anchor = find_anchor(kernel)
-        if anchor is None or not isinstance(anchor.operator, Normalize | Softmax):
+        if anchor is None or not isinstance(anchor.operator, Normalize | Softmax | LogSoftmax):
             return []
         # Several vectors at a time hide the latency of each addition.
         short = kernel.size(anchor.result.shape[-1]) < 8 * Machine.of(target).lanes
@@ -50,6 +51,8 @@ class RowWise:
 
             if isinstance(anchor.operator, Normalize):
                 result = _normalize(code, anchor.operator, length, width, element)
+            elif isinstance(anchor.operator, LogSoftmax):
+                result = _log_softmax(code, length, width, element)
             else:
                 assert isinstance(anchor.operator, Softmax)
                 result = _softmax(code, anchor.operator, length, width, element)
@@ -115,3 +118,14 @@ def _softmax(code: Code, softmax: Softmax, length: Extent, width: int, value: El
         tirx.Select(total.equal(0.0), total, 1.0 / total) if softmax.safe else 1.0 / total
     )
     return lambda column: load(weights, column) * scale
+
+
+def _log_softmax(code: Code, length: Extent, width: int, value: Element) -> Element:
+    peak = reduce_row(code, length, width, value, _larger, -math.inf)
+
+    def weight(column: Value) -> Value:
+        return exp_of_negative(value(column) - peak)
+
+    total = reduce_row(code, length, width, weight, operator.add, 0)
+    offset = code.keep(expanded(tirx.log(total)))
+    return lambda column: value(column) - peak - offset

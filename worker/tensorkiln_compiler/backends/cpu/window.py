@@ -2,14 +2,19 @@
 
 Each input pixel of a row is loaded once for all the outputs that it is a tap of. The border is
 skipped, not copied.
+
+A convolution whose groups are narrower than a vector runs the same way. For each channel of a group
+in turn, a shuffle spreads that channel over its group's lanes.
 """
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from tvm import tirx
 
@@ -25,16 +30,33 @@ from tensorkiln_compiler.backends.cpu.code import (
     load_wide,
     parts,
     shape_of,
+    shuffle,
+    vector,
 )
 from tensorkiln_compiler.backends.cpu.epilogue import Epilogue
 from tensorkiln_compiler.backends.cpu.machine import Machine
 from tensorkiln_compiler.ir import extents
-from tensorkiln_compiler.ir.anchor import find_anchor
+from tensorkiln_compiler.ir.anchor import Anchor, find_anchor
 from tensorkiln_compiler.ir.kernel import FusedKernel
-from tensorkiln_compiler.operators import Depthwise, Pool
+from tensorkiln_compiler.ir.operator import Windowed
+from tensorkiln_compiler.operators import Conv, Depthwise, Pool
 from tensorkiln_compiler.schedules.candidate import Settings
 
 _MOST_UNROLLED_TAPS = 7
+
+
+def has_narrow_groups(conv: Conv, weights: Sequence[Any], dtype: str, lanes: int) -> bool:
+    """Whether each vector of channels holds several whole groups, on both sides of the layer."""
+    *_, depth, filters = weights
+    fills = depth < lanes and lanes % depth == filters % lanes == 0
+    return bool(dtype == "float32" and fills and conv.groups * depth == filters)
+
+
+def _applies(anchor: Anchor, machine: Machine) -> bool:
+    if type(anchor.operator) is not Conv:
+        return isinstance(anchor.operator, Depthwise | Pool)
+    _, weights = anchor.operands()
+    return has_narrow_groups(anchor.operator, shape_of(weights), str(weights.dtype), machine.lanes)
 
 
 class CpuWindow:
@@ -42,7 +64,7 @@ class CpuWindow:
 
     def space(self, kernel: FusedKernel, target: Target) -> Sequence[Settings]:
         anchor = find_anchor(kernel)
-        if anchor is None or not isinstance(anchor.operator, Depthwise | Pool):
+        if anchor is None or not _applies(anchor, Machine.of(target)):
             return []
         width = max(1, kernel.size(anchor.result.shape[2]))
         # As even a split of the row as each limit allows.
@@ -51,10 +73,11 @@ class CpuWindow:
 
     def apply(self, kernel: FusedKernel, target: Target, settings: Settings) -> tirx.PrimFunc:
         anchor, machine, code = find_anchor(kernel), Machine.of(target), Code()
-        assert anchor is not None and isinstance(anchor.operator, Depthwise | Pool)
+        assert anchor is not None and isinstance(anchor.operator, Windowed)
         epilogue, pixels, lanes = Epilogue(code, kernel, anchor), settings["pixels"], machine.lanes
         image, *weights = anchor.operands()
-        taps = _Taps(code, anchor.operator, image, weights[0] if weights else None, pixels, lanes)
+        kind = _GroupTaps if isinstance(anchor.operator, Conv) else _Taps
+        taps = kind(code, anchor.operator, image, weights[0] if weights else None, pixels, lanes)
         batch, height, width, channels = epilogue.shape
         parallel = machine.is_worth_threads(kernel, kernel.flops)
         with code.loop(batch * height, parallel=parallel) as line:
@@ -64,7 +87,7 @@ class CpuWindow:
                 code.loop(parts(channels, lanes)) as strip,
             ):
                 sums, results = code.local(pixels * lanes), code.local(pixels * lanes)
-                for lane in code.strip(strip, lanes, channels):
+                for lane in taps.strip(strip, channels):
                     taps.reduce(sums, n, y, part * pixels, strip * lanes + lane, lane)
                     with code.unrolled(pixels) as x:
                         code.store(results, x * lanes + lane, load(sums, x * lanes + lane))
@@ -81,11 +104,14 @@ class CpuWindow:
 @dataclass(frozen=True)
 class _Taps:
     code: Code
-    operator: Depthwise | Pool
+    operator: Windowed
     image: Buffer
     weights: Buffer | None
     pixels: int
     lanes: int
+
+    def strip(self, number: Value, channels: Value) -> Iterator[Value]:
+        return self.code.strip(number, self.lanes, channels)
 
     def reduce(
         self, sums: Buffer, n: Value, y: Value, first: Value, channel: Value, lane: Value
@@ -96,26 +122,38 @@ class _Taps:
         across = operator.window[1]
         unrolled = across if across <= _MOST_UNROLLED_TAPS else 1
         with code.unrolled(self.pixels) as x:
-            code.store(sums, x * self.lanes + lane, -math.inf if self._is_maximum else 0)
+            code.store(sums, x * self.lanes + lane, self._start)
         with code.loop(operator.window[0]) as ky, code.loop(across // unrolled) as outer_kx:
             row, origin = operator.position(y, first, ky, outer_kx)
             row, origin = index(row - operator.padding[0]), index(origin - operator.padding[1])
             with code.when(tirx.all(row >= 0, row < height)):
-                for offset, uses in self._uses(unrolled).items():
+                for k, (offset, uses) in itertools.product(
+                    range(self._depth), self._uses(unrolled).items()
+                ):
                     column = origin + offset
                     inside = unrolled == across and self._is_always_inside(offset)
                     at = ((n * height + row) * width + column) * channels + channel
                     with code.when(inside or tirx.all(column >= 0, column < width)):
                         for x, kx in uses:
-                            tap = (ky * across + outer_kx + kx) * channels + channel
-                            self._add(sums, x * self.lanes + lane, load_wide(self.image, at), tap)
+                            number = (ky * across + outer_kx + kx) * self._depth + k
+                            tap = number * channels + channel
+                            self._add(sums, x * self.lanes + lane, at, k, tap)
+
+    @property
+    def _depth(self) -> int:
+        """The input channels that each output reads."""
+        return 1
+
+    @property
+    def _start(self) -> Value:
+        return -math.inf if self._is_maximum else 0
 
     @property
     def _is_maximum(self) -> bool:
         return isinstance(self.operator, Pool) and self.operator.maximum
 
-    def _add(self, sums: Buffer, at: Value, pixel: Value, tap: Value) -> None:
-        total = load(sums, at)
+    def _add(self, sums: Buffer, at: Value, source: Value, k: int, tap: Value) -> None:
+        total, pixel = load(sums, at), load_wide(self.image, source)
         if self.weights is not None:
             total = fma(pixel, load_wide(self.weights, tap), total)
         else:
@@ -137,3 +175,23 @@ class _Taps:
         last = (operator.output_size(height, width)[1] - 1) // self.pixels * self.pixels
         column = offset - operator.padding[1]
         return bool(column >= 0 and column + last * operator.strides[1] < width)
+
+
+class _GroupTaps(_Taps):
+    """Written in whole vectors, as a loop over lanes cannot state a shuffle."""
+
+    def strip(self, number: Value, channels: Value) -> Iterator[Value]:
+        yield vector(0, self.lanes)
+
+    @property
+    def _depth(self) -> int:
+        return int(shape_of(self.weights)[2])
+
+    @property
+    def _start(self) -> Value:
+        return tirx.Broadcast(tirx.const(0, "float32"), self.lanes)
+
+    def _add(self, sums: Buffer, at: Value, source: Value, k: int, tap: Value) -> None:
+        picks = [lane - lane % self._depth + k for lane in range(self.lanes)]
+        pixel = shuffle([load(self.image, source)], picks)
+        self.code.store(sums, at, fma(pixel, load(self.weights, tap), load(sums, at)))

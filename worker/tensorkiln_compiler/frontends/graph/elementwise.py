@@ -289,7 +289,17 @@ def is_infinite(x: Value) -> Value:
 
 
 def softplus(x: Value) -> Value:
-    return maximum(x, 0) + unary("log1p", unary("exp", -unary("abs", x)))
+    result = maximum(x, 0) + unary("log1p", unary("exp", -unary("abs", x)))
+    result.origin = ("softplus", x)
+    return result
+
+
+def mish(x: Value) -> Value:
+    """x tanh(softplus(x)), with one exponential. From 20 on, the ratio rounds to 1."""
+    wide = x.widened()
+    power = unary("exp", minimum(wide, 20))
+    grown = power * (power + 2)
+    return (wide * (grown / (grown + 2))).to(x.dtype)
 
 
 def leaky_relu(x: Value, slope: Operand) -> Value:

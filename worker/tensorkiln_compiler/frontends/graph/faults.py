@@ -7,6 +7,7 @@ that are due, just before the host next acts on what the device computed.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -28,7 +29,7 @@ from tensorkiln_compiler.ir.host_calls import KERNEL_ROW
 
 # WebGPU binds eight buffers, and one is the table.
 _CHECKS_A_KERNEL = 7
-_ITEMS_A_TEAM, _MOST_TEAMS = 1024, 64
+_ITEMS_A_TEAM, _ITEMS_A_CPU_TEAM, _MOST_TEAMS = 1024, 32_768, 64
 
 # From an element and the check's limit: whether the element is wrong.
 Rule = Callable[[tirx.Expr, tirx.Expr], tirx.Expr]
@@ -94,8 +95,10 @@ def forbid(flags: Value, problem: str) -> None:
 
 def _table(checks: Sequence[_Check]) -> Value:
     flat = [emit(relax.op.reshape, c.values, shape_expr([c.values.size])) for c in checks]
-    longest = int(max(dims.bounds(each.size)[1] for each in flat))
-    teams = min(-(-longest // _ITEMS_A_TEAM), _MOST_TEAMS) if current().on_gpu else 1
+    certain, possible = (int(max(dims.bounds(x.size)[end] for x in flat)) for end in (0, 1))
+    # A CPU's threads cost more to wake than the check of a sentence's tokens.
+    teams = -(-possible // _ITEMS_A_TEAM) if current().on_gpu else certain // _ITEMS_A_CPU_TEAM or 1
+    teams = min(teams, _MOST_TEAMS)
     write = partial(_write, checks, teams)
     return team_kernel.run("check_values", write, flat, [([teams * KERNEL_ROW], "int64")])[0]
 
@@ -111,9 +114,27 @@ def _write(checks: Sequence[_Check], teams: int, kernel: TeamKernel, *arrays: Ar
         for place in reversed(range(len(checks))):
             values, limit = inputs[place], kernel.size(checks[place].limit)
             share = (values.shape[0] + (teams - 1)) // teams
-            with kernel.shared(share) as step, kernel.when(team * share + step < values.shape[0]):
-                value = values[team * share + step].astype("int64")
-                with kernel.when(checks[place].is_wrong(value, limit)):
+            first, is_wrong = team * share, checks[place].is_wrong
+            with (
+                _if_any_is_wrong(kernel, values, first, share, checks[place]),
+                kernel.shared(share) as step,
+                kernel.when(first + step < values.shape[0]),
+            ):
+                value = values[first + step].astype("int64")
+                with kernel.when(is_wrong(value, limit)):
                     row: list[Any] = [place + 1, value, limit]
                     for column, entry in enumerate(row):
                         table[team * KERNEL_ROW + column] = entry
+
+
+def _if_any_is_wrong(
+    kernel: TeamKernel, values: Array, first: tirx.Expr, share: tirx.Expr, each: _Check
+) -> AbstractContextManager[None]:
+    """A CPU first looks through its share in a loop with no branch, which is vectorized."""
+    if kernel.on_gpu:
+        return nullcontext()
+    found = kernel.variable(0)
+    with kernel.serial(tirx.min(share, values.shape[0] - first)) as step:
+        wrong = each.is_wrong(values[first + step].astype("int64"), kernel.size(each.limit))
+        found[0] = found[0] | wrong.astype("int64")
+    return kernel.when(found[0] != 0)

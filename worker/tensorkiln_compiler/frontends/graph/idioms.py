@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorkiln_compiler.frontends.graph.elementwise import binary, unary
+from tensorkiln_compiler.frontends.graph.elementwise import binary, mish, unary
 from tensorkiln_compiler.frontends.graph.reductions import layer_norm, rms_norm
 from tensorkiln_compiler.frontends.graph.value import Value, constant
 from tensorkiln_compiler.ir.dtypes import HALVES
@@ -18,7 +18,7 @@ from tensorkiln_compiler.ir.dtypes import HALVES
 
 def recognise(value: Value) -> Value:
     if value.is_float and value.origin:
-        for idiom in (_normalization, _affine, _narrowed_normalization, _gelu):
+        for idiom in (_normalization, _affine, _narrowed_normalization, _gelu, _mish):
             if found := idiom(value):
                 return found
     return value
@@ -127,4 +127,11 @@ def _gelu(value: Value) -> Value | None:
         slack = {"float16": 5e-4, "bfloat16": 4e-3, "float32": 1e-6}.get(value.dtype, 1e-12)
         if np.allclose(curve.array(), unary(name, points).array(), rtol=0, atol=slack):
             return unary(name, x)
+    return None
+
+
+def _mish(value: Value) -> Value | None:
+    for x, factor in _either_way(value, "multiply"):
+        if (inner := _made_by(factor, "tanh")) and _made_by(inner[0], "softplus") == (x,):
+            return mish(x)
     return None

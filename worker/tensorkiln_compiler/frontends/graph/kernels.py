@@ -24,13 +24,11 @@ from tensorkiln_compiler.frontends.graph.value import (
     may_fold,
 )
 from tensorkiln_compiler.frontends.graph.wrapping import inherit_sources, wrap
-from tensorkiln_compiler.frontends.model import STORED
 from tensorkiln_compiler.ir.dtypes import DTYPES
+from tensorkiln_compiler.ir.operator import OPAQUE, STORED
 from tensorkiln_compiler.lowering.lower import compile_here
 
 _LONGEST_FORMULA = 24
-# The fusion pattern of a kernel that stays alone.
-_OPAQUE = 8
 
 
 def finished_kernel(params: Sequence[Any], body: tirx.Stmt) -> tirx.PrimFunc:
@@ -40,7 +38,7 @@ def finished_kernel(params: Sequence[Any], body: tirx.Stmt) -> tirx.PrimFunc:
     attributes = {
         "tirx.is_scheduled": True,
         "tirx.noalias": True,
-        "op_pattern": _OPAQUE,
+        "op_pattern": OPAQUE,
         "s_tir": True,
     }
     return tirx.PrimFunc(params, root).with_attrs(attributes)
@@ -131,7 +129,7 @@ def compute(
     if 0 in shape and is_static(shape):
         return constant(np.empty(shape, output.dtype))
     func = te.create_prim_func([*placeholders, *kernel.scalars([*inputs, output]), result], "int64")
-    func = func if fuse else func.with_attrs({"op_pattern": _OPAQUE, STORED: True})
+    func = func if fuse else func.with_attrs({"op_pattern": OPAQUE, STORED: True})
     return inherit_sources(kernel.call(func, inputs, [output])[0], inputs)
 
 

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 from tvm import tirx
 
 from tensorkiln_compiler.frontends.graph import dims, team_kernel
+from tensorkiln_compiler.frontends.graph.builder import current
 from tensorkiln_compiler.frontends.graph.dims import Dim
 from tensorkiln_compiler.frontends.graph.elementwise import unary
 from tensorkiln_compiler.frontends.graph.indexing import gather, put_points, take
@@ -25,7 +28,7 @@ from tensorkiln_compiler.frontends.graph.movement import (
 )
 from tensorkiln_compiler.frontends.graph.reading import read_sizes
 from tensorkiln_compiler.frontends.graph.reductions import reduce
-from tensorkiln_compiler.frontends.graph.team_kernel import Array, TeamKernel
+from tensorkiln_compiler.frontends.graph.team_kernel import Array, TeamKernel, index
 from tensorkiln_compiler.frontends.graph.value import Value, constant
 from tensorkiln_compiler.ir.dtypes import is_float
 from tensorkiln_compiler.operators.serial import Selection
@@ -46,6 +49,7 @@ _STEPS: dict[str, Callable[[Any, Any], Any]] = {
 }
 # A longer line is scanned in pieces of this length, so that a GPU has many threads at work.
 _PIECE = 256
+_FEW_COLUMNS, _COMPACTED = 15, 4096
 
 
 def _rows(x: Value, axis: int, work: Callable[[Value], Value]) -> Value:
@@ -63,6 +67,13 @@ def cumulate(
         return x
     if reverse:
         return flip(cumulate(name, flip(x, axis), axis, exclusive), axis)
+
+    axis = x.axis(axis)
+    inner = dims.product(x.shape[axis + 1 :])
+    if not (current().on_gpu or exclusive or x.is_constant or dims.at_most(inner, _FEW_COLUMNS)):
+        wide, write_columns = x.widened(), partial(_scan_columns, name, axis)
+        (result,) = team_kernel.run(f"cum{name}", write_columns, [wide], [(x.shape, wide.dtype)])
+        return result.to(x.dtype)
 
     def write(kernel: TeamKernel, rows: Array, out: Array) -> None:
         with kernel.each(rows.shape[0]) as row, kernel.when(rows.shape[1] > 0):
@@ -86,6 +97,23 @@ def cumulate(
         return pad(scan(rows), [(1, -1)], fill=int(name == "prod"))
 
     return _rows(x.widened(), axis, shifted if exclusive else scan).to(x.dtype)
+
+
+def _scan_columns(name: str, axis: int, kernel: TeamKernel, x: Array, out: Array) -> None:
+    """Adjacent columns go down together, so that a CPU takes them in vectors."""
+    outer, length, inner = (
+        math.prod(sizes, start=index(1))
+        for sizes in (x.shape[:axis], x.shape[axis : axis + 1], x.shape[axis + 1 :])
+    )
+    bands = (inner + (_PIECE - 1)) // _PIECE
+    with kernel.teams(outer * bands) as team, kernel.when(length > 0):
+        first = team % bands * _PIECE
+        width, start = tirx.min(inner - first, _PIECE), team // bands * length * inner + first
+        with kernel.shared(width) as j:
+            out[x.flat(start + j)] = x[x.flat(start + j)]
+        with kernel.serial(length - 1) as i, kernel.shared(width) as j:
+            above, here = (x.flat(start + (i + step) * inner + j) for step in (0, 1))
+            out[here] = _STEPS[name](out[above], x[here])
 
 
 def _is_below(a: Any, b: Any) -> Any:
@@ -161,10 +189,11 @@ def true_positions(mask: Value) -> Value:
     mask = flatten(mask.to("bool"))
     if mask.is_constant:
         return constant(np.flatnonzero(mask.array()), "int64")
+    most = min(int(dims.bounds(mask.size)[1]), dims.LARGEST)
+    if not current().on_gpu:
+        return _compact(mask.to("uint8"), most)
     ones = mask.to("int64")
-    (count,) = read_sizes(
-        reduce("sum", ones, None), min(int(dims.bounds(mask.size)[1]), dims.LARGEST)
-    )
+    (count,) = read_sizes(reduce("sum", ones, None), most)
 
     def write(kernel: TeamKernel, flags: Array, ranks: Array, out: Array) -> None:
         with kernel.each(flags.shape[0]) as i, kernel.when(flags[i] != 0):
@@ -175,6 +204,33 @@ def true_positions(mask: Value) -> Value:
     )[0]
 
 
+def _compact(flags: Value, most: int) -> Value:
+    """Counts each piece's true elements, and then has each piece write its own positions."""
+
+    def write_counts(kernel: TeamKernel, given: Array, out: Array) -> None:
+        with kernel.each(out.shape[0]) as piece:
+            first, total = piece * _COMPACTED, kernel.variable(0)
+            with kernel.serial(tirx.min(given.shape[0] - first, _COMPACTED)) as i:
+                total[0] = total[0] + given[first + i].astype("int64")
+            out[piece] = total[0]
+
+    def write(kernel: TeamKernel, given: Array, counts: Array, ends: Array, out: Array) -> None:
+        with kernel.each(counts.shape[0]) as piece:
+            place = kernel.variable(ends[piece] - counts[piece])
+            i = kernel.variable(piece * _COMPACTED)
+            # No branch on the data: the position of a false element is written over.
+            with kernel.repeat_while(place[0] < ends[piece]):
+                out[place[0]] = i[0]
+                place[0] = place[0] + given[i[0]].astype("int64")
+                i[0] = i[0] + 1
+
+    pieces = [dims.ceildiv(flags.size, _COMPACTED)]
+    (counts,) = team_kernel.run("count_true", write_counts, [flags], [(pieces, "int64")])
+    (count,) = read_sizes(reduce("sum", counts, None), most)
+    inputs = [flags, counts, cumulate("sum", counts, 0)]
+    return team_kernel.run("nonzero", write, inputs, [([count], "int64")])[0]
+
+
 def nonzero(x: Value) -> list[Value]:
     """For each axis, the indices of the elements that are not zero."""
     return unravel(true_positions(x), x)
@@ -182,7 +238,8 @@ def nonzero(x: Value) -> list[Value]:
 
 def unravel(flat: Value, x: Value) -> list[Value]:
     """For each axis of `x`, the indices that flat ones stand for."""
-    return [flat // dims.product(x.shape[axis + 1 :]) % x.shape[axis] for axis in range(x.rank)]
+    steps = [flat // dims.product(x.shape[axis + 1 :]) for axis in range(x.rank)]
+    return [*steps[:1], *(steps[a] - steps[a - 1] * x.shape[a] for a in range(1, x.rank))]
 
 
 def unique(x: Value, axis: int | None, in_order: bool = True) -> list[Value]:

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import string
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
-from tvm import relax
+from tvm import relax, te, tirx
 
 from tensorkiln_compiler.frontends.graph import dims
 from tensorkiln_compiler.frontends.graph.broadcasting import broadcast_shape, fit
+from tensorkiln_compiler.frontends.graph.builder import current
 from tensorkiln_compiler.frontends.graph.calls import conform, emit
 from tensorkiln_compiler.frontends.graph.constraints import unify
 from tensorkiln_compiler.frontends.graph.dims import Dim
@@ -27,9 +29,11 @@ from tensorkiln_compiler.frontends.graph.movement import (
     swap_axes,
 )
 from tensorkiln_compiler.frontends.graph.value import Invalid, Value, constant, may_fold
-from tensorkiln_compiler.ir.dtypes import highest, lowest
+from tensorkiln_compiler.ir.dtypes import TYPES, highest, lowest
 
 Axes = Sequence[int] | None
+_POSITION_BITS, _INFINITY_BITS = 32, 0x7F800000
+_POSITIONS = 2**_POSITION_BITS - 1
 _PAIRWISE = {"sum": "add", "prod": "multiply", "min": "minimum", "max": "maximum"}
 
 
@@ -76,12 +80,40 @@ def arg_extreme(name: str, x: Value, axis: int, keep: bool, last: bool = False) 
     """The index of the first, or the last, min or max."""
     if x.rank == 0:
         return constant(0, "int64")
+    if not current().on_gpu and x.data is None and TYPES[x.dtype].bits <= 32:
+        return _arg_extreme_in_one_pass(name, x, x.axis(axis), keep, last)
     best = reduce(name, x, [axis], True)
     found = (x >= best if name == "max" else x <= best) | unary("isnan", x)
     size = x.shape[axis]
     if last:
         return reduce("max", where(found, positions(x, axis), 0), [axis], keep)
     return reduce("min", where(found, positions(x, axis), size), [axis], keep)
+
+
+def _arg_extreme_in_one_pass(name: str, x: Value, axis: int, keep: bool, last: bool) -> Value:
+    """The maximum of integers that hold each element's rank above its position."""
+
+    def packed(index: list[Any], data: te.Tensor) -> tirx.Expr:
+        value, place = data(*index), index[axis].astype("int64")
+        key = _rank(value, name == "min").astype("int64")
+        return (key << _POSITION_BITS) | (place if last else _POSITIONS - place)
+
+    found = (
+        reduce("max", compute("ranked", x.shape, packed, x.widened()), [axis], keep) & _POSITIONS
+    )
+    return found if last else _POSITIONS - found
+
+
+def _rank(value: tirx.Expr, reverse: bool) -> tirx.Expr:
+    """An int32 in the values' order. The two zeros are equal, and NaN is on top either way."""
+    dtype = str(value.ty.dtype)
+    if dtype != "float32":
+        key = (value ^ tirx.const(2**31, dtype) if dtype == "uint32" else value).astype("int32")
+        return ~key if reverse else key
+    bits = tirx.reinterpret("int32", value)
+    size = bits & (2**31 - 1)
+    key = tirx.Select(bits >= 0 if reverse else bits < 0, 0 - size, size)
+    return tirx.Select(size > _INFINITY_BITS, 2**31 - 1, key)
 
 
 def log_sum_exp(x: Value, axes: Axes, keep: bool) -> Value:
@@ -111,6 +143,9 @@ def variance(x: Value, axes: Axes, keep: bool, correction: float = 0) -> Value:
 def softmax(x: Value, axis: int, log: bool = False) -> Value:
     if x.rank == 0:
         return reshape(softmax(reshape(x, [1]), 0, log), [])
+    # Only CPUs have a kernel for it.
+    if log and x.axis(axis) == x.rank - 1 > 0 and _is_plain(x) and not current().on_gpu:
+        return emit(relax.op.nn.log_softmax, x, x.rank - 1)
     if log or x.is_constant:
         shifted = x.widened() - reduce("max", x.widened(), [axis], True)
         logs = shifted - unary("log", reduce("sum", unary("exp", shifted), [axis], True))

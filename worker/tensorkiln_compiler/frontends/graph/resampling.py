@@ -8,10 +8,11 @@ from collections.abc import Sequence
 from functools import reduce as fold_left
 
 from tensorkiln_compiler.frontends.graph import dims
+from tensorkiln_compiler.frontends.graph.builder import current
 from tensorkiln_compiler.frontends.graph.dims import Dim
 from tensorkiln_compiler.frontends.graph.elementwise import clip, maximum, minimum, unary, where
 from tensorkiln_compiler.frontends.graph.indexing import check_range, floor_index, subscript, take
-from tensorkiln_compiler.frontends.graph.kernels import settled
+from tensorkiln_compiler.frontends.graph.kernels import settled, stored
 from tensorkiln_compiler.frontends.graph.movement import (
     along,
     iota,
@@ -140,8 +141,14 @@ def grid_sample(x: Value, grid: Value, mode: str, padding: str, corners: bool) -
             )
         places.append(settled(place))
     images = positions(places[0], 0)
-    terms = _weighted_pixels(move_axis(source, 1, -1), images, places, mode, padding, corners)
-    return move_axis(fold_left(operator.add, terms), -1, 1).to(x.dtype)
+    # A CPU finds each point's pixels once for all its channels, which it reads in vectors.
+    apart = not current().on_gpu and x.shape[1] != 1
+    pixels = move_axis(source, 1, -1)
+    pixels = stored(pixels) if apart else pixels
+    total = fold_left(
+        operator.add, _weighted_pixels(pixels, images, places, mode, padding, corners)
+    )
+    return move_axis(stored(total) if apart else total, -1, 1).to(x.dtype)
 
 
 def roi_align(

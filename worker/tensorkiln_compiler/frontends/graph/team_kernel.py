@@ -42,6 +42,10 @@ class Array:
             value = tirx.const(value, self.dtype)
         self._kernel.add(tirx.BufferStore(self.buffer, value.astype(self.dtype), self._indices(at)))
 
+    def flat(self, position: Any) -> tuple[Any, ...]:
+        """The subscript for a position in memory. Nothing checks an index against its own axis."""
+        return *[0] * (len(self.shape) - 1), position
+
     @staticmethod
     def _indices(at: Any) -> list[tirx.Expr]:
         return [index(entry) for entry in (at if isinstance(at, tuple) else (at,))]

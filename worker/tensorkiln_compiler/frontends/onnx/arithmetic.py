@@ -17,6 +17,7 @@ from tensorkiln_compiler.frontends.graph.elementwise import (
     hard_sigmoid,
     is_infinite,
     leaky_relu,
+    mish,
     softplus,
     unary,
     where,
@@ -78,7 +79,7 @@ convert_all(
         "HardSwish": lambda x: x * hard_sigmoid(x),
         "Softplus": lambda x: softplus(x),
         "Softsign": lambda x: x / (unary("abs", x) + 1),
-        "Mish": lambda x: x * unary("tanh", softplus(x)),
+        "Mish": lambda x: mish(x),
         "Gelu": lambda x, *, approximate="none": unary(
             choice("approximate", approximate, {"none": "gelu", "tanh": "gelu_tanh"}), x
         ),
