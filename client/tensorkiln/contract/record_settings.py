@@ -20,9 +20,11 @@ CANDIDATES: dict[str, Allowed] = {
     "cpu.few_rows": {"columns": range(8, 4097, 8)},
     "cpu.winograd": {"height": _HEIGHT, "tiles": range(1, 17), "shared": _EITHER},
     "cpu.window": {"pixels": range(1, 13)},
+    "cpu.planes": {},
     "cpu.rows": {"vectors": _POWERS[:3]},
     "cpu.reduction": {},
     "cpu.transpose": {},
+    "cpu.copy": {},
     "cpu.attention": {"shares": range(1, 4097), "vectors": _POWERS[:3]},
     "cuda.gemm": {
         "math": ("fma", "mma", "wgmma"),

@@ -23,6 +23,13 @@ def function_name(call: tvm.ir.Call) -> str:
     return str(call.args[0].value) if name == "tirx.call_pure_extern" else name
 
 
+def branches(expression: Any) -> list[tvm.ir.Call]:
+    """Its calls of `if_then_else`, which evaluates only one side, and so may guard a load."""
+    found: list[tvm.ir.Call] = []
+    tvm_ffi.structural_walk(expression, (tvm.ir.Call, found.append))
+    return [call for call in found if function_name(call).endswith("if_then_else")]
+
+
 def is_spatial(block: s_tir.SBlock) -> bool:
     """Whether it stores one value for each point of its loops, with no reduction."""
     parallel = all(axis.iter_type == tirx.IterVar.DataPar for axis in block.iter_vars)

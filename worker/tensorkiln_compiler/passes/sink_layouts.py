@@ -23,7 +23,7 @@ from tensorkiln_compiler.ir.graph import (
 )
 from tensorkiln_compiler.passes.simplify_views import keeps_order
 
-TO_NHWC, TO_NCHW = [0, 2, 3, 1], [0, 3, 1, 2]
+TO_NHWC, TO_NCHW, TO_NDHWC = [0, 2, 3, 1], [0, 3, 1, 2], [0, 2, 3, 4, 1]
 _REDUCTIONS = {"mean": relax.op.mean, "sum": relax.op.sum, "max": relax.op.max, "min": relax.op.min}
 
 

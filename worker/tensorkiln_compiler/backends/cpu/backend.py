@@ -9,14 +9,17 @@ from tensorkiln.contract.spec import Precision
 from tensorkiln.targets import cpus
 from tensorkiln_compiler.backends.base import Backend, DeviceCompiler
 from tensorkiln_compiler.backends.cpu.attention import FusedAttention
+from tensorkiln_compiler.backends.cpu.copy import Copy
 from tensorkiln_compiler.backends.cpu.few_rows import FewRows
 from tensorkiln_compiler.backends.cpu.generic import ParallelVector, Serial
 from tensorkiln_compiler.backends.cpu.machine import Machine
 from tensorkiln_compiler.backends.cpu.pack_integers import PackIntegers
 from tensorkiln_compiler.backends.cpu.pack_weights import PackWeights
+from tensorkiln_compiler.backends.cpu.planes import Planes
 from tensorkiln_compiler.backends.cpu.product import Product
 from tensorkiln_compiler.backends.cpu.recurrence import BlockedRecurrence
 from tensorkiln_compiler.backends.cpu.reduction import VectorReduction
+from tensorkiln_compiler.backends.cpu.restate_pools import pool_planes, split_volume_pool
 from tensorkiln_compiler.backends.cpu.restate_products import expand_batches, unfold_depth
 from tensorkiln_compiler.backends.cpu.rows import RowWise
 from tensorkiln_compiler.backends.cpu.selection import RadixSelection
@@ -44,6 +47,7 @@ class Cpu(Backend):
         yield from precision_rows(precision)
         yield fuse_attention(lambda dtype, depth: depth > 0), *TIDY
         yield PackIntegers(machine), unfold_depth, use_channels_last, *TIDY
+        yield split_volume_pool, pool_planes, *TIDY
         yield FLATTEN_VIEWS
         yield expand_batches, simplify_views
         yield SelectOperators(transposed=False, tf32=False), simplify_views
@@ -54,6 +58,7 @@ class Cpu(Backend):
         return [
             TraceReplay(),
             FewRows(),
+            Planes(),
             CpuWindow(),
             Product(),
             Winograd(),
@@ -61,6 +66,7 @@ class Cpu(Backend):
             RowWise(),
             FusedAttention(),
             Transpose(),
+            Copy(),
             ParallelVector(),
             Serial(),
         ]

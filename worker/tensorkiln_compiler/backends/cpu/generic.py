@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from contextlib import suppress
@@ -12,10 +13,12 @@ from tensorkiln.contract.hardware import Target
 from tensorkiln_compiler.backends.cpu.functions import expand_calls
 from tensorkiln_compiler.backends.cpu.machine import Machine
 from tensorkiln_compiler.ir import extents
+from tensorkiln_compiler.ir.extents import Extent
 from tensorkiln_compiler.ir.kernel import FusedKernel
-from tensorkiln_compiler.ir.tir_code import is_spatial, loads
+from tensorkiln_compiler.ir.tir_code import branches, is_spatial, loads
 from tensorkiln_compiler.schedules.blocks import (
     Block,
+    Loop,
     inline_producers,
     new_schedule,
     split_loops,
@@ -25,7 +28,7 @@ from tensorkiln_compiler.schedules.candidate import Settings
 
 # A step of a generic loop nest takes about as long as this many operations of a product.
 _STEP_COST = 6
-_LEAST_STRIPS = 4
+_LEAST_STRIPS, _SHORT_LOOP, _SHORT_ROW, _TASKS_A_CORE = 4, 4, 64, 16
 
 
 class ParallelVector:
@@ -115,6 +118,8 @@ def _schedule_block(
     widths = [4 * lanes, 2 * lanes, lanes, lanes // 2] if inner else [lanes, lanes // 2]
     width = next((w for w in widths if extents.is_static(last) and last % w == 0), None)
     regular = all(not _depends_on_loops(schedule, loop, kernel) for loop in inner)
+    runs = [] if inner or len(spatial) < 2 else _runs_between_branches(node, last)
+    row, width = (spatial.pop(), None) if runs else (None, width)
     if width and regular:
         spatial[-1], vector = schedule.split(spatial[-1], [None, width])
         schedule.reorder(*inner, vector)
@@ -124,14 +129,46 @@ def _schedule_block(
         # Squares, so that both tensors are walked a cache line at a time.
         spatial[across], rows = schedule.split(spatial[across], [None, 2 * lanes])
         schedule.reorder(*spatial[across + 1 :], rows)
-    # The last axis stays a loop of its own, free of divisions, if the others give enough tasks.
-    tasks = math.prod(kernel.size(schedule.get(loop).extent) for loop in spatial[:-1])
-    fused = schedule.fuse(*(spatial if inner or tasks < machine.cores else spatial[:-1] or spatial))
+    fused = schedule.fuse(*(spatial if inner else _tasks(schedule, spatial, kernel, machine)))
     is_divisible = not extents.is_one(schedule.get(fused).extent)
     if is_divisible and machine.is_worth_threads(kernel, steps * _STEP_COST):
         schedule.parallel(fused)
     if inner and regular and node.init is not None:
         schedule.decompose_reduction(block, inner[0])
+    if runs:
+        for run in schedule.loop_partition(row, [*runs[:-1], None]):
+            schedule.vectorize(run)
+
+
+def _tasks(
+    schedule: s_tir.Schedule, loops: list[Loop], kernel: FusedKernel, machine: Machine
+) -> list[Loop]:
+    """The loops to fuse for the threads. The others stay free of divisions.
+
+    Those are the last, and the one before it if the last is short, while there are tasks enough.
+    """
+    sizes = [kernel.size(schedule.get(loop).extent) for loop in loops]
+    if sizes[-1] <= _SHORT_LOOP and math.prod(sizes[:-2]) >= _TASKS_A_CORE * machine.cores:
+        return loops[:-2]
+    return loops if math.prod(sizes[:-1]) < machine.cores else loops[:-1] or loops
+
+
+def _runs_between_branches(block: s_tir.SBlock, length: Extent) -> list[int]:
+    """Cuts a short row where a branch changes sides, as in a concatenation. Empty if none does."""
+    if not extents.is_static(length) or length > _SHORT_ROW:
+        return []
+    last = block.iter_vars[-1].var
+    conditions = [call.args[0] for call in branches(block.body.value)]
+    conditions = [each for each in conditions if set(extents.symbols(each)) == {last}]
+    if any(map(loads, conditions)):
+        return []
+
+    def sides(place: int) -> list[str]:
+        at = {last: tirx.const(place, str(last.ty.dtype))}
+        return [str(extents.simplify(extents.substitute(each, at))) for each in conditions]
+
+    runs = [len(list(run)) for _, run in itertools.groupby(range(length), sides)]
+    return runs if len(runs) > 1 and min(runs) > 1 else []
 
 
 def _transposed_axis(block: s_tir.SBlock, least: int) -> int | None:

@@ -6,9 +6,9 @@ from tvm import relax
 
 from tensorkiln_compiler.ir import extents
 from tensorkiln_compiler.ir.dtypes import SINGLE_AND_HALVES
-from tensorkiln_compiler.ir.graph import Graph, Node
+from tensorkiln_compiler.ir.graph import Graph, Node, inverse
 from tensorkiln_compiler.operators import UnfoldDepth
-from tensorkiln_compiler.passes.sink_layouts import TO_NCHW, TO_NHWC
+from tensorkiln_compiler.passes.sink_layouts import TO_NCHW, TO_NDHWC, TO_NHWC
 
 
 def expand_batches(graph: Graph, node: Node) -> Node | None:
@@ -39,7 +39,7 @@ def unfold_depth(graph: Graph, node: Node) -> Node | None:
         return None
     unfolded = graph.apply(
         UnfoldDepth(slices, taps, stride, int(attrs.dilation[0]), front, attrs.groups),
-        [graph.permute(volume, [0, 2, 3, 4, 1])],
+        [graph.permute(volume, TO_NDHWC)],
         [batch, slices, height, width, attrs.groups, taps, run],
         volume.dtype,
     )
@@ -55,4 +55,4 @@ def unfold_depth(graph: Graph, node: Node) -> Node | None:
         out_dtype=node.dtype,
     )
     stacked = graph.reshape(graph.permute(flat, TO_NHWC), [batch, *node.shape[2:], filters])
-    return graph.permute(stacked, [0, 4, 1, 2, 3])
+    return graph.permute(stacked, inverse(TO_NDHWC))

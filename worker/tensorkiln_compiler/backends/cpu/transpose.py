@@ -30,7 +30,7 @@ from tensorkiln_compiler.backends.cpu.functions import expanded
 from tensorkiln_compiler.backends.cpu.machine import Machine
 from tensorkiln_compiler.ir import extents
 from tensorkiln_compiler.ir.kernel import FusedKernel
-from tensorkiln_compiler.ir.tir_code import function_name, is_spatial, loads
+from tensorkiln_compiler.ir.tir_code import branches, is_spatial, loads
 from tensorkiln_compiler.schedules.blocks import inline_producers, new_schedule, top_blocks
 from tensorkiln_compiler.schedules.candidate import Settings
 
@@ -69,13 +69,7 @@ def _find(kernel: FusedKernel, lanes: int) -> _Turned | None:
     inline_producers(schedule)
     block, *rest = map(schedule.get, top_blocks(schedule))
     # A square is loaded whole, so no branch may guard the load.
-    return None if rest or _has_branch(block.body.value) else _turned(kernel, block, lanes)
-
-
-def _has_branch(value: tirx.Expr) -> bool:
-    calls: list[tvm.ir.Call] = []
-    tvm_ffi.structural_walk(value, (tvm.ir.Call, calls.append))
-    return any(function_name(call).endswith("if_then_else") for call in calls)
+    return None if rest or branches(block.body.value) else _turned(kernel, block, lanes)
 
 
 class Transpose:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import reduce as fold_left
 
 from tensorkiln_compiler.frontends.graph import dims
@@ -15,6 +15,7 @@ from tensorkiln_compiler.frontends.graph.indexing import check_range, floor_inde
 from tensorkiln_compiler.frontends.graph.kernels import settled, stored
 from tensorkiln_compiler.frontends.graph.movement import (
     along,
+    flatten,
     iota,
     move_axis,
     permute,
@@ -94,26 +95,32 @@ def _mirror(place: Value, low: Value, high: Value) -> Value:
     return high - unary("abs", unary("abs", place - low) % (span * 2) - span)
 
 
-def _weighted_pixels(
-    x: Value, images: Value, places: Sequence[Value], mode: str, padding: str, corners: bool = True
-) -> list[Value]:
-    """Each pixel that the filter covers around real positions, times its weight."""
+def _taps(
+    sizes: Sequence[Dim], places: Sequence[Value], mode: str, padding: str, corners: bool
+) -> Iterator[tuple[list[Value], Value]]:
+    """The indices and the weight of each pixel that the filter covers around real positions."""
     options = []
-    for place, size in zip(places, x.shape[1:-1], strict=True):
+    for place, size in zip(places, sizes, strict=True):
         taps = []
         for offset in [0] if mode == "nearest" else range(1 - _RADIUS[mode], 1 + _RADIUS[mode]):
             tap = unary("round", place) if mode == "nearest" else unary("floor", place) + offset
             weight = (
-                constant(1, x.dtype) if mode == "nearest" else _weight(mode, tap - place, -0.75)
+                constant(1, tap.dtype) if mode == "nearest" else _weight(mode, tap - place, -0.75)
             )
             if padding == "reflection" and mode == "cubic":
                 tap = unary("round", _mirror(tap, *_borders(size, corners, tap.dtype)))
             taps.append((tap.to("int64"), weight))
         options.append(taps)
+    for chosen in itertools.product(*options):
+        yield [tap for tap, _ in chosen], fold_left(operator.mul, [weight for _, weight in chosen])
+
+
+def _weighted_pixels(
+    x: Value, images: Value, places: Sequence[Value], mode: str, padding: str, corners: bool = True
+) -> list[Value]:
     return [
-        _read(x, images, [tap for tap, _ in chosen], padding == "zeros")
-        * unsqueeze(fold_left(operator.mul, [weight for _, weight in chosen]).to(x.dtype), -1)
-        for chosen in itertools.product(*options)
+        _read(x, images, taps, padding == "zeros") * unsqueeze(weight.to(x.dtype), -1)
+        for taps, weight in _taps(x.shape[1:-1], places, mode, padding, corners)
     ]
 
 
@@ -141,14 +148,20 @@ def grid_sample(x: Value, grid: Value, mode: str, padding: str, corners: bool) -
             )
         places.append(settled(place))
     images = positions(places[0], 0)
+    if current().on_gpu:
+        terms = _weighted_pixels(move_axis(source, 1, -1), images, places, mode, padding, corners)
+        return move_axis(fold_left(operator.add, terms), -1, 1).to(x.dtype)
     # A CPU finds each point's pixels once for all its channels, which it reads in vectors.
-    apart = not current().on_gpu and x.shape[1] != 1
-    pixels = move_axis(source, 1, -1)
-    pixels = stored(pixels) if apart else pixels
-    total = fold_left(
-        operator.add, _weighted_pixels(pixels, images, places, mode, padding, corners)
-    )
-    return move_axis(stored(total) if apart else total, -1, 1).to(x.dtype)
+    pixels = stored(flatten(stored(move_axis(source, 1, -1)), 0, x.rank - 1))
+    terms = []
+    for taps, weight in _taps(x.shape[2:], places, mode, padding, corners):
+        row, inside = images, constant(True)
+        for tap, size in zip(taps, x.shape[2:], strict=True):
+            row, inside = row * size + clip(tap, 0, size - 1), inside & (tap >= 0) & (tap < size)
+        row = stored(where(inside, row, -1) if padding == "zeros" else row)
+        read = where(unsqueeze(row, -1) >= 0, take(pixels, row, 0, wraps=False), 0)
+        terms.append(read * unsqueeze(stored(weight), -1))
+    return move_axis(stored(fold_left(operator.add, terms)), -1, 1).to(x.dtype)
 
 
 def roi_align(
