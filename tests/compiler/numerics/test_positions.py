@@ -69,3 +69,27 @@ def test_nonzero_of_empty_full_and_sparse_pieces(tmp_path, target):
     others = [[x] for x in (*others, sparse, sparse * 0, sparse + 1)]
     dynamic = [{0: FREE, 1: FREE}]
     agrees_with_eager(tmp_path, torch.nonzero, first, dynamic=dynamic, others=others, target=target)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_an_index_stays_clamped_where_a_mask_implies_the_clamp(tmp_path, target):
+    def model(table, ids):
+        return torch.where(ids >= 0, table[ids.clamp(min=0)], 0)
+
+    ids = torch.from_numpy(drawn([-(2**40), -1, 0, 5], "int64", 64))
+    agrees_with_eager(tmp_path, model, torch.arange(6.0) + 1, ids, target=target)
+
+
+@pytest.mark.parametrize("channels", [1, 3, 16])
+@pytest.mark.parametrize("target", TARGETS)
+def test_sampling_outside_an_image_reads_none_of_it(tmp_path, target, channels):
+    def model(x, grid):
+        modes = [("bilinear", "zeros"), ("nearest", "zeros"), ("bilinear", "border")]
+        return [torch.nn.functional.grid_sample(x, grid, *mode, False) for mode in modes]
+
+    torch.manual_seed(0)
+    x, grid = torch.randn(2, channels, 9, 7), torch.randn(2, 5, 16, 2)
+    spoiled = x.clone()
+    spoiled[..., 0, 0] = nan
+    far = grid.abs() + 2
+    agrees_with_eager(tmp_path, model, x, grid, others=[(spoiled, far)], target=target)

@@ -23,3 +23,19 @@ def test_reductions(name, shape, axes):
     model = build(lambda x: getattr(op, name)(x * x, list(axes)), shape)
     assert model.sources == {"generic"}
     assert_close(model(x), np.asarray(getattr(np, name)(x.astype("float64") ** 2, axes)))
+
+
+@pytest.mark.parametrize("lengths", [(5, 11), (2, 3, 2), (1, 4), (16, 16, 7)])
+def test_joining_short_rows(lengths):
+    parts = [sample(301, 2, length) + place for place, length in enumerate(lengths)]
+    shapes = [("n", 2, length) for length in lengths]
+    model = build(lambda *xs: op.negative(op.concat(xs, 2)), *shapes)
+    assert model.sources == {"generic"}
+    np.testing.assert_array_equal(model(*parts), -np.concatenate(parts, 2))
+
+
+def test_a_reshape_at_the_output_is_a_plain_copy():
+    model = build(lambda x: op.reshape(x, [-1, 3]), ("n", 21))
+    assert model.sources == {"cpu.copy"}
+    for x in (sample(n, 21) for n in (0, 1, 1001)):
+        np.testing.assert_array_equal(model(x), x.reshape(-1, 3))

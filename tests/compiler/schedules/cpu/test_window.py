@@ -1,5 +1,7 @@
 import numpy as np
 import pytest
+import torch
+from torch.nn import functional as F
 from tvm.relax import op
 
 from tests.compiler.schedules.cpu import formulas
@@ -66,12 +68,52 @@ def test_groups_narrower_than_a_vector(target, depth, window, options):
     assert_close(model(x)[:, depth:], wanted[:, depth:])
 
 
-def test_pooling():
-    x, geometry = sample(2, 13, 11, 19) - 5, ((3, 3), (2, 2), (1, 1), (1, 1, 1, 1))
+def channels_last(x):
+    """A graph input in that layout, as the pools see a convolution's result."""
+    rank = x.ty.ndim
+    return op.permute_dims(x, [0, rank - 1, *range(1, rank - 1)])
+
+
+@pytest.mark.parametrize("is_last", [True, False])
+def test_pooling(is_last):
+    x, geometry = sample(2, 13, 11, 37) - 5, ((3, 3), (2, 2), (1, 1), (1, 1, 1, 1))
     window, strides, dilation, padding = geometry
-    largest = build(lambda x: op.nn.max_pool2d(x, window, strides, padding), x.shape)
-    mean = build(lambda x: op.nn.avg_pool2d(x, window, strides, padding), x.shape)
-    assert "cpu.window" in largest.sources & mean.sources
+    given, view = (np.moveaxis(x, 1, -1).copy(), channels_last) if is_last else (x, lambda x: x)
+    largest = build(lambda x: op.nn.max_pool2d(view(x), window, strides, padding), given.shape)
+    mean = build(lambda x: op.nn.avg_pool2d(view(x), window, strides, padding), given.shape)
+    assert ("cpu.window" if is_last else "cpu.planes") in largest.sources & mean.sources
     taps = formulas.windows(x, window, strides, padding, dilation, np.nan)
-    assert_close(largest(x), np.nanmax(taps, (4, 5)))
-    assert_close(mean(x), np.nanmean(taps, (4, 5)))
+    assert_close(largest(given), np.nanmax(taps, (4, 5)))
+    assert_close(mean(given), np.nanmean(taps, (4, 5)))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_planes_of_any_size_keep_nan_and_infinity(dtype):
+    geometry = (2, 3), (1, 3), (1, 2, 0, 1), (2, 1)
+    window, strides, padding, dilation = geometry
+    model = build(
+        lambda x: op.nn.max_pool2d(x, window, strides, padding, dilation),
+        ("n", 3, "h", "w"),
+        dtype=dtype,
+    )
+    assert "cpu.planes" in model.sources
+    for n, h, w in [(1, 2, 1), (0, 3, 3), (2, 17, 50)]:
+        x = sample(n, 3, h, w, dtype=dtype)
+        x[:, 0], x[:, 1, -1, -1] = -np.inf, np.nan
+        wanted = formulas.windows(x, *geometry, -np.inf).max((4, 5))
+        np.testing.assert_array_equal(model(x), wanted)
+
+
+@pytest.mark.parametrize("is_last", [True, False])
+def test_pooling_of_volumes(is_last):
+    x, window, strides = sample(2, 5, 7, 6, 9), (3, 2, 3), (2, 2, 1)
+    given, view = (np.moveaxis(x, 1, -1).copy(), channels_last) if is_last else (x, lambda x: x)
+    shape, padding = ("n", *given.shape[1:]), (1, 0, 1)
+    largest = build(lambda x: op.nn.max_pool3d(view(x), window, strides), shape)
+    mean = build(
+        lambda x: op.nn.avg_pool3d(view(x), window, strides, padding, count_include_pad=True), shape
+    )
+    assert "cpu.window" in largest.sources & mean.sources
+    volume = torch.from_numpy(x)
+    assert_close(largest(given), F.max_pool3d(volume, window, strides).numpy())
+    assert_close(mean(given), F.avg_pool3d(volume, window, strides, padding).numpy())

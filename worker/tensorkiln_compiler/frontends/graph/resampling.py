@@ -4,22 +4,26 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import reduce as fold_left
+from typing import Any
+
+from tvm import te, tirx
 
 from tensorkiln_compiler.frontends.graph import dims
 from tensorkiln_compiler.frontends.graph.builder import current
 from tensorkiln_compiler.frontends.graph.dims import Dim
 from tensorkiln_compiler.frontends.graph.elementwise import clip, maximum, minimum, unary, where
 from tensorkiln_compiler.frontends.graph.indexing import check_range, floor_index, subscript, take
-from tensorkiln_compiler.frontends.graph.kernels import settled, stored
+from tensorkiln_compiler.frontends.graph.kernels import compute, settled, stored
 from tensorkiln_compiler.frontends.graph.movement import (
     along,
-    flatten,
+    expand,
     iota,
     move_axis,
     permute,
     positions,
+    replaced,
     reshape,
     select,
     unsqueeze,
@@ -31,6 +35,8 @@ from tensorkiln_compiler.frontends.graph.windows import Window
 from tensorkiln_compiler.ir.dtypes import lowest
 
 _RADIUS = {"linear": 1, "cubic": 2}
+_FEW_CHANNELS = 7
+_Tap = tuple[list[Value], Value]
 
 
 def _weight(mode: str, distance: Value, a: float) -> Value:
@@ -97,7 +103,7 @@ def _mirror(place: Value, low: Value, high: Value) -> Value:
 
 def _taps(
     sizes: Sequence[Dim], places: Sequence[Value], mode: str, padding: str, corners: bool
-) -> Iterator[tuple[list[Value], Value]]:
+) -> Iterator[_Tap]:
     """The indices and the weight of each pixel that the filter covers around real positions."""
     options = []
     for place, size in zip(places, sizes, strict=True):
@@ -147,21 +153,45 @@ def grid_sample(x: Value, grid: Value, mode: str, padding: str, corners: bool) -
                 _mirror(place, low, high) if padding == "reflection" else place, 0, size - 1
             )
         places.append(settled(place))
+    if not current().on_gpu:
+        taps = _taps(x.shape[2:], places, mode, padding, corners)
+        return _mix_stored_taps(source, taps, padding == "zeros").to(x.dtype)
     images = positions(places[0], 0)
-    if current().on_gpu:
-        terms = _weighted_pixels(move_axis(source, 1, -1), images, places, mode, padding, corners)
-        return move_axis(fold_left(operator.add, terms), -1, 1).to(x.dtype)
-    # A CPU finds each point's pixels once for all its channels, which it reads in vectors.
-    pixels = stored(flatten(stored(move_axis(source, 1, -1)), 0, x.rank - 1))
+    terms = _weighted_pixels(move_axis(source, 1, -1), images, places, mode, padding, corners)
+    return move_axis(fold_left(operator.add, terms), -1, 1).to(x.dtype)
+
+
+def _mix_stored_taps(x: Value, taps: Iterable[_Tap], zero_outside: bool) -> Value:
+    """For a CPU, which finds each point's pixels once for all channels.
+
+    Many channels are read in vectors, from a channels-last copy.
+    """
+    batch, channels, *sizes = x.shape
+    is_deep, area = not dims.at_most(channels, _FEW_CHANNELS), dims.product(sizes)
+    axis = x.rank - 1 if is_deep else 1
+    planes = [batch, area, channels] if is_deep else [batch, channels, area]
+    pixels = stored(reshape(stored(move_axis(x, 1, axis)), planes))
+
+    def pixel(index: list[Any], data: te.Tensor, rows: te.Tensor) -> tirx.Expr:
+        at = tirx.max(rows(*index), 0)
+        return data(index[0], at, index[axis]) if is_deep else data(index[0], index[axis], at)
+
+    def for_each_channel(value: Value, points: Sequence[Dim]) -> Value:
+        shape, kept = [*points[:axis], channels, *points[axis:]], stored(expand(value, points))
+        return compute("spread", shape, lambda i, each: each(*replaced(i, axis)), kept)
+
     terms = []
-    for taps, weight in _taps(x.shape[2:], places, mode, padding, corners):
-        row, inside = images, constant(True)
-        for tap, size in zip(taps, x.shape[2:], strict=True):
-            row, inside = row * size + clip(tap, 0, size - 1), inside & (tap >= 0) & (tap < size)
-        row = stored(where(inside, row, -1) if padding == "zeros" else row)
-        read = where(unsqueeze(row, -1) >= 0, take(pixels, row, 0, wraps=False), 0)
-        terms.append(read * unsqueeze(stored(weight), -1))
-    return move_axis(stored(fold_left(operator.add, terms)), -1, 1).to(x.dtype)
+    for places, weight in taps:
+        row, inside = constant(0, "int64"), constant(True)
+        for place, size in zip(places, sizes, strict=True):
+            row = row * size + clip(place, 0, size - 1)
+            inside = inside & (place >= 0) & (place < size)
+        rows = for_each_channel(where(inside, row, -1) if zero_outside else row, row.shape)
+        # Not one formula: inside a plain `Select`, TVM drops the clamp but still loads both sides.
+        read = where(rows >= 0, compute("tap", rows.shape, pixel, pixels, rows), 0)
+        terms.append(read * for_each_channel(weight, row.shape))
+    total = fold_left(operator.add, terms)
+    return move_axis(stored(total), -1, 1) if is_deep else total
 
 
 def roi_align(
