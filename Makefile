@@ -79,6 +79,7 @@ bench-gpu: $(INSTALLED)
 bench-cpu: $(INSTALLED)
 	$(PIP) --editable ".[torch,bench-cpu]"
 	$(BIN)/python -m benchmarks.cpu $(ARGS)
+	$(if $(ARGS),,$(BIN)/python -m benchmarks.operators --workloads)
 
 bench-operators: $(INSTALLED)
 	$(PIP) --editable ".[torch,bench-cpu]"
