@@ -18,11 +18,12 @@ serve: $(INSTALLED)
 test: $(INSTALLED)
 	$(BIN)/pytest -ra -n $(TEST_JOBS) --dist loadfile $(ARGS)
 
-# MLflow and the generator pin other versions than ours, so they get an environment of their own.
+# These tools pin other versions than ours, so they get an environment of their own.
 test-integrations: $(INSTALLED)
 	test -x .venv/integrations/bin/python || $(PYTHON) -m venv .venv/integrations
 	.venv/integrations/bin/pip install --quiet mlflow onnx onnxruntime openapi-python-client
-	.venv/integrations/bin/pip install --quiet ./client
+	.venv/integrations/bin/pip install --quiet fastembed piper-tts
+	.venv/integrations/bin/pip install --quiet "./client[load]"
 	$(BIN)/pytest -ra tests/integrations $(ARGS)
 
 # Each dependency at the lower bound that pyproject.toml gives it.

@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from tensorkiln.contract.report import Report as Report
     from tensorkiln.contract.spec import Spec as Spec
     from tensorkiln.loading import load as load
+    from tensorkiln.loading.session import InferenceSession as InferenceSession
     from tensorkiln.sdk.async_client import AsyncClient as AsyncClient
     from tensorkiln.sdk.client import Client as Client
     from tensorkiln.sdk.embedded import embedded_service as embedded_service
@@ -27,6 +28,7 @@ _HOMES = {
     "AsyncClient": "sdk.async_client",
     "Build": "sdk.operations",
     "Client": "sdk.client",
+    "InferenceSession": "loading.session",
     "Job": "contract.job",
     "JobError": "sdk.errors",
     "KilnError": "contract.problem",

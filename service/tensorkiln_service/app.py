@@ -26,6 +26,7 @@ from tensorkiln_service.readiness import Readiness
 from tensorkiln_service.routes import (
     blobs,
     fleet,
+    host_checks,
     jobs,
     leases,
     operations,
@@ -54,6 +55,7 @@ def _routes() -> FastAPI:
         jobs,
         shortcuts,
         results,
+        host_checks,
         blobs,
         fleet,
         tuning,

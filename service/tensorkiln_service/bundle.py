@@ -17,13 +17,14 @@ from tensorkiln.contract.report import Artifact, Report, Signature, TensorInfo
 from tensorkiln.targets.runtimes import runtime_of
 
 
-def companions(report: Report, digests: Mapping[str, str]) -> dict[str, str]:
+def companions(job: str, report: Report, digests: Mapping[str, str]) -> dict[str, str]:
     """Each file's text by its name; none for a job with no library. `digests` are of its files."""
     signature, artifact = report.signature, report.artifact
     if signature is None or artifact is None:
         return {}
     manifest = {
         "format": MANIFEST_FORMAT,
+        "job": job,
         **report.model_dump(mode="json", include={"model", "signature", "target", "toolchain"}),
         "needs": artifact.needs,
         "verification": report.verification.status,
@@ -61,6 +62,7 @@ def _c_files(signature: Signature) -> dict[str, str]:
     return {
         "tensorkiln.h": HEADER.read_text(),
         "example.c": example,
+        "check.h": _fill("check.h"),
         "CMakeLists.txt": _fill("CMakeLists.txt"),
     }
 

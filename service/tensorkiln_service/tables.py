@@ -43,6 +43,7 @@ class JobRow(Table):
     provisional: Mapped[bool] = mapped_column(default=False)
     request_key: Mapped[str]
     # The key again, while this is the one job that compiles it; identical jobs wait for its result.
+    # Its own id, for a job that none waits for.
     flight: Mapped[str | None] = mapped_column(index=True, unique=True)
     # Tuning shared among workers: `parts` hidden jobs tune, and then their parent builds.
     parent: Mapped[str] = mapped_column(default="", index=True)
@@ -125,6 +126,16 @@ class FileRow(Table):
     project: Mapped[str]
     digest: Mapped[str]
     size: Mapped[int]
+
+
+class HostCheckRow(Table):
+    __tablename__ = "host_checks"
+
+    job: Mapped[str] = _job_key()
+    host: Mapped[str] = mapped_column(primary_key=True)
+    device: Mapped[str] = mapped_column(primary_key=True)
+    received: Mapped[float]
+    outcome: Mapped[Json]
 
 
 class BlobRow(Table):

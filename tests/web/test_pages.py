@@ -12,6 +12,7 @@ import pytest
 from playwright.sync_api import expect
 
 import tensorkiln
+from tensorkiln.contract.host_check import HostCheck
 from tests.servers import Api
 from tests.service.driver import Driver, record
 from tests.tiny_models import linear, unsupported
@@ -185,3 +186,25 @@ def test_every_page_fits_a_phone_and_follows_dark_mode(page, service, marked):
         assert fits(page), path
         colour = page.evaluate("getComputedStyle(document.body).backgroundColor")
         assert max(map(int, re.findall(r"\d+", colour))) < 40
+
+
+def test_a_job_shows_what_hosts_said_and_is_measured_again(page, service):
+    build = service.compile(linear(seed=231).model, "native")
+    said = {"host": "<b>edge-7</b>", "device": "Neoverse", "findings": ["'y' differs"]}
+    library = f"sha256:{build.report.artifact.sha256}"
+    service.attach_check(build.job, HostCheck(library=library, passed=False, **said))
+    page.goto(f"{service.url}/jobs/{build.job.id}")
+    expect(page.locator("#hosts")).to_contain_text("<b>edge-7</b>Neoversefailed 'y' differs")
+    page.get_by_role("button", name="Measure again").click()
+    page.wait_for_url(lambda url: build.job.id not in url)
+    again = service.wait(page.url.rpartition("/")[2])
+    assert (again.status, again.cached, again.model) == ("succeeded", False, build.job.model)
+
+
+def test_other_sizes_get_no_verdict_and_kernels_are_paired_by_node(page, service):
+    a, b = (service.compile(linear(rows=n).model, "native", name=f"n{n}").job for n in (1, 430))
+    page.goto(f"{service.url}/compare?a={a.id}&b={b.id}")
+    expect(page.locator("#summary")).to_contain_text(re.compile("n430.*n1.*(sizes|unreliable)"))
+    rows = page.locator("section", has_text="Time by kernel").locator("tbody tr")
+    expect(rows).to_have_count(1)
+    expect(rows).to_have_text(re.compile(r"^linear.*\d µs.*\d [µm]s$"))

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from tensorkiln.cli import verdict
+from tensorkiln.cli.baseline import baseline_file, read_baseline
 from tensorkiln.cli.depfile import depfile
 from tensorkiln.cli.gates import Gates
 from tensorkiln.cli.jobs import save_report
@@ -70,7 +71,8 @@ class FinishedJob:
 def run_builds(options: argparse.Namespace, specs: list[Spec]) -> int:
     by_name = dict(zip(_folder_names(specs), specs, strict=True))
     folders = {name: name if len(specs) > 1 else "" for name in by_name}
-    sources = [*files_of(options.model), *filter(None, (options.inputs, options.spec))]
+    baseline = baseline_file(options, len(specs))
+    sources = [*files_of(options.model), *filter(None, (options.inputs, options.spec, baseline))]
     _check_paths(options, sources, {folders[name]: spec for name, spec in by_name.items()})
     libraries = [_within(folder, options.output or Path(LIBRARY)) for folder in folders.values()]
     rule = b""
@@ -80,6 +82,9 @@ def run_builds(options: argparse.Namespace, specs: list[Spec]) -> int:
         rule = depfile(libraries, sources)
     jobs: dict[str, Job] = {}
     with connect(options, workers=1) as client:
+        limits = {gate.name: getattr(options, gate.name) for gate in dataclasses.fields(Gates)}
+        limits["baseline"] = read_baseline(options, baseline, client)
+        gates = Gates(**limits)
         try:
             with progress_meter(options.quiet) as meter:
                 for name, spec in by_name.items():
@@ -98,7 +103,7 @@ def run_builds(options: argparse.Namespace, specs: list[Spec]) -> int:
                 error.problem.fix = "Raise --timeout. With a --server, the job would go on."
             raise
         finished = {
-            name: _collect(client, client.wait(job), options, folders[name])
+            name: _collect(client, client.wait(job), options, gates, folders[name])
             for name, job in jobs.items()
         }
     if options.sarif:
@@ -217,14 +222,15 @@ def _cancel(client: Client, jobs: dict[str, Job]) -> None:
                 tell(f"Cancelled job {job.id}.")
 
 
-def _collect(client: Client, job: Job, options: argparse.Namespace, folder: str) -> FinishedJob:
+def _collect(
+    client: Client, job: Job, options: argparse.Namespace, gates: Gates, folder: str
+) -> FinishedJob:
     def placed(path: Path) -> Path:
         with suppress(OSError):  # Writing the file then says why.
             (path.parent / folder).mkdir(exist_ok=True)
         return _within(folder, path)
 
     report = client.report(job)
-    gates = Gates(**{gate.name: getattr(options, gate.name) for gate in dataclasses.fields(Gates)})
     missed = [] if job.error else gates.missed(report, job.spec, client.files(job))
     files = [placed(path) for path in options.report]
     for path in files:

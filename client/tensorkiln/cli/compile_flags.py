@@ -13,7 +13,7 @@ from tensorkiln.cli.spec_file import parse_shape, read_spec
 from tensorkiln.contract.problem import KilnError, validated
 from tensorkiln.contract.spec import Precision, Spec
 
-_PLAIN_FIELDS = ("precision", "verify", "weights", "libraries", "dump_ir")
+_PLAIN_FIELDS = ("precision", "verify", "weights", "libraries", "cache", "dump_ir")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -35,6 +35,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--verify", choices=["auto", "require", "off"])
     add("--weights", choices=["embedded", "separate"])
     add("--libraries", **switch, help="allow calls to cuBLASLt and cuDNN")
+    add("--cache", choices=["use", "refresh"], help="refresh builds and measures again")
     add("--dump-ir", **switch, help="keep the IR after each stage")
     add("--inputs", type=Path, metavar="FILE.npz", help="sample inputs, to verify and time with")
     add("--label", type=_label, **many, metavar="KEY=VALUE", help="to find the job by")
@@ -53,6 +54,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     ).add_argument
     add("--max-latency-ms", type=_limit, metavar="MS")
     add("--min-speedup", type=_limit, metavar="FACTOR", help="over the original runtime")
+    add("--baseline", metavar="JOB_OR_REPORT", help="an earlier build, not to be slower than")
+    add("--max-slowdown", type=_limit, metavar="FACTOR", help="over the baseline's time (1.1)")
     add("--max-size-mb", type=_limit, metavar="MB")
     add("--require-verified", action="store_true", help="on the target's own hardware")
     add("--fail-on-warning", action="store_true")

@@ -71,6 +71,10 @@ def _jobs(options: argparse.Namespace) -> None:
 def _print_jobs(found: list[Job], options: argparse.Namespace) -> None:
     if options.json:
         return print_json([job.model_dump(mode="json") for job in found])
+    return print_table(found)
+
+
+def print_table(found: list[Job]) -> None:
     rows = [["JOB", "STATUS", "SUBMITTED", "MODEL", "TARGET", "VERIFICATION", "LABELS"]]
     for job in found:
         labels = " ".join(f"{key}={value}" for key, value in job.labels.items())

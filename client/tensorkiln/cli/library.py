@@ -3,23 +3,27 @@
 from __future__ import annotations
 
 import argparse
+import json
 import statistics
 import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from tensorkiln.cli.jobs import print_table
 from tensorkiln.cli.printing import print_json, say
+from tensorkiln.cli.service import connect, talks_to_service
 from tensorkiln.contract.problem import KilnError
 
 if TYPE_CHECKING:
+    from tensorkiln.contract.job import Job
+    from tensorkiln.contract.manifest import Origin
     from tensorkiln.loading import Model
 
 
 def inspect(parser: argparse.ArgumentParser) -> None:
-    """Show what a library takes, returns and needs, without loading it."""
+    """Show what a library is, takes, returns and needs, without loading it."""
     parser.add_argument("library", type=Path)
-    parser.add_argument("--json", action="store_true", help="print its whole manifest")
-    parser.set_defaults(run=_inspect)
+    talks_to_service(parser, _inspect, if_asked="list the jobs that built these bytes")
 
 
 def run(parser: argparse.ArgumentParser) -> None:
@@ -33,6 +37,7 @@ def run(parser: argparse.ArgumentParser) -> None:
     add("--device", type=int, default=0, metavar="N", help="which GPU (0)")
     add("--seed", type=int, metavar="N", help="repeat the numbers that the model itself draws")
     add("--repeat", type=int, default=0, metavar="N", help="time this many further calls")
+    add("--profile", action="store_true", help="time each kernel, and name its nodes")
     parser.set_defaults(run=_run)
 
 
@@ -57,12 +62,16 @@ def _inspect(options: argparse.Namespace) -> None:
     from tensorkiln.targets.devices import is_probed
 
     manifest = read_manifest(options.library)
+    jobs = _jobs_that_built(options) if options.server else None
     if options.json:
         fields = manifest.model_dump(mode="json", exclude={"initial_state", "recipe"})
         named = [step.weight.model_dump() for step in manifest.recipe.steps if step.weight]
+        if jobs is not None:
+            fields["jobs"] = [job.model_dump(mode="json") for job in jobs]
         print_json(fields | {"checkpoint": named, "library_id": manifest.recipe.library_id})
         return
     lines = [f"target  {manifest.target.name} ({manifest.target.key})"]
+    lines += _spell_origin(manifest.origin) if manifest.origin else []
     lines += manifest.signature.lines() if manifest.signature else []
     lines += [f"needs   {need}" for need in manifest.needs]
     built_by = (f"{name} {manifest.toolchain[name]}" for name in ("tensorkiln", "apache-tvm"))
@@ -74,6 +83,27 @@ def _inspect(options: argparse.Namespace) -> None:
     except KilnError as error:
         lines.append(f"here    {error}")
     say(*lines)
+    if jobs:
+        print_table(jobs)
+    elif jobs is not None:
+        say("No job that the project still has built these bytes.")
+
+
+def _spell_origin(origin: Origin) -> list[str]:
+    about = origin.metadata.model_dump(exclude_defaults=True)
+    pairs = [*about.pop("custom_metadata_map", {}).items(), *about.items()]
+    lines = [f"model   sha256:{origin.sha256}", f"spec    {json.dumps(origin.spec)}"]
+    for name, value in pairs:
+        text = f"{name}: {value}"
+        lines.append(f"about   {text[:200]}{' ... (--json has all)' * (len(text) > 200)}")
+    return lines
+
+
+def _jobs_that_built(options: argparse.Namespace) -> list[Job]:
+    from tensorkiln.files.reading import digest_of_file, open_source
+
+    with open_source(options.library) as file, connect(options) as client:
+        return client.jobs(library=digest_of_file(file), limit=1000)
 
 
 def _run(options: argparse.Namespace) -> None:
@@ -100,6 +130,11 @@ def _run(options: argparse.Namespace) -> None:
         times.append(1000 * (time.perf_counter() - start))
     if times:
         print(f"{statistics.median(times):.3f} ms a call with copies (median of {len(times)})")
+    if options.profile:
+        from tensorkiln.cli.kernel_times import print_kernel_times
+
+        model.close()
+        print_kernel_times(options, inputs)
 
 
 def _check_output(options: argparse.Namespace, model: Model) -> None:

@@ -43,7 +43,9 @@ def summary(report: Report) -> str:
     lines[-1] += f" ({check.reference})" if check.reference else ""
     lines[-1] += f". {' '.join(check.reason.split())}" if check.reason else ""
     if latency := report.latency:
-        lines.append(f"Latency: {latency.median_ms:.4g} ms on {latency.device}")
+        lines.append(f"Latency: {latency.spell()} on {latency.device}")
         if latency.reference_ms:
             lines[-1] += f" ({check.reference} on the CPU: {latency.reference_ms:.4g} ms)"
+        if latency.inputs:
+            lines.append(f"Timed {latency.circumstances()}")
     return "\n".join(map(one_line, lines))

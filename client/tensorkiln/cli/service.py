@@ -21,8 +21,12 @@ EXIT_JOB_FAILED, EXIT_GATE_FAILED, EXIT_TRY_AGAIN = 1, 3, 4
 
 
 def talks_to_service(
-    parser: argparse.ArgumentParser, run: Callable[[argparse.Namespace], int | None]
+    parser: argparse.ArgumentParser,
+    run: Callable[[argparse.Namespace], int | None],
+    if_asked: str = "",
 ) -> None:
+    """`if_asked` says what `--server` does for a command that otherwise needs no service."""
+
     def run_and_explain(options: argparse.Namespace) -> int | None:
         try:
             return run(options)
@@ -36,11 +40,22 @@ def talks_to_service(
 
     server = os.environ.get("TENSORKILN_SERVER")
     add = parser.add_argument
-    add("--server", default=server, metavar="URL", help="without one, a service runs for this call")
+    if if_asked:
+        purpose = f"{if_asked}. The URL defaults to TENSORKILN_SERVER"
+        add("--server", nargs="?", const=server or "", type=_url, metavar="URL", help=purpose)
+    else:
+        purpose = "without one, a service runs for this call"
+        add("--server", default=server, metavar="URL", help=purpose)
     add("--project", help="for admins: act as this project")
     add("--patience", type=float, default=120, metavar="SECONDS", help="for a service that is away")
     add("--json", action="store_true", help="print one JSON document")
     parser.set_defaults(run=run_and_explain)
+
+
+def _url(text: str) -> str:
+    if not text:
+        raise argparse.ArgumentTypeError("give a URL, or set TENSORKILN_SERVER")
+    return text
 
 
 @contextmanager

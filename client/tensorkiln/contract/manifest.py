@@ -24,10 +24,32 @@ class CudaCode(BaseModel):
     compiler_cuda: str = Field(description="PTX needs a driver of at least this version")
 
 
+class Metadata(BaseModel):
+    """What an ONNX model says of itself, under ONNX Runtime's names."""
+
+    producer_name: str = ""
+    graph_name: str = ""
+    graph_description: str = ""
+    domain: str = ""
+    description: str = ""
+    version: int = 0
+    custom_metadata_map: dict[str, str] = Field(default_factory=dict)
+
+
+class Origin(BaseModel):
+    """Nothing in it differs between two builds that should give the same bytes."""
+
+    sha256: str = Field(description="Of the model, as in the report")
+    spec: dict[str, Any] = Field(description="The fields that decide what the library computes")
+    metadata: Metadata = Field(default_factory=Metadata)
+    kernels: dict[str, list[str]] = Field(default_factory=dict, description="Each one's nodes")
+
+
 class Manifest(BaseModel):
     format: int = MANIFEST_FORMAT
     entry: int = Field(0, description="The version of its C entry; 0 if it has none")
     signature: Signature | None = None
+    origin: Origin | None = None
     target: Target
     toolchain: dict[str, str] = Field(default_factory=dict)
     needs: list[str] = Field(default_factory=list, description="At run time, in words")

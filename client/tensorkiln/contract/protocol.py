@@ -17,6 +17,7 @@ from tensorkiln.contract.records import RECORD_FORMAT, TuningRecord
 from tensorkiln.contract.spec import Spec
 
 LIBRARY = "model.so"
+CHECK = "check.bin"
 REPORT = "report.json"
 _MAX_RECORD_BYTES = 128 << 10
 FILE_NAME_PATTERN = r"^[A-Za-z0-9_][A-Za-z0-9_.-]{0,99}$"

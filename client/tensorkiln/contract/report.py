@@ -13,6 +13,7 @@ from tensorkiln.contract.records import TuningRecord
 from tensorkiln.contract.spec import DimRange
 
 REPORT_FORMAT = 1
+_STEERED = {"If", "Loop", "NonZero", "NonMaxSuppression", "cond", "while_loop", "nonzero"}
 
 
 class ModelInfo(BaseModel):
@@ -191,10 +192,25 @@ class Verification(BaseModel):
 class Latency(BaseModel):
     median_ms: float
     min_ms: float
+    spread_ms: tuple[float, float] | None = Field(None, description="Holds 8 calls in 10")
+    unreliable: bool = Field(False, description="Other work disturbed the measurement, twice")
     runs: int
     device: str
+    inputs: str | None = Field(None, description="`seeded`, or the digest of the given ones")
+    depends_on_data: bool = Field(False, description="Other values may take another time")
     dims: dict[str, int] = Field(default_factory=dict)
     reference_ms: float | None = Field(None, description="The original runtime, on the CPU")
+    reference_spread_ms: tuple[float, float] | None = None
+
+    def circumstances(self) -> str:
+        sizes = ", ".join(f"{name}={size}" for name, size in self.dims.items())
+        inputs = "seeded inputs" if self.inputs == "seeded" else "the given inputs"
+        caveat = ". Other values may take another time" * self.depends_on_data
+        return f"on {inputs}{f', at {sizes}' * bool(sizes)}{caveat}"
+
+    def spell(self) -> str:
+        spread = " ({:.4g} to {:.4g})".format(*self.spread_ms) if self.spread_ms else ""
+        return f"{self.median_ms:.4g} ms{spread}{', unreliable' * self.unreliable}"
 
 
 class Memory(BaseModel):
@@ -226,6 +242,14 @@ class Report(BaseModel):
     toolchain: dict[str, str] = Field(default_factory=dict)
     artifact: Artifact | None = None
     error: Problem | None = None
+
+    def depends_on_data(self) -> bool:
+        """Whether the inputs' values, and not only their sizes, may decide the amount of work."""
+        signature = self.signature or Signature(inputs=[], outputs=[])
+        given = {size for each in signature.inputs for size in each.shape or ()}
+        shapes = [["?"] if each.shape is None else each.shape for each in signature.outputs]
+        sizes = {size for shape in shapes for size in shape if isinstance(size, str)}
+        return bool(sizes - given or _STEERED & {x.split(".")[-1] for x in self.model.operators})
 
 
 class Inspection(BaseModel):

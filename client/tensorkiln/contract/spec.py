@@ -98,6 +98,9 @@ class Spec(Strict):
     verify: Literal["auto", "require", "off"] = Field(
         "auto", description="`require` waits for a worker with the target's hardware"
     )
+    cache: Literal["use", "refresh"] = Field(
+        "use", description="`refresh` builds and measures again, whatever the build cache has"
+    )
     dump_ir: bool = Field(False, description="Keep the IR after each stage, for the report")
 
     @field_validator("shapes", mode="before")

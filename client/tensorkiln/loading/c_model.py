@@ -12,7 +12,7 @@ import numpy as np
 from tensorkiln.contract.late_error import kiln_error
 from tensorkiln.loading.c_entry import CEntry, EntryError, Library, Status
 from tensorkiln.loading.dlpack import CPU, HostTensor, as_array, dtype_named, is_dlpack
-from tensorkiln.loading.model import Model, Weights, run_failed
+from tensorkiln.loading.model import Model, Opening, Weights, run_failed
 from tensorkiln.loading.seeding import whole_seed
 
 _ERRORS = {
@@ -33,10 +33,10 @@ _ERRORS = {
 class CModel(Model):
     device = "cpu:0"
 
-    def __init__(self, path: Path, weights: Weights | None, threads: int, seed: int | None) -> None:
-        library = Library(path)
+    def __init__(self, path: Path, library: Library, opening: Opening) -> None:
         super().__init__(path, library.fields)
-        file = None
+        self._library, self._threads = library, opening.threads
+        file, weights = None, opening.weights
         if weights is None and library.fields["signature"]["weights"]:
             from tensorkiln.loading.stamps import file_beside
 
@@ -45,10 +45,20 @@ class CModel(Model):
             if not library.fields["recipe"]["library_id"]:
                 file, weights = None, file
         self._entry = _explained(
-            CEntry, library, weights_file=file, threads=threads, seed=whole_seed(seed)
+            CEntry,
+            library,
+            weights_file=file,
+            threads=opening.threads,
+            seed=whole_seed(opening.seed),
+            key=opening.key,
+            on_kernel=opening.on_kernel,
         )
         if weights is not None:
             self.set_weights(weights)
+
+    def sibling(self, threads: int = 0) -> CModel:
+        """A new model of the loaded file, also if another has taken its name since."""
+        return CModel(self._path, self._library, Opening(threads=threads or self._threads))
 
     def set_weights(self, weights: Weights) -> None:
         from tensorkiln.loading.tensors import Checker
@@ -145,6 +155,7 @@ class CModel(Model):
 
     def _close(self) -> None:
         self._entry.close()
+        del self._library
 
 
 def _writable(name: str, value: Any) -> np.ndarray:

@@ -6,10 +6,10 @@ import os
 import threading
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from tensorkiln.contract.late_error import kiln_error
 
@@ -18,6 +18,19 @@ if TYPE_CHECKING:
     from tensorkiln.contract.report import Signature, TensorInfo
 
 Weights = str | os.PathLike[str] | Mapping[str, Any]
+
+
+class Opening(NamedTuple):
+    """The options of `load`, and those that only our commands give."""
+
+    weights: Weights | None = None
+    device: int = 0
+    threads: int = 0
+    seed: int | None = None
+    # Every call draws the random numbers of this one key.
+    key: int = 0
+    # Gets the name and seconds of each kernel that a call runs.
+    on_kernel: Callable[[str, float], None] | None = None
 
 
 class Model(ABC):

@@ -10,8 +10,9 @@ from typing import Any
 
 from tensorkiln.contract.late_error import kiln_error
 from tensorkiln.contract.manifest_file import ENTRY_VERSION, not_a_library, read_fields
+from tensorkiln.loading.c_entry import Library
 from tensorkiln.loading.c_model import CModel
-from tensorkiln.loading.model import Model, Weights
+from tensorkiln.loading.model import Model, Opening, Weights
 
 _MOST_THREADS = 512
 
@@ -34,16 +35,19 @@ def load(
     if threads is not None and threads not in range(1, _MOST_THREADS + 1):
         fix = f"Give a whole number from 1 to {_MOST_THREADS}, or leave it out."
         raise kiln_error("invalid_option", f"`threads` is {threads!r}.", fix)
-    path = Path(path)
+    return open_model(Path(path), Opening(weights, device, int(threads or 0), seed))
+
+
+def open_model(path: Path, opening: Opening) -> Model:
     fields = read_fields(path)
     if not fields.get("signature"):
         raise kiln_error("invalid_library", f"{path} has no signature.", "Load it with TVM alone.")
     if fields.get("entry") == ENTRY_VERSION and _is_for_this_system(path, fields):
-        return CModel(path.absolute(), weights, int(threads or 0), seed)
+        return CModel(path.absolute(), Library(path.absolute()), opening)
     # This also explains a library that is for another system.
     from tensorkiln.loading.tvm_model import TvmModel
 
-    return TvmModel(path.absolute(), weights, device, threads, seed)
+    return TvmModel(path.absolute(), opening)
 
 
 def _is_for_this_system(path: Path, fields: Mapping[str, Any]) -> bool:

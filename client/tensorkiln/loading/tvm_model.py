@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +14,10 @@ from tensorkiln.contract.problem import KilnError
 from tensorkiln.contract.report import TensorInfo
 from tensorkiln.loading import fit
 from tensorkiln.loading.dlpack import is_dlpack
-from tensorkiln.loading.model import Model, Weights, run_failed
+from tensorkiln.loading.model import Model, Opening, Weights, run_failed
 from tensorkiln.loading.seeding import Keys
 from tensorkiln.loading.tensors import Checker
-from tensorkiln.loading.tvm_entry import TvmEntry, open_library
+from tensorkiln.loading.tvm_entry import TvmEntry, Watch, open_library
 from tensorkiln.loading.weights import Preparation, file_beside
 from tensorkiln.targets.devices import device_of
 from tensorkiln.targets.tvm_import import import_tvm
@@ -27,14 +28,8 @@ _modules: dict[tuple[int, int, int], Any] = {}
 
 
 class TvmModel(Model):
-    def __init__(
-        self,
-        path: Path,
-        weights: Weights | None,
-        device: int,
-        threads: int | None,
-        seed: int | None,
-    ) -> None:
+    def __init__(self, path: Path, opening: Opening) -> None:
+        weights, device, threads, seed, self._key, on_kernel = opening
         manifest = read_manifest(path)
         super().__init__(path, manifest.model_dump())
         fit.check_hardware(manifest, device)
@@ -46,13 +41,29 @@ class TvmModel(Model):
             )
         fit.check_runtime(manifest)
         self.device = device_of(manifest.target, device)
-        self._entry = TvmEntry(_open(path), self.device)
+        self._entry = TvmEntry(_open(path), self.device, on_kernel and self._watch(on_kernel))
         self._keys = Keys(seed)
         self._weights: list[Any] = []
         self._state: dict[str, Any] = {}
         self._reset()
         if weights is not None or self.signature.weights:
             self.set_weights(file_beside(path) if weights is None else weights)
+
+    def _watch(self, on_kernel: Callable[[str, float], None]) -> Watch:
+        kernels, sync = (
+            self.manifest.origin.kernels if self.manifest.origin else {},
+            self.device.sync,
+        )
+
+        def time_again(name: str, again: Callable[[], object]) -> None:
+            if name in kernels:
+                sync()
+                start = time.perf_counter()
+                again()
+                sync()
+                on_kernel(name, time.perf_counter() - start)
+
+        return time_again
 
     def set_weights(self, weights: Weights) -> None:
         checker = Checker(None, "invalid_weights")
@@ -68,7 +79,7 @@ class TvmModel(Model):
             raise self._wrong_inputs(f"The input {missing[0]!r} is missing")
         tensors = self._place_inputs(values)
         try:
-            if key := self._keys.advance():
+            if key := self._key or self._keys.advance():
                 self._entry.set_key(key)
             results = self._entry.run([*tensors, *self._weights])
         except (RuntimeError, ValueError, TypeError) as error:

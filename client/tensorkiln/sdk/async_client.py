@@ -11,6 +11,7 @@ from typing import Any, Self, Unpack
 
 import httpx
 
+from tensorkiln.contract.host_check import HostCheck, ReceivedCheck
 from tensorkiln.contract.job import Job, JobEvent, StoredFile, WorkerStatus
 from tensorkiln.contract.protocol import LIBRARY
 from tensorkiln.contract.report import Inspection, Report
@@ -96,6 +97,12 @@ class AsyncClient:
 
     async def log(self, job: Job | str) -> str:
         return await self._run(self._plans.text(job, "log"))
+
+    async def checks(self, job: Job | str) -> list[ReceivedCheck]:
+        return await self._run(self._plans.checks(job))
+
+    async def attach_check(self, job: Job | str, check: HostCheck) -> ReceivedCheck:
+        return await self._run(self._plans.attach_check(job, check))
 
     async def files(self, job: Job | str) -> list[StoredFile]:
         return await self._run(self._plans.files(job))

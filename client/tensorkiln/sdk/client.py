@@ -11,6 +11,7 @@ from typing import Any, Self, Unpack
 
 import httpx
 
+from tensorkiln.contract.host_check import HostCheck, ReceivedCheck
 from tensorkiln.contract.job import Job, JobEvent, StoredFile, WorkerStatus
 from tensorkiln.contract.protocol import LIBRARY
 from tensorkiln.contract.report import Inspection, Report
@@ -109,6 +110,13 @@ class Client:
 
     def log(self, job: Job | str) -> str:
         return self._run(self._plans.text(job, "log"))
+
+    def checks(self, job: Job | str) -> list[ReceivedCheck]:
+        """What `tensorkiln verify` has said of the job's library on each host, newest first."""
+        return self._run(self._plans.checks(job))
+
+    def attach_check(self, job: Job | str, check: HostCheck) -> ReceivedCheck:
+        return self._run(self._plans.attach_check(job, check))
 
     def files(self, job: Job | str) -> list[StoredFile]:
         return self._run(self._plans.files(job))

@@ -15,9 +15,10 @@ from urllib.parse import quote
 import httpx
 from pydantic import TypeAdapter, ValidationError
 
+from tensorkiln.contract.host_check import HostCheck, ReceivedCheck
 from tensorkiln.contract.job import Job, JobRequest, Status, StoredFile
 from tensorkiln.contract.problem import KilnError, validated
-from tensorkiln.contract.protocol import LIBRARY
+from tensorkiln.contract.protocol import CHECK, LIBRARY
 from tensorkiln.contract.report import Inspection, Report
 from tensorkiln.contract.sources import SOURCES
 from tensorkiln.contract.spec import Spec
@@ -60,6 +61,7 @@ class JobFilters(TypedDict, total=False):
     label: Sequence[str] | str
     name: str | None
     model: str | None
+    library: str | None
     target: str | None
     search: str | None
     limit: int
@@ -122,6 +124,13 @@ class Operations:
 
     def files(self, job: Job | str) -> Plan[list[StoredFile]]:
         return self.fetch(list[StoredFile], Call("GET", job_path(job, "files")))
+
+    def attach_check(self, job: Job | str, check: HostCheck) -> Plan[ReceivedCheck]:
+        call = Call("POST", job_path(job, "checks"), json=check.model_dump(mode="json"))
+        return self.fetch(ReceivedCheck, call)
+
+    def checks(self, job: Job | str) -> Plan[list[ReceivedCheck]]:
+        return self.fetch(list[ReceivedCheck], Call("GET", job_path(job, "checks")))
 
     def upload(self, file: BinaryIO, progress: Progress | None = None) -> Plan[str]:
         with file:
@@ -187,7 +196,8 @@ class Operations:
         """The library comes last, so that a build system never sees it without its weights."""
         library, files = Path(library), (yield from self.files(job))
         check_writable(library)
-        paths = {f.name: beside(library, f.name) for f in files if f.name not in (LIBRARY, SOURCES)}
+        others = (file.name for file in files if file.name not in (LIBRARY, SOURCES, CHECK))
+        paths = {name: beside(library, name) for name in others}
         for name, path in paths.items():
             check_ours(path, name)
         paths[LIBRARY] = library

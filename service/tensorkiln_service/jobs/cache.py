@@ -17,7 +17,8 @@ def request_key(job: JobRow) -> str:
     """Equal for requests that differ only in the file's name or in how they spell the target."""
     facts = {name: fact for name, fact in job.target.items() if name not in ("given", "repairs")}
     target = [job.spec["target"]] if job.provisional else facts
-    return digest_of([job.project, job.model, job.inputs, job.spec | {"target": target}])
+    spec = {name: value for name, value in job.spec.items() if name != "cache"}
+    return digest_of([job.project, job.model, job.inputs, spec | {"target": target}])
 
 
 def fresh_build(service: Service, job: JobRow) -> JobRow | None:

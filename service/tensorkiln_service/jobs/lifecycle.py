@@ -50,13 +50,14 @@ def announce(session: Session, job: JobRow, message: str) -> None:
 
 def end(session: Session, job: JobRow, status: Status, error: Problem | None = None) -> None:
     """Ends a job, and settles the identical ones that waited for it."""
-    led = job.flight is not None
+    led = job.flight not in (None, job.id)
     _close(session, job, status, error, error.detail if error else "")
     for part in _locked(session, JobRow.parent == job.id, JobRow.status.in_(ACTIVE)):
         _close(session, part, "cancelled", None, "")
-    if not led or job.parent:
+    if not led:
         return
-    waiting = _locked(session, JobRow.request_key == job.request_key, JobRow.status == "queued")
+    same = (JobRow.request_key == job.request_key, JobRow.flight.is_(None))
+    waiting = _locked(session, *same, JobRow.status == "queued")
     if status != "cancelled":
         for follower in waiting:
             adopt(session, follower, job)

@@ -135,17 +135,17 @@ def _accept_files(service: Service, caller: Caller, project: str, **files: str |
 
 
 def _place(service: Service, job: JobRow) -> bool:
-    looked = time.time()
-    build = fresh_build(service, job)
+    looked, refreshes = time.time(), job.spec["cache"] == "refresh"
+    build = None if refreshes else fresh_build(service, job)
     parts = _parts_for(service, job)
     with service.database.write() as session:
         same = select(JobRow).where(JobRow.flight == job.request_key)
-        leader = session.scalar(same.with_for_update())
+        leader = None if refreshes else session.scalar(same.with_for_update())
         if build and session.get(JobRow, build.id, with_for_update=True) is None:
             return False
-        if not build and not leader and _built_since(session, job, looked):
+        if not (build or leader or refreshes) and _built_since(session, job, looked):
             return False
-        job.flight = None if build or leader else job.request_key
+        job.flight = job.id if refreshes else None if build or leader else job.request_key
         _insert(session, job)
         if build:
             lifecycle.adopt(session, job, build)

@@ -26,6 +26,7 @@ from tensorkiln.contract.job import (
     Status,
 )
 from tensorkiln.contract.problem import KilnError
+from tensorkiln.contract.protocol import LIBRARY
 from tensorkiln_service.guard import readmit
 from tensorkiln_service.jobs import lifecycle, submission
 from tensorkiln_service.jobs.status import StatusReader, show
@@ -44,7 +45,7 @@ from tensorkiln_service.routes.context import (
 from tensorkiln_service.routes.submitted import SUBMISSION_BODY, receive_request
 from tensorkiln_service.search import holds, target_terms
 from tensorkiln_service.state import Service
-from tensorkiln_service.tables import EventRow, JobRow
+from tensorkiln_service.tables import EventRow, FileRow, JobRow
 
 router = APIRouter(prefix="/v1/jobs", tags=["jobs"])
 _MAX_WAIT_SECONDS = 600
@@ -110,6 +111,9 @@ def list_jobs(
         str | None, Query(pattern=LABEL_PATTERN, description="A part of the model's name")
     ] = None,
     model: Annotated[str | None, Query(pattern=DIGEST_PATTERN)] = None,
+    library: Annotated[
+        str | None, Query(pattern=DIGEST_PATTERN, description="The digest of the library it built")
+    ] = None,
     target: Annotated[
         str | None, Query(pattern=LABEL_PATTERN, description="A part of the target's name")
     ] = None,
@@ -136,6 +140,11 @@ def list_jobs(
         query = query.where(found | JobRow.id.contains(part[0]) if part else found)
     if model:
         query = query.where(JobRow.model == model)
+    if library:
+        held = select(FileRow.job).where(FileRow.digest == library, FileRow.name == LIBRARY)
+        query = query.where(
+            JobRow.id.in_(held.where(FileRow.project == project) if project else held)
+        )
     if status:
         query = query.where(JobRow.status == status)
     if before:

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from typing import Annotated
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import PlainTextResponse, StreamingResponse
 
 from tensorkiln.contract.job import StoredFile
 from tensorkiln.contract.problem import KilnError
 from tensorkiln.contract.protocol import LIBRARY, REPORT
 from tensorkiln.contract.report import Report
+from tensorkiln.contract.speed import SpeedVerdict, compare_speed
 from tensorkiln_service.bundle import companions
 from tensorkiln_service.jobs import lifecycle, results
-from tensorkiln_service.routes.context import BINARY_ANSWER, FoundJob, Stores
+from tensorkiln_service.routes.context import BINARY_ANSWER, FoundJob, Stores, find_job
 from tensorkiln_service.routes.downloads import send_download
 from tensorkiln_service.state import Service
 from tensorkiln_service.tables import JobRow
@@ -41,6 +43,18 @@ def send_library(service: Service, job: JobRow, asked: Mapping[str, str] | None 
 def get_report(service: Stores, job: FoundJob) -> Report:
     """Of any job that has ended, also a failed or cancelled one."""
     return results.report_of(service, job)
+
+
+@router.get("/speed")
+def compare_with_baseline(
+    request: Request,
+    service: Stores,
+    job: FoundJob,
+    baseline: Annotated[str, Query(description="The id of another job")],
+) -> SpeedVerdict:
+    """Whether its library is faster or slower than the baseline's, if the two can be compared."""
+    reports = (results.report_of(service, each) for each in (find_job(request, baseline), job))
+    return compare_speed(*reports)
 
 
 @router.get("/log", response_class=PlainTextResponse)
@@ -86,7 +100,7 @@ def get_bundle(service: Stores, job: FoundJob) -> Response:
         "log.txt": results.log_of(service, job),
     }
     files = results.downloads(service, job)
-    texts |= companions(report, {name: file.digest for name, file in files.items()})
+    texts |= companions(job.id, report, {name: file.digest for name, file in files.items()})
     members = {name: service.blobs.read(file) for name, file in files.items()}
     members |= {name: iter([text.encode()]) for name, text in texts.items()}
     headers = {"Content-Disposition": f'attachment; filename="{job.id}.zip"'}

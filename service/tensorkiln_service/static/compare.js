@@ -9,8 +9,8 @@ const card = (title, content) => content && h("section", { class: "card" }, h("h
 const sizes = (object) => Object.entries(object ?? {}).map(([name, value]) => `${name}: ${value}`).join("; ") || "-";
 
 // For each figure here, less is better.
-function change(a, b) {
-  if (!a || !b) return "";
+function change(a, b, isMeaningful = true) {
+  if (!a || !b || !isMeaningful) return "";
   const percent = Math.round((b / a - 1) * 100);
   const tone = percent <= -3 ? "ok" : percent >= 3 ? "error" : "";
   return h("span", { class: `change ${tone}` }, `${percent > 0 ? "+" : ""}${percent}%`);
@@ -18,9 +18,15 @@ function change(a, b) {
 
 const FACTS = {
   Job: ({ job }) => h("a", { href: at(`/jobs/${job.id}`) }, job.name),
+  Model: ({ model }) => model.sha256.slice(0, 12),
+  Labels: ({ job }) => sizes(job.labels),
   Status: ({ job }) => job.status,
   Target: ({ job }) => job.target,
   Precision: ({ job }) => job.spec.precision,
+  "Sample inputs": ({ job }) => job.inputs?.slice(7, 19) ?? "-",
+  Weights: ({ job }) => job.spec.weights,
+  "Vendor libraries": ({ job }) => (job.spec.libraries ? "allowed" : "-"),
+  "Size limits": ({ job }) => sizes(Object.fromEntries(Object.entries(job.spec.dims).map(([name, d]) => [name, [d.min, d.typical, d.max].join(":")]))),
   Shapes: ({ signature }) => sizes(Object.fromEntries(signature?.inputs.map((input) => [input.name, input.shape?.join("×")]) ?? [])),
   Tuning: ({ tuning }) => `${counted(tuning.trials, "trial")}, ${counted(tuning.reused, "kernel")} from records`,
   Verification: ({ verification }) => verification.status.replace("_", " "),
@@ -28,23 +34,40 @@ const FACTS = {
 };
 const FIGURES = {
   Latency: [({ latency }) => latency && latency.median_ms / 1e3, duration],
-  Library: [({ artifact }) => artifact?.size, size],
+  "Library and weights": [({ files }) => total(files.filter(({ name }) => /\.(so|safetensors)$/.test(name)).map((file) => file.size)) || null, size],
   Workspace: [({ memory }) => memory.workspace_bytes, size],
   "Kernel launches": [({ kernels }) => total(kernels.map((kernel) => kernel.calls)), String],
   "Build time": [({ stages }) => total(stages.map((stage) => stage.seconds)), duration],
 };
 
-function kernelRows(builds) {
-  const byName = builds.map(({ kernels }) => new Map(kernels.map((kernel) => [kernel.name, kernel])));
-  return [...new Set(byName.flatMap((kernels) => [...kernels.keys()]))]
-    .map((name) => {
-      const kernels = byName.map((each) => each.get(name));
-      return { name, kernels, times: kernels.map((kernel) => kernel?.time_us && (kernel.time_us * kernel.calls) / 1e6) };
+// Kernels go together if they share a node of the model, as two builds may fuse and name them differently.
+function groupsOf(builds) {
+  const groupOf = new Map();
+  builds.forEach(({ kernels }, side) => kernels.forEach((kernel) => {
+    const keys = kernel.nodes.length ? kernel.nodes : [`\0${kernel.name}`];
+    const joined = [...new Set(keys.map((key) => groupOf.get(key)).filter(Boolean))];
+    const group = { keys: [...new Set([...keys, ...joined.flatMap((each) => each.keys)])], members: [{ kernel, side }, ...joined.flatMap((each) => each.members)] };
+    for (const key of group.keys) groupOf.set(key, group);
+  }));
+  return [...new Set(groupOf.values())];
+}
+
+function kernelRows(builds, differ) {
+  return groupsOf(builds)
+    .map(({ keys, members }) => {
+      const sides = [0, 1].map((side) => members.filter((each) => each.side === side).map((each) => each.kernel));
+      const times = sides.map((kernels) => total(kernels.map((kernel) => (kernel.time_us * kernel.calls) / 1e6)) || null);
+      const sources = sides.map((kernels) => [...new Set(kernels.map((kernel) => kernel.source))].sort().join(", "));
+      const nodes = keys.slice(0, 4).join(", ").replace("\0", "") + (keys.length > 4 ? ` and ${keys.length - 4} more` : "");
+      return { times, cells: [nodes, [...new Set(sources.filter(Boolean))].join(" → "), ...times.map(duration), change(...times, differ)] };
     })
-    .sort((a, b) => Math.max(...b.times.map((t) => t ?? 0)) - Math.max(...a.times.map((t) => t ?? 0)))
-    .map(({ name, kernels, times }) => [
-      name, [...new Set(kernels.filter(Boolean).map((kernel) => kernel.source))].join(" → "), ...times.map(duration), change(...times),
-    ]);
+    .sort((a, b) => Math.max(...b.times) - Math.max(...a.times))
+    .map(({ cells }) => cells);
+}
+
+function factRow([name, read], builds) {
+  const [a, b] = builds.map(read);
+  return [name, a, typeof a === "string" && a !== b ? h("b", {}, b) : b];
 }
 
 guarded(async () => {
@@ -52,15 +75,15 @@ guarded(async () => {
   if (!query.has("a") || !query.has("b")) return;
   const builds = await Promise.all(["a", "b"].map(async (side) => {
     const path = `/v1/jobs/${encodeURIComponent(query.get(side))}`;
-    return { job: await get(path), ...(await get(`${path}/report`)) };
+    return { job: await get(path), files: await get(`${path}/files`), ...(await get(`${path}/report`)) };
   }));
-  const [a, b] = builds.map(FIGURES.Latency[0]), [placeA, placeB] = builds.map(FACTS["Timed on"]);
-  $("summary").textContent = !a || !b ? "They were not both timed, so their speed cannot be compared."
-    : `B is ${Math.max(a / b, b / a).toFixed(2)}× ${b <= a ? "faster" : "slower"} than A${placeA === placeB ? "" : ", on another device or at other sizes"}.`;
+  const [a, b] = builds.map(({ job }) => job), speed = await get(`/v1/jobs/${b.id}/speed?baseline=${a.id}`);
+  const differ = speed.outcome === "faster" || speed.outcome === "slower";
+  $("summary").textContent = `B (${b.name} for ${b.target}) beside the baseline, A (${a.name} for ${a.target}). ${speed.reason}`;
   const sides = [["A", "number"], ["B", "number"], ["Change", "number"]];
   fill($("tables"),
-    card("What was built", table([["", "soft"], "A", "B"], Object.entries(FACTS).map(([name, read]) => [name, ...builds.map(read)]))),
+    card("What was built", table([["", "soft"], "A", "B"], Object.entries(FACTS).map((fact) => factRow(fact, builds)))),
     card("Figures", table([["", "soft"], ...sides], Object.entries(FIGURES).map(([name, [read, spell]]) =>
-      [name, ...builds.map(read).map((value) => spell(value)), change(...builds.map(read))]))),
-    card("Time by kernel", table([["Kernel", "mono"], ["Schedule", "soft wide"], ...sides], kernelRows(builds))));
+      [name, ...builds.map(read).map((value) => spell(value)), change(...builds.map(read), name !== "Latency" || differ)]))),
+    card("Time by kernel", table([["Nodes", "mono"], ["Schedule", "soft wide"], ...sides], kernelRows(builds, differ))));
 })();

@@ -1,7 +1,7 @@
 // One job: its stages, curve and log as it runs, and then its report.
 import { at } from "./address.js";
 import { call, get, guarded, post, session } from "./api.js";
-import { $, duration, fill, h, labelChips, moment, notice, prose, secondsBetween, statusBadges } from "./elements.js";
+import { $, badge, duration, fill, h, labelChips, moment, notice, prose, secondsBetween, statusBadges, table } from "./elements.js";
 import { forForm, inFormWords } from "./form-words.js";
 import { within } from "./project.js";
 
@@ -105,9 +105,24 @@ function reword(report) {
   return report;
 }
 
+async function measureAgain({ name, model, inputs, spec, labels, project }) {
+  const request = { name, model, inputs, labels, spec: { ...spec, cache: "refresh" } };
+  location.assign(at(`/jobs/${(await post(within("/v1/jobs", {}, project), request)).id}`));
+}
+
+function showHosts(checks) {
+  const row = ({ host, device, passed, findings, median_ms, spread_ms, received }) => [
+    host, device, [badge(passed ? "passed" : "failed", passed ? "succeeded" : "error"), " ", findings.join("; ")],
+    spread_ms && `${duration(median_ms / 1e3)} (${spread_ms.map((ms) => duration(ms / 1e3)).join(" to ")})`, moment(received),
+  ];
+  fill($("hosts"), checks.length > 0 && h("section", { class: "card" },
+    h("h2", {}, "Checked on other hosts ", h("span", { class: "soft small" }, "Each is that host's own word")),
+    h("div", { class: "scroll" }, table(["Host", "Device", "Outcome", ["A call", "number"], "Received"], checks.map(row)))));
+}
+
 async function showResult(job) {
   const records = get(within("/v1/tuning", { job: job.id, limit: 1 }, job.project));
-  const [page, files, [hasRecords]] = await Promise.all([call(`${path}/report.html`), get(`${path}/files`), records, showLog()]);
+  const [page, files, [hasRecords], checks] = await Promise.all([call(`${path}/report.html`), get(`${path}/files`), records, get(`${path}/checks`), showLog()]);
   const report = new DOMParser().parseFromString(await page.text(), "text/html").getElementById("report");
   const file = ({ name }) => link(`${path}/files/${name}`, `Download ${name}`, { class: "button primary" });
   fill($("actions"),
@@ -115,7 +130,9 @@ async function showResult(job) {
     link(`${path}/bundle`, "Bundle"),
     link(`${path}/report.html?save`, "Report", { download: "report.html" }),
     hasRecords && link(within("/tuning", { job: job.id }, job.project), "Its records"),
-    link(`/?from=${job.id}`, "Build again with changes"));
+    link(`/?from=${job.id}`, "Build again with changes"),
+    job.status === "succeeded" && h("button", { click: guarded(() => measureAgain(job)) }, "Measure again"));
+  showHosts(checks);
   // A job that ended while it tuned has its curve only in its events.
   [$("chart").hidden, began, curve] = [true, new Map(), []];
   if (job.spec.tuning.mode === "tune" && !report.querySelector(".curve")) listen(job);

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Protocol
 
 from tensorkiln.contract.limits import Limits
+from tensorkiln.contract.manifest import Metadata
 from tensorkiln.contract.problem import KilnError
 from tensorkiln.contract.report import Inspection, ModelInfo, TensorInfo
 from tensorkiln_compiler.frontends.conversion import Body, Obstacle, convert, refusal
@@ -31,6 +32,8 @@ class ModelSource(Protocol):
 
     def survey(self, info: ModelInfo) -> list[Obstacle]:
         """Fills in `info`, and finds the operators that are not supported."""
+
+    def metadata(self) -> Metadata: ...
 
     def state(self) -> dict[str, str]:
         """For each input that the model changes in place, the output with its new value."""
@@ -120,6 +123,7 @@ def import_model(request: Request, info: ModelInfo) -> ImportedModel:
         others,
         trace=partial(trace, source.trace, partial(source.references, traced=True)),
         weights=converted.weights,
+        metadata=source.metadata(),
     )
     if converted.traits.quantized or converted.traits.takes_phase:
         model.trace_pins = partial(trace, source.trace_pins, source.pinned_references)

@@ -10,6 +10,7 @@ import numpy as np
 import tvm
 from tvm import relax
 
+from tensorkiln.contract.manifest import Metadata
 from tensorkiln.contract.problem import Diagnostic
 from tensorkiln.contract.recipe import StandIn
 from tensorkiln.contract.report import Signature
@@ -108,6 +109,7 @@ class ImportedModel:
     # The same for the values that verification pins: see `ModelSource.pinned_references`.
     trace_pins: Callable[[bool], TracedModel] | None = None
     weights: SeparateWeights | None = None
+    metadata: Metadata = field(default_factory=Metadata)
 
     def module_for_cpu(self) -> tvm.IRModule:
         """The same graph, fit to be built for a CPU whatever the request's target is."""

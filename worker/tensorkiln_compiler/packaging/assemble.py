@@ -12,10 +12,12 @@ import numpy as np
 import tvm
 
 from tensorkiln.contract.hardware import Target
+from tensorkiln.contract.manifest import Origin
 from tensorkiln.contract.problem import KilnError
 from tensorkiln.contract.recipe import Recipe
 from tensorkiln.contract.report import Signature
 from tensorkiln_compiler.backends.base import Launcher
+from tensorkiln_compiler.backends.lift_workspaces import SUFFIX
 from tensorkiln_compiler.backends.registry import backend_for
 from tensorkiln_compiler.packaging.library import build_kernel, build_library
 from tensorkiln_compiler.packaging.lower_to_vm import Lowered, lower_to_vm
@@ -34,6 +36,7 @@ class Assembly:
     launcher: Launcher = field(default_factory=Launcher)
     examples: Mapping[str, np.ndarray] | None = None
     recipe: Recipe | None = None
+    origin: Origin | None = None
 
     def build(self, choices: Sequence[Choice]) -> tuple[Lowered, list[str]]:
         """The module as it was built, and what the library needs at run time."""
@@ -56,6 +59,9 @@ class Assembly:
             module[choice.kernel.name] = choice.func
         for module_pass in backend_for(self.target).after_scheduling:
             module = module_pass(module)
+        names = {name.name_hint for name in module.get_global_vars()}
+        nodes = {c.kernel.name + end: list(c.kernel.nodes) for c in choices for end in ("", SUFFIX)}
+        kernels = {name: nodes[name] for name in sorted(names & nodes.keys())}
         lowered = lower_to_vm(module, self.signature.dims, self.launcher)
         return lowered, build_library(
             lowered.module,
@@ -65,6 +71,7 @@ class Assembly:
             signature=self.signature,
             examples=self.examples,
             recipe=self.recipe,
+            origin=self.origin and self.origin.model_copy(update={"kernels": kernels}),
         )
 
     def _demote_until_built(self, choice: Choice, library: Path) -> bool:

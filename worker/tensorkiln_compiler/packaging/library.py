@@ -12,7 +12,7 @@ from tvm import relax
 from tvm.relax import vm_build
 
 from tensorkiln.contract.hardware import Target
-from tensorkiln.contract.manifest import Manifest
+from tensorkiln.contract.manifest import Manifest, Origin
 from tensorkiln.contract.manifest_file import ENTRY_VERSION, TEXT_OFFSET, frame
 from tensorkiln.contract.recipe import Recipe
 from tensorkiln.contract.report import Signature
@@ -44,6 +44,7 @@ def build_library(
     signature: Signature,
     examples: Mapping[str, np.ndarray] | None = None,
     recipe: Recipe | None = None,
+    origin: Origin | None = None,
 ) -> list[str]:
     """Write the library of a lowered and scheduled module. Returns what it needs at run time.
 
@@ -68,6 +69,7 @@ def build_library(
         manifest = Manifest(
             entry=ENTRY_VERSION if backend.has_c_entry else 0,
             signature=signature,
+            origin=origin,
             # How the target was spelled must not change the bytes.
             target=target.model_copy(update={"given": target.name, "repairs": []}),
             toolchain=versions.packages(),

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 
 from tensorkiln.contract.hardware import Target
 from tensorkiln.contract.problem import Diagnostic
@@ -12,6 +12,9 @@ from tensorkiln_compiler.ir.anchor import find_anchor
 from tensorkiln_compiler.ir.dtypes import HALVES
 from tensorkiln_compiler.ir.kernel import FusedKernel
 from tensorkiln_compiler.operators import Attention, Conv, Matmul
+from tensorkiln_compiler.schedules.choice import Option
+from tensorkiln_compiler.tuning.plan import is_tunable
+from tensorkiln_compiler.tuning.search import Search
 
 _GENERIC_SOURCES = ("generic", "single_thread", "serial")
 
@@ -26,7 +29,20 @@ def assess(report: Report, spec: Spec, fused: Sequence[FusedKernel]) -> None:
             half = str(kernel.buffers[0].dtype) in HALVES
             fp32_share += 0 if half else entry.share or 0
         entry.roofline = _roofline(entry, report.target, half)
-    report.diagnostics += _advice(report, spec, fp32_share)
+    symbolic = {kernel.name for kernel in fused if kernel.symbols}
+    tunable = {
+        kernel.name
+        for entry, kernel in zip(report.kernels, fused, strict=True)
+        if _has_other_options(entry, kernel, report.target)
+    }
+    report.diagnostics += _advice(report, spec, fp32_share, tunable, symbolic)
+
+
+def _has_other_options(entry: Kernel, kernel: FusedKernel, target: Target) -> bool:
+    if not entry.share or not is_tunable(kernel):
+        return False
+    search = Search.start(kernel, target, Option(entry.source, entry.settings), None)
+    return bool(search.listed) or (search.evolves and not search.default.is_specialized)
 
 
 def _roofline(kernel: Kernel, target: Target, half: bool) -> float | None:
@@ -40,7 +56,9 @@ def _roofline(kernel: Kernel, target: Target, half: bool) -> float | None:
     return round(min(1.0, floor * 1e6 / kernel.time_us), 3)
 
 
-def _advice(report: Report, spec: Spec, fp32_share: float) -> Iterator[Diagnostic]:
+def _advice(
+    report: Report, spec: Spec, fp32_share: float, tunable: Set[str], symbolic: Set[str]
+) -> Iterator[Diagnostic]:
     """`fp32_share` is the part of the kernels' time in fp32 products and convolutions."""
 
     def hint(code: str, message: str, fix: str, nodes: Sequence[str] = ()) -> Diagnostic:
@@ -50,6 +68,21 @@ def _advice(report: Report, spec: Spec, fp32_share: float) -> Iterator[Diagnosti
 
     if report.latency is None or report.latency.median_ms < 0.1:
         return
+    ours, theirs = report.latency.spread_ms, report.latency.reference_spread_ms
+    if ours and theirs and ours[0] > theirs[1] and not report.latency.unreliable:
+        costliest = max(report.kernels, key=lambda kernel: kernel.share or 0, default=None)
+        yield hint(
+            "slower_than_original",
+            f"The library takes {report.latency.spell()}, and the original on the CPU only "
+            f"{theirs[0]:.4g} to {theirs[1]:.4g} ms."
+            + (
+                f" Kernel {costliest.name} has {costliest.share or 0:.0%} of that."
+                if costliest
+                else ""
+            ),
+            "Keep the original runtime at these sizes, or change the nodes that take the time.",
+            costliest.nodes if costliest else (),
+        )
     has_tensor_cores = "fp16_flops" in report.target.limits
     if has_tensor_cores and spec.precision == "model" and fp32_share > 0.5:
         yield hint(
@@ -57,7 +90,7 @@ def _advice(report: Report, spec: Spec, fp32_share: float) -> Iterator[Diagnosti
             f"{fp32_share:.0%} of the time is in fp32 products, which use no tensor cores.",
             'Set "precision" to "fp16", or to "tf32" to keep fp32\'s range.',
         )
-    untuned = sum(kernel.share or 0 for kernel in report.kernels if not kernel.reused)
+    untuned = sum(k.share or 0 for k in report.kernels if k.name in tunable and not k.reused)
     if spec.tuning.mode != "tune" and untuned > 0.5:
         yield hint(
             "faster_when_tuned",
@@ -70,6 +103,10 @@ def _advice(report: Report, spec: Spec, fp32_share: float) -> Iterator[Diagnosti
                 "slow_generic_kernel",
                 f"Kernel {kernel.name} has only a generic schedule and takes {kernel.share:.0%} "
                 "of the time.",
-                "Give it static shapes and a tuning budget, or use other operators for its nodes.",
+                "Give it a tuning budget, or use other operators for its nodes."
+                if kernel.name in tunable and spec.tuning.mode != "tune"
+                else "Give it static shapes, or use other operators for its nodes."
+                if kernel.name in symbolic
+                else "Use other operators for its nodes.",
                 kernel.nodes,
             )

@@ -2,26 +2,31 @@
 
 from __future__ import annotations
 
-import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 
 import numpy as np
 import tvm
 
 from tensorkiln.contract.problem import Diagnostic
 from tensorkiln.contract.report import Kernel, Latency
+from tensorkiln.contract.speed import latency_of
+from tensorkiln_compiler import cpu_lock
 from tensorkiln_compiler.backends.lift_workspaces import SUFFIX
 from tensorkiln_compiler.execution.executor import Executor
 from tensorkiln_compiler.execution.libraries import LoadedLibrary
 from tensorkiln_compiler.execution.timing import time_calls
 from tensorkiln_compiler.frontends.model import Reference
 from tensorkiln_compiler.profiling.advice import assess
+from tensorkiln_compiler.profiling.turns import Side, time_in_turns, wait_for_own_threads
 from tensorkiln_compiler.schedules.choice import summary
-from tensorkiln_compiler.stages.context import Context
+from tensorkiln_compiler.stages.context import Context, digest
 from tensorkiln_compiler.stages.values import Built
 from tensorkiln_compiler.verify.inputs import typical_inputs
 
-_MODEL_SECONDS = 0.3
+_QUIET_PATIENCE_SECONDS = 2
+# With more bytes of weights, the library is unloaded before the original is timed.
+_WEIGHTS_HELD_TWICE = 256 << 20
 # The original runtime is timed on the CPU, where more work than this takes seconds.
 _REFERENCE_FLOPS = 1e11
 
@@ -32,15 +37,10 @@ def profile(context: Context, built: Built) -> Built:
         return built
     inputs, dims = typical_inputs(built.model, request)
     try:
-        with request.measuring():
-            library = Executor(request.target).load(context.library)
-            times = library.time_calls(inputs, _MODEL_SECONDS)
-            _time_kernels(library, inputs, report.kernels)
-            del library  # Its weights need not lie beside the original's.
-            report.latency = _latency(times, context.device_name, dims)
-            report.latency.reference_ms = _time_reference(
-                built.model.reference, inputs, report.kernels
-            )
+        with cpu_lock.alone(request.cpu_lock, _QUIET_PATIENCE_SECONDS), request.measuring():
+            report.latency = _measure(context, built.model.reference, inputs)
+        report.latency.dims, report.latency.depends_on_data = dims, report.depends_on_data()
+        report.latency.inputs = f"sha256:{digest(request.inputs)}" if request.inputs else "seeded"
     except Exception as error:  # The library is verified; a timing is not worth failing it for.
         message = f"Timing stopped with an error: {summary(error)}"
         fix = "Give sample inputs that the model accepts."
@@ -53,31 +53,45 @@ def profile(context: Context, built: Built) -> Built:
     return built
 
 
+def _measure(context: Context, reference: Reference, inputs: Sequence[np.ndarray]) -> Latency:
+    report, library = context.report, Executor(context.request.target).load(context.library)
+    flops = sum((kernel.flops or 0) * kernel.calls for kernel in report.kernels)
+    originals = [_timer(reference, inputs)] if flops <= _REFERENCE_FLOPS else []
+    together = (report.memory.weight_bytes or 0) <= _WEIGHTS_HELD_TWICE
+    sides = [partial(library.time_calls, inputs), *(originals if together else ())]
+    ours, *theirs = time_in_turns(sides)
+    latency = latency_of(ours.times, context.device_name)
+    latency.unreliable = ours.is_disturbed
+    wait_for_own_threads()
+    _time_kernels(library, inputs, report.kernels, 1e3 * latency.median_ms)
+    del library, sides
+    for timing in theirs or (time_in_turns(originals) if originals else ()):
+        original = latency_of(timing.times, "")
+        # Its best time: its threads suffer most from a busy worker, which would flatter ours.
+        latency.reference_ms, latency.reference_spread_ms = original.min_ms, original.spread_ms
+    return latency
+
+
+def _timer(reference: Reference, inputs: Sequence[np.ndarray]) -> Side:
+    """For the model's original runtime, which is set up in its first turn."""
+
+    @cache
+    def warmed() -> Callable[[], object]:
+        call = partial(reference.for_timing().run, inputs)
+        call()
+        return call
+
+    return lambda seconds: time_calls(warmed(), tvm.cpu(), seconds)
+
+
 def _time_kernels(
-    library: LoadedLibrary, inputs: Sequence[np.ndarray], kernels: Sequence[Kernel]
+    library: LoadedLibrary, inputs: Sequence[np.ndarray], kernels: Sequence[Kernel], call_us: float
 ) -> None:
+    """If they add up to more than a call, as when the load has changed, they get their shares."""
     by_name = {kernel.name + end: kernel for kernel in kernels for end in ("", SUFFIX)}
-    for name, seconds in library.time_kernels(inputs, by_name.__contains__).items():
-        by_name[name].time_us = round(seconds * 1e6, 3)
-    total = sum((kernel.time_us or 0) * kernel.calls for kernel in kernels)
-    for kernel in kernels:
-        if kernel.time_us:
-            kernel.share = round(kernel.time_us * kernel.calls / total, 4)
-
-
-def _latency(times: Sequence[float], device: str, dims: dict[str, int]) -> Latency:
-    median, least = (round(f(times) * 1e3, 4) for f in (statistics.median, min))
-    return Latency(median_ms=median, min_ms=least, runs=len(times), device=device, dims=dims)
-
-
-def _time_reference(
-    reference: Reference, inputs: Sequence[np.ndarray], kernels: Sequence[Kernel]
-) -> float | None:
-    """Milliseconds in the model's original runtime."""
-    if sum((kernel.flops or 0) * kernel.calls for kernel in kernels) > _REFERENCE_FLOPS:
-        return None
-    reference = reference.for_timing()
-    reference.run(inputs)
-    times = time_calls(lambda: reference.run(inputs), tvm.cpu(), _MODEL_SECONDS)
-    # Its best time: its threads suffer most from a busy worker, which would flatter the library.
-    return round(min(times) * 1e3, 4)
+    timed = library.time_kernels(inputs, by_name.__contains__)
+    total_us = 1e6 * sum(seconds * by_name[name].calls for name, seconds in timed.items())
+    for name, seconds in timed.items():
+        kernel, share = by_name[name], 1e6 * seconds / (total_us or 1)
+        kernel.time_us = round(share * min(total_us, call_us), 3)
+        kernel.share = round(share * kernel.calls, 4)

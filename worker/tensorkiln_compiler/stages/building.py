@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import json
+
 import tvm
 
+from tensorkiln.contract.manifest import Origin
 from tensorkiln.contract.recipe import Recipe
 from tensorkiln.contract.records import TuningRecord
 from tensorkiln.contract.report import Artifact, Signature
@@ -119,6 +122,7 @@ def build(context: Context, scheduled: Scheduled) -> Built:
         fused.launcher,
         fused.model.traits.examples,
         fused.recipe,
+        _origin(context, fused),
     ).build(scheduled.choices)
     describe_kernels(scheduled.choices, scheduled.stored, report)
     note_records_used(report, scheduled.records, request)
@@ -131,3 +135,11 @@ def build(context: Context, scheduled: Scheduled) -> Built:
         c_entry=context.backend.has_c_entry,
     )
     return Built(fused.model, scheduled.choices, scheduled.records)
+
+
+def _origin(context: Context, fused: Fused) -> Origin:
+    """Without how it was tuned or verified, so that a build from its records has the same bytes."""
+    deciding = {"shapes", "dims", "precision", "libraries", "weights"}
+    spec = json.dumps(context.request.spec.model_dump(include=deciding), sort_keys=True)
+    digest = context.report.model.sha256
+    return Origin(sha256=digest, spec=json.loads(spec), metadata=fused.model.metadata)

@@ -111,8 +111,8 @@ def _run_stage(
     context.advance = lambda part, text: context.listener.progress(name, start + width * part, text)
     context.advance(0, "")
     try:
-        # The tuner takes the lock itself, for each build and each measurement.
-        with cpu_lock.compiling(None if name == "tune" else context.request.cpu_lock):
+        # These take the lock themselves, for each build and each measurement.
+        with cpu_lock.compiling(None if name in ("tune", "profile") else context.request.cpu_lock):
             value = stage.run(context, value)
     except KilnError as error:
         report.error = error.problem

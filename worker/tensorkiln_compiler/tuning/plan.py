@@ -122,15 +122,14 @@ def _best_records(
     return best
 
 
+def is_tunable(kernel: FusedKernel) -> bool:
+    has_sizes = all(symbol.name in kernel.sizes for symbol in kernel.symbols)
+    return bool(kernel.flops) and not kernel.is_scheduled and has_sizes
+
+
 def _tunable(kernels: Sequence[FusedKernel], request: Request) -> list[FusedKernel]:
     """This job's part of the kernels, each once."""
-    distinct = {
-        kernel.key: kernel
-        for kernel in kernels
-        if kernel.flops
-        and not kernel.is_scheduled
-        and all(symbol.name in kernel.sizes for symbol in kernel.symbols)
-    }
+    distinct = {kernel.key: kernel for kernel in kernels if is_tunable(kernel)}
     index, parts = request.part
     return sorted(distinct.values(), key=lambda kernel: (-kernel.flops, kernel.key))[index::parts]
 

@@ -31,8 +31,8 @@ from tensorkiln_compiler.versions import tuning_toolchain
 _log = logging.getLogger(__name__)
 
 _BUILD_SECONDS, _RUN_SECONDS, _PROPOSE_SECONDS = 60, 20, 120
-# A challenger must be this much faster, twice, so that noise never replaces the default.
-_MARGIN = 0.98
+# A challenger's worst turn must beat the champion's best by this much, so that noise never wins.
+_MARGIN, _TURNS = 0.98, 2
 # Even the shortest budget leaves time to start the processes and run one trial.
 _FIRST_TRIAL_SECONDS = 60
 # Waiting for other jobs to finish compiling is not charged to the budget. It may take as long
@@ -170,13 +170,21 @@ class Tuner:
             self._save(self._record(search))
 
     def _challenge(self, attempt: _Trial) -> bool:
-        """Times the best so far and the challenger again, and checks the challenger's output."""
+        """Times the best so far and the challenger in turns, and checks the challenger's output."""
         search = attempt.search
         assert search.best_library is not None
-        holder = self._run(trial.measure, _Trial(search, search.best, search.best_library))
-        seconds = self._run(trial.measure, attempt)
-        if seconds >= _MARGIN * holder:
-            return False
+        holder = seconds = math.inf
+        slowest = 0.0
+        for _ in range(_TURNS):
+            champion = _Trial(search, search.best, search.best_library)
+            holder = min(holder, self._run(trial.measure, champion))
+            slowest = max(slowest, taken := self._run(trial.measure, attempt))
+            seconds = min(seconds, taken)
+            if holder < search.seconds:  # Its first timing was disturbed, or the load has fallen.
+                search.default_seconds *= holder / search.seconds
+                search.seconds = holder
+            if slowest >= _MARGIN * holder:
+                return False
         if not self._run(trial.matches, attempt, search.default_library):
             raise RemoteError("gave a wrong result")
         # On the scale of the first measurement, should the machine's load have changed since.

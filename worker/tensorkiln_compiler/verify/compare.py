@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from tensorkiln.contract.check_file import OUTLIER
 from tensorkiln.contract.report import OutputCheck
 from tensorkiln.contract.spec import Precision
 from tensorkiln_compiler.frontends.model import Traits
@@ -28,8 +29,6 @@ _LIMITS = {
 _QUANTIZED_LIMITS = (0.01, 0.1)
 # The limit is this many times the original's mean movement, plus this many standard deviations.
 _MARGIN, _DEVIATIONS = 3, 8
-# One element may be off by this many times the limit on the whole output.
-_OUTLIER = 8
 # An output that is zero throughout has no scale of its own.
 _SCALE_OF_ZEROS = 1e-3
 _FLOAT16_STEP = 2.0**-24
@@ -97,6 +96,17 @@ def is_real(array: np.ndarray) -> bool:
     return is_float(array.dtype)
 
 
+def least_limit(tolerance: Tolerance, dtype: np.dtype) -> float:
+    return float(max(tolerance.floor, 2.0 ** (1 - _BITS[dtype.name])))
+
+
+def scale_of(want: np.ndarray) -> float:
+    """The size of an output's ordinary values."""
+    values = want.astype(np.float64)
+    size = np.where(finite := np.isfinite(values), np.abs(values), 0)
+    return _root_mean_square(size[_ordinary(values, size, finite, want.dtype)]) or _SCALE_OF_ZEROS
+
+
 def _compare_integers(
     name: str, got: np.ndarray, want: np.ndarray, tolerance: Tolerance, evidence: Evidence
 ) -> OutputCheck:
@@ -143,17 +153,17 @@ def _compare_reals(
     scale = own_scale or _SCALE_OF_ZEROS
 
     rounded = evidence.movements(evidence.rounded)
-    limit = max(tolerance.floor, 2.0 ** (1 - _BITS[want.dtype.name]))
+    limit = least_limit(tolerance, want.dtype)
     if distances := [_root_mean_square(each[ordinary]) / scale for each in rounded]:
         seen = float(_MARGIN * np.mean(distances) + _DEVIATIONS * np.std(distances))
         limit = max(limit, min(seen, tolerance.ceiling))
     excess = error
     if tolerance.rounding.bits == _BITS["float16"]:  # Its smallest numbers have fewer bits.
         excess = np.maximum(error - min(_FLOAT16_STEP, scale / 32), 0)
-    allowed = _OUTLIER * limit * (size + scale)
+    allowed = OUTLIER * limit * (size + scale)
     movements = [*rounded, *evidence.movements(evidence.coarse)]
     spread = np.max(movements, axis=0) if movements else 0.0
-    jump = min(_OUTLIER * limit, tolerance.ceiling) * (size + scale)
+    jump = min(OUTLIER * limit, tolerance.ceiling) * (size + scale)
     strict, excess = excess, _beyond_jumps(excess, movements, spread, jump, allowed)
 
     wrong |= excess > allowed + 2 * spread
@@ -224,7 +234,7 @@ def _faint_slice(error: np.ndarray, size: np.ndarray, limit: float, scale: float
         if length > 1 and error.size >= _SMALLEST_SLICE * length:
             others = tuple(other for other in range(error.ndim) if other != axis)
             own = np.sqrt(np.mean(size**2, others, keepdims=True))
-            shares = np.mean(error > _OUTLIER * limit * scale * own, others)
+            shares = np.mean(error > OUTLIER * limit * scale * own, others)
             if (shares > 0.5).any():
                 return f"differs in most values at index {shares.argmax()} of axis {axis}"
     return None

@@ -18,6 +18,7 @@ from tensorkiln_compiler.verify.inputs import example_sample, seeded_sample
 from tensorkiln_compiler.verify.stepwise import Stepwise
 
 _log = logging.getLogger(__name__)
+_MOST_WITNESS_BYTES = 16 << 20
 
 
 @dataclass
@@ -30,6 +31,15 @@ class Expectation:
         """The places of the real outputs that have such a value."""
         with np.errstate(invalid="ignore"):
             return {i for i, out in enumerate(self.outputs) if is_real(out) and test(out).any()}
+
+
+@dataclass
+class Witness:
+    """A run on seeded inputs that matched, and is small enough for a bundle."""
+
+    inputs: list[np.ndarray]
+    got: list[np.ndarray]
+    wanted: list[np.ndarray]
 
 
 @dataclass
@@ -57,6 +67,7 @@ class Comparison:
     # By their places: the outputs that had a NaN, and the one value of those that had no other.
     with_nan: set[int] = field(default_factory=set)
     constants: dict[int, object] = field(default_factory=dict)
+    witness: Witness | None = None
 
     def on(self, sample: Sample) -> bool:
         """Compares on these very inputs. False if the original rejects them."""
@@ -113,7 +124,7 @@ class Comparison:
             dims=sample.dims,
         )
         try:
-            outputs = self.run(sample.arrays)
+            outputs = returned = self.run(sample.arrays)
         except (RuntimeError, ValueError, TypeError) as error:
             finding = f"the library stopped with an error: {_last_line(error)}"
             if edge:
@@ -130,6 +141,7 @@ class Comparison:
             finding = "; ".join(f"output {check.name!r} {check.detail}" for check in failures[:3])
         if not finding:
             self._keep(expectation, record)
+            self._keep_witness(expectation, returned)
             return True
         mismatch = Mismatch(sample, record, finding)
         if sample.origin != "seeded" or not (nodes := self._not_finite(sample)):
@@ -170,6 +182,14 @@ class Comparison:
         }
         self.with_nan |= expectation.holds(np.isnan)
         self.matched.append((expectation.sample, record))
+
+    def _keep_witness(self, expectation: Expectation, got: list[np.ndarray]) -> None:
+        inputs, wanted = expectation.sample.arrays, expectation.outputs
+        is_small = sum(array.nbytes for array in (*inputs, *got)) <= _MOST_WITNESS_BYTES
+        is_plain = [(x.size, x.dtype) for x in got] == [(x.size, x.dtype) for x in wanted]
+        is_made_up = expectation.sample.origin == "seeded"
+        if not self.witness and is_made_up and is_small and is_plain and any(x.size for x in got):
+            self.witness = Witness(inputs, got, wanted)
 
     def _judge(self, outputs: list[np.ndarray], expectation: Expectation) -> list[OutputCheck]:
         names = self._names

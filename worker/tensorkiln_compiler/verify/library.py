@@ -31,6 +31,7 @@ def verify_runner(
     kernels: Sequence[FusedKernel] = (),
     stepwise: Stepwise | None = None,
     on_failure: Callable[[Sample], None] = lambda sample: None,
+    on_success: Callable[[Comparison], None] = lambda comparison: None,
 ) -> Verification:
     """`kernels` tell what other sizes would cost. `on_failure` gets the inputs of a mismatch."""
     tolerance = tolerance_for(model.traits, request.spec.precision)
@@ -46,6 +47,7 @@ def verify_runner(
         if not comparison.matched:
             return Verification(status="not_run", reason=_why_not_run(comparison, request))
         result.reason = " ".join([*remarks(comparison, request.spec.precision), *notes]) or None
+        on_success(comparison)
     result.runs[:0] = [record for _, record in comparison.matched]
     result.reference = " and ".join(reference.name for reference in comparison.references)
     return result

@@ -15,6 +15,7 @@ from tensorkiln_compiler.stages.variants import variant, variant_runner
 from tensorkiln_compiler.tuning.blame import tuned_choices
 from tensorkiln_compiler.verify.compare import tolerance_for
 from tensorkiln_compiler.verify.departure import first_departure
+from tensorkiln_compiler.verify.host_check import write_check
 from tensorkiln_compiler.verify.library import verify_runner
 from tensorkiln_compiler.verify.remarks import not_verified, precision_cost
 from tensorkiln_compiler.verify.stepwise import Stepwise
@@ -29,7 +30,7 @@ def verify(context: Context, built: Built) -> Built:
     if request.spec.verify == "off":
         report.verification = Verification(reason='The spec has "verify": "off".')
     elif context.runs_here:
-        report.verification = _on_device(context, built, False, mismatches.append)
+        report.verification = _on_device(context, built, False, mismatches.append, context)
     elif request.spec.verify == "require":
         fix = 'Start a worker on that hardware, or set "verify" to "auto".'
         raise KilnError("verification_needs_hardware", f"{absent} to verify on.", fix)
@@ -53,8 +54,9 @@ def verify(context: Context, built: Built) -> Built:
 
 
 def _on_device(
-    context: Context, built: Built, for_cpu: bool, on_failure: OnFailure
+    context: Context, built: Built, for_cpu: bool, on_failure: OnFailure, job: Context
 ) -> Verification:
+    """`job` is the build that gets the check for hosts."""
     model, request = built.model, context.request
     stepwise = None
     if model.trace_pins:
@@ -64,7 +66,8 @@ def _on_device(
             tolerance_for(model.traits, request.spec.precision),
         )
     run = Executor(request.target).load(context.library).run
-    result = verify_runner(run, model, request, built.kernels, stepwise, on_failure)
+    keep = partial(write_check, job)
+    result = verify_runner(run, model, request, built.kernels, stepwise, on_failure, keep)
     result.device = context.device_name
     return result
 
@@ -72,7 +75,7 @@ def _on_device(
 def _graph_only(context: Context, built: Built, absent: str, on_failure: OnFailure) -> Verification:
     """Builds the same model for this machine's CPU, and verifies that."""
     with variant(context, built, built.model.module_for_cpu(), for_cpu=True) as twin:
-        result = _on_device(*twin, True, on_failure)
+        result = _on_device(*twin, True, on_failure, context)
     if result.status == "passed":
         note = f"{absent}, so the library was not run. The same graph matched on the CPU."
         result.status, result.reason = "graph_only", " ".join(filter(None, [note, result.reason]))

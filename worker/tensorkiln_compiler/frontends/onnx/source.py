@@ -8,6 +8,7 @@ from functools import partial
 
 import onnx
 
+from tensorkiln.contract.manifest import Metadata
 from tensorkiln.contract.report import ModelInfo, TensorInfo
 from tensorkiln.contract.spec import DimRange
 from tensorkiln_compiler.frontends.conversion import Obstacle
@@ -45,6 +46,22 @@ class OnnxSource:
         info.data_files = sorted(self.file.data_files)
         info.operators = dict(Counter(operator_name(node) for node, _ in found).most_common())
         return [obstacle for _, obstacle in found if obstacle]
+
+    def metadata(self) -> Metadata:
+        def text(field: str | bytes) -> str:
+            """Protobuf gives bytes where a string is not UTF-8."""
+            return field if isinstance(field, str) else field.decode(errors="replace")
+
+        model = self.file.model
+        return Metadata(
+            producer_name=text(model.producer_name),
+            graph_name=text(model.graph.name),
+            graph_description=text(model.graph.doc_string),
+            domain=text(model.domain),
+            description=text(model.doc_string),
+            version=model.model_version,
+            custom_metadata_map={text(x.key): text(x.value) for x in model.metadata_props},
+        )
 
     def state(self) -> dict[str, str]:
         return {}

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from tensorkiln.contract.manifest import Metadata
 from tensorkiln.contract.report import ModelInfo, TensorInfo
 from tensorkiln.contract.spec import DimRange
 from tensorkiln_compiler.frontends.conversion import Obstacle, converting, refusal
@@ -101,6 +102,9 @@ class TorchSource:
 
     def _name(self, key: str) -> str:
         return self.document.stored_names.get(key, key)
+
+    def metadata(self) -> Metadata:
+        return Metadata(producer_name="pytorch")
 
     def state(self) -> dict[str, str]:
         return {self._name(key): f"{self._name(key)}.next" for key in self.changed}
