@@ -7,7 +7,7 @@ INSTALLED := .venv/.installed
 # Tests and benchmarks import ONNX Runtime themselves.
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: conformance detector zoo zoo-tiny bench-cpu bench-gpu bench-load bench-operators bench-builds demo serve test test-integrations test-lowest lint format openapi install-check chaos bench-service
+.PHONY: conformance detector zoo zoo-tiny bench-cpu bench-gpu bench-load bench-operators bench-builds bench-serving demo serve test test-integrations test-lowest lint format openapi install-check chaos bench-service
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/demo.py
@@ -19,12 +19,17 @@ test: $(INSTALLED)
 	$(BIN)/pytest -ra -n $(TEST_JOBS) --dist loadfile $(ARGS)
 
 # These tools pin other versions than ours, so they get an environment of their own.
-test-integrations: $(INSTALLED)
+test-integrations: .venv/triton
 	test -x .venv/integrations/bin/python || $(PYTHON) -m venv .venv/integrations
 	.venv/integrations/bin/pip install --quiet mlflow onnx onnxruntime openapi-python-client
 	.venv/integrations/bin/pip install --quiet fastembed piper-tts
 	.venv/integrations/bin/pip install --quiet "./client[load]"
-	$(BIN)/pytest -ra tests/integrations $(ARGS)
+	PYTHONPATH=.venv/triton $(BIN)/pytest -ra tests/integrations $(ARGS)
+
+# Only the server in NVIDIA's wheel is used. Its Python package would pin an old NumPy.
+.venv/triton: | $(INSTALLED)
+	$(PIP) --target $@ "tritonclient[http]"
+	$(PIP) --no-deps --target $@ nvidia-pytriton
 
 # Each dependency at the lower bound that pyproject.toml gives it.
 test-lowest:
@@ -88,6 +93,10 @@ bench-operators: $(INSTALLED)
 
 bench-builds: $(INSTALLED)
 	$(BIN)/python -m benchmarks.build_growth $(ARGS)
+
+bench-serving: .venv/triton
+	$(PIP) --editable ".[torch,zoo]"
+	PYTHONPATH=.venv/triton $(BIN)/python -m benchmarks.serving $(ARGS)
 
 bench-load: $(INSTALLED)
 	$(BIN)/python -m benchmarks.deployment $(ARGS)

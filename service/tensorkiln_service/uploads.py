@@ -11,6 +11,7 @@ from fastapi import Request
 from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import MultipartParser, parse_options_header
 
+from tensorkiln.contract.job import MOST_SETS
 from tensorkiln.contract.problem import KilnError
 from tensorkiln_service.blobs import Upload
 from tensorkiln_service.guard import MAX_JSON_BYTES, declared_size
@@ -80,8 +81,7 @@ async def receive_unnamed_blob(service: Service, request: Request, project: str)
 class Form:
     # By file name: the model, and the files in which it keeps its weights.
     models: dict[str, Upload] = field(default_factory=dict)
-    inputs: Upload | None = None
-    inputs_name: str = ""
+    inputs: list[tuple[str, Upload]] = field(default_factory=list)
     texts: dict[str, bytearray] = field(default_factory=dict)
 
 
@@ -124,7 +124,7 @@ class _FormReader:
         if name == "label" and name in self.form.texts:
             self.form.texts[name] += b"\n"
             return
-        if name in self.form.texts or (name == "inputs" and self.form.inputs):
+        if name in self.form.texts:
             raise malformed(f"The form has {name!r} twice.")
         if name in _FILES:
             if b"filename" not in options and b"content-type" not in self._headers.lower():
@@ -138,7 +138,9 @@ class _FormReader:
     def _on_file(self, file_name: str) -> None:
         form, self._upload = self.form, self._begin_upload()
         if self._name == "inputs":
-            form.inputs, form.inputs_name = self._upload, file_name
+            if len(form.inputs) == MOST_SETS:
+                raise malformed(f"The form has over {MOST_SETS} `inputs` files.")
+            form.inputs.append((file_name, self._upload))
         elif file_name in form.models:
             raise malformed(f"The form has the file {file_name[:80]!r} twice.")
         elif len(form.models) == _MAX_MODEL_FILES:

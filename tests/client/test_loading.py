@@ -11,6 +11,7 @@ from tensorkiln.contract.manifest import CudaCode, read_manifest
 from tensorkiln.contract.problem import KilnError
 from tensorkiln.contract.report import Signature, TensorInfo
 from tensorkiln.loading import fit
+from tensorkiln.loading.model import Opening
 from tensorkiln.loading.tvm_model import TvmModel
 from tensorkiln.targets import resolve
 from tests.compiler.codegen.models import build, case, hardware, parse
@@ -53,7 +54,7 @@ def counter(tmp_path_factory):
 @pytest.fixture(params=["c", "tvm"])
 def load(request):
     """Libraries for a GPU go through TVM, and so does any other when it is opened like them."""
-    return tensorkiln.load if request.param == "c" else lambda x: TvmModel(x, None, 0, None, None)
+    return tensorkiln.load if request.param == "c" else lambda x: TvmModel(x, Opening())
 
 
 def refusal(call, *arguments, **named):
@@ -180,7 +181,7 @@ def test_a_seed_gives_the_same_numbers_through_both_entries(tmp_path):
     text = "draw (float[6] x) => (float[6] y) { y = RandomUniformLike(x) }"
     path, x, firsts = build(tmp_path / "out", parse(text), "native"), np.ones(6, "float32"), set()
     for seed in (0, 7, -1, 2**70 + 1):
-        ours, theirs = tensorkiln.load(path, seed=seed), TvmModel(path, None, 0, None, seed)
+        ours, theirs = tensorkiln.load(path, seed=seed), TvmModel(path, Opening(seed=seed))
         draws = [ours(x).tolist() for _ in range(3)]
         assert draws == [theirs(x).tolist() for _ in range(3)]
         firsts |= {each[0] for each in draws}

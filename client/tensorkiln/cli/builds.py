@@ -72,7 +72,7 @@ def run_builds(options: argparse.Namespace, specs: list[Spec]) -> int:
     by_name = dict(zip(_folder_names(specs), specs, strict=True))
     folders = {name: name if len(specs) > 1 else "" for name in by_name}
     baseline = baseline_file(options, len(specs))
-    sources = [*files_of(options.model), *filter(None, (options.inputs, options.spec, baseline))]
+    sources = [*files_of(options.model), *options.inputs, *filter(None, (options.spec, baseline))]
     _check_paths(options, sources, {folders[name]: spec for name, spec in by_name.items()})
     libraries = [_within(folder, options.output or Path(LIBRARY)) for folder in folders.values()]
     rule = b""

@@ -22,6 +22,7 @@ COMMANDS: dict[str, Callable[[argparse.ArgumentParser], None]] = {
     "verify": verify.configure,
     "inspect": library.inspect,
     "weights": library.weights,
+    "triton": library.triton,
     "targets": machines.targets,
     "doctor": machines.doctor,
     "tuning": tuning.configure,

@@ -37,7 +37,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--libraries", **switch, help="allow calls to cuBLASLt and cuDNN")
     add("--cache", choices=["use", "refresh"], help="refresh builds and measures again")
     add("--dump-ir", **switch, help="keep the IR after each stage")
-    add("--inputs", type=Path, metavar="FILE.npz", help="sample inputs, to verify and time with")
+    add(
+        "--inputs",
+        type=Path,
+        **many,
+        metavar="FILE.npz",
+        help="to verify and time with; may be repeated",
+    )
     add("--label", type=_label, **many, metavar="KEY=VALUE", help="to find the job by")
     add("--webhook", metavar="URL", help="is told when the job ends")
 

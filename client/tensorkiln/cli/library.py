@@ -1,4 +1,4 @@
-"""`tensorkiln inspect`, `run` and `weights`. Every command imports this, so it imports little."""
+"""The commands that take a library. Every command imports this, so it imports little."""
 
 from __future__ import annotations
 
@@ -47,6 +47,29 @@ def weights(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("checkpoint", type=Path, help="a safetensors, .npz or ONNX file")
     parser.add_argument("-o", "--output", type=Path, required=True, metavar="FILE")
     parser.set_defaults(run=_weights)
+
+
+def triton(parser: argparse.ArgumentParser) -> None:
+    """Put a library into a model repository of Triton Inference Server."""
+    add = parser.add_argument
+    add("library", type=Path)
+    add("-o", "--output", type=Path, required=True, metavar="REPOSITORY/NAME", help="a new folder")
+    add(
+        "--max-batch", type=_count, metavar="N", help="join requests up to this many rows; 0: never"
+    )
+    parser.set_defaults(run=_triton)
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) >= 2**31:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a count of rows")
+    return int(text)
+
+
+def _triton(options: argparse.Namespace) -> None:
+    from tensorkiln.loading.triton_repository import write_model
+
+    say(write_model(options.library, options.output, options.max_batch), f"Wrote {options.output}")
 
 
 def _weights(options: argparse.Namespace) -> None:

@@ -48,4 +48,6 @@ def summary(report: Report) -> str:
             lines[-1] += f" ({check.reference} on the CPU: {latency.reference_ms:.4g} ms)"
         if latency.inputs:
             lines.append(f"Timed {latency.circumstances()}")
+    for number, each in enumerate(report.latencies[1:], 2):
+        lines.append(f"Set {number}: {each.spell()} {each.circumstances()}")
     return "\n".join(map(one_line, lines))

@@ -13,6 +13,8 @@ from tensorkiln.contract.spec import Spec, Strict
 
 Status = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 ACTIVE: tuple[Status, ...] = ("queued", "running")
+# Of sample inputs, in one job.
+MOST_SETS = 16
 DIGEST_PATTERN = r"^sha256:[0-9a-f]{64}$"
 Digest = Annotated[str, Field(pattern=DIGEST_PATTERN)]
 WorkerId = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,64}$")]
@@ -58,6 +60,11 @@ class JobRequest(InspectionRequest):
 
     spec: Spec
     inputs: Digest | None = None
+    more_inputs: list[Digest] = Field(
+        default_factory=list,
+        max_length=MOST_SETS - 1,
+        description="Further sets of sample inputs. The job's `inputs` is then a tar file of all",
+    )
     labels: Labels = Field(default_factory=dict, description="To find the job by")
     webhook: Url | None = Field(None, description="Is told when the job ends")
 

@@ -197,6 +197,7 @@ class Latency(BaseModel):
     runs: int
     device: str
     inputs: str | None = Field(None, description="`seeded`, or the digest of the given ones")
+    input_values: int | None = Field(None, description="The count of values in all inputs")
     depends_on_data: bool = Field(False, description="Other values may take another time")
     dims: dict[str, int] = Field(default_factory=dict)
     reference_ms: float | None = Field(None, description="The original runtime, on the CPU")
@@ -237,6 +238,9 @@ class Report(BaseModel):
     tuning: TuningSummary = Field(default_factory=TuningSummary)
     verification: Verification = Field(default_factory=Verification)
     latency: Latency | None = None
+    latencies: list[Latency] = Field(
+        default_factory=list, description="For each set of sample inputs, if there are several"
+    )
     memory: Memory = Field(default_factory=Memory)
     diagnostics: list[Diagnostic] = Field(default_factory=list)
     toolchain: dict[str, str] = Field(default_factory=dict)

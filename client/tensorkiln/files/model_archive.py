@@ -8,7 +8,7 @@ from __future__ import annotations
 import io
 import os
 import tarfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
@@ -19,7 +19,16 @@ File = TypeVar("File")
 
 def layout(model: tuple[File, int], data: Mapping[str, tuple[File, int]]) -> Iterator[bytes | File]:
     """The archive's pieces in order, each bytes or a file. Each file is given with its size."""
-    for name, (file, size) in [("model.onnx", model), *sorted(data.items())]:
+    return _pieces([("model.onnx", model), *sorted(data.items())])
+
+
+def layout_of_sets(sets: Sequence[tuple[File, int]]) -> Iterator[bytes | File]:
+    """The same, for several files of sample inputs."""
+    return _pieces([(f"inputs-{number}", each) for number, each in enumerate(sets, 1)])
+
+
+def _pieces(files: Sequence[tuple[str, tuple[File, int]]]) -> Iterator[bytes | File]:
+    for name, (file, size) in files:
         header = tarfile.TarInfo(name)
         header.size = size
         yield header.tobuf(tarfile.PAX_FORMAT, "utf-8")

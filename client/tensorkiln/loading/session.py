@@ -97,6 +97,9 @@ class InferenceSession:
         on_cuda = self._model.manifest.cuda is not None
         return ["CUDAExecutionProvider"] * on_cuda + ["CPUExecutionProvider"]
 
+    def get_provider_options(self) -> dict[str, dict[str, str]]:
+        return {name: {} for name in self.get_providers()}
+
     def get_session_options(self) -> Any:
         return self._options
 

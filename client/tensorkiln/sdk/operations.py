@@ -42,11 +42,12 @@ from tensorkiln.sdk.errors import (
 )
 
 _POLL_SECONDS = 30
+Inputs = Source | Mapping[str, Any]
 SpecLike = Spec | Mapping[str, Any] | str
 
 
 class JobOptions(TypedDict, total=False):
-    inputs: Source | Mapping[str, Any] | None
+    inputs: Inputs | list[Inputs] | None
     name: str | None
     labels: Mapping[str, str]
     webhook: str | None
@@ -167,8 +168,10 @@ class Operations:
             )
         checked = _checked(spec)
         request = yield from self._name_model(model, options)
-        if (inputs := options.get("inputs")) is not None:
-            request["inputs"] = yield from self.upload(model_files.open_inputs(inputs))
+        digests = []
+        for each in _sets_of(options):
+            digests.append((yield from self.upload(model_files.open_inputs(each))))
+        request |= {"inputs": digests[0], "more_inputs": digests[1:]} if digests else {}
         request |= {"labels": dict(options.get("labels", {})), "webhook": options.get("webhook")}
         # Without defaults, so that a service that lacks a newer field still takes the request.
         body = validated(JobRequest, request | {"spec": checked}).model_dump(exclude_defaults=True)
@@ -225,7 +228,7 @@ class Operations:
         options: JobOptions,
     ) -> Plan[Build]:
         if output is not None:
-            given = (*model_files.files_of(model), options.get("inputs"))
+            given = (*model_files.files_of(model), *_sets_of(options))
             inputs = [each for each in given if isinstance(each, str | os.PathLike)]
             check_writable(Path(output))
             check_apart(claim_places(Path(output), _checked(spec)), inputs)
@@ -243,6 +246,11 @@ class Operations:
         yield from self.job(job)
         with suppress(NotFoundError):  # A first try went through, and its answer was lost.
             yield from self.send(Call("DELETE", job_path(job)))
+
+
+def _sets_of(options: JobOptions) -> list[Inputs]:
+    given = options.get("inputs")
+    return given if isinstance(given, list) else [] if given is None else [given]
 
 
 def _checked(spec: SpecLike) -> Spec:

@@ -75,7 +75,8 @@ def submit(
 ) -> JobRow:
     key = None
     if idempotency_key:
-        asked = request.model_dump(mode="json", exclude={"model_data"})  # Now part of `model`.
+        # Those two are now part of `model` and `inputs`.
+        asked = request.model_dump(mode="json", exclude={"model_data", "more_inputs"})
         key = idempotency.Key(idempotency_key, digest_of(asked))
     if earlier := idempotency.earlier_job(service, project, key):
         return earlier

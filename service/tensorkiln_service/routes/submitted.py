@@ -35,7 +35,8 @@ _FORM = {
             "type": "string",
             "description": f"Short for a spec with only this. {_TARGET}",
         },
-        "inputs": _FILE | {"description": "An .npz file, for verification and timing"},
+        "inputs": _FILE
+        | {"description": "An .npz file, for verification and timing. May be repeated"},
         "model_url": {"type": "string", "description": "In place of `model`: where to fetch it"},
         "label": {"type": "string", "description": "KEY=VALUE. It may be repeated"},
         "webhook": {"type": "string", "description": "A URL that is told when the job ends"},
@@ -60,6 +61,10 @@ async def receive_request(service: Service, request: Request, project: str) -> J
     if asked.model_data:
         asked.model = await to_thread.run_sync(model_data.joined, service, project, asked)
         asked.model_data = {}
+    if asked.more_inputs:
+        sets = [*filter(None, [asked.inputs]), *asked.more_inputs]
+        asked.inputs = await to_thread.run_sync(model_data.joined_inputs, service, project, sets)
+        asked.more_inputs = []
     return asked
 
 
@@ -93,9 +98,10 @@ def _store_form(service: Service, project: str, form: uploads.Form) -> JobReques
     if form.models:
         fields["model"], fields["name"] = model_data.store_model(service, project, form)
     # A browser sends an empty part for a file that was not chosen.
-    if form.inputs and (form.inputs.size or form.inputs_name):
-        uploads.store(service, project, form.inputs)
-        fields["inputs"] = form.inputs.digest
+    if sets := [upload for name, upload in form.inputs if upload.size or name]:
+        for upload in sets:
+            uploads.store(service, project, upload)
+        fields["inputs"] = model_data.joined_inputs(service, project, [x.digest for x in sets])
     texts = {name: text.decode(errors="replace") for name, text in form.texts.items()}
     labels = dict(line.partition("=")[::2] for line in texts.get("label", "").split("\n") if line)
     urls = {name: texts[name].strip() for name in ("model_url", "webhook") if texts.get(name)}

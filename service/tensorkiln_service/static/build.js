@@ -22,7 +22,7 @@ function draw() {
   $("drop").classList.toggle("filled", Boolean(model));
   if (model) $("model-name").textContent = [model.name, ...model.dataNames].join(", ");
   $("samples").hidden = !samples;
-  $("samples-name").textContent = samples?.job ? "those of the earlier job" : samples?.name;
+  $("samples-name").textContent = samples?.job ? "those of the earlier job" : samples?.names.join(", ");
   $("submit").textContent = project === session.project ? "Compile" : `Compile in ${project}`;
   const shown = {
     name: model?.name ?? "model.onnx", dataNames: model?.dataNames ?? [], samples, spec: specOf(), labels: labelsOf(),
@@ -71,8 +71,8 @@ function onFiles(input, take) {
 
 for (const field of FIELDS) $(field).addEventListener("input", () => change({ [field]: $(field)[property(field)] }));
 onFiles($("model"), takeFiles);
-onFiles($("inputs"), ([file]) => takeSamples(file));
-$("samples-remove").onclick = () => takeSamples(null);
+onFiles($("inputs"), takeSamples);
+$("samples-remove").onclick = () => takeSamples([]);
 for (const type of ["dragover", "dragleave", "drop"]) {
   document.addEventListener(type, (event) => {
     if (event.target === $("inputs") || !event.dataTransfer.types.includes("Files")) return;

@@ -10,7 +10,7 @@ const authorization = (needsToken) => needsToken && '-H "Authorization: Bearer $
 
 // The user may never have had the sample inputs of an earlier job.
 function preamble({ samples, needsToken }) {
-  const fetching = samples?.job && command([["curl", "-fsS", "-o", samples.name], authorization(needsToken), [at(`/v1/jobs/${samples.job}/inputs`)]]);
+  const fetching = samples?.job && command([["curl", "-fsS", "-o", samples.names[0]], authorization(needsToken), [at(`/v1/jobs/${samples.job}/inputs`)]]);
   return (needsToken ? "# With your token in TENSORKILN_TOKEN\n" : "") + (fetching ? `${fetching}\n` : "");
 }
 
@@ -33,7 +33,7 @@ export function asCli(request) {
     tuning.mode === "off" && ["--no-records"],
     spec.libraries && ["--libraries"],
     spec.dump_ir && ["--dump-ir"],
-    samples && ["--inputs", path(samples.name)],
+    ...(samples?.names ?? []).map((each) => ["--inputs", path(each)]),
     ...pairs(labels).map((label) => ["--label", label]),
   ]);
 }
@@ -47,7 +47,7 @@ export function asCurl(request) {
   const build = command([
     ["curl", "-sS", "--fail-with-body", "-o", "model.so.part", ...(isSeparate ? ["-D", "-"] : [])],
     ...[name, ...dataNames].map((each) => ["-F", `model=${file(each)}`]),
-    samples && ["-F", `inputs=${file(samples.name)}`],
+    ...(samples?.names ?? []).map((each) => ["-F", `inputs=${file(each)}`]),
     ["--form-string", `spec=${JSON.stringify(spec)}`],
     ...pairs(labels).map((label) => ["--form-string", `label=${label}`]),
     authorization(needsToken),

@@ -9,7 +9,7 @@ import { showSignature } from "./signature.js";
 const isOnnx = ({ name }) => /\.onnx$/i.test(name);
 const isSamples = ({ name }) => /\.np[yz]$/i.test(name);
 // The files chosen on this page: the model's, with its graph first, and the samples'.
-let chosen = [], samples = null;
+let chosen = [], samples = [];
 // For each of them, its upload.
 const uploads = new Map();
 let reading = Promise.resolve(), lacking = "";
@@ -83,17 +83,17 @@ function takeModel(files) {
   readModel();
 }
 
-export function takeSamples(file) {
-  const mine = file && { name: file.name, digest: null };
-  samples = file;
+export function takeSamples(files) {
+  const mine = files.length ? { names: files.map(({ name }) => name), digests: null } : null;
+  samples = files;
   change({ samples: mine });
   // Compile uploads them again, and says why if that fails too.
-  if (file) store(file).then((digest) => ((mine.digest = digest), change()), () => {});
+  if (mine) Promise.all(files.map(store)).then((digests) => ((mine.digests = digests), change()), () => {});
 }
 
 export function takeFiles(files) {
   const others = files.filter((file) => !isSamples(file));
-  if (others.length < files.length) takeSamples(files.find(isSamples));
+  if (others.length < files.length) takeSamples(files.filter(isSamples));
   if (others.length) takeModel(others);
 }
 
@@ -106,9 +106,12 @@ async function checkUnchanged(file) {
 
 // Calls `send` with the part of a job's request that names the files.
 export async function withFiles(send) {
-  await Promise.all([...chosen, samples].filter(Boolean).map(checkUnchanged));
+  await Promise.all([...chosen, ...samples].map(checkUnchanged));
   if (request.shapes.size || request.dims.size) await reading; // It drops those that no longer suit.
-  const attempt = async () => send({ ...(await storeModel()), inputs: samples ? await store(samples) : request.samples?.digest });
+  const attempt = async () => {
+    const [inputs, ...more] = samples.length ? await Promise.all(samples.map(store)) : request.samples?.digests ?? [];
+    return send({ ...(await storeModel()), inputs, more_inputs: more });
+  };
   // The service drops an upload that no job has used for some minutes.
   const isGone = (problem) => problem.code === "blob_missing";
   return attempt()

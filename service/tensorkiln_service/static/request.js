@@ -11,7 +11,7 @@ const blank = {
   project: project === ALL ? session.project : project,
   // {name, dataNames, stored}. `stored` names its blobs as a job's request does, once they are there.
   model: null,
-  // {name, digest, job}. `job` is the earlier one that they come from.
+  // {names, digests, job}. `job` is the earlier one that they come from.
   samples: null,
   shapes: new Map(), dims: new Map(),
   target: "native", ...CHOICES, libraries: false, dump_ir: false,
@@ -22,7 +22,7 @@ const blank = {
 export const isRestored = history.state?.session === session.id;
 export const request = isRestored ? history.state.request : blank;
 if (!request.model?.stored) request.model = null;
-if (!request.samples?.digest) request.samples = null;
+if (!request.samples?.digests) request.samples = null;
 const listeners = [];
 
 export const onChange = (listener) => listeners.push(listener);
@@ -38,7 +38,7 @@ export function startFrom({ id, project, name, model, inputs, spec, labels }) {
   change({
     project, mode,
     model: { name, dataNames: [], stored: { model } },
-    samples: inputs && { name: `inputs-${id}.npz`, digest: inputs, job: id },
+    samples: inputs && { names: [`inputs-${id}.npz`], digests: [inputs], job: id },
     shapes: new Map(Object.entries(spec.shapes)), dims: new Map(Object.entries(spec.dims)),
     target: typeof spec.target === "string" ? spec.target : JSON.stringify(spec.target),
     ...Object.fromEntries([...Object.keys(CHOICES), ...SWITCHES].map((field) => [field, spec[field]])),

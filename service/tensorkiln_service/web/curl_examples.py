@@ -15,6 +15,8 @@ _JOB, _LEASE = "URL/v1/jobs/$JOB", "URL/v1/leases/$JOB/$ATTEMPT"
 _CPU = {"name": "example", "arch": "x86_64", "mcpu": "x86-64", "cores": 1}
 _WORKER = {"id": "example", "name": "example", "state": "ready", "hardware": {"cpu": _CPU}}
 _WORKER_TOOLS = {"lanes": ["build"], "toolchain": {}, "tuning_toolchain": "example"}
+_CHECK = {"library": "sha256:HEX", "host": "example", "device": "example", "passed": True}
+_LIBRARY_HEX = '"$(sha256sum model.so | cut -c-64)"'
 _BEAT = {"number": 1, "steps": [{"stage": "import", "progress": 0.1}]}
 
 
@@ -34,6 +36,9 @@ _EXAMPLES = {
     "get_artifact": f'CURL -o model.so "{_JOB}/artifact"',
     "get_report": f'CURL "{_JOB}/report"',
     "get_report_page": f'CURL -o report.html "{_JOB}/report.html"',
+    "compare_with_baseline": f'CURL "{_JOB}/speed?baseline=$JOB"',
+    "attach_check": f'CURL {_body(_CHECK)} "{_JOB}/checks"'.replace("HEX", f"'{_LIBRARY_HEX}'"),
+    "list_checks": f'CURL "{_JOB}/checks"',
     "get_log": f'CURL "{_JOB}/log"',
     "get_inputs": f'CURL -o "inputs-$JOB.npz" "{_JOB}/inputs"',
     "list_files": f'CURL "{_JOB}/files"',

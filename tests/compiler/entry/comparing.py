@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from tensorkiln.loading.c_entry import Status
+from tensorkiln.loading.model import Opening
 from tensorkiln.loading.tvm_model import TvmModel
 from tests.compiler.entry.programs import call_from_c
 
@@ -14,7 +15,7 @@ class OtherEntries:
     def __init__(self, path, model):
         self.path, self.signature = path, model.signature
         # The same loaded image as the model's, so the two entries must also live side by side.
-        self.through_tvm = TvmModel(path, None, 0, None, None)
+        self.through_tvm = TvmModel(path, Opening())
 
     def from_c(self, given):
         optional = self.signature.optional

@@ -48,8 +48,9 @@ def test_memory_is_flat_after_the_largest_of_100_000_calls(tmp_path):
 def test_memory_is_bounded_through_tvm_too_as_for_a_library_from_the_last_release(layers):
     text = """
         from pathlib import Path
+        from tensorkiln.loading.model import Opening
         from tensorkiln.loading.tvm_model import TvmModel
-        model, x = TvmModel(Path(sys.argv[1]), None, 0, None, None), np.ones((2000, 256), "float32")
+        model, x = TvmModel(Path(sys.argv[1]), Opening()), np.ones((2000, 256), "float32")
         model(x), model(x)
         before = memory("RssAnon")
         for rows in range(1, 2000, 10):

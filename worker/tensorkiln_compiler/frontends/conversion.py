@@ -36,7 +36,7 @@ from tensorkiln_compiler.frontends.graph.wrapping import wrap
 from tensorkiln_compiler.frontends.inputs import Inputs, bad_shape, check_type
 from tensorkiln_compiler.frontends.limits import Limiter
 from tensorkiln_compiler.frontends.model import SeparateWeights, Traits
-from tensorkiln_compiler.frontends.samples import given_sample
+from tensorkiln_compiler.frontends.samples import given_samples
 from tensorkiln_compiler.ir.host_calls import FINDINGS, NUMBER, REQUIREMENTS
 from tensorkiln_compiler.request import Request
 
@@ -237,12 +237,15 @@ def _signature(
         squeezed=graph.squeezed,
         own_dims=_own_ranges(graph, inputs),
     )
-    given = given_sample(signature, request)
-    if given and (broken := admission.broken(given.dims)):
-        detail = f"The sample inputs have sizes that cannot run. {broken.complaint(given.dims)}"
-        raise KilnError("inputs_mismatch", detail, "Give inputs that the original model accepts.")
+    given = [sample.dims for sample in given_samples(signature, request)]
+    for sizes in given:
+        if broken := admission.broken(sizes):
+            detail = f"The sample inputs have sizes that cannot run. {broken.complaint(sizes)}"
+            raise KilnError(
+                "inputs_mismatch", detail, "Give inputs that the original model accepts."
+            )
     typical = {name: inputs.typical(name) for name in ranges}
-    for name, size in given.dims.items() if given else ():
+    for name, size in given[0].items() if given else ():
         if size and not inputs.asked.get(name, DimRange()).typical:
             typical[name] = size
     typical = traits.complete(typical)

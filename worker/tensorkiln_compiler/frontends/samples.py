@@ -2,15 +2,22 @@
 
 from __future__ import annotations
 
+import tarfile
+from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
 import numpy as np
 
+from tensorkiln.contract.job import MOST_SETS
+from tensorkiln.contract.problem import KilnError
 from tensorkiln.contract.report import Signature
 from tensorkiln.loading.samples import read_samples
 from tensorkiln_compiler.frontends.limits import Limiter
 from tensorkiln_compiler.request import Request
+
+_FIRST_NAME = b"inputs-1\0"
 
 
 @dataclass
@@ -20,16 +27,46 @@ class Sample:
     origin: Literal["given", "example", "seeded"]
 
 
-def given_sample(signature: Signature, request: Request) -> Sample | None:
-    if request.inputs is None:
-        return None
-    limiter = Limiter(request.limits)
+def given_samples(signature: Signature, request: Request) -> Iterator[Sample]:
+    """One for each set, read as it is asked for."""
+    paths = given_files(request)
+    for number, path in enumerate(paths, 1):
+        try:
+            yield _read(path, signature, Limiter(request.limits))
+        except KilnError as error:
+            if len(paths) > 1:
+                error.problem.detail = f"In set {number}: {error.problem.detail}"
+            raise
 
+
+def given_files(request: Request) -> list[Path]:
+    """Several sets come as a tar file: see `files/model_archive.py`."""
+    if request.inputs is None:
+        return []
+    with request.inputs.open("rb") as file:
+        if file.read(len(_FIRST_NAME)) != _FIRST_NAME:
+            return [request.inputs]
+    paths: list[Path] = []
+    try:
+        with tarfile.open(request.inputs, "r:") as archive:
+            for member in archive:
+                if member.type != tarfile.REGTYPE or member.issparse() or len(paths) == MOST_SETS:
+                    raise tarfile.ReadError(f"it is not up to {MOST_SETS} plain files")
+                paths.append(request.folder / f"inputs-{len(paths) + 1}")
+                if not paths[-1].exists():
+                    archive.makefile(member, str(paths[-1]))
+    except tarfile.TarError as error:
+        detail = f"The archive of sample inputs cannot be read: {error}."
+        raise KilnError("inputs_unreadable", detail, "Send each set as a file.") from None
+    return paths
+
+
+def _read(path: Path, signature: Signature, limiter: Limiter) -> Sample:
     def admit(members: int, size: int) -> None:
         limiter.check_members(members)
         limiter.check_unpacked(size)
 
-    arrays, dims = read_samples(request.inputs, signature, admit=admit)
+    arrays, dims = read_samples(path, signature, admit=admit)
     for tensor in signature.inputs:
         if tensor.name in signature.optional:
             given = arrays.get(tensor.name)

@@ -17,6 +17,7 @@ from tensorkiln_compiler.execution.executor import Executor
 from tensorkiln_compiler.execution.libraries import LoadedLibrary
 from tensorkiln_compiler.execution.timing import time_calls
 from tensorkiln_compiler.frontends.model import Reference
+from tensorkiln_compiler.frontends.samples import given_files, given_samples
 from tensorkiln_compiler.profiling.advice import assess
 from tensorkiln_compiler.profiling.turns import Side, time_in_turns, wait_for_own_threads
 from tensorkiln_compiler.schedules.choice import summary
@@ -35,12 +36,19 @@ def profile(context: Context, built: Built) -> Built:
     request, report = context.request, context.report
     if not context.runs_here or report.verification.status != "passed":
         return built
-    inputs, dims = typical_inputs(built.model, request)
+    samples = [(each.arrays, each.dims) for each in given_samples(built.model.signature, request)]
+    names = [f"sha256:{digest(path)}" for path in given_files(request)] or ["seeded"]
     try:
-        with cpu_lock.alone(request.cpu_lock, _QUIET_PATIENCE_SECONDS), request.measuring():
-            report.latency = _measure(context, built.model.reference, inputs)
-        report.latency.dims, report.latency.depends_on_data = dims, report.depends_on_data()
-        report.latency.inputs = f"sha256:{digest(request.inputs)}" if request.inputs else "seeded"
+        for (inputs, dims), name in zip(
+            samples or [typical_inputs(built.model, request)], names, strict=True
+        ):
+            with cpu_lock.alone(request.cpu_lock, _QUIET_PATIENCE_SECONDS), request.measuring():
+                latency = _measure(context, built.model.reference, inputs)
+            latency.dims, latency.inputs = dims, name
+            latency.input_values = sum(array.size for array in inputs)
+            latency.depends_on_data = report.depends_on_data()
+            report.latency = report.latency or latency
+            report.latencies += [latency] * (len(samples) > 1)
     except Exception as error:  # The library is verified; a timing is not worth failing it for.
         message = f"Timing stopped with an error: {summary(error)}"
         fix = "Give sample inputs that the model accepts."
@@ -62,8 +70,9 @@ def _measure(context: Context, reference: Reference, inputs: Sequence[np.ndarray
     ours, *theirs = time_in_turns(sides)
     latency = latency_of(ours.times, context.device_name)
     latency.unreliable = ours.is_disturbed
-    wait_for_own_threads()
-    _time_kernels(library, inputs, report.kernels, 1e3 * latency.median_ms)
+    if report.latency is None:
+        wait_for_own_threads()
+        _time_kernels(library, inputs, report.kernels, 1e3 * latency.median_ms)
     del library, sides
     for timing in theirs or (time_in_turns(originals) if originals else ()):
         original = latency_of(timing.times, "")

@@ -11,7 +11,7 @@ from tensorkiln.contract.recipe import Recipe
 from tensorkiln.contract.records import TuningRecord
 from tensorkiln.contract.report import Artifact, Signature
 from tensorkiln_compiler import frontends
-from tensorkiln_compiler.frontends.samples import given_sample
+from tensorkiln_compiler.frontends.samples import given_samples
 from tensorkiln_compiler.ir.kernel import find_kernels
 from tensorkiln_compiler.ir.replaceable import Replaceable
 from tensorkiln_compiler.packaging.assemble import Assembly
@@ -49,7 +49,9 @@ def import_model(context: Context, _: StageValue) -> Imported:
     report.signature = model.signature
     report.diagnostics += model.diagnostics
     report.memory.weight_bytes = report.model.weight_bytes
-    given_sample(model.signature, context.request)  # Refuses unfit inputs before the long work.
+    list(
+        given_samples(model.signature, context.request)
+    )  # Refuses unfit ones before the long work.
     imported = Imported(model, model.module, model.weights)
     if model.weights:  # The model would hold a copy of the weights to the end.
         model.weights, model.module = None, tvm.IRModule()

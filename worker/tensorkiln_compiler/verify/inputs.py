@@ -10,7 +10,7 @@ import numpy as np
 
 from tensorkiln.contract.report import Signature, TensorInfo
 from tensorkiln_compiler.frontends.model import ImportedModel, Traits
-from tensorkiln_compiler.frontends.samples import Sample, given_sample
+from tensorkiln_compiler.frontends.samples import Sample, given_samples
 from tensorkiln_compiler.ir.dtypes import FLOATS
 from tensorkiln_compiler.request import Request
 
@@ -20,8 +20,8 @@ _LENGTHS = re.compile(r"(^|[_.])(seq)?len(s|gths?)?($|[_.])")
 def typical_inputs(
     model: ImportedModel, request: Request
 ) -> tuple[list[np.ndarray], dict[str, int]]:
-    """The given inputs, or seeded ones at the typical sizes; and the sizes of the symbols."""
-    sample = given_sample(model.signature, request) or seeded_sample(
+    """The first given inputs, or seeded ones at the typical sizes; and the sizes of the symbols."""
+    sample = next(given_samples(model.signature, request), None) or seeded_sample(
         model, typical_sizes(model.signature)
     )
     return sample.arrays, sample.dims

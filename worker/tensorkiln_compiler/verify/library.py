@@ -10,7 +10,7 @@ import numpy as np
 
 from tensorkiln.contract.report import Verification
 from tensorkiln_compiler.frontends.model import ImportedModel, Runner
-from tensorkiln_compiler.frontends.samples import Sample, given_sample
+from tensorkiln_compiler.frontends.samples import Sample, given_samples
 from tensorkiln_compiler.ir.kernel import FusedKernel
 from tensorkiln_compiler.request import Request
 from tensorkiln_compiler.verify.compare import tolerance_for
@@ -38,7 +38,7 @@ def verify_runner(
     comparison = Comparison(model, run, tolerance, stepwise)
     result = Verification(status="passed")
     try:
-        notes = _compare_all(comparison, given_sample(model.signature, request), kernels)
+        notes = _compare_all(comparison, list(given_samples(model.signature, request)), kernels)
     except Mismatch as mismatch:
         on_failure(mismatch.sample)
         result.status, result.runs = "failed", [mismatch.record]
@@ -54,15 +54,19 @@ def verify_runner(
 
 
 def _compare_all(
-    comparison: Comparison, given: Sample | None, kernels: Sequence[FusedKernel]
+    comparison: Comparison, given: list[Sample], kernels: Sequence[FusedKernel]
 ) -> list[str]:
     """Gives a note for each thing that could not be compared."""
     model, notes = comparison.model, []
     ranges, typical = Ranges(model), typical_sizes(model.signature)
-    if given is None:
+    if not given:
         _compare_seeded(comparison, ranges, typical)
-    elif not comparison.on(given):
-        notes.append(f"The original does not run on the given inputs: {comparison.rejections[0]}")
+    for number, sample in enumerate(given, 1):
+        known = len(comparison.rejections)
+        if not comparison.on(sample):
+            which = f"set {number} of " * (len(given) > 1)
+            why = comparison.rejections[known]
+            notes.append(f"The original does not run on {which}the given inputs: {why}")
     if example := example_sample(model):
         if not ranges.takes(example.dims):  # The spec has narrowed the sizes.
             example = example_sample(model, typical)
@@ -78,7 +82,7 @@ def _compare_all(
         survey.run()
         notes += survey.gaps()
     for seed in range(1, _FURTHER_SEEDS + 1):
-        if comparison.constants and given is None and model.signature.inputs:
+        if comparison.constants and not given and model.signature.inputs:
             comparison.on(seeded_sample(model, comparison.matched[0][0].dims, seed=seed))
     comparison.settle()
     return notes
@@ -94,8 +98,8 @@ def _compare_seeded(comparison: Comparison, ranges: Ranges, typical: dict[str, i
             return
 
 
-def _is_same(example: Sample, given: Sample | None) -> bool:
-    return given is not None and all(map(np.array_equal, example.arrays, given.arrays))
+def _is_same(example: Sample, given: list[Sample]) -> bool:
+    return any(all(map(np.array_equal, example.arrays, each.arrays)) for each in given)
 
 
 def _why_not_run(comparison: Comparison, request: Request) -> str:
