@@ -88,7 +88,7 @@ def test_every_source_path_that_a_page_names_exists(page, source_paths):
     text = re.sub(r"^```.*?^```", "", page.read_text(), flags=re.M | re.S)
     named = re.findall(r"`(\w[\w./-]*(?:/|\.(?:py|c|h|cu|cuh)))`", text)
     unknown = {name for name in named if not any(p.endswith(f"/{name}") for p in source_paths)}
-    assert unknown <= {"example.py", "example.c"}  # They are files of the bundle.
+    assert unknown <= {"example.py", "example.c", "check.h"}  # They are files of the bundle.
 
 
 @pytest.fixture(scope="module")

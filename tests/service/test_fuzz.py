@@ -41,7 +41,7 @@ def test_requests_drawn_from_the_openapi_file(database, start):
                 case.path_parameters |= {k: v for k, v in real.items() if k in case.path_parameters}
                 if isinstance(case.body, dict) and isinstance(case.body.get("spec"), dict):
                     case.body["model"], case.body["spec"]["target"] = digest(b"model"), "h100"
-                    for address in ("model_url", "webhook", "inputs"):
+                    for address in ("model_url", "webhook", "inputs", "more_inputs"):
                         case.body.pop(address, None)
             request = case.as_transport_kwargs(base_url="http://127.0.0.1")
             request.pop("cookies", None)

@@ -91,7 +91,7 @@ def test_from_a_dropped_file_to_a_running_library(page, service, marked, tmp_pat
         page.get_by_role("checkbox").nth(index).check()
     assert not page.locator("#injected").count()
     page.get_by_role("button", name="Compare").click()
-    expect(page.locator("#summary")).to_contain_text(re.compile("B is .* than A, .* other sizes"))
+    expect(page.locator("#summary")).to_contain_text("timed at different sizes")
 
     page.goto((tmp_path / "report.html").as_uri())
     expect(page.locator("h2").first).to_have_text("Built and verified")
@@ -204,7 +204,7 @@ def test_a_job_shows_what_hosts_said_and_is_measured_again(page, service):
 def test_other_sizes_get_no_verdict_and_kernels_are_paired_by_node(page, service):
     a, b = (service.compile(linear(rows=n).model, "native", name=f"n{n}").job for n in (1, 430))
     page.goto(f"{service.url}/compare?a={a.id}&b={b.id}")
-    expect(page.locator("#summary")).to_contain_text(re.compile("n430.*n1.*(sizes|unreliable)"))
+    expect(page.locator("#summary")).to_contain_text(re.compile("n430.*n1.*different sizes"))
     rows = page.locator("section", has_text="Time by kernel").locator("tbody tr")
     expect(rows).to_have_count(1)
     expect(rows).to_have_text(re.compile(r"^linear.*\d µs.*\d [µm]s$"))

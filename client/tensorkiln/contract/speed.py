@@ -36,11 +36,10 @@ def latency_of(seconds: Sequence[float], device: str) -> Latency:
 def compare_speed(baseline: Report, build: Report) -> SpeedVerdict:
     """A verdict needs the same work on the same device, and spreads that do not overlap."""
     old, new = baseline.latency, build.latency
-    if obstacle := _untrusted("The baseline", old) or _untrusted("The build", new):
+    obstacle = _other_work(baseline, build) if old and new else None
+    if obstacle := obstacle or _untrusted("The baseline", old) or _untrusted("The build", new):
         return SpeedVerdict(outcome="unknown", reason=obstacle)
     assert old and new and old.spread_ms and new.spread_ms
-    if obstacle := _other_work(baseline, build):
-        return SpeedVerdict(outcome="unknown", reason=obstacle)
     ratio, figures = new.median_ms / old.median_ms, f"{new.spell()} against {old.spell()}"
     if new.spread_ms[0] > old.spread_ms[1]:
         reason = f"It is {ratio:.3g} times as slow: {figures}."

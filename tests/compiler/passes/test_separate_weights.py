@@ -129,7 +129,8 @@ def test_the_command_writes_what_a_new_build_would(library, tmp_path):
     rebuilt = build(newer)
     ours, theirs = (read_manifest(each).recipe.library_id.encode() for each in (library, rebuilt))
     assert ours != theirs
-    assert rebuilt.read_bytes().replace(theirs, ours) == library.read_bytes()
+    old, new = (read_manifest(each).origin.sha256.encode() for each in (library, rebuilt))
+    assert rebuilt.read_bytes().replace(theirs, ours).replace(new, old) == library.read_bytes()
     stored = rebuilt.with_name("weights.safetensors").read_bytes()
     assert output.read_bytes() == stored.replace(theirs, ours)
     x = np.random.default_rng(0).standard_normal((1, 3, 8, 8), "float32")

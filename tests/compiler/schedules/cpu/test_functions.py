@@ -17,8 +17,6 @@ from tests.compiler.schedules.cpu.building import (
 FUNCTIONS = {
     "exp": (np.exp, 2),
     "log": (np.log, 2),
-    "sin": (np.sin, 2),
-    "cos": (np.cos, 2),
     "erf": (special.erf, 7),
     "tanh": (np.tanh, 7),
     "sigmoid": (special.expit, 4),

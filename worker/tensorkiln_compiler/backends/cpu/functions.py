@@ -1,6 +1,6 @@
-"""exp, log, sin, erf and their kin in plain arithmetic, which vectorizes where libm does not.
+"""exp, log, erf, tanh and sigmoid in plain arithmetic, which vectorizes where libm does not.
 
-The coefficients are minimax fits of the relative error, apart from those of log and sin.
+The coefficients are minimax fits of the relative error, apart from those of log.
 A NaN passes through each clamp.
 """
 
@@ -43,13 +43,6 @@ _LN2_LOW = math.log(2) - _LN2_HIGH
 # Adding this leaves the nearest integer in the low bits of the sum.
 _ROUNDER, _ROUNDER_BITS = 1.5 * 2**23, 0x4B400000
 _MANTISSA_BITS, _EXPONENT_BIAS = 23, 127
-# The first 196 bits of 1 / 2π, in parts so short that each one's product with a float is an exact
-# double. The last is longer, as its product is small.
-_TURN_BITS = 0x28BE60DB9391054A7F09D5F47D4D377036D8A5664F10E4107
-_TURN = [(_TURN_BITS >> low) % 2**28 * 2.0 ** (low - 196) for low in range(168, 28, -28)]
-_TURN.append(_TURN_BITS % 2**56 * 2.0**-196)
-# sin(x) = x + x³ P(x²), by its series, for |x| <= π / 2.
-_SIN = [(-1) ** n / math.factorial(2 * n + 1) for n in range(1, 7)]
 
 
 def exp(let: Bindings, x: Expr) -> Expr:
@@ -104,35 +97,6 @@ def _at_the_ends(x: Expr, logarithm: Expr) -> Expr:
     return tirx.Select(x < _number(math.inf), finite, x)
 
 
-def sin(let: Bindings, x: Expr) -> Expr:
-    x = let(x)
-    turns = _turns(let, x)
-    mirror = tirx.Select(turns < _double(0), _double(-0.5), _double(0.5))
-    folded = tirx.Select(tirx.abs(turns) > _double(0.25), mirror - turns, turns)
-    # x itself keeps the sign of a zero.
-    return tirx.Select(x.equal(_number(0)), x, _sine_of_turns(let, folded))
-
-
-def cos(let: Bindings, x: Expr) -> Expr:
-    return _sine_of_turns(let, _double(0.25) - tirx.abs(_turns(let, x)))
-
-
-def _turns(let: Bindings, x: Expr) -> Expr:
-    """x / 2π less the nearest integer, in double precision, however large x is."""
-    wide, rest, rounder = let(x.astype("float64")), _double(0), 1.5 * 2**52
-    for part in _TURN:
-        total = let(fma(wide, _double(part), rest))
-        rounded = let(fma(total, _double(1), _double(rounder)))
-        rest = let(total - fma(rounded, _double(1), _double(-rounder)))
-    return rest
-
-
-def _sine_of_turns(let: Bindings, turns: Expr) -> Expr:
-    angle = let((turns * _double(2 * math.pi)).astype("float32"))
-    square = let(angle * angle)
-    return _clamp(fma(angle * square, _polynomial(square, _SIN), angle), -1.0, 1.0)
-
-
 def erf(let: Bindings, x: Expr) -> Expr:
     return _saturating(let, x, *_ERF)
 
@@ -151,8 +115,7 @@ def nearbyint(let: Bindings, x: Expr) -> Expr:
 
 
 _FUNCTIONS: dict[str, Callable[[Bindings, Expr], Expr]] = {
-    f"tirx.{function.__name__}": function
-    for function in (exp, log, sin, cos, erf, tanh, sigmoid, nearbyint)
+    f"tirx.{function.__name__}": function for function in (exp, log, erf, tanh, sigmoid, nearbyint)
 } | {"log1pf": log1p}
 _BRANCH = "if_then_else"
 
@@ -249,7 +212,3 @@ def _clamp(x: Expr, low: float, high: float) -> Expr:
 
 def _number(value: float) -> Expr:
     return tirx.FloatImm("float32", value)
-
-
-def _double(value: float) -> Expr:
-    return tirx.FloatImm("float64", value)
