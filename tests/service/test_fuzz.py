@@ -33,7 +33,10 @@ def test_requests_drawn_from_the_openapi_file(database, start):
     for operation in operations:
         cases = st.one_of([operation.as_strategy(generation_mode=mode) for mode in GenerationMode])
 
-        @settings(max_examples=EXAMPLES, **SEEDED)
+        # Only about one submission in fifteen is valid in every part.
+        @settings(
+            max_examples=EXAMPLES * (10 if operation.label == "POST /v1/jobs" else 1), **SEEDED
+        )
         @given(cases, st.booleans())
         def check(case, real_names):
             # Random ids and digests would all stop at the first look-up.
