@@ -14,8 +14,8 @@ Side = Callable[[float], list[float]]
 _TURNS, _TURN_SECONDS = 3, 0.1
 # Of the slowest turn's median over the fastest's, and of the upper quartile over the lower.
 _MOST_DRIFT, _MOST_SCATTER = 1.25, 1.5
-# An idle machine takes a core from a thread a few times a second.
-_MOST_PREEMPTIONS_A_SECOND, _CHANCE_PREEMPTIONS = 50, 2
+# On two cores, an idle machine gave up to 80 a second, and one with a busy loop over 400.
+_MOST_PREEMPTIONS_A_SECOND, _CHANCE_PREEMPTIONS = 200, 2
 _NAP_SECONDS, _MOST_NAPS = 0.004, 50
 
 
