@@ -1,6 +1,6 @@
 """Builds one model ten times, five of them beside a busy loop, and checks the reports' times.
 
-Any two must have spreads that overlap, unless one is marked unreliable.
+No two may be judged to differ. Their spreads can part where the machine's own speed drifts.
 """
 
 import itertools

@@ -21,6 +21,7 @@ def build(service):
 def timed(build):
     def report(low, median, high, **changes):
         figures = {"median_ms": median, "spread_ms": (low, high), "unreliable": False}
+        figures["reference_ms"] = 20
         latency = build.report.latency.model_copy(update=figures | changes)
         return build.report.model_copy(update={"latency": latency})
 
@@ -45,6 +46,9 @@ def test_the_spread_leaves_out_a_tenth_at_each_end():
         ((13, 15, 16), {}, "slower", "1.5 times as slow"),
         ((4, 5, 8), {}, "faster", "2 times as fast"),
         ((11, 15.6, 20), {}, "alike", "overlap"),
+        ((13, 15, 16), {"reference_ms": 30}, "alike", "the original's time has moved"),
+        ((19, 20, 21), {"reference_ms": 30}, "slower", "2 times as slow"),
+        ((6, 7, 8), {"reference_ms": 14}, "alike", "the original's time has moved"),
         ((40, 50, 60), {"dims": {"batch": 430}}, "unknown", "different sizes"),
         ((40, 50, 60), {"device": "other"}, "unknown", "different devices"),
         ((40, 50, 60), {"unreliable": True}, "unknown", "unreliable"),

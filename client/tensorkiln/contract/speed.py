@@ -41,14 +41,24 @@ def compare_speed(baseline: Report, build: Report) -> SpeedVerdict:
         return SpeedVerdict(outcome="unknown", reason=obstacle)
     assert old and new and old.spread_ms and new.spread_ms
     ratio, figures = new.median_ms / old.median_ms, f"{new.spell()} against {old.spell()}"
-    if new.spread_ms[0] > old.spread_ms[1]:
+    drift = _drift(baseline, build)
+    if new.spread_ms[0] > old.spread_ms[1] * max(drift, 1):
         reason = f"It is {ratio:.3g} times as slow: {figures}."
         return SpeedVerdict(outcome="slower", ratio=ratio, reason=reason)
-    if new.spread_ms[1] < old.spread_ms[0]:
+    if new.spread_ms[1] < old.spread_ms[0] * min(drift, 1):
         reason = f"It is {1 / ratio:.3g} times as fast: {figures}."
         return SpeedVerdict(outcome="faster", ratio=ratio, reason=reason)
-    reason = f"No difference was measured, as the spreads overlap: {figures}."
+    overlap = new.spread_ms[0] <= old.spread_ms[1] and old.spread_ms[0] <= new.spread_ms[1]
+    cause = "the spreads overlap" if overlap else "the original's time has moved as far"
+    reason = f"No difference was measured, as {cause}: {figures}."
     return SpeedVerdict(outcome="alike", ratio=ratio, reason=reason)
+
+
+def _drift(baseline: Report, build: Report) -> float:
+    """How much slower the CPU itself has become, by the time of the same original on it."""
+    old, new = (each.latency and each.latency.reference_ms for each in (baseline, build))
+    is_yardstick = build.target.is_cpu and build.model.sha256 == baseline.model.sha256
+    return new / old if is_yardstick and old and new else 1
 
 
 def _untrusted(side: str, latency: Latency | None) -> str | None:
