@@ -1,11 +1,12 @@
 """Writes tests/release/0.1.0 with the code of that release, which it takes from git.
 
 Run it on x86-64, with the packages of that commit's constraints.txt. Every later commit is tested
-against these files, so write them again only to add to them.
+against these files, so it writes only those that are missing.
 """
 
 import io
 import json
+import lzma
 import os
 import secrets
 import socket
@@ -171,8 +172,24 @@ def write_fixtures(scratch: Path) -> None:
                 print(fact, file=file)
 
 
+def write_gpu_library(scratch: Path) -> None:
+    """With a CUDA graph for each size. Its PTX also serves any newer card."""
+    import tensorkiln
+
+    spec = {"target": {"kind": "cuda", "arch": "sm_80", "host": TARGET}}
+    with tensorkiln.embedded_service(data_dir=scratch / "gpu") as user:
+        model, dims = classifier(scratch, "batch"), {"batch": {"max": 4096}}
+        user.compile(model, {**spec, "dims": dims}, output=scratch / "cuda.so")
+    (FIXTURES / "cuda.so.xz").write_bytes(lzma.compress((scratch / "cuda.so").read_bytes()))
+
+
 if __name__ == "__main__":
-    if len(sys.argv) > 1:
-        write_fixtures(Path(sys.argv[1]))
-    else:
+    if len(sys.argv) == 1:
         run_with_the_release()
+    else:
+        for name, write in {
+            "stored.tar.xz": write_fixtures,
+            "cuda.so.xz": write_gpu_library,
+        }.items():
+            if not (FIXTURES / name).exists():
+                write(Path(sys.argv[1]))

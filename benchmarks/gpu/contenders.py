@@ -21,8 +21,21 @@ Result = dict[str, float]
 AwaitTurn = Callable[[], None]
 
 
-def library(folder: Path, path: Path, await_turn: AwaitTurn = lambda: None) -> Result:
-    """An exported library, in plain TVM."""
+def library(folder: Path, path: Path) -> Result:
+    """One of our libraries, called from PyTorch with a new output for each call."""
+    import torch
+
+    import tensorkiln
+
+    inputs = [torch.from_numpy(a).cuda() for a in np.load(folder / "inputs.npz").values()]
+    with tensorkiln.load(path, wait=False) as model:
+        milliseconds = _time(lambda: model(*inputs), model.wait)
+        output = model(*inputs)
+    output = output[0] if isinstance(output, tuple) else output
+    return {"ms": milliseconds, "error": _error(output.numpy(), folder)}
+
+
+def _in_plain_tvm(folder: Path, path: Path, await_turn: AwaitTurn) -> Result:
     from tensorkiln_compiler.targets import import_tvm_without_cuda
 
     import_tvm_without_cuda()
@@ -55,7 +68,7 @@ def stock_tvm(workload: Workload, folder: Path, await_turn: AwaitTurn) -> Result
     with tvm.transform.PassContext(opt_level=3, config={"relax.backend.use_cuda_graph": True}):
         executable = relax.build(module, tvm.target.Target.from_device(tvm.cuda()))
     executable.export_library(str(folder / "stock.so"))
-    return library(folder, folder / "stock.so", await_turn)
+    return _in_plain_tvm(folder, folder / "stock.so", await_turn)
 
 
 def pytorch(workload: Workload, folder: Path, await_turn: AwaitTurn) -> Result:

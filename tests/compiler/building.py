@@ -71,10 +71,8 @@ def legalized(model, target, **spec):
 
 def runner_of(request):
     """Runs the library that a request was built to."""
-    return Executor(request.target).load(request.folder / LIBRARY_NAME).run
+    return Executor(request.folder / LIBRARY_NAME).run
 
 
 def verify_on_cpu(library, model, request):
-    return verify_runner(
-        Executor(resolve("native", [hardware()])).load(library).run, model, request
-    )
+    return verify_runner(Executor(library).run, model, request)

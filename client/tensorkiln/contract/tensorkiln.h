@@ -17,7 +17,7 @@
 
 // The part of DLPack that the entry uses, for a program that lacks DLPack's header.
 #ifndef DLPACK_DLPACK_H_
-typedef enum { kDLCPU = 1, kDLCUDA = 2, kDLCUDAHost = 3 } DLDeviceType;
+typedef enum { kDLCPU = 1, kDLCUDA = 2, kDLCUDAHost = 3, kDLOpenCL = 4, kDLVulkan = 7, kDLROCM = 10 } DLDeviceType;
 typedef enum { kDLInt = 0, kDLUInt = 1, kDLFloat = 2, kDLBfloat = 4, kDLBool = 6 } DLDataTypeCode;
 typedef struct { DLDeviceType device_type; int32_t device_id; } DLDevice;
 typedef struct { uint8_t code, bits; uint16_t lanes; } DLDataType;
@@ -45,9 +45,10 @@ typedef enum {
   TK_BAD_INPUT = 2,       // The number of inputs, or one's type, rank, size or device.
   TK_BAD_OUTPUT = 3,      // The same, of the outputs that the caller provides.
   TK_BAD_WEIGHTS = 4,     // The weights file, or a separate weight.
-  TK_WRONG_HARDWARE = 5,  // The library uses instructions that this machine lacks.
+  TK_WRONG_HARDWARE = 5,  // The library needs instructions, a GPU or a driver that this machine lacks.
   TK_NO_MEMORY = 6,
-  TK_FAULT = 7            // The original model raises an error too, as for an index out of range.
+  TK_FAULT = 7,           // The original model raises an error too, as for an index out of range.
+  TK_DEVICE_ERROR = 8     // The GPU's driver has failed.
 } TkStatus;
 
 // One caller at a time: make one for each thread. Models of one library share its weights.
@@ -61,10 +62,13 @@ typedef struct TkOptions {
   uint64_t seed;    // Repeats one sequence of random numbers. 0: new ones in each call.
   // For separate weights. NULL: the file beside the library. "": none, as tk_set gives them all.
   const char* weights_file;
-  // Called after each kernel, on the thread that called tk_run.
+  // Called for each kernel of a call, before tk_run returns and on its thread.
   void (*on_kernel)(void* context, const char* name, double seconds);
   void* context;
   uint64_t key;  // For verification: every call draws the random numbers of this one key.
+  // Not 0: a GPU's model also takes tensors on the CPU, and copies them. A call with one waits for
+  // its work. Outputs are then filled in on the CPU, but for those whose `device` names the GPU.
+  uint64_t host_tensors;
 } TkOptions;
 
 TK_EXPORT int tk_abi_version(void);
@@ -77,21 +81,32 @@ TK_EXPORT int tk_create(const TkOptions* options, TkModel** model);
 
 // Inputs and outputs are in the signature's order, without state and separate weights.
 //
-// An input may have any strides. It is copied unless it is row-major and aligned to 64 bytes.
+// An input on the CPU may have any strides, and one on a GPU must be row-major. It is read in place
+// if it is row-major and aligned to 64 bytes.
 //
 // An output whose `data` is NULL is filled in whole, and points into the model's memory until that
 // model's next call. So is one that is left as the last call filled it in. Any other is the
 // caller's: it must be row-major and have the result's type and shape, and is written in place.
 //
 // After an error the caller's outputs hold no result, state is as it was, and the next call works.
-// A CPU library ignores `stream`.
+//
+// On a GPU the work is queued on `stream`, a CUstream or cudaStream_t, after the model's earlier
+// calls. tk_run then returns at once, unless a size or a branch depends on the data, or the model
+// has both state and checks of its data. A fault that it has not waited for is returned by tk_wait,
+// or by a later tk_run, which then does nothing else. A CPU library ignores `stream`.
 TK_EXPORT int tk_run(TkModel* model, const DLTensor* inputs, int input_count, DLTensor* outputs,
                      int output_count, void* stream);
 
-// Returns once the model's calls have ended. On a CPU they end before tk_run returns.
+// Returns once the model's calls have ended. On a CPU they end before tk_run returns. Replays of a
+// graph that you have captured are yours to wait for; it then returns any fault that they found.
 TK_EXPORT int tk_wait(TkModel* model);
 
-// Copies in the value of an input that is state, or of a separate weight.
+// Copies between two tensors of one type and shape, as the model's next work on `stream`. With it
+// you can keep an output that was filled in.
+TK_EXPORT int tk_copy(TkModel* model, const DLTensor* from, const DLTensor* to, void* stream);
+
+// Copies in the value of an input that is state, or of a separate weight. This and the next two
+// wait for the model's calls, and for their own work. `value` must be ready.
 TK_EXPORT int tk_set(TkModel* model, const char* name, const DLTensor* value);
 
 // Copies such a value out. If `data` is NULL, it is instead made to point at the model's own,

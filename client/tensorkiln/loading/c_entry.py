@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from tensorkiln.contract.late_error import kiln_error
-from tensorkiln.loading.c_tensors import Argument, Result
+from tensorkiln.loading.c_tensors import Argument, Result, Tensor
 from tensorkiln.loading.dlpack import DLTensor
 
 # Gets each kernel's name and seconds.
@@ -34,6 +34,7 @@ class Status(IntEnum):
     WRONG_HARDWARE = 5
     NO_MEMORY = 6
     FAULT = 7
+    DEVICE_ERROR = 8
 
 
 class EntryError(RuntimeError):
@@ -52,10 +53,11 @@ class Options(ctypes.Structure):
         ("on_kernel", _ON_KERNEL),
         ("context", c_void_p),
         ("key", ctypes.c_uint64),
+        ("host_tensors", ctypes.c_uint64),
     )
 
 
-class Library:
+class SharedObject:
     """The file as it was when it was opened. It is unloaded when nothing refers to this."""
 
     def __init__(self, path: Path) -> None:
@@ -63,16 +65,25 @@ class Library:
         # same path is spelled differently each time.
         steps = f"{next(_openings):b}".replace("0", "./").replace("1", ".//")
         try:
-            self.functions = functions = ctypes.CDLL(f"{path.absolute().parent}/{steps}{path.name}")
-            weakref.finalize(self, _ctypes.dlclose, functions._handle).atexit = False
-            functions.tk_manifest.restype = functions.tk_error.restype = c_char_p
-            self.fields: dict[str, Any] = json.loads(functions.tk_manifest())
+            self.functions = ctypes.CDLL(f"{path.absolute().parent}/{steps}{path.name}")
+        except OSError as error:
+            raise OSError(str(error).replace(f"/{steps}", "/")) from None
+        weakref.finalize(self, _ctypes.dlclose, self.functions._handle).atexit = False
+
+
+class Library(SharedObject):
+    def __init__(self, path: Path) -> None:
+        try:
+            super().__init__(path)
+            self.functions.tk_manifest.restype = self.functions.tk_error.restype = c_char_p
+            self.fields: dict[str, Any] = json.loads(self.functions.tk_manifest())
         except (OSError, AttributeError, ValueError) as error:
             raise kiln_error(
                 "invalid_library",
-                f"{path} does not load: {str(error).replace(f'/{steps}', '/').strip()[-500:]}",
+                f"{path} does not load: {str(error).strip()[-500:]}",
                 "Compare its SHA-256 with the report's, and see `tensorkiln inspect`.",
             ) from error
+        self.takes_gpu_tensors = bool(self.fields["cuda"])
 
     def check(self, status: int) -> None:
         if status:
@@ -87,32 +98,37 @@ class CEntry:
         library: Library,
         *,
         weights_file: Path | None = None,
+        device: int = 0,
         threads: int = 0,
         seed: int = 0,
         key: int = 0,
         on_kernel: OnKernel | None = None,
     ) -> None:
-        self._library, self._handle, functions = library, c_void_p(), library.functions
-        self._options = Options(ctypes.sizeof(Options), threads=threads, seed=seed, key=key)
+        self.library, self.handle, functions = library, c_void_p(), library.functions
+        self._options = Options(ctypes.sizeof(Options), device, threads, seed, key=key)
+        self._options.host_tensors = library.takes_gpu_tensors
         self._options.weights_file = os.fsencode(weights_file or "")
         if on_kernel:
             self._options.on_kernel = _ON_KERNEL(lambda _, name, x: on_kernel(name.decode(), x))
-        library.check(functions.tk_create(byref(self._options), byref(self._handle)))
+        library.check(functions.tk_create(byref(self._options), byref(self.handle)))
         # Not at exit, when a daemon thread may still be in a call.
-        self._finalizer = weakref.finalize(self, _destroy, library, self._handle)
+        self._finalizer = weakref.finalize(self, _destroy, library, self.handle)
         self._finalizer.atexit = False
         self._prepare(library.fields["signature"])
 
     def _prepare(self, signature: Mapping[str, Any]) -> None:
         state = signature["state"]
-        self._input_infos = [x for x in signature["inputs"] if x["name"] not in state]
-        output_infos = [x for x in signature["outputs"] if x["name"] not in state.values()]
-        inputs, outputs = (DLTensor * len(self._input_infos))(), (DLTensor * len(output_infos))()
+        self.input_infos = [x for x in signature["inputs"] if x["name"] not in state]
+        self.output_infos = [x for x in signature["outputs"] if x["name"] not in state.values()]
+        inputs, outputs = (
+            (DLTensor * len(self.input_infos))(),
+            (DLTensor * len(self.output_infos))(),
+        )
         self._inputs = list(map(Argument, inputs))
-        self._outputs = list(map(Result, outputs, output_infos))
+        self._outputs = list(map(Result, outputs, self.output_infos))
         counts = c_int(len(inputs)), c_int(len(outputs))
-        self._operands = self._handle, byref(inputs), counts[0], byref(outputs), counts[1], None
-        self._run, self._planned = self._library.functions.tk_run, False
+        self._operands = self.handle, byref(inputs), counts[0], byref(outputs), counts[1], None
+        self._run, self._planned = self.library.functions.tk_run, False
 
     def run(
         self, arrays: Sequence[np.ndarray], out: Sequence[np.ndarray | None] | None = None
@@ -128,40 +144,48 @@ class CEntry:
             for each in self._supplied:
                 each.supply()
             if status := self._run(*self._operands):
-                self._library.check(status)
+                self.library.check(status)
             return [each.take() for each in outputs]
         finally:
             for argument in inputs:
                 argument.array = None
 
-    def _plan(self, arrays: Sequence[np.ndarray], out: Sequence[np.ndarray | None] | None) -> None:
-        sizes = {
+    def symbol_sizes(self, tensors: Sequence[Tensor]) -> dict[Any, int]:
+        return {
             symbol: size
-            for info, array in zip(self._input_infos, arrays, strict=True)
-            for symbol, size in zip(info["shape"] or (), array.shape, strict=False)
+            for info, tensor in zip(self.input_infos, tensors, strict=True)
+            for symbol, size in zip(info["shape"] or (), tensor.shape, strict=False)
         }
+
+    def _plan(self, arrays: Sequence[np.ndarray], out: Sequence[np.ndarray | None] | None) -> None:
+        sizes = self.symbol_sizes(arrays)
         pairs = zip(self._outputs, out or itertools.repeat(None), strict=False)
         self._supplied = [each for each, array in pairs if each.plan(sizes, array)]
         self._planned = not out
 
-    def set(self, name: str, array: np.ndarray) -> None:
+    def set(self, name: str, array: Tensor) -> None:
         argument = Argument(tensor := DLTensor())
         argument.point_at(array)
-        self._call("tk_set", name.encode(), byref(tensor))
+        self.call("tk_set", name.encode(), byref(tensor))
 
     def get(self, name: str) -> np.ndarray:
-        self._call("tk_get", name.encode(), byref(tensor := DLTensor()))
-        return Result(tensor, {}).take()
+        self.call("tk_get", name.encode(), byref(tensor := DLTensor()))
+        array: np.ndarray = Result(tensor, {}).take()
+        return array
+
+    def wait(self) -> None:
+        if status := self.library.functions.tk_wait(self.handle):
+            self.library.check(status)
 
     def reset(self) -> None:
-        self._call("tk_reset")
+        self.call("tk_reset")
 
     def close(self) -> None:
         self._finalizer()
-        del self._library, self._run
+        del self.library, self._run
 
-    def _call(self, function: str, *arguments: Any) -> None:
-        self._library.check(getattr(self._library.functions, function)(self._handle, *arguments))
+    def call(self, function: str, *arguments: Any) -> None:
+        self.library.check(getattr(self.library.functions, function)(self.handle, *arguments))
 
 
 def _destroy(library: Library, handle: c_void_p) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ import numpy as np
 
 from tensorkiln.contract.late_error import kiln_error
 from tensorkiln.loading.c_entry import CEntry, EntryError, Library, Status
+from tensorkiln.loading.c_tensors import Tensor
 from tensorkiln.loading.dlpack import CPU, HostTensor, as_array, dtype_named, is_dlpack
 from tensorkiln.loading.model import Model, Opening, Weights, run_failed
 from tensorkiln.loading.seeding import whole_seed
@@ -27,15 +28,17 @@ _ERRORS = {
         "Compile it again for this machine: `tensorkiln targets --detect` prints its target.",
     ),
     Status.NO_MEMORY: ("out_of_memory", "Give smaller inputs, or give the process more memory."),
+    Status.BAD_ARGUMENT: ("invalid_option", "See docs/deploying.md for what a call can do."),
+    Status.DEVICE_ERROR: ("device_failed", "Start the process again, and check the GPU's driver."),
 }
 
 
 class CModel(Model):
-    device = "cpu:0"
-
     def __init__(self, path: Path, library: Library, opening: Opening) -> None:
         super().__init__(path, library.fields)
-        self._library, self._threads = library, opening.threads
+        self._library, self._opening = library, opening._replace(weights=None)
+        kind = library.fields["target"]["resolved"]["kind"]
+        self.device = "cpu:0" if kind == "llvm" else f"{kind}:{opening.device}"
         file, weights = None, opening.weights
         if weights is None and library.fields["signature"]["weights"]:
             from tensorkiln.loading.stamps import file_beside
@@ -44,21 +47,29 @@ class CModel(Model):
             # The library reads a file that is stamped for it, and its models then share the copy.
             if not library.fields["recipe"]["library_id"]:
                 file, weights = None, file
-        self._entry = _explained(
-            CEntry,
-            library,
-            weights_file=file,
-            threads=opening.threads,
-            seed=whole_seed(opening.seed),
-            key=opening.key,
-            on_kernel=opening.on_kernel,
-        )
+        try:
+            self._entry = CEntry(
+                library,
+                weights_file=file,
+                device=opening.device * (kind != "llvm"),
+                threads=opening.threads,
+                seed=whole_seed(opening.seed),
+                key=opening.key,
+                on_kernel=opening.on_kernel,
+            )
+        except EntryError as error:
+            if error.status == Status.WRONG_HARDWARE and kind != "llvm":
+                from tensorkiln.loading.fit import wrong_gpu
+
+                raise wrong_gpu(self.manifest, opening.device, str(error)) from None
+            raise _as_kiln_error(error) from None
         if weights is not None:
             self.set_weights(weights)
 
     def sibling(self, threads: int = 0) -> CModel:
         """A new model of the loaded file, also if another has taken its name since."""
-        return CModel(self._path, self._library, Opening(threads=threads or self._threads))
+        opening = Opening(device=self._opening.device, threads=threads or self._opening.threads)
+        return type(self)(self._path, self._library, opening)
 
     def set_weights(self, weights: Weights) -> None:
         from tensorkiln.loading.tensors import Checker
@@ -71,7 +82,7 @@ class CModel(Model):
             self._check_open()
             try:
                 while arrays:
-                    _explained(self._entry.set, *arrays.popitem())
+                    explained(self._entry.set, *arrays.popitem())
             except BaseException:
                 self.close()  # It must not answer with some old weights and some new.
                 raise
@@ -91,15 +102,15 @@ class CModel(Model):
 
     def _run_any(self, given: Mapping[str, Any], out: Mapping[str, Any]) -> list[Any]:
         """With inputs of any kind, and with all that a signature may have."""
-        plain = not self._optional and all(type(x) is np.ndarray for x in given.values())
+        plain = not self._optional and all(isinstance(x, Tensor) for x in given.values())
         arrays = given if plain else self._checked(given)
-        targets = [_writable(x, out[x]) if x in out else None for x in self._output_names]
+        targets = [self._target(x, out[x]) if x in out else None for x in self._output_names]
         replaced = [name for name in self._state_names if name in given]
         before = self._read_state(replaced)
         try:
             for name in replaced:
-                self._entry.set(name, arrays[name])
-            results = self._entry.run(
+                self._replace_state(name, arrays[name])
+            results = self._compute(
                 [arrays[x] for x in self._input_names], targets if out else None
             )
         except EntryError as error:
@@ -112,31 +123,40 @@ class CModel(Model):
             for name, result in zip(self._output_names, results, strict=True)
         ]
 
-    def _checked(self, given: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    def _target(self, name: str, value: Any) -> Any:
+        return writable(name, value)
+
+    def _replace_state(self, name: str, value: Any) -> None:
+        self._entry.set(name, value)
+
+    def _compute(self, tensors: Sequence[Any], targets: Sequence[Any] | None) -> list[Any]:
+        return self._entry.run(tensors, targets)
+
+    def _checked(self, given: Mapping[str, Any]) -> dict[str, Any]:
         from tensorkiln.loading.tensors import Checker
 
         signature, checker = self.signature, Checker(self.signature, "invalid_input")
         arrays = {
-            each.name: checker.on_host(signature.as_called(each), given[each.name])
+            each.name: checker.accept(signature.as_called(each), given[each.name], _as_tensor)
             for each in signature.inputs
             if each.name in given
             and (given[each.name] is not None or each.name not in self._optional)
         }
         for each in signature.inputs:
             if each.name in self._optional and each.name in arrays:
-                arrays[each.name] = arrays[each.name][np.newaxis]
+                arrays[each.name] = arrays[each.name].reshape((1, *arrays[each.name].shape))
             elif each.name in self._optional:
                 arrays[each.name] = np.empty(
                     signature.absent_shape(each, checker.sizes), dtype_named(each.dtype)
                 )
         return arrays
 
-    def _as_returned(self, name: str, array: np.ndarray, wrap: type[HostTensor] | None) -> Any:
+    def _as_returned(self, name: str, array: Tensor, wrap: type[HostTensor] | None) -> Any:
         if name in self._reshaped:
             if (shape := self.signature.returned_shape(name, array.shape)) is None:
                 return None
             array = array.reshape(shape)
-        return wrap(array) if wrap else array
+        return wrap(array) if wrap and isinstance(array, np.ndarray) else array
 
     def _explain(self, error: EntryError, given: Mapping[str, Any]) -> Exception:
         if error.status == Status.BAD_INPUT:
@@ -151,24 +171,32 @@ class CModel(Model):
         return state
 
     def _reset(self) -> None:
-        _explained(self._entry.reset)
+        explained(self._entry.reset)
 
     def _close(self) -> None:
         self._entry.close()
         del self._library
 
 
-def _writable(name: str, value: Any) -> np.ndarray:
+def _as_tensor(value: Any) -> Tensor:
+    return value if isinstance(value, Tensor) else as_array(value)
+
+
+def writable(name: str, value: Any) -> np.ndarray:
     from_host = is_dlpack(value) and value.__dlpack_device__()[0] == CPU
     with suppress(BufferError, RuntimeError):
         array = as_array(value) if from_host else value
         if isinstance(array, np.ndarray) and array.flags.c_contiguous and array.flags.writeable:
             return array
     detail = f"The array for {name!r} cannot be written in place."
-    raise kiln_error("invalid_output", detail, "Give a writable, contiguous array on the CPU.")
+    raise kiln_error(
+        "invalid_output",
+        detail,
+        "Give a writable, contiguous array on the CPU or on the model's GPU.",
+    )
 
 
-def _explained(function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+def explained(function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
     try:
         return function(*arguments, **options)
     except EntryError as error:

@@ -1,17 +1,19 @@
-"""NumPy arrays as the inputs and outputs of `tk_run`. Each keeps what the last call worked out."""
+"""The inputs and outputs of `tk_run`. Each keeps what the last call worked out."""
 
 from __future__ import annotations
 
 import ctypes
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from tensorkiln.contract.element_types import DLPACK_TYPES
-from tensorkiln.loading.dlpack import CPU, DLTensor, dtype_named, dtype_of
+from tensorkiln.loading.dlpack import CPU, CUDA, DLTensor, dtype_named, dtype_of
+from tensorkiln.loading.gpu_tensors import GpuTensor
 
+Tensor = np.ndarray | GpuTensor
 # Kernels read and write in place only at this alignment.
 _ALIGNMENT = 64
 # A smaller output is copied out sooner than an aligned array is made for it.
@@ -29,24 +31,33 @@ class Argument:
         self._dtype: np.dtype[Any] | None = None
         self._shape: tuple[int, ...] | None = None
         # Keeps the memory alive. Its owner drops it after the call.
-        self.array: np.ndarray | None = None
+        self.array: Any = None
+        self._card: int | None = None
 
-    def point_at(self, array: np.ndarray) -> bool:
-        """Whether its shape or type differs from the last one's."""
-        tensor = self._tensor
-        try:
-            # Several times as quick as `array.ctypes`, but only for a writable, contiguous array.
-            tensor.data = ctypes.addressof(_first_byte(array))
-        except (TypeError, ValueError, BufferError):
-            array = np.asarray(array, order="C")
-            tensor.data = array.ctypes.data
+    def point_at(self, array: Any) -> bool:
+        """At a `Tensor`. Gives whether its shape or type differs from the last one's."""
+        tensor, card = self._tensor, None
+        if isinstance(array, GpuTensor):
+            # An empty one may have no address, which would ask the library for memory.
+            tensor.data, card = array.data or 1, array.card
+        else:
+            try:
+                # Several times as quick as `array.ctypes`, but only if writable and contiguous.
+                tensor.data = ctypes.addressof(_first_byte(array))
+            except (TypeError, ValueError, BufferError):
+                array = np.asarray(array, order="C")
+                tensor.data = array.ctypes.data
+        if card != self._card or self._dtype is None:
+            tensor.device_type, tensor.device_id = (CPU, 0) if card is None else (CUDA, card)
+            self._card = card
         self.array = array
         if array.shape == self._shape and array.dtype is self._dtype:
             return False
         if array.dtype is not self._dtype:
             tensor.code, tensor.bits = DLPACK_TYPES.get(str(array.dtype), _OPAQUE)
-            tensor.device_type, tensor.lanes = CPU, 1
-        tensor.ndim, tensor.shape = array.ndim, (ctypes.c_int64 * array.ndim)(*array.shape)
+            tensor.lanes = 1
+        tensor.ndim = len(array.shape)
+        tensor.shape = (ctypes.c_int64 * tensor.ndim)(*array.shape)
         self._shape, self._dtype = array.shape, array.dtype
         return True
 
@@ -62,17 +73,15 @@ class Result:
         )
         self._argument: Argument | None = None
         self._given: np.ndarray | None = None
-        self._shape: list[int] = []
+        self._shape: tuple[int, ...] = ()
         self._place: tuple[int, list[int] | None] | None = None
 
     def plan(self, sizes: Mapping[Any, int], given: np.ndarray | None) -> bool:
         """Whether the next calls need `supply`. `sizes` are those of the inputs' symbols."""
-        self._given, declared = given, self._declared
-        shape = [sizes.get(x, -1) if isinstance(x, str) else x for x in declared or ()]
-        is_known = declared is not None and -1 not in shape
-        is_large = math.prod(shape) * self._dtype.itemsize >= _LEAST_BYTES_IN_PLACE
-        if given is not None or (is_known and is_large):
-            self._argument, self._shape = self._argument or Argument(self._tensor), shape
+        self._given, shape = given, shape_at(self._declared, sizes)
+        size = 0 if shape is None else math.prod(shape) * self._dtype.itemsize
+        if given is not None or size >= _LEAST_BYTES_IN_PLACE:
+            self._argument, self._shape = self._argument or Argument(self._tensor), shape or ()
             return True
         if self._argument:
             self._argument = self._tensor.data = None
@@ -83,11 +92,10 @@ class Result:
         given, self._given = self._given, None
         self._argument.point_at(aligned_empty(self._shape, self._dtype) if given is None else given)
 
-    def take(self) -> np.ndarray:
+    def take(self) -> Any:
         """An array that no later call writes."""
         if self._argument:
             array, self._argument.array = self._argument.array, None
-            assert array is not None
             return array
         tensor = self._tensor
         place = tensor.data, None if self._is_fixed else tensor.shape[: tensor.ndim]
@@ -98,7 +106,19 @@ class Result:
         return self._view.copy()
 
 
-def aligned_empty(shape: list[int] | tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray:
+def shape_at(declared: Sequence[Any] | None, sizes: Mapping[Any, int]) -> tuple[int, ...] | None:
+    """None unless the symbols' `sizes` settle it."""
+    shape = tuple(sizes.get(x, -1) if isinstance(x, str) else x for x in declared or ())
+    return None if declared is None or -1 in shape else shape
+
+
+def aligned_copy(array: np.ndarray) -> np.ndarray:
+    copy = aligned_empty(array.shape, array.dtype)
+    copy[...] = array
+    return copy
+
+
+def aligned_empty(shape: Sequence[int], dtype: np.dtype[Any]) -> np.ndarray:
     memory = np.empty(math.prod(shape) * dtype.itemsize + _ALIGNMENT, "uint8")
     start = -ctypes.addressof(_first_byte(memory)) % _ALIGNMENT
     return np.ndarray(shape, dtype, memory, start)

@@ -1,15 +1,16 @@
-"""DLPack's tensor, and its exchange with NumPy on the CPU. NumPy alone lacks bfloat16."""
+"""DLPack's tensor, and its exchange with NumPy. NumPy alone lacks bfloat16."""
 
 from __future__ import annotations
 
 import ctypes
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
-from tensorkiln.contract.element_types import BFLOAT, TYPE_NAMES, UINT
+from tensorkiln.contract.element_types import BFLOAT, DLPACK_TYPES, TYPE_NAMES, UINT
 
-CPU = 1
+CPU, CUDA = 1, 2
 # Where the tensor starts in what each kind of capsule holds.
 _TENSOR_OFFSETS = {b"dltensor": 0, b"dltensor_versioned": 32}
 
@@ -48,6 +49,36 @@ def dtype_of(tensor: DLTensor) -> np.dtype[Any]:
 
 def is_dlpack(value: Any) -> bool:
     return hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray)
+
+
+def tensor_in(capsule: Any) -> DLTensor:
+    name = _capsule_name(capsule)
+    return DLTensor.from_address(_capsule_pointer(capsule, name) + _TENSOR_OFFSETS[name])
+
+
+def export(
+    owner: Any,
+    data: int,
+    shape: tuple[int, ...],
+    dtype: np.dtype[Any],
+    device: tuple[int, int],
+    options: dict[str, Any],
+) -> Any:
+    """A capsule for a device's memory. NumPy makes it, of an array that nothing reads."""
+    if options.get("copy") or options.get("dl_device") not in (None, device):
+        raise BufferError("Use `numpy()` for a copy.")
+    interface = {
+        "version": 3,
+        "data": (data, False),
+        "shape": shape,
+        "typestr": f"<u{dtype.itemsize}",
+    }
+    array = np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner))
+    capsule = array.__dlpack__(max_version=options.get("max_version"))
+    tensor = tensor_in(capsule)
+    tensor.device_type, tensor.device_id = device
+    tensor.code, tensor.bits = DLPACK_TYPES[dtype.name]
+    return capsule
 
 
 def as_array(tensor: Any) -> np.ndarray:
@@ -89,8 +120,7 @@ class _Retyped:
             capsule = self._source.__dlpack__(**options)
         except TypeError:  # A producer from before DLPack 1.0 takes no options.
             capsule = self._source.__dlpack__()
-        name = _capsule_name(capsule)
-        tensor = DLTensor.from_address(_capsule_pointer(capsule, name) + _TENSOR_OFFSETS[name])
+        tensor = tensor_in(capsule)
         if tensor.code == self._old:
             tensor.code, self.changed = self._new, True
         return capsule

@@ -25,6 +25,15 @@ def check_hardware(manifest: Manifest, gpu_index: int) -> None:
         check_gpu(manifest.cuda, [Gpu(**gpu) for gpu in query_gpus()], gpu_index)
 
 
+def wrong_gpu(manifest: Manifest, gpu_index: int, message: str) -> KilnError:
+    """For a library that has refused this machine with `message`, which gives no advice."""
+    try:
+        check_hardware(manifest, gpu_index)
+    except KilnError as error:
+        return error
+    return KilnError("gpu_mismatch", message, "See what it needs with `tensorkiln inspect`.")
+
+
 def check_cpu(manifest: Manifest, cpu: Cpu) -> None:
     host = host_of(manifest.target)
     system = "Darwin" if cpus.is_macos(host) else "Linux"
@@ -55,7 +64,7 @@ def check_gpu(code: CudaCode, gpus: list[Gpu], index: int) -> None:
         )
     gpu = gpus[index]
     card = nvidia.arch_number(gpu.arch)
-    if any(_runs_machine_code(gpu.arch, each) for each in code.architectures):
+    if any(nvidia.runs_machine_code(gpu.arch, each) for each in code.architectures):
         oldest_driver = code.driver_cuda
     elif code.ptx and card > nvidia.arch_number(code.ptx):
         oldest_driver = code.compiler_cuda
@@ -83,13 +92,6 @@ def check_gpu(code: CudaCode, gpus: list[Gpu], index: int) -> None:
         )
 
 
-def _runs_machine_code(card: str, built_for: str) -> bool:
-    """It runs on later cards of its own generation, but never to or from a Jetson."""
-    own, code = nvidia.arch_number(card), nvidia.arch_number(built_for)
-    is_jetson = card in nvidia.JETSONS or built_for in nvidia.JETSONS
-    return own == code if is_jetson else 0 <= own - code <= own % 10
-
-
 def check_runtime(manifest: Manifest) -> None:
     built_with = manifest.toolchain["apache-tvm"]
     try:
@@ -98,7 +100,7 @@ def check_runtime(manifest: Manifest) -> None:
         raise KilnError(
             "runtime_mismatch",
             f"This library runs through TVM, which cannot be imported: {error}.",
-            f"Run `pip install apache-tvm=={built_with}`. A new build for a Linux CPU needs none.",
+            f"Run `pip install apache-tvm=={built_with}`. A new build for Linux needs none.",
         ) from error
     if _numbers(built_with) != _numbers(tvm.__version__):
         raise KilnError(

@@ -27,6 +27,7 @@ class Opening(NamedTuple):
     device: int = 0
     threads: int = 0
     seed: int | None = None
+    wait: bool = True
     # Every call draws the random numbers of this one key.
     key: int = 0
     # Gets the name and seconds of each kernel that a call runs.
@@ -116,6 +117,9 @@ class Model(ABC):
         with self._lock:
             self._check_open()
             self._reset()
+
+    def wait(self) -> None:  # noqa: B027  Only a GPU's calls can outlast their return.
+        """Until its calls have ended. Raises a fault that one of them has found since."""
 
     @abstractmethod
     def set_weights(self, weights: Weights) -> None:

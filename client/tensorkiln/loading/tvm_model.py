@@ -1,9 +1,11 @@
-"""A model that runs through TVM: one for a GPU or for macOS, or one from release 0.1.0."""
+"""A model that runs through TVM: one with no C entry, as for Metal or from release 0.1.0."""
 
 from __future__ import annotations
 
+import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +15,7 @@ from tensorkiln.contract.manifest import read_manifest
 from tensorkiln.contract.problem import KilnError
 from tensorkiln.contract.report import TensorInfo
 from tensorkiln.loading import fit
-from tensorkiln.loading.dlpack import is_dlpack
+from tensorkiln.loading.dlpack import CUDA, is_dlpack
 from tensorkiln.loading.model import Model, Opening, Weights, run_failed
 from tensorkiln.loading.seeding import Keys
 from tensorkiln.loading.tensors import Checker
@@ -25,11 +27,14 @@ from tensorkiln.targets.tvm_import import import_tvm
 _ALIGNMENT = 64  # What TVM's kernels assume of every tensor.
 # TVM never unloads a library, so each file is loaded once, with one copy of its weights.
 _modules: dict[tuple[int, int, int], Any] = {}
+_gpu_lock = threading.RLock()
+# On a GPU, TVM keeps a graph and buffers for every set of shapes until its machine is dropped.
+_MOST_SHAPES = 32
 
 
 class TvmModel(Model):
     def __init__(self, path: Path, opening: Opening) -> None:
-        weights, device, threads, seed, self._key, on_kernel = opening
+        weights, device, threads, seed, _, self._key, on_kernel = opening
         manifest = read_manifest(path)
         super().__init__(path, manifest.model_dump())
         fit.check_hardware(manifest, device)
@@ -41,7 +46,12 @@ class TvmModel(Model):
             )
         fit.check_runtime(manifest)
         self.device = device_of(manifest.target, device)
-        self._entry = TvmEntry(_open(path), self.device, on_kernel and self._watch(on_kernel))
+        watch = on_kernel and self._watch(on_kernel)
+        self._start = partial(TvmEntry, _open(path), self.device, watch)
+        self._entry = self._start()
+        self._shapes: set[tuple[Any, ...]] = set()
+        # TVM captures graphs in a mode in which any other thread's allocation fails.
+        self._lock = self._lock if manifest.target.is_cpu else _gpu_lock
         self._keys = Keys(seed)
         self._weights: list[Any] = []
         self._state: dict[str, Any] = {}
@@ -84,6 +94,7 @@ class TvmModel(Model):
             results = self._entry.run([*tensors, *self._weights])
         except (RuntimeError, ValueError, TypeError) as error:
             raise run_failed(error) from error
+        self._bound_memory([*tensors, *results])
         by_name = dict(zip((each.name for each in signature.outputs), results, strict=True))
         for name, array in out.items():
             _copy_out(name, by_name[name], array)
@@ -95,6 +106,13 @@ class TvmModel(Model):
             out[name] if name in out else self._as_returned(name, by_name[name], on_device)
             for name in self._output_names
         ]
+
+    def _bound_memory(self, tensors: Sequence[Any]) -> None:
+        if not self.manifest.target.is_cpu:
+            self._shapes.add(tuple(tuple(each.shape) for each in tensors))
+        if len(self._shapes) > _MOST_SHAPES:
+            self._shapes, self._entry = set(), self._start()
+            import_tvm().get_global_func("vm.builtin.memory_manager.clear")()
 
     def _place_inputs(self, values: Mapping[str, Any]) -> list[Any]:
         signature = self.signature
@@ -142,7 +160,11 @@ class TvmModel(Model):
 def _import(value: Any) -> Any:
     import tvm_ffi
 
-    tensor = value if isinstance(value, tvm_ffi.Tensor) else tvm_ffi.from_dlpack(value)
+    tensor = value
+    if not isinstance(value, tvm_ffi.Tensor):
+        # TVM works on the default stream, which the producer is thus asked to make wait.
+        on_cuda = value.__dlpack_device__()[0] == CUDA
+        tensor = tvm_ffi.from_dlpack(value.__dlpack__(stream=1) if on_cuda else value)
     return tensor if tensor.is_contiguous() else np.from_dlpack(value)
 
 

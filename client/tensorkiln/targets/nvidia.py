@@ -119,6 +119,23 @@ def arch_number(arch: str) -> int:
     return int(arch.removeprefix("sm_"))
 
 
+def runs_machine_code(card: str, built_for: str) -> bool:
+    """It runs on later cards of its own generation, but never to or from a Jetson."""
+    own, code = arch_number(card), arch_number(built_for)
+    is_jetson = card in JETSONS or built_for in JETSONS
+    return own == code if is_jetson else 0 <= own - code <= own % 10
+
+
+def unsuited(architectures: list[str], ptx: str | None) -> list[str]:
+    """The known architectures that can run neither this machine code nor this PTX."""
+    return [
+        card
+        for card in ARCHITECTURES
+        if not any(runs_machine_code(card, each) for each in architectures)
+        and not (ptx and arch_number(card) > arch_number(ptx))
+    ]
+
+
 def cuda_major(architectures: list[str]) -> int:
     """The CUDA generation that builds one library for all of these."""
     return min(ARCHITECTURES[arch].cuda_major for arch in architectures)

@@ -5,7 +5,7 @@ import re
 
 from elftools.elf.elffile import ELFFile
 
-from tensorkiln_compiler.backends.serialization import SYMBOL, CudaModule, Reader
+from tensorkiln_compiler.backends.serialization import SYMBOL, CodeModule, Reader
 
 
 def elf(data):
@@ -22,7 +22,7 @@ def device_modules(library):
 
 def images(library):
     """The code of each CUDA or ROCm module, which share one layout."""
-    found = [CudaModule.parse(module).code for module in device_modules(library)]
+    found = [CodeModule.parse(module).code for module in device_modules(library)]
     assert found
     return found
 

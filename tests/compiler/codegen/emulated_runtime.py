@@ -24,8 +24,6 @@ tvm = import_tvm()
 
 from tensorkiln_compiler.backends.serialization import Reader  # noqa: E402
 
-HANDLE = 3
-SCALARS = {(0, 32): np.int32, (0, 64): np.int64, (1, 32): np.uint32, (2, 32): np.float32}
 # WebGPU's defaults, which every browser grants.
 WEBGPU_LIMITS = {
     "max-storage-buffers-per-shader-stage": 8,
@@ -53,8 +51,8 @@ def register(name, types, tags, run):
             for scope in ("blockIdx", "threadIdx")
         )
         arguments = [
-            memory(value) if code == HANDLE else SCALARS[code, bits](value)
-            for (code, bits, _), value in zip(types, values, strict=False)
+            memory(value) if kind == "handle" else np.dtype(kind).type(value)
+            for kind, value in zip(types, values, strict=False)
         ]
         run(name, arguments, grid, block)
 

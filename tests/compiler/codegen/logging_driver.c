@@ -1,4 +1,4 @@
-// Stands in for libcuda.so.1 and libcudart.so.13 on a machine with no GPU. It runs no kernel: it
+// Stands in for libcuda.so.1 and libcudart.so.13 under TVM, where there is no GPU. It runs no kernel: it
 // writes the calls that it gets to $DRIVER_LOG as JSON lines, and each module's image beside it.
 // $DRIVER_ARCH and $DRIVER_VERSION describe the card.
 #include <cuda.h>
@@ -6,8 +6,6 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-
-static int capturing;
 
 static void note(const char *format, ...) {
   FILE *log = fopen(getenv("DRIVER_LOG"), "a");
@@ -43,7 +41,7 @@ CUresult cuGetErrorString(CUresult error, const char **name) { *name = "error"; 
 CUresult cuModuleUnload(CUmodule module) { return 0; }
 
 CUresult cuModuleLoadData(CUmodule *module, const void *image) {
-  note("{\"call\": \"load\", \"magic\": %u, \"capturing\": %d}\n", *(unsigned *)image, capturing);
+  note("{\"call\": \"load\", \"magic\": %u}\n", *(unsigned *)image);
   *module = (CUmodule)image;
   return 0;
 }
@@ -73,9 +71,9 @@ CUresult cuTensorMapEncodeTiled(CUtensorMap *map, CUtensorMapDataType type, cuui
 // $DRIVER_ARGUMENTS is how many arguments to log, as the first eight bytes of each.
 CUresult cuLaunchKernelEx(const CUlaunchConfig *c, CUfunction function, void **arguments, void **extra) {
   note("{\"call\": \"launch\", \"name\": \"%s\", \"grid\": [%u, %u, %u], \"block\": [%u, %u, %u], "
-       "\"shared\": %u, \"capturing\": %d, \"attributes\": {",
+       "\"shared\": %u, \"attributes\": {",
        (char *)function, c->gridDimX, c->gridDimY, c->gridDimZ, c->blockDimX, c->blockDimY, c->blockDimZ,
-       c->sharedMemBytes, capturing);
+       c->sharedMemBytes);
   for (unsigned i = 0; i < c->numAttrs; i++)
     note("%s\"%d\": %u", i ? ", " : "", c->attrs[i].id, c->attrs[i].value.clusterDim.x);
   note("}, \"arguments\": [");
@@ -91,9 +89,7 @@ int cudaDeviceGetAttribute(int *value, int which, int device) { STARTS("init"); 
 int cudaMalloc(void **data, size_t size) { return posix_memalign(data, 256, size + 1); }
 int cudaMallocHost(void **data, size_t size) { return cudaMalloc(data, size); }
 int cudaMemcpyAsync(void *to, void *from, size_t size) { memcpy(to, from, size); return 0; }
-int cudaStreamBeginCapture() { capturing = 1; return 0; }
-int cudaStreamEndCapture() { capturing = 0; return 0; }
-int cudaGraphLaunch() { STARTS("graph"); return 0; }
+SUCCEEDS(cudaStreamBeginCapture) SUCCEEDS(cudaStreamEndCapture) SUCCEEDS(cudaGraphLaunch)
 const char *cudaGetErrorName() { return "error"; }
 const char *cudaGetErrorString() { return "error"; }
 SUCCEEDS(cudaEventCreate) SUCCEEDS(cudaEventDestroy) SUCCEEDS(cudaEventElapsedTime) SUCCEEDS(cudaEventRecord)

@@ -108,21 +108,21 @@ models.build(Path(sys.argv[1]), models.case("cnn").model, "a100")
     assert here.read_bytes() == (tmp_path / "there/model.so").read_bytes()
 
 
-def test_load_launches_every_kernel_and_captures_them_after_a_warm_up(tmp_path, with_driver):
+def test_tvms_entry_loads_and_launches_every_kernel(tmp_path, with_driver):
     library = build(tmp_path / "out", case("cnn").model, "h100")
     script = """
-import sys, numpy, tensorkiln
+import sys, numpy
+from pathlib import Path
+from tensorkiln.loading.tvm_model import Opening, TvmModel
 from tensorkiln.targets.probe import probe
 print(probe().gpus[0].model_dump_json())
-model = tensorkiln.load(sys.argv[1])
-for _ in range(3):
-    assert model(numpy.zeros((1, 3, 16, 16), "float32")).shape == (1, 10)
+model = TvmModel(Path(sys.argv[1]), Opening())
+assert model(numpy.zeros((1, 3, 16, 16), "float32")).shape == (1, 10)
 """
     printed, calls = with_driver(script, library)
     gpu = json.loads(printed)
     assert (gpu["name"], gpu["arch"], gpu["driver_cuda"]) == ("NVIDIA H200", "sm_90", "13.0")
     loads = [call for call in calls if call["call"] == "load"]
     assert len(loads) == len(binaries.images(library))
-    assert not any(call["capturing"] for call in loads)
     assert np.isin([call["magic"] for call in loads], [0xBA55ED50, 0x464C457F]).all()
-    assert sum(call["call"] == "graph" for call in calls) == 2
+    assert sum(call["call"] == "launch" for call in calls) >= len(loads)

@@ -11,7 +11,7 @@ int main(int argc, char** argv) {
   if (argc != 4) return 100;
   int count, outputs = atoi(argv[3]);
   DLTensor *inputs = read_tensors(argv[1], &count), *results = calloc(outputs + 1, sizeof *results);
-  int status = tk_create(NULL, &model);
+  int status = tk_create(&(TkOptions){.size = sizeof(TkOptions), .host_tensors = 1}, &model);
   if (!status) status = tk_run(model, inputs, count, results, outputs, NULL);
   if (!status) status = tk_wait(model);
   if (status) fputs(tk_error(), stderr);

@@ -1,9 +1,20 @@
+import numpy as np
 import torch
 
 from tests.compiler.building import compile_ok
+from tests.compiler.codegen.models import build, parse
 
 LAYERS = """layers (float[rows, 256] x) => (float[rows, 256] y) {
     p = MatMul(x, a)  r = Relu(p)  y = MatMul(r, b) }"""
+
+
+def deep(folder, target):
+    """Six products, each of which rotates every row of 256 by one place, exactly."""
+    steps = " ".join(f"h{i + 1} = MatMul(h{i}, w{i})" for i in range(6))
+    rotation = np.roll(np.eye(256, dtype="float16"), 1, 1)
+    text = f"deep (float16[rows, 256] h0) => (float16[rows, 256] h6) {{ {steps} }}"
+    model = parse(text, **{f"w{i}": rotation for i in range(6)})
+    return build(folder / "out", model, target, verify="off")
 
 
 class RunningTotal(torch.nn.Module):

@@ -17,6 +17,8 @@ import numpy as np
 
 from tensorkiln.contract.element_types import DLPACK_TYPES, TYPE_NAMES
 from tensorkiln.contract.manifest_file import HEADER, read_fields
+from tensorkiln_compiler.backends.host_source import RUNTIME
+from tensorkiln_compiler.packaging.entry import runtime
 from tests.servers import program
 
 HERE = Path(__file__).parent
@@ -67,7 +69,8 @@ def _scratch():
 def call_from_c(library, inputs, cpu=None):
     """The status, and the outputs or else the message. With `cpu`, it runs under qemu."""
     fields = read_fields(library)
-    arch = fields["target"]["resolved"]["mtriple"].partition("-")[0]
+    resolved = fields["target"]["resolved"]
+    arch = resolved.get("host", resolved)["mtriple"].partition("-")[0]
     if arch not in _callers:
         output = _scratch() / arch
         _callers[arch] = compile_program("caller.c", output, *linked_to(library), arch=arch)
@@ -75,14 +78,42 @@ def call_from_c(library, inputs, cpu=None):
     command += ["-L", f"/usr/{arch}-linux-gnu"] * (arch != platform.machine())
     given, results = write_tensors(library.with_name("given"), inputs), library.with_name("results")
     count = len(fields["signature"]["outputs"]) - len(fields["signature"]["state"])
+    folders = f"{library.parent}:{os.environ.get('LD_LIBRARY_PATH', '')}"
     done = subprocess.run(
         [*command, _callers[arch], given, results, str(count)],
         # Every symbol that the library needs must be there, not only those of this call.
-        env={"LD_LIBRARY_PATH": library.parent, "LD_BIND_NOW": "1"},
+        env=os.environ | {"LD_LIBRARY_PATH": folders, "LD_BIND_NOW": "1"},
         capture_output=True,
         text=True,
     )
     return done.returncode, done.stderr if done.returncode else list(read_tensors(results))
+
+
+def sanitized_runtime(folder, monkeypatch, sanitizer, driver=None):
+    """The next builds carry a runtime that the sanitizer watches. Gives the compiler's options."""
+    checks = [f"-fsanitize={sanitizer}", "-fno-sanitize-recover=all", "-g", "-O1"]
+    command = ["gcc", *WARNINGS, *checks, "-D_GNU_SOURCE", f"-I{RUNTIME}", f"-I{HEADER.parent}"]
+    command += ["-fPIC", "-fvisibility=hidden", "-c", "-xc", "-", "-o", folder / "checked.o"]
+    subprocess.run(command, input=runtime.MODEL.unit(driver), text=True, check=True)
+    monkeypatch.setattr(runtime, "compiled", lambda *_: (folder / "checked.o").read_bytes())
+    return checks
+
+
+def serve_under(checks, library, calls):
+    """Runs server.c, which the sanitizer must find clean. Gives the calls' statuses."""
+    server = compile_program("server.c", library.with_name("server"), *checks)
+    signature = read_fields(library)["signature"]
+    twin = shutil.copy(library, library.with_name("twin.so"))
+    command = [server, library, twin, str(len(signature["outputs"]) - len(signature["state"]))]
+    # GCC's sanitizers cannot start where addresses are as random as on a recent kernel.
+    command = ["setarch", os.uname().machine, "--addr-no-randomize", *command, *calls]
+    # The loader's own locks are hidden from ThreadSanitizer.
+    (ignored := library.with_name("ignored")).write_text("called_from_lib:ld-linux\n")
+    settings = {name: os.environ.get(name, "") for name in ("PATH", "LD_LIBRARY_PATH")}
+    settings["TSAN_OPTIONS"] = f"suppressions={ignored}"
+    done = subprocess.run(command, env=settings, capture_output=True, text=True, timeout=300)
+    assert not done.returncode and not done.stderr, done.stderr[:4000]
+    return set(map(int, done.stdout.split()))
 
 
 _PRELUDE = """

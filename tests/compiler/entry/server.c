@@ -30,7 +30,7 @@ static void round_of_calls(const char* path, int threads, int first, int learn) 
   void* library = dlopen(path, RTLD_NOW | RTLD_GLOBAL);
   if (!library) fputs(dlerror(), stderr), abort();
   TkModel* model;
-  TkOptions options = {.size = sizeof options, .threads = threads, .seed = 1};
+  TkOptions options = {.size = sizeof options, .threads = threads, .seed = 1, .host_tensors = 1};
   if (ENTRY(tk_create)(&options, &model)) fputs(ENTRY(tk_error)(), stderr), abort();
   DLTensor results[MOST] = {{0}};
   for (int step = 0; step < 3 * calls; ++step) {

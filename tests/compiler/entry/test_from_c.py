@@ -1,6 +1,5 @@
 """C programs that are linked with nothing of ours but a library."""
 
-import os
 import shutil
 import subprocess
 from pathlib import Path
@@ -11,16 +10,16 @@ import pytest
 
 from tensorkiln.contract.manifest import read_manifest
 from tensorkiln.loading.c_entry import Status
-from tensorkiln_compiler.backends.host_source import HEADER, RUNTIME
 from tensorkiln_compiler.packaging.entry import runtime
 from tests.compiler.codegen.binaries import elf
 from tests.compiler.codegen.models import WEIGHTS, build, case, parse
 from tests.compiler.entry.models import LAYERS, running_total
 from tests.compiler.entry.programs import (
-    WARNINGS,
     call_from_c,
     compile_program,
     linked_to,
+    sanitized_runtime,
+    serve_under,
     write_tensors,
 )
 
@@ -88,7 +87,9 @@ def test_a_library_needs_glibc_alone_and_carries_little(layers):
     needed = {tag.needed for tag in file.get_section_by_name(".dynamic").iter_tags("DT_NEEDED")}
     assert needed == {"libc.so.6", "libm.so.6", "libpthread.so.0", "libdl.so.2"}
     assert not any("TVM" in need for need in read_manifest(layers).needs)
-    assert all(len(runtime.compiled(runtime.MODEL, x)) < 200_000 for x in ("x86_64", "aarch64"))
+    assert all(
+        len(runtime.compiled(runtime.MODEL, None, x)) < 200_000 for x in ("x86_64", "aarch64")
+    )
 
 
 def loop_calls(folder):
@@ -112,16 +113,8 @@ def test_a_repeated_call_allocates_nothing(tmp_path, layers, stateful):
 
 @pytest.mark.parametrize("sanitizer", ["address,undefined", "thread"])
 def test_the_sanitizers_find_nothing(tmp_path, monkeypatch, sanitizer):
-    checks = [f"-fsanitize={sanitizer}", "-fno-sanitize-recover=all", "-g", "-O1"]
-    unit = "".join(f'#include "{path}"\n' for path in runtime.sources(runtime.MODEL))
-    command = ["gcc", *WARNINGS, *checks, "-D_GNU_SOURCE", f"-I{RUNTIME}", f"-I{HEADER.parent}"]
-    command += ["-fPIC", "-fvisibility=hidden", "-c", "-xc", "-", "-o", tmp_path / "checked.o"]
-    server = compile_program("server.c", tmp_path / "server", *checks)
-    stateful, ignored = tmp_path / "stateful", tmp_path / "ignored"
-    ignored.write_text("called_from_lib:ld-linux\n")
-    stateful.mkdir()
-    subprocess.run(command, input=unit, text=True, check=True)
-    monkeypatch.setattr(runtime, "compiled", lambda *_: (tmp_path / "checked.o").read_bytes())
+    checks = sanitized_runtime(tmp_path, monkeypatch, sanitizer)
+    (stateful := tmp_path / "stateful").mkdir()
     weights = {name: np.eye(256, dtype="float32") for name in "ab"}
     rows = [write_tensors(tmp_path / f"x{n}", [np.ones((n, 256), "float32")]) for n in (300, 0, 7)]
     ids = [write_tensors(tmp_path / f"ids{n}", [np.arange(9) * n]) for n in (3, 999)]
@@ -134,13 +127,4 @@ def test_the_sanitizers_find_nothing(tmp_path, monkeypatch, sanitizer):
     ]:
         for file in library.parent.glob("*/weights.safetensors"):
             shutil.copy(file, library.parent)
-        signature = read_manifest(library).signature
-        twin = shutil.copy(library, library.with_name("twin.so"))
-        command = [server, library, twin, str(len(signature.outputs) - len(signature.state))]
-        # GCC's sanitizers cannot start where addresses are as random as on a recent kernel.
-        command = ["setarch", os.uname().machine, "--addr-no-randomize", *command, *calls]
-        # The loader's own locks are hidden from ThreadSanitizer.
-        settings = {"PATH": os.environ["PATH"], "TSAN_OPTIONS": f"suppressions={ignored}"}
-        done = subprocess.run(command, env=settings, capture_output=True, text=True, timeout=300)
-        assert not done.returncode and not done.stderr, done.stderr[:4000]
-        assert set(map(int, done.stdout.split())) == {0, *failures}
+        assert serve_under(checks, library, calls) == {0, *failures}

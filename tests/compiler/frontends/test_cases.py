@@ -22,9 +22,7 @@ def test_the_library_gives_the_expected_outputs(case, target, tmp_path):
     path = case / "case.json"
     settings = json.loads(path.read_text()) if path.exists() else {}
     _, library = loaded(model, inputs, target, **settings.get("spec", {}))
-    entries = (
-        OtherEntries(next(tmp_path.glob("*/model.so")), library) if target == "native" else None
-    )
+    entries = OtherEntries(next(tmp_path.glob("*/model.so")), library)
     rtol, atol = (2e-2, 2e-2) if "fp16" in case.name or "int8" in case.name else (1e-3, 1e-4)
     calls = {"sample": [*inputs, *np.load(case / "expected.npz").values()]}
     calls |= {path.stem: list(np.load(path).values()) for path in sorted(case.glob("other_*.npz"))}
@@ -33,12 +31,10 @@ def test_the_library_gives_the_expected_outputs(case, target, tmp_path):
         if name in settings.get("must_raise", []):
             with pytest.raises(KilnError, match=settings["message"]):
                 library.run(given)
-            if entries:
-                entries.check_refuse(given, settings["message"])
+            entries.check_refuse(given, settings["message"])
             continue
         results = list(library.run(given).values())
-        if entries:
-            entries.check_agree(given, results)
+        entries.check_agree(given, results)
         for got, want in zip(results, arrays[len(inputs) :], strict=True):
             np.testing.assert_allclose(
                 got, want, settings.get("rtol", rtol), settings.get("atol", atol), strict=True

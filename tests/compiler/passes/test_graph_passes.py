@@ -121,12 +121,10 @@ def test_an_input_used_throughout_does_not_split_the_cuda_graph(tmp_path):
     layers = "".join(f" p{i} = MatMul(h{i}, w)  h{i + 1} = Mul(p{i}, gate)" for i in range(5))
     text = f"(T[n, 8] h0, T[n, 8] gate) => (T[n, 8] h5) {{ {layers} }}"
     model = save_model(tmp_path, text, w=(8, 8))
-    bounded = compile_ok(model, "h100", dims={"n": {"max": 16}})
-    assert bounded.artifact.cuda_graph
-    assert "stage_input" in {kernel.name for kernel in bounded.kernels}
-    unbounded = compile_ok(model, "h100", verify="off")
-    assert not unbounded.artifact.cuda_graph
-    assert "no_cuda_graph" in {item.code for item in unbounded.diagnostics}
+    for weights in ("embedded", "separate"):
+        report = compile_ok(model, "h100", weights=weights)
+        assert report.artifact.cuda_graph
+        assert sum(each.calls for each in report.kernels if "stage_input" in each.name) == 1
 
 
 def test_integer_products_reach_the_fp16_kernels_only_where_that_is_exact(tmp_path):

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import ClassVar
 
@@ -14,9 +13,10 @@ from tvm.tirx.build import codegen_build
 
 from tensorkiln.contract.hardware import Hardware, Target
 from tensorkiln.contract.manifest import CudaCode
-from tensorkiln.contract.problem import Diagnostic
 from tensorkiln.contract.sources import Listing
-from tensorkiln.contract.spec import DimRange, Precision
+from tensorkiln.contract.spec import Precision
+from tensorkiln.targets import cpus
+from tensorkiln.targets.tools import host_of
 from tensorkiln_compiler.backends import serialization
 from tensorkiln_compiler.backends.serialization import DeviceModule
 from tensorkiln_compiler.ir.graph import Rule
@@ -26,7 +26,8 @@ from tensorkiln_compiler.lowering.lower import LoweredUnit, lower
 from tensorkiln_compiler.schedules.candidate import Candidate
 from tensorkiln_compiler.schedules.choice import Option
 
-Call = Callable[[], object]
+# The name of the kernel that `DeviceCompiler.latch` makes.
+LATCH = "tensorkiln_latch"
 ModulePass = Callable[[tvm.IRModule], tvm.IRModule]
 
 
@@ -46,31 +47,13 @@ class DeviceCompiler:
         """For each kernel that comes as source and not as TIR, a task that compiles it."""
         return []
 
+    def latch(self) -> DeviceModule | None:
+        """The kernel that hands a finding to the host. Without one, a call waits for each check."""
+        return None
+
     def describe(self) -> CudaCode | None:
         """What the manifest says of all that has been compiled."""
         return None
-
-
-class Launcher:
-    """How a call reaches its kernels. This one launches them one by one."""
-
-    # Whether a call can wait for the kernel that checks its data, and for nothing after it.
-    marks_findings: ClassVar[bool] = False
-
-    def __init__(self, diagnostics: Sequence[Diagnostic] = ()) -> None:
-        self.diagnostics = diagnostics
-
-    def before_scheduling(self, module: tvm.IRModule) -> tvm.IRModule:
-        return module
-
-    def before_planning(self, module: tvm.IRModule) -> tvm.IRModule:
-        return module
-
-    def after_planning(self, module: tvm.IRModule) -> tvm.IRModule:
-        return module
-
-    def replays_graph(self, lowered: tvm.IRModule) -> bool:
-        return False
 
 
 class Backend(ABC):
@@ -85,6 +68,8 @@ class Backend(ABC):
     trial_seconds: ClassVar[float]
     # For kernels that are compiled where they run: the file in which users get their source.
     source_file: ClassVar[str | None] = None
+    # The folder of `runtime/` that launches its kernels: see `runtime/device/driver.h`.
+    driver: ClassVar[str | None] = None
 
     def __init__(self, target: Target) -> None:
         self.target = target
@@ -130,18 +115,12 @@ class Backend(ABC):
 
     @property
     def has_c_entry(self) -> bool:
-        """Whether its libraries carry their own runtime, and read weights in their own pages."""
-        return False
+        """Whether its libraries carry their own runtime, which is for Linux."""
+        return (self.target.is_cpu or bool(self.driver)) and not cpus.is_macos(host_of(self.target))
 
-    def launcher(
-        self, module: tvm.IRModule, dims: Mapping[str, DimRange], weights_move: bool
-    ) -> Launcher:
-        """`weights_move` where they are separate, and so may be elsewhere in each call."""
-        return Launcher()
-
-    def repeated(self, call: Call, seconds: float) -> AbstractContextManager[tuple[Call, int]]:
-        """For timing one kernel within `seconds`: what to call, and how often that runs it."""
-        return nullcontext((call, 1))
+    def as_one_graph(self, module: tvm.IRModule, input_count: int) -> tvm.IRModule | None:
+        """The fused module arranged for the driver to replay its kernels together, if it can."""
+        return None
 
     def runtime_need(self) -> str:
         """What TVM's runtime must have that PyPI's lacks, to follow its name."""

@@ -1,7 +1,7 @@
 """Makes the buffers that a GPU function passes between its launches part of the memory plan.
 
-TVM would take them from a pool at each call. The pool frees memory that a captured CUDA graph
-still points to, and other GPU runtimes have none.
+They then share memory with the model's other tensors. TVM would take them from a pool at each
+call, which not all its GPU runtimes have.
 """
 
 from __future__ import annotations

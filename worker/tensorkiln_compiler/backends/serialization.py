@@ -15,17 +15,18 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from pathlib import Path
-from typing import TypeVar
+from typing import BinaryIO, NamedTuple, TypeVar
 
 import tvm
 
 SYMBOL = "__tvm_ffi__library_bin"
+DEPENDENT_LAUNCH = "tirx.use_programtic_dependent_launch"  # TVM's spelling.
+DYNAMIC_SHARED = "tirx.use_dyn_shared_memory"
 Piece = bytes | Path
 Item = TypeVar("Item")
 # DLPack's code, bits and lanes.
 _TYPES = {
     "handle": (3, 64, 1),
-    "tensormap": (3, 64, 1),
     "int32": (0, 32, 1),
     "int64": (0, 64, 1),
     "uint32": (1, 32, 1),
@@ -40,24 +41,46 @@ class DeviceModule:
     data: bytes
 
 
+class DeviceFunction(NamedTuple):
+    name: str
+    # The keys of `_TYPES`, or "tensormap".
+    argument_types: Sequence[str]
+    launch_tags: Sequence[str]
+
+    def pack(self) -> bytes:
+        maps = [each == "tensormap" for each in self.argument_types]
+        types = [_TYPES[each.replace("tensormap", "handle")] for each in self.argument_types]
+        return (
+            _string(self.name) * 2
+            + _list(struct.pack("<BBH", *each) for each in types)
+            + _list(map(_string, self.launch_tags))
+            + _list(struct.pack("<i", each) for each in maps)
+        )
+
+
 @dataclass(frozen=True)
-class CudaModule:
+class CodeModule:
+    """A module whose code a driver loads in one piece, which comes last."""
+
     format: str
-    functions: bytes  # Each kernel's name, argument types and launch tags, still serialized.
+    functions: Sequence[DeviceFunction]
     code: bytes
 
-    def pack(self) -> DeviceModule:
-        return DeviceModule("cuda", _string(self.format) + self.functions + _string(self.code))
+    def pack(self, kind: str) -> DeviceModule:
+        table = _list(each.pack() for each in self.functions)
+        return DeviceModule(kind, _string(self.format) + table + _string(self.code))
 
     @classmethod
-    def parse(cls, module: DeviceModule) -> CudaModule:
+    def parse(cls, module: DeviceModule) -> CodeModule:
         reader = Reader(module.data)
-        code_format, start = reader.string().decode(), reader.tell()
-        reader.items(reader.function)
-        return cls(code_format, module.data[start : reader.tell()], reader.string())
+        return cls(reader.string().decode(), reader.items(reader.function), reader.string())
 
 
-class Reader(io.BytesIO):
+class Reader:
+    def __init__(self, data: bytes | BinaryIO) -> None:
+        file = io.BytesIO(data) if isinstance(data, bytes) else data
+        self.read, self.tell, self.seek = file.read, file.tell, file.seek
+
     def number(self) -> int:
         return int.from_bytes(self.read(8), "little")
 
@@ -67,14 +90,15 @@ class Reader(io.BytesIO):
     def items(self, read_one: Callable[[], Item]) -> list[Item]:
         return [read_one() for _ in range(self.number())]
 
-    def function(self) -> tuple[str, list[tuple[int, ...]], list[str]]:
-        """One entry of a function table: name, argument types and launch tags."""
-        name = self.string().decode()
+    def function(self) -> DeviceFunction:
+        """One entry of a function table."""
+        name, names = self.string().decode(), {code: name for name, code in _TYPES.items()}
         self.string()
-        types = self.items(lambda: struct.unpack("<BBH", self.read(4)))
+        types = self.items(lambda: names[struct.unpack("<BBH", self.read(4))])
         tags = self.items(lambda: self.string().decode())
-        self.items(lambda: self.read(4))
-        return name, types, tags
+        for number, is_map in enumerate(self.items(lambda: any(self.read(4)))):
+            types[number] = "tensormap" if is_map else types[number]
+        return DeviceFunction(name, types, tags)
 
     def sources(self) -> dict[str, str]:
         """A table of source by kernel name."""
@@ -95,32 +119,29 @@ def unpack(module: tvm.runtime.Module) -> DeviceModule:
     return only
 
 
-def function_table(name: str, argument_types: Sequence[str], launch_tags: Sequence[str]) -> bytes:
-    entry = (
-        _string(name) * 2
-        + _list(struct.pack("<BBH", *_TYPES[each]) for each in argument_types)
-        + _list(map(_string, launch_tags))
-        + _list(struct.pack("<i", each == "tensormap") for each in argument_types)
-    )
-    return _list([entry])
-
-
 def source_table(sources: Mapping[str, str]) -> bytes:
     return _list(_string(name) + _string(text) for name, text in sources.items())
 
 
-def pack_tree(program: Path | None, modules: Sequence[DeviceModule]) -> list[Piece]:
+class Tree(NamedTuple):
+    pieces: list[Piece]
+    # Places in the pieces, once they are joined.
+    program_start: int
+    module_ends: list[int]
+
+
+def pack_tree(program: Path | None, modules: Sequence[DeviceModule]) -> Tree:
     """The Relax program, if any, imports the library's own code, which imports the modules."""
     first = 2 if program else 1
     imports = [[1]] * (first - 1) + [list(range(first, first + len(modules)))] + [[]] * len(modules)
     rows = accumulate(map(len, imports), initial=0)
-    pieces: list[Piece] = [
-        _list(map(_number, rows)) + _list(_number(child) for row in imports for child in row)
-    ]
+    head = _list(map(_number, rows)) + _list(_number(child) for row in imports for child in row)
     if program:
-        pieces += [_string("relax.VMExecutable") + _number(size([program])), program]
-    pieces += [_string("_lib"), *(_string(each.kind) + _string(each.data) for each in modules)]
-    return [_number(size(pieces)), *pieces]
+        head += _string("relax.VMExecutable") + _number(size([program]))
+    before: list[Piece] = [head, *filter(None, [program]), _string("_lib")]
+    packed = [_string(each.kind) + _string(each.data) for each in modules]
+    _, *ends = accumulate(map(len, packed), initial=8 + size(before))
+    return Tree([_number(size([*before, *packed])), *before, *packed], 8 + len(head), ends)
 
 
 def size(pieces: Iterable[Piece]) -> int:

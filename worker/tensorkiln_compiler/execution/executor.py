@@ -1,51 +1,90 @@
-"""The one way in which the verifier, the profiler and the tuner load, run and time a library."""
+"""A model's library as the verifier and the profiler see it, through the entry that users run."""
 
 from __future__ import annotations
 
-import weakref
-from collections.abc import Callable
+import statistics
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-import tvm
 
-from tensorkiln.contract.hardware import Target
-from tensorkiln.loading.tvm_entry import open_library
-from tensorkiln.targets.devices import device_of
-from tensorkiln_compiler.backends.base import Call
-from tensorkiln_compiler.backends.registry import backend_for
+from tensorkiln.contract.manifest import WEIGHTS_FILE
+from tensorkiln.loading.c_entry import CEntry, Library
+from tensorkiln.loading.c_tensors import aligned_copy
+from tensorkiln.loading.gpu_call import GpuCall
+from tensorkiln.loading.gpu_tensors import GpuMemory
+from tensorkiln.loading.seeding import REFERENCE_KEY
 from tensorkiln_compiler.execution import timing
-from tensorkiln_compiler.execution.libraries import CLibrary, LoadedLibrary, TvmLibrary
+from tensorkiln_compiler.request import FILES_FOLDER
+
+Arrays = Sequence[np.ndarray]
+_KERNELS_SECONDS = 0.2
+# A GPU's memory settles in the second call, which is also when a graph is made.
+_WARMING_CALLS = 3
 
 
 class Executor:
-    """For a target that this machine can run."""
+    """For a library that this machine can run, where a build has left it."""
 
-    def __init__(self, target: Target) -> None:
-        self.backend, self.device = backend_for(target), device_of(target)
+    def __init__(self, path: Path) -> None:
+        library, weights = Library(path), path.parent / FILES_FOLDER / WEIGHTS_FILE
+        signature = library.fields["signature"]
+        self._state: dict[str, str] = signature["state"]
+        self._inputs, self._outputs = (
+            [each["name"] for each in signature[side]] for side in ("inputs", "outputs")
+        )
+        file = weights if signature["weights"] else None
+        self._open = partial(CEntry, library, weights_file=file, key=REFERENCE_KEY)
+        self._entry = self._open()
+        self._memory = GpuMemory(0) if library.takes_gpu_tensors else None
 
-    def tensor(self, array: np.ndarray) -> tvm.runtime.Tensor:
-        return tvm.runtime.tensor(array, self.device)
+    def run(self, arrays: Arrays) -> list[np.ndarray]:
+        """With the random numbers that the references get, and state as inputs and outputs."""
+        given = self._set_state(self._entry, list(map(np.asarray, arrays)))
+        returned = iter(self._entry.run(given))
+        kept = {output: self._entry.get(name) for name, output in self._state.items()}
+        return [kept[name] if name in kept else next(returned) for name in self._outputs]
 
-    def load(self, path: Path) -> LoadedLibrary:
-        """A model's library, where a build has left it."""
-        if self.backend.has_c_entry:
-            return CLibrary(path)
-        return TvmLibrary(path, self.device, self.time_kernel)
+    def time_calls(self, arrays: Arrays, seconds: float) -> list[float]:
+        """Seconds for each of some calls, with the tensors on the device."""
+        return self._time(self._entry, arrays, seconds)
 
-    def load_kernel(self, path: Path) -> Callable[..., object]:
-        """A library of one kernel, which takes its outputs too."""
-        module = open_library(path)
-        # With the threads and the memory that it would have in a model: see runtime/trial.c.
-        kernel = partial(module["tensorkiln_trial" if self.backend.has_c_entry else "main"])
-        if self.backend.has_c_entry:
-            weakref.finalize(kernel, module["tensorkiln_end_trial"]).atexit = False
-        return kernel
+    def time_kernels(self, arrays: Arrays, wanted: Callable[[str], bool]) -> dict[str, float]:
+        """Seconds for one run of each kernel, within calls."""
+        times: dict[str, list[float]] = defaultdict(list)
+        entry = self._open(on_kernel=lambda name, seconds: times[name].append(seconds))
+        self._time(entry, arrays, _KERNELS_SECONDS, warmed=times.clear)
+        return {name: statistics.median(each) for name, each in times.items() if wanted(name)}
 
-    def time_kernel(self, call: Call, seconds: float) -> float:
-        """Seconds for one call, from about that many seconds of them, without the host's share."""
-        call()
-        self.device.sync()
-        with self.backend.repeated(call, seconds) as (repeat, count):
-            return timing.median(repeat, self.device, seconds) / count
+    def _time(
+        self,
+        entry: CEntry,
+        arrays: Arrays,
+        seconds: float,
+        warmed: Callable[[], object] = lambda: None,
+    ) -> list[float]:
+        memory, times = self._memory, list[float]()
+        placed = [memory.copy_of(x) if memory else aligned_copy(x) for x in map(np.asarray, arrays)]
+        run: Callable[[Any], object]
+        run = partial(GpuCall(entry).run_in_place, memory=memory) if memory else entry.run
+
+        def once() -> float:
+            # State that went on from call to call could outgrow its bounds.
+            return timing.once(partial(run, self._set_state(entry, placed)))
+
+        for _ in range(_WARMING_CALLS if memory else 1):
+            once()
+        warmed()
+        while not times or (sum(times) < seconds and len(times) < timing.MOST_CALLS):
+            times.append(once())
+        return times
+
+    def _set_state(self, entry: CEntry, tensors: Sequence[Any]) -> list[Any]:
+        """Gives the other inputs."""
+        named = dict(zip(self._inputs, tensors, strict=True))
+        for name in self._state:
+            entry.set(name, named.pop(name))
+        return list(named.values())

@@ -27,7 +27,6 @@ FINDINGS = "tensorkiln.findings"
 
 SOURCES = {
     "tensorkiln_check": ["faults.c"],
-    "tensorkiln_check_marked": ["faults.c", "cuda_faults.c"],
     "tensorkiln_next_key": ["keys.c"],
 }
 
@@ -56,11 +55,6 @@ def read_table(table: relax.Expr) -> relax.Call:
 
 def check_table(rows: relax.Expr, messages: Sequence[str]) -> relax.Call:
     return call("tensorkiln_check", rows, _integer(KERNEL_ROW), *_strings(messages))
-
-
-def check_marked(table: relax.Expr, mark: relax.Expr, messages: Sequence[str]) -> relax.Call:
-    """For CUDA. Waits only as far as `mark`, the result of `tensorkiln_mark`."""
-    return call("tensorkiln_check_marked", table, mark, _integer(KERNEL_ROW), *_strings(messages))
 
 
 def _integer(number: int) -> tirx.Expr:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import tempfile
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +16,6 @@ from tensorkiln.contract.manifest import Origin
 from tensorkiln.contract.problem import KilnError
 from tensorkiln.contract.recipe import Recipe
 from tensorkiln.contract.report import Signature
-from tensorkiln_compiler.backends.base import Launcher
 from tensorkiln_compiler.backends.lift_workspaces import SUFFIX
 from tensorkiln_compiler.backends.registry import backend_for
 from tensorkiln_compiler.packaging.library import build_kernel, build_library
@@ -33,7 +32,6 @@ class Assembly:
     target: Target
     path: Path
     cache: Path | None
-    launcher: Launcher = field(default_factory=Launcher)
     examples: Mapping[str, np.ndarray] | None = None
     recipe: Recipe | None = None
     origin: Origin | None = None
@@ -62,7 +60,7 @@ class Assembly:
         names = {name.name_hint for name in module.get_global_vars()}
         nodes = {c.kernel.name + end: list(c.kernel.nodes) for c in choices for end in ("", SUFFIX)}
         kernels = {name: nodes[name] for name in sorted(names & nodes.keys())}
-        lowered = lower_to_vm(module, self.signature.dims, self.launcher)
+        lowered = lower_to_vm(module, self.signature.dims)
         return lowered, build_library(
             lowered.module,
             self.target,

@@ -23,8 +23,7 @@ from tensorkiln_compiler.ir.host_calls import (
 )
 
 
-def guard_main(module: tvm.IRModule, dims: Mapping[str, DimRange], marks: bool) -> tvm.IRModule:
-    """Run it once the CUDA graph has been cut out. `marks` is for CUDA alone."""
+def guard_main(module: tvm.IRModule, dims: Mapping[str, DimRange]) -> tvm.IRModule:
     main = module["main"]
     tests, key = list(_size_tests(main, dims)), key_parameter(main)
     findings = [list(map(str, each)) for each in main.attrs.get(FINDINGS, ())]
@@ -36,7 +35,7 @@ def guard_main(module: tvm.IRModule, dims: Mapping[str, DimRange], marks: bool) 
     kept = len(fields) - len(findings)
     tables = [_definition(code, field, relax.Var) for field in fields[kept:]]
 
-    builder, marked = relax.BlockBuilder(), {}
+    builder = relax.BlockBuilder()
     params = [each for each in main.params if not each.same_as(key)]
     builder.begin_scope(params)
     builder._begin_binding_block()
@@ -48,16 +47,8 @@ def guard_main(module: tvm.IRModule, dims: Mapping[str, DimRange], marks: bool) 
         builder.emit(host_calls.check_sizes(tests))
     for binding in code:
         builder.emit_normalized(binding)
-        for table in tables if marks else ():
-            if _is_kernel_of(binding.value, table):
-                marked[table] = builder.emit(host_calls.call("tensorkiln_mark", table))
     for table, messages in zip(tables, findings, strict=True):
-        if table in marked:
-            builder.emit(host_calls.check_marked(table, marked[table], messages))
-        else:
-            builder.emit(
-                host_calls.check_table(builder.emit(host_calls.read_table(table)), messages)
-            )
+        builder.emit(host_calls.check_table(builder.emit(host_calls.read_table(table)), messages))
     if findings:
         outputs = fields[0] if kept == 1 else builder.emit(relax.Tuple(fields[:kept]))
         returns = returns.fields[0] if kept == 1 else relax.TupleType(returns.fields[:kept])
@@ -93,8 +84,3 @@ def _definition(code: Sequence[relax.Binding], value: Any, kind: Any = relax.Tup
     while isinstance(value, relax.Var) and isinstance(bound.get(value), relax.Var | kind):
         value = bound[value]
     return value
-
-
-def _is_kernel_of(value: Any, table: relax.Var) -> bool:
-    is_kernel = isinstance(value, relax.Call) and isinstance(value.op, tvm.ir.GlobalVar)
-    return is_kernel and any(map(table.same_as, value.args))

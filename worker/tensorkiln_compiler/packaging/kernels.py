@@ -44,6 +44,7 @@ def compile_kernels(
     cache: Path | None,
     *,
     for_newer_devices: bool = True,
+    checks_tables: bool = False,
 ) -> CompiledKernels:
     units = _split(module)
     objects = [folder / f"{index}.o" for index in range(len(units))]
@@ -61,8 +62,9 @@ def compile_kernels(
 
     with _source_only(), ThreadPoolExecutor(usable_cores()) as pool:
         from_source = pool.map(operator.call, compiler.written_kernels(module))
+        latch = pool.map(operator.call, [compiler.latch] * checks_tables)
         generated = pool.map(compile_unit, units, objects)
-        modules = [*from_source, *(each for unit in generated for each in unit)]
+        modules = [*from_source, *filter(None, latch), *(x for unit in generated for x in unit)]
     objects += host_source.compile_attached(module, target, folder)
     return CompiledKernels(objects, modules, compiler.describe())
 

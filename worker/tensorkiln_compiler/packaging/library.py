@@ -21,15 +21,16 @@ from tensorkiln.targets import cpus
 from tensorkiln.targets.tools import host_of
 from tensorkiln_compiler import versions
 from tensorkiln_compiler.backends import host_source, serialization
+from tensorkiln_compiler.backends.base import Backend
 from tensorkiln_compiler.backends.registry import backend_for
-from tensorkiln_compiler.backends.serialization import Piece
 from tensorkiln_compiler.ir.relax_code import returned_types
 from tensorkiln_compiler.packaging import linker, needs
 from tensorkiln_compiler.packaging.entry import runtime
 from tensorkiln_compiler.packaging.entry.bytecode import read_program
 from tensorkiln_compiler.packaging.entry.code import Code, translate
+from tensorkiln_compiler.packaging.entry.device_tables import device_tables
 from tensorkiln_compiler.packaging.entry.tables import Tables
-from tensorkiln_compiler.packaging.kernels import compile_kernels
+from tensorkiln_compiler.packaging.kernels import CompiledKernels, compile_kernels
 from tensorkiln_compiler.packaging.mapped_weights import MappedWeights
 from tensorkiln_compiler.request import FILES_FOLDER
 from tensorkiln_compiler.targets import to_tvm
@@ -56,15 +57,17 @@ def build_library(
     if backend.has_c_entry:
         _check_signature(module["main"], signature)
     called = host_source.runtime_sources(module)
-    module = vm_build._vmcodegen(
-        builder, weights.take_from(module) if backend.has_c_entry else module
-    )
+    maps_weights = backend.has_c_entry and target.is_cpu
+    module = vm_build._vmcodegen(builder, weights.take_from(module) if maps_weights else module)
     with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-        folder = Path(scratch)
-        code = compile_kernels(module, target, folder, cache)
+        folder, steps = Path(scratch), Code()
         program = folder / "program"
         link_program = tvm.get_global_func("relax.VMLink")
         link_program(builder, to_tvm(target), None, [], {}).write_to_file(str(program))
+        if backend.has_c_entry:
+            kernels = {name.name_hint for name in module.get_global_vars()}
+            steps = translate(read_program(program), kernels)
+        code = compile_kernels(module, target, folder, cache, checks_tables=steps.checks_tables)
         libraries = host_source.libraries(module)
         manifest = Manifest(
             entry=ENTRY_VERSION if backend.has_c_entry else 0,
@@ -83,13 +86,14 @@ def build_library(
                 if name in signature.state
             },
         )
-        payload = serialization.pack_tree(program, code.modules)
-        objects = list(code.objects)
+        tree = serialization.pack_tree(program, code.modules)
+        payload, objects = tree.pieces, list(code.objects)
         if backend.has_c_entry:
-            kernels = {name.name_hint for name in module.get_global_vars()}
-            steps = translate(read_program(program.read_bytes()), kernels)
-            objects += _add_entry(steps, manifest, weights, payload, folder)
-            called = [file for file in called if file not in runtime.MODEL]
+            tables = Tables(steps, manifest, weights, tree.program_start)
+            offsets = weights.append_to(payload, folder)
+            source = tables.source(offsets, serialization.size(payload) + TEXT_OFFSET)
+            objects += _own_runtime(runtime.MODEL, source, code, tree, backend, folder)
+            called = [file for file in called if file not in runtime.MODEL.files]
         objects += host_source.compile_runtime(called, target, folder)
         payload.append(frame(manifest.model_dump_json().encode()))
         linker.link(target, objects, payload, folder, path)
@@ -107,19 +111,19 @@ def _check_signature(main: relax.Function, signature: Signature) -> None:
     assert found == stated, f"`main` has {found} parameters and results, and not {stated}."
 
 
-def _add_entry(
-    code: Code, manifest: Manifest, weights: MappedWeights, payload: list[Piece], folder: Path
+def _own_runtime(
+    part: runtime.Part,
+    tables: str,
+    code: CompiledKernels,
+    tree: serialization.Tree,
+    backend: Backend,
+    folder: Path,
 ) -> list[Path]:
-    """Appends the weights to the payload, which the manifest must follow."""
-    arch, tables = _architecture(manifest.target), Tables(code, manifest, weights)
-    offsets = weights.append_to(payload, folder)
-    source = tables.source(offsets, serialization.size(payload) + TEXT_OFFSET)
-    compiled = host_source.compile_c("tables", source, arch, folder)
-    return [compiled, *runtime.write_runtime(runtime.MODEL, arch, folder)]
-
-
-def _architecture(target: Target) -> str:
-    return cpus.architecture(host_of(target))
+    arch = cpus.architecture(host_of(backend.target))
+    if backend.driver:
+        tables += device_tables(code.modules, tree.module_ends, backend.target, code.cuda)
+    objects = [host_source.compile_c("tables", tables, arch, folder)] if tables else []
+    return objects + runtime.write_runtime(part, backend.driver, arch, folder)
 
 
 def build_kernel(
@@ -130,6 +134,7 @@ def build_kernel(
     with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
         folder = Path(scratch)
         code = compile_kernels(module, target, folder, cache, for_newer_devices=False)
-        if backend_for(target).has_c_entry:
-            code.objects += runtime.write_runtime(runtime.TRIAL, _architecture(target), folder)
-        linker.link(target, code.objects, serialization.pack_tree(None, code.modules), folder, path)
+        tree, backend = serialization.pack_tree(None, code.modules), backend_for(target)
+        if backend.has_c_entry:
+            code.objects += _own_runtime(runtime.TRIAL, "", code, tree, backend, folder)
+        linker.link(target, code.objects, tree.pieces, folder, path)

@@ -9,7 +9,6 @@ import tvm
 from tvm import relax
 
 from tensorkiln.contract.spec import DimRange
-from tensorkiln_compiler.backends.base import Launcher
 from tensorkiln_compiler.ir import extents
 from tensorkiln_compiler.ir.relax_code import bindings, op_name
 from tensorkiln_compiler.packaging.guard_main import guard_main
@@ -21,10 +20,9 @@ class Lowered:
     module: tvm.IRModule
     workspace_bytes: int | None
     """None where some size is known only at run time."""
-    cuda_graph: bool
 
 
-def lower_to_vm(module: tvm.IRModule, dims: Mapping[str, DimRange], launcher: Launcher) -> Lowered:
+def lower_to_vm(module: tvm.IRModule, dims: Mapping[str, DimRange]) -> Lowered:
     transform = relax.transform
     planned = tvm.transform.Sequential(
         [
@@ -33,7 +31,7 @@ def lower_to_vm(module: tvm.IRModule, dims: Mapping[str, DimRange], launcher: La
             transform.CallTIRRewrite(),
             transform.StaticPlanBlockMemory(),
         ]
-    )(launcher.before_planning(module))
+    )(module)
     lowered = tvm.transform.Sequential(
         [
             transform.LowerAllocTensor(),
@@ -44,8 +42,8 @@ def lower_to_vm(module: tvm.IRModule, dims: Mapping[str, DimRange], launcher: La
             tvm.transform.module_pass(lambda module, _: order_shape_functions(module), opt_level=0),
             transform.AttachGlobalSymbol(),
         ]
-    )(guard_main(launcher.after_planning(planned), dims, launcher.marks_findings))
-    return Lowered(lowered, _planned_bytes(planned), launcher.replays_graph(lowered))
+    )(guard_main(planned, dims))
+    return Lowered(lowered, _planned_bytes(planned))
 
 
 def _planned_bytes(module: tvm.IRModule) -> int | None:

@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from functools import cache, partial
 
 import numpy as np
-import tvm
 
 from tensorkiln.contract.problem import Diagnostic
 from tensorkiln.contract.report import Kernel, Latency
@@ -14,7 +13,6 @@ from tensorkiln.contract.speed import latency_of
 from tensorkiln_compiler import cpu_lock
 from tensorkiln_compiler.backends.lift_workspaces import SUFFIX
 from tensorkiln_compiler.execution.executor import Executor
-from tensorkiln_compiler.execution.libraries import LoadedLibrary
 from tensorkiln_compiler.execution.timing import time_calls
 from tensorkiln_compiler.frontends.model import Reference
 from tensorkiln_compiler.frontends.samples import given_files, given_samples
@@ -62,7 +60,7 @@ def profile(context: Context, built: Built) -> Built:
 
 
 def _measure(context: Context, reference: Reference, inputs: Sequence[np.ndarray]) -> Latency:
-    report, library = context.report, Executor(context.request.target).load(context.library)
+    report, library = context.report, Executor(context.library)
     flops = sum((kernel.flops or 0) * kernel.calls for kernel in report.kernels)
     originals = [_timer(reference, inputs)] if flops <= _REFERENCE_FLOPS else []
     together = (report.memory.weight_bytes or 0) <= _WEIGHTS_HELD_TWICE
@@ -90,11 +88,11 @@ def _timer(reference: Reference, inputs: Sequence[np.ndarray]) -> Side:
         call()
         return call
 
-    return lambda seconds: time_calls(warmed(), tvm.cpu(), seconds)
+    return lambda seconds: time_calls(warmed(), seconds)
 
 
 def _time_kernels(
-    library: LoadedLibrary, inputs: Sequence[np.ndarray], kernels: Sequence[Kernel], call_us: float
+    library: Executor, inputs: Sequence[np.ndarray], kernels: Sequence[Kernel], call_us: float
 ) -> None:
     """If they add up to more than a call, as when the load has changed, they get their shares."""
     by_name = {kernel.name + end: kernel for kernel in kernels for end in ("", SUFFIX)}

@@ -9,27 +9,20 @@ typedef __INT64_TYPE__ int64_t;
 typedef __UINT64_TYPE__ uint64_t;
 typedef __SIZE_TYPE__ size_t;
 
-enum { FFI_NONE = 0, FFI_INT = 1, FFI_FLOAT = 3, FFI_DTYPE = 5, FFI_DLTENSOR = 7, FFI_STRING = 65 };
+enum { FFI_NONE = 0, FFI_INT = 1, FFI_FLOAT = 3, FFI_POINTER = 4, FFI_DTYPE = 5, FFI_DLTENSOR = 7, FFI_STRING = 65 };
 
 struct Object { uint64_t references; int32_t type, padding; void* deleter; };
 struct String { struct Object header; const char* data; size_t size; };
 struct Shape { struct Object header; const int64_t* data; size_t size; };
-struct Tensor {
-  struct Object header;
-  char* data;
-  int32_t device_type, device, rank, dtype;
-  const int64_t *shape, *strides;
-  uint64_t byte_offset;
-};
 
 struct Any {
   int32_t type, padding;
   union {
     int64_t integer;
+    double real;
     void* pointer;
     const struct String* string;
     const struct Shape* shape;
-    const struct Tensor* tensor;
   };
 };
 
@@ -49,5 +42,10 @@ static inline int fail(const char* message) {
   return -1;
 }
 
-// Defined in faults.c. Returns 0 if no row has a finding.
+// faults.c
+
+// The width of a table of findings that a kernel writes.
+enum { KERNEL_ROW = 3 };
+void spell_finding(const int64_t* row, size_t width, const struct Any* messages, char* text, size_t room);
+// Returns 0 if no row has a finding.
 int tensorkiln_raise_first(const int64_t* rows, size_t size, size_t width, const struct Any* messages);

@@ -81,11 +81,11 @@ def legalize(context: Context, rewritten: Rewritten) -> Fused:
     if separate:
         files = context.request.folder / FILES_FOLDER
         module, signature.weights, recipe = store_weights(module, program.weights, separate, files)
-    launcher = backend.launcher(module, signature.dims, weights_move=bool(separate))
-    context.report.diagnostics += launcher.diagnostics
-    module = launcher.before_scheduling(module)
+    graph = backend.as_one_graph(module, len(signature.inputs))
+    module = module if graph is None else graph
     sizes = {name: size.typical for name, size in signature.dims.items() if size.typical}
-    return Fused(rewritten.model, module, find_kernels(module, sizes, nodes), launcher, recipe)
+    kernels = find_kernels(module, sizes, nodes)
+    return Fused(rewritten.model, module, kernels, graph is not None, recipe)
 
 
 def schedule(context: Context, fused: Fused) -> Scheduled:
@@ -121,7 +121,6 @@ def build(context: Context, scheduled: Scheduled) -> Built:
         request.target,
         context.library,
         request.cache,
-        fused.launcher,
         fused.model.traits.examples,
         fused.recipe,
         _origin(context, fused),
@@ -133,7 +132,7 @@ def build(context: Context, scheduled: Scheduled) -> Built:
         sha256=digest(context.library),
         size=context.library.stat().st_size,
         needs=needs,
-        cuda_graph=planned.cuda_graph,
+        cuda_graph=fused.is_one_graph,
         c_entry=context.backend.has_c_entry,
     )
     return Built(fused.model, scheduled.choices, scheduled.records)

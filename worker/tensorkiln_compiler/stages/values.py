@@ -9,7 +9,6 @@ import tvm
 
 from tensorkiln.contract.recipe import Recipe
 from tensorkiln.contract.records import TuningRecord
-from tensorkiln_compiler.backends.base import Launcher
 from tensorkiln_compiler.frontends.model import ImportedModel, SeparateWeights
 from tensorkiln_compiler.ir.kernel import FusedKernel
 from tensorkiln_compiler.passes.program import Program
@@ -51,7 +50,7 @@ class Fused(StageValue):
     model: ImportedModel
     module: tvm.IRModule
     kernels: list[FusedKernel]
-    launcher: Launcher
+    is_one_graph: bool
     recipe: Recipe
 
     def listing(self) -> tvm.IRModule:

@@ -56,4 +56,4 @@ def variant_runner(
     signature = Signature(inputs=original.inputs, outputs=outputs, dims=original.dims)
     other = replace(built, model=replace(built.model, signature=signature))
     with variant(context, other, module, for_cpu, tuned) as (twin, _):
-        return Executor(twin.request.target).load(twin.library).run
+        return Executor(twin.library).run

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import tvm
 from tvm import tirx
 
 from tensorkiln.contract.hardware import Target
+from tensorkiln.loading.c_tensors import aligned_copy
 from tensorkiln_compiler.backends.registry import backend_for
-from tensorkiln_compiler.execution.executor import Executor
+from tensorkiln_compiler.execution.trials import Trial
 from tensorkiln_compiler.ir.anchor import find_anchor
 from tensorkiln_compiler.ir.dtypes import is_float
 from tensorkiln_compiler.ir.kernel import FusedKernel
@@ -31,7 +30,8 @@ _TF32_TOLERANCE = 4e-3
 @dataclass
 class _Operands:
     arguments: list[Any]
-    outputs: list[tvm.runtime.Tensor]
+    # The places of those that are written.
+    outputs: list[int]
     size: int
     expected: list[np.ndarray] | None = None
 
@@ -47,33 +47,31 @@ def build(
 
 def measure(kernel: FusedKernel, target: Target, path: Path) -> float:
     """Seconds for one run."""
-    executor = Executor(target)
-    function, arguments = executor.load_kernel(path), _operands_of(kernel, executor).arguments
-    return executor.time_kernel(lambda: function(*arguments), executor.backend.trial_seconds)
+    with Trial(path, _operands_of(kernel).arguments) as trial:
+        return trial.time(backend_for(target).trial_seconds)
 
 
 def matches(kernel: FusedKernel, target: Target, path: Path, default: Path) -> bool:
     """Whether the library computes what the untuned one does."""
-    executor = Executor(target)
-    operands = _operands_of(kernel, executor)
+    operands = _operands_of(kernel)
     if operands.expected is None:
-        operands.expected = _results(executor.load_kernel(default), operands)
+        operands.expected = _results(default, operands)
     anchor = find_anchor(kernel)
     types = [str(buffer.dtype) for buffer in kernel.buffers]
     tolerance = max(_TOLERANCES.get(dtype, 0) for dtype in types)
     if anchor and getattr(anchor.operator, "tf32", False):
         tolerance = max(tolerance, _TF32_TOLERANCE)
-    pairs = zip(_results(executor.load_kernel(path), operands), operands.expected, strict=True)
+    pairs = zip(_results(path, operands), operands.expected, strict=True)
     return all(_close(got, want, tolerance) for got, want in pairs)
 
 
-def _results(function: Callable[..., object], operands: _Operands) -> list[np.ndarray]:
-    for output in operands.outputs:
-        dtype = str(output.dtype)
+def _results(path: Path, operands: _Operands) -> list[np.ndarray]:
+    for output in map(operands.arguments.__getitem__, operands.outputs):
         # An element that the kernel never writes must not keep another's right answer.
-        output.copyfrom(np.full(output.shape, np.nan if is_float(dtype) else 1, dtype))
-    function(*operands.arguments)
-    return [output.numpy() for output in operands.outputs]
+        output[...] = np.nan if is_float(output.dtype) else 1
+    with Trial(path, operands.arguments) as trial:
+        trial.run()
+        return list(map(trial.result, operands.outputs))
 
 
 def _close(got: np.ndarray, want: np.ndarray, tolerance: float) -> bool:
@@ -91,22 +89,18 @@ def _close(got: np.ndarray, want: np.ndarray, tolerance: float) -> bool:
     return bool(overall and error.max(initial=0) <= worst_allowed)
 
 
-def _operands_of(kernel: FusedKernel, executor: Executor) -> _Operands:
+def _operands_of(kernel: FusedKernel) -> _Operands:
     if kernel.key not in _operands:
         if sum(kept.size for kept in _operands.values()) > _KEPT_BYTES:
             _operands.clear()
         rng = np.random.default_rng(0)
         arguments = [
-            executor.tensor(_sample(kernel, param, rng))
+            aligned_copy(_sample(kernel, param, rng))
             if tirx.is_buffer_var(param)
             else kernel.size(param)
             for param in kernel.func.params
         ]
-        outputs = [
-            argument
-            for param, argument in zip(kernel.func.params, arguments, strict=True)
-            if param in kernel.written
-        ]
+        outputs = [n for n, param in enumerate(kernel.func.params) if param in kernel.written]
         _operands[kernel.key] = _Operands(arguments, outputs, kernel.bytes)
     return _operands[kernel.key]
 

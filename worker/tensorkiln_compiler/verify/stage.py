@@ -65,7 +65,7 @@ def _on_device(
             partial(variant_runner, context, built, for_cpu, True),
             tolerance_for(model.traits, request.spec.precision),
         )
-    run = Executor(request.target).load(context.library).run
+    run = Executor(context.library).run
     keep = partial(write_check, job)
     result = verify_runner(run, model, request, built.kernels, stepwise, on_failure, keep)
     result.device = context.device_name

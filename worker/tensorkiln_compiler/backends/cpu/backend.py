@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from tensorkiln.contract.spec import Precision
-from tensorkiln.targets import cpus
 from tensorkiln_compiler.backends.base import Backend, DeviceCompiler
 from tensorkiln_compiler.backends.cpu.attention import FusedAttention
 from tensorkiln_compiler.backends.cpu.copy import Copy
@@ -77,8 +76,3 @@ class Cpu(Backend):
 
     def compiler(self, cache: Path | None, *, for_newer_devices: bool) -> DeviceCompiler:
         return DeviceCompiler(Llvm.of(to_tvm(self.target)))
-
-    @property
-    def has_c_entry(self) -> bool:
-        """The runtime is for Linux, and nothing aligns the payload of a Mach-O library."""
-        return not cpus.is_macos(self.target.resolved)

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,17 +13,16 @@ from tvm import tirx
 from tensorkiln.contract.hardware import Hardware
 from tensorkiln.contract.problem import KilnError
 from tensorkiln.contract.sources import Listing
-from tensorkiln.contract.spec import DimRange, Precision
+from tensorkiln.contract.spec import Precision
 from tensorkiln.targets import can_run, nvidia, vendor
-from tensorkiln_compiler.backends.base import Call, DeviceCompiler, Launcher
+from tensorkiln_compiler.backends.base import DeviceCompiler
 from tensorkiln_compiler.backends.cuda import attention, source_kernel
 from tensorkiln_compiler.backends.cuda.compiler import CudaCompiler
 from tensorkiln_compiler.backends.cuda.float_integers import float_integers
 from tensorkiln_compiler.backends.cuda.gemm import Gemm, is_tiling
-from tensorkiln_compiler.backends.cuda.launcher import choose_launcher
 from tensorkiln_compiler.backends.cuda.narrow_biases import narrow_biases
-from tensorkiln_compiler.backends.cuda.replay import replayed
 from tensorkiln_compiler.backends.cuda.split_reductions import split_reductions
+from tensorkiln_compiler.backends.cuda.stage_inputs import is_one_long_run, stage_inputs
 from tensorkiln_compiler.backends.cuda.streaming import (
     CudaElementwise,
     CudaMean,
@@ -50,6 +48,8 @@ _MULTIPROCESSORS = (1, 2**40)
 
 
 class Cuda(Gpu):
+    driver = "cuda"
+
     def passes(self, precision: Precision) -> Iterator[Sequence[Rule]]:
         yield from precision_rows(precision)
         yield fuse_attention(partial(attention.accepts, self.target)), *TIDY
@@ -107,16 +107,8 @@ class Cuda(Gpu):
         sources = [each.source for each in source_kernel.attached(func)]
         return Listing(language="CUDA", text="\n".join(sources)) if sources else None
 
-    def launcher(
-        self, module: tvm.IRModule, dims: Mapping[str, DimRange], weights_move: bool
-    ) -> Launcher:
-        return choose_launcher(module, dims, weights_move)
-
-    def repeated(self, call: Call, seconds: float) -> AbstractContextManager[tuple[Call, int]]:
-        return replayed(call, seconds)
-
-    def runtime_need(self) -> str:
-        return "" if self._uses_newest_cuda() else super().runtime_need()
+    def as_one_graph(self, module: tvm.IRModule, input_count: int) -> tvm.IRModule | None:
+        return stage_inputs(module, input_count) if is_one_long_run(module) else None
 
     def device_needs(self, cuda: Any) -> list[str]:
         gpu = f"An NVIDIA GPU of architecture {' or '.join(cuda.architectures)}"
@@ -128,5 +120,5 @@ class Cuda(Gpu):
         return [gpu, driver]
 
     def _uses_newest_cuda(self) -> bool:
-        """The one that PyPI's TVM and NVIDIA's libraries are built for."""
+        """The one that NVIDIA's libraries on PyPI are built for."""
         return nvidia.cuda_major(self.target.architectures) == 13

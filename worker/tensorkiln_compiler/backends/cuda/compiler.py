@@ -6,7 +6,7 @@ import hashlib
 import os
 import re
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -20,11 +20,11 @@ from tensorkiln.contract.manifest import CudaCode
 from tensorkiln.contract.problem import KilnError
 from tensorkiln.targets import nvidia, toolchain
 from tensorkiln_compiler.backends import serialization
-from tensorkiln_compiler.backends.base import DeviceCompiler
+from tensorkiln_compiler.backends.base import LATCH, DeviceCompiler
 from tensorkiln_compiler.backends.cuda import fatbin
 from tensorkiln_compiler.backends.cuda.nvrtc import CompileError, Output, load_nvrtc
 from tensorkiln_compiler.backends.cuda.source_kernel import SourceKernel, attached
-from tensorkiln_compiler.backends.serialization import CudaModule, DeviceModule
+from tensorkiln_compiler.backends.serialization import CodeModule, DeviceFunction, DeviceModule
 from tensorkiln_compiler.lowering.dialect import Dialect
 from tensorkiln_compiler.lowering.opaque import Expr
 
@@ -72,7 +72,7 @@ class CudaCompiler(DeviceCompiler):
         self._shared_bytes = [0]
 
     def generate(self, module: tvm.IRModule, target: tvm.target.Target) -> DeviceModule:
-        parsed = CudaModule.parse(super().generate(module, target))
+        parsed = CodeModule.parse(super().generate(module, target))
         source = parsed.code.decode()
         for pattern, replacement in _MENDS:
             source = re.sub(pattern, replacement, source)
@@ -98,8 +98,14 @@ class CudaCompiler(DeviceCompiler):
         if architectures[-1].endswith("a"):
             self._hopper_only = True
         self._shared_bytes.append(kernel.shared_bytes)
-        table = serialization.function_table(kernel.name, kernel.argument_types, kernel.launch_tags)
-        return self._pack(table, outputs)
+        function = DeviceFunction(kernel.name, kernel.argument_types, kernel.launch_tags)
+        return self._pack([function], outputs)
+
+    def latch(self) -> DeviceModule:
+        source = (Path(__file__).parent / "kernels" / "latch.cu").read_text()
+        outputs = {arch: self._compile(source, arch) for arch in self._architectures}
+        function = DeviceFunction(LATCH, ("handle", "int64", "int64", "handle"), ())
+        return self._pack([function], outputs)
 
     def describe(self) -> CudaCode:
         """All that has been compiled so far."""
@@ -111,13 +117,15 @@ class CudaCompiler(DeviceCompiler):
             compiler_cuda=self._nvrtc.version,
         )
 
-    def _pack(self, functions: bytes, outputs: dict[str, Output]) -> DeviceModule:
+    def _pack(
+        self, functions: Sequence[DeviceFunction], outputs: dict[str, Output]
+    ) -> DeviceModule:
         newest = list(outputs)[-1]
         ptx = {newest: outputs[newest].ptx} if self._with_ptx and not newest.endswith("a") else {}
         if len(outputs) == 1 and not ptx:
-            return CudaModule("cubin", functions, outputs[newest].cubin).pack()
+            return CodeModule("cubin", functions, outputs[newest].cubin).pack("cuda")
         cubins = {arch: output.cubin for arch, output in outputs.items()}
-        return CudaModule("fatbin", functions, fatbin.pack(self._major, cubins, ptx)).pack()
+        return CodeModule("fatbin", functions, fatbin.pack(self._major, cubins, ptx)).pack("cuda")
 
     def _compile(self, source: str, arch: str) -> Output:
         declares_map = re.search(r"(struct|typedef|using)\b[^;(]*\bCUtensorMap\s*[{;=]", source)

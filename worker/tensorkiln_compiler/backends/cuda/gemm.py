@@ -159,8 +159,6 @@ class Gemm(TemplateRule):
         )
         across = extents.ceil_div(product.columns, tiling.columns) * product.groups * tiling.split
         blocks = product.batches * extents.ceil_div(product.rows, tiling.rows) * across
-        if not extents.is_static(blocks):  # An empty input must still launch whole clusters.
-            blocks = tirx.max(blocks, tiling.split)
         return source.launch(
             "gemm",
             target,

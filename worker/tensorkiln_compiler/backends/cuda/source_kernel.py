@@ -16,9 +16,9 @@ from typing import Any
 import tvm
 from tvm import tirx
 
+from tensorkiln_compiler.backends.serialization import DEPENDENT_LAUNCH, DYNAMIC_SHARED
+
 ATTRIBUTE = "tensorkiln.source_kernels"
-DEPENDENT_LAUNCH = "tirx.use_programtic_dependent_launch"  # TVM's spelling.
-DYNAMIC_SHARED = "tirx.use_dyn_shared_memory"
 _SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}
 _L2_PROMOTIONS = {0: 0, 64: 1, 128: 2, 256: 3}
 # The PTX parameters that each type may be passed to. TVM points the driver at a little-endian
@@ -84,9 +84,9 @@ class TensorMap:
 class Launch:
     """One launch of the `__global__` function `name` in `source`.
 
-    An argument is a buffer, an integer, a float or a `TensorMap`. TVM launches a grid of size 0 as
-    1, so a kernel with symbolic sizes must check its bounds. It also opts in to large shared memory
-    only when `shared_bytes` alone reaches 48 KB, so such a kernel should use no static memory.
+    An argument is a buffer, an integer, a float or a `TensorMap`. A grid of size 0 is not launched.
+    Large shared memory is opted in to only when `shared_bytes` alone reaches 48 KB, so such a
+    kernel should use no static memory.
     """
 
     name: str

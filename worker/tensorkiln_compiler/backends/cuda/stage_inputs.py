@@ -12,24 +12,35 @@ from typing import Any
 import tvm
 from tvm import relax, te
 
+from tensorkiln_compiler.ir import relax_code
 from tensorkiln_compiler.ir.host_calls import key_parameter
 from tensorkiln_compiler.ir.relax_code import is_tensor_constant, map_operands, op_name, operands
 
 # With fewer launches than this, a graph saves less than a copy costs.
-MIN_LAUNCHES = 4
+_LEAST_LAUNCHES = 4
 
 
-def stage_inputs(module: tvm.IRModule) -> tvm.IRModule:
+def is_one_long_run(module: tvm.IRModule) -> bool:
+    """With no branch, no loop and no size that depends on the data."""
+    functions = [f for f in module.functions.values() if isinstance(f, relax.Function)]
+    code = list(relax_code.bindings(module["main"].body))
+    if len(functions) > 1 or any(isinstance(b, relax.MatchCast) for b in code):
+        return False
+    if any(isinstance(binding.value, relax.If) for binding in code):
+        return False
+    return sum(op_name(binding.value) == "call_tir" for binding in code) >= _LEAST_LAUNCHES
+
+
+def stage_inputs(module: tvm.IRModule, input_count: int) -> tvm.IRModule:
+    """The tensors after the inputs are separate weights, which stay where they are."""
     main = module["main"]
     blocks = main.body.blocks
-    if len(blocks) != 1 or not all(isinstance(b, relax.VarBinding) for b in blocks[0].bindings):
+    if len(blocks) != 1 or not isinstance(blocks[0], relax.DataflowBlock):
         return module
     bindings = blocks[0].bindings
-    launches = [binding for binding in bindings if op_name(binding.value) == "call_tir"]
-    if not isinstance(blocks[0], relax.DataflowBlock) or len(launches) < MIN_LAUNCHES:
-        return module
     builder = relax.BlockBuilder(module)
-    external, key = set(main.params), key_parameter(main)
+    weights = set([x for x in main.params if isinstance(x.ty, relax.TensorType)][input_count:])
+    external, key = set(main.params) - weights, key_parameter(main)
     front: list[relax.VarBinding] = []
     rest: list[relax.VarBinding] = []
     copies: dict[Any, relax.Var] = {}
@@ -49,7 +60,9 @@ def stage_inputs(module: tvm.IRModule) -> tvm.IRModule:
 
     for binding in bindings:
         op = op_name(binding.value)
-        computed = [value for value in operands(binding.value) if not is_tensor_constant(value)]
+        computed = [
+            x for x in operands(binding.value) if not is_tensor_constant(x) and x not in weights
+        ]
         draws = key is not None and op == "call_tir" and _takes(binding.value, key.ty.values[0])
         if op in ("call_tir", "reshape") and (computed or draws) and external.issuperset(computed):
             front.append(binding)

@@ -42,9 +42,9 @@ def generate(module: tvm.IRModule, target: tvm.target.Target) -> DeviceModule:
         for func in module.functions.values()
     }
     built = codegen_build(split_wide_integers(module), target)
-    reader = serialization.Reader(serialization.unpack(built).data)
+    reader = serialization.Reader(data := serialization.unpack(built).data)
     reader.items(reader.function)
-    functions = reader.getvalue()[: reader.tell()]
+    functions = data[: reader.tell()]
     sources = {name: _mend(text, types[name]) for name, text in reader.sources().items()}
     return DeviceModule("webgpu", functions + serialization.source_table(sources))
 

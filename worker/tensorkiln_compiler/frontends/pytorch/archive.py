@@ -11,7 +11,7 @@ import pickle
 import struct
 import zipfile
 import zlib
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -27,6 +27,7 @@ from tensorkiln_compiler.frontends.files import EXPORT, damaged, wrong_kind
 from tensorkiln_compiler.frontends.limits import Limiter
 from tensorkiln_compiler.frontends.pytorch.document import (
     FUNCTIONS_THAT_LOADING_LACKS,
+    VMAP_CALLS,
     Document,
     clean,
     unsafe,
@@ -43,11 +44,22 @@ def _load_graph(
     """The loader makes its table of functions anew, just before it reads the first graph."""
     lacking = {name: getattr(functions, name) for name in FUNCTIONS_THAT_LOADING_LACKS}
     loader.sympy_functions.update(lacking)
-    loaded = original(loader, graph)
+    with patch.object(loader, "deserialize_node", partial(_load_node, loader)):
+        loaded = original(loader, graph)
     for node in loaded.nodes:  # It would refuse its own node for a region that gives nothing.
         if isinstance(node.target, torch._ops.HigherOrderOperator):
             node.meta.setdefault("val", ())
     return loaded
+
+
+def _load_node(loader: Any, node: Any, target: Any) -> None:
+    """PyTorch 2.11 has the functions that `vmap` calls, but cannot load a call of one."""
+    if node.target not in VMAP_CALLS:
+        type(loader).deserialize_node(loader, node, target)
+        return
+    call = loader.graph.call_function(target, *loader.deserialize_hoo_inputs(node.inputs))
+    loader.deserialize_outputs(node, call)
+    call.meta.update(loader.deserialize_metadata(node.metadata))
 
 
 class Archive:

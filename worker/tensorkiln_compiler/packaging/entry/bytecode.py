@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-import math
 import struct
 from dataclasses import dataclass
 from enum import IntEnum
 from itertools import pairwise
+from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
-
 from tensorkiln.contract.element_types import TYPE_NAMES
-from tensorkiln.loading.dlpack import dtype_named
 from tensorkiln_compiler.backends.serialization import Reader
 
 _RELAX_FUNCTION = 1
@@ -41,7 +38,17 @@ class Dtype:
     packed: int
 
 
-Operand = Register | int | float | Dtype | bytes | tuple[int, ...] | np.ndarray | None
+@dataclass(frozen=True)
+class Pooled:
+    """A constant tensor, whose elements lie in the program's file."""
+
+    file: Path
+    offset: int
+    shape: tuple[int, ...]
+    dtype: str
+
+
+Operand = Register | int | float | Dtype | bytes | tuple[int, ...] | Pooled | None
 
 
 class Instruction(NamedTuple):
@@ -59,13 +66,14 @@ class Function(NamedTuple):
     code: list[Instruction]
 
 
-def read_program(data: bytes) -> dict[str, Function]:
-    reader = Reader(data)
-    reader.number(), reader.string()  # The format's mark and version.
-    table = reader.items(lambda: _table_entry(reader))
-    reader.items(lambda: (reader.number(), reader.string()))  # Memory scopes.
-    constants = reader.items(lambda: _constant(reader))
-    starts, words = _numbers(reader), _numbers(reader)
+def read_program(path: Path) -> dict[str, Function]:
+    with path.open("rb") as file:
+        reader = Reader(file)
+        reader.number(), reader.string()  # The format's mark and version.
+        table = reader.items(lambda: _table_entry(reader))
+        reader.items(lambda: (reader.number(), reader.string()))  # Memory scopes.
+        constants = reader.items(lambda: _constant(reader, path))
+        starts, words = _numbers(reader), _numbers(reader)
     names = [name for _, name, _ in table]
     code = [_instruction(words[a:b], names, constants) for a, b in pairwise([*starts, len(words)])]
     return {
@@ -87,12 +95,13 @@ def _numbers(reader: Reader, count: int | None = None) -> tuple[int, ...]:
     return struct.unpack(f"<{count}q", reader.read(8 * count))
 
 
-def _constant(reader: Reader) -> Operand:
+def _constant(reader: Reader, path: Path) -> Operand:
     (kind,) = struct.unpack("<i", reader.read(4))
     if kind == _TENSOR:
         rank, code, bits = struct.unpack("<24xiBB2x", reader.read(32))
-        shape, dtype = _numbers(reader, rank), dtype_named(TYPE_NAMES[code, bits])
-        return np.frombuffer(reader.string(), dtype, math.prod(shape)).reshape(shape)
+        shape, length, offset = _numbers(reader, rank), reader.number(), reader.tell()
+        reader.seek(offset + length)
+        return Pooled(path, offset, shape, TYPE_NAMES[code, bits])
     if kind == _SHAPE:
         return _numbers(reader)
     if kind == _STRING:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import NamedTuple
@@ -19,6 +19,7 @@ from tensorkiln_compiler.packaging.mapped_weights import LOOK_UP
 
 _BUILTIN = "vm.builtin."
 _CLEAR = "vm.builtin.null_value"
+_READ, _CHECK = "vm.builtin.tensor_to_shape", "tensorkiln_check"
 _ALL = slice(None)
 # For each function that the program calls: the operation, and which operands it takes.
 _OPERATIONS = {
@@ -50,10 +51,20 @@ class Weight:
     number: int
 
 
+@dataclass(frozen=True)
+class Messages:
+    """A list, at an address that lasts."""
+
+    texts: Sequence[Operand]
+
+
+Given = Operand | Weight | Messages
+
+
 class Step(NamedTuple):
     operation: str
     target: Register | None
-    operands: list[Operand | Weight]
+    operands: list[Given]
 
     @property
     def words(self) -> int:
@@ -72,12 +83,16 @@ class Code:
     # By name, the number of each that is called.
     kernels: dict[str, int] = field(default_factory=dict)
 
+    @property
+    def checks_tables(self) -> bool:
+        return any(x.operation == "DO_CHECK_TABLE" for each in self.routines for x in each.steps)
+
 
 def translate(functions: Mapping[str, Function], kernels: Collection[str]) -> Code:
     code, start = Code(), 0
     numbers = {name: n for n, name in enumerate(sorted(functions, key=lambda f: (f != "main", f)))}
 
-    def call(name: str, operands: list[Operand | Weight]) -> tuple[str, list[Operand | Weight]]:
+    def call(name: str, operands: list[Given]) -> tuple[str, list[Given]]:
         if name in numbers:
             return "DO_FUNCTION", [numbers[name], *operands]
         if name in kernels:
@@ -101,7 +116,7 @@ def translate(functions: Mapping[str, Function], kernels: Collection[str]) -> Co
 def _steps(
     function: Function,
     start: int,
-    call: Callable[[str, list[Operand | Weight]], tuple[str, list[Operand | Weight]]],
+    call: Callable[[str, list[Given]], tuple[str, list[Given]]],
     outputs: Mapping[Register | None, int],
 ) -> list[Step]:
     weights = {
@@ -110,8 +125,14 @@ def _steps(
         if each.callee == LOOK_UP and isinstance(each.operands[0], int)
     }
 
+    # A table that is read only to be checked stays on its device, so no GPU is waited for.
+    checked = {each.operands[0] for each in function.code if each.callee == _CHECK}
+    tables = checked & {each.target for each in function.code if each.callee == _READ}
+
     def step_of(each: Instruction) -> Step | None:
-        operands = [weights.get(x, x) if isinstance(x, Register) else x for x in each.operands]
+        operands: list[Given] = [
+            weights.get(x, x) if isinstance(x, Register) else x for x in each.operands
+        ]
         if each.opcode == Opcode.RETURN:
             return Step("DO_RETURN", None, operands)
         if each.opcode != Opcode.CALL:
@@ -120,6 +141,10 @@ def _steps(
             return None
         if each.callee == "vm.builtin.alloc_storage":
             return Step("DO_STORAGE", each.target, [operands[1], outputs.get(each.target, -1)])
+        if each.callee == _READ and each.target in tables:
+            return Step("DO_COPY", each.target, operands)
+        if each.callee == _CHECK and each.operands[0] in tables:
+            return Step("DO_CHECK_TABLE", each.target, [operands[0], Messages(each.operands[2:])])
         operation, operands = call(each.callee, operands)
         return Step(operation, each.target, operands)
 

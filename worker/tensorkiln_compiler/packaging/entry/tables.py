@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import re
+import math
 import struct
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -12,23 +12,30 @@ from tensorkiln.contract.element_types import DLPACK_TYPES
 from tensorkiln.contract.manifest import Manifest
 from tensorkiln.contract.report import TensorInfo
 from tensorkiln.contract.spec import DimRange
+from tensorkiln.loading.dlpack import dtype_named
 from tensorkiln.targets.tools import host_of
 from tensorkiln_compiler.backends.serialization import SYMBOL
 from tensorkiln_compiler.packaging.entry import features
-from tensorkiln_compiler.packaging.entry.bytecode import Dtype, Operand, Register
-from tensorkiln_compiler.packaging.entry.code import Code, Step, Weight
+from tensorkiln_compiler.packaging.entry.bytecode import Dtype, Pooled, Register
+from tensorkiln_compiler.packaging.entry.c_text import row, table, text
+from tensorkiln_compiler.packaging.entry.code import Code, Given, Messages, Step, Weight
 from tensorkiln_compiler.packaging.mapped_weights import LOOK_UP, MappedWeights
 
 _LARGEST = 2**63 - 1
 
 
 class Tables:
-    """Making them adds the program's other constants, and the first state, to `weights`."""
+    """Making them adds the first state to `weights`, and for a CPU the program's other constants.
 
-    def __init__(self, code: Code, manifest: Manifest, weights: MappedWeights) -> None:
+    A GPU's are copied to it from TVM's program, which is at `program_start` in the payload.
+    """
+
+    def __init__(
+        self, code: Code, manifest: Manifest, weights: MappedWeights, program_start: int
+    ) -> None:
         assert manifest.signature is not None
         self._code, self._manifest, self._signature = code, manifest, manifest.signature
-        self._weights = weights
+        self._weights, self._program_start = weights, program_start
         self._constants: dict[str, int] = {}
         self._symbols: dict[str, int] = {}
         self._steps = [self._step(step) for routine in code.routines for step in routine.steps]
@@ -43,45 +50,44 @@ class Tables:
         """The offsets are those of the weights and of the manifest's text in the payload."""
         signature, code, host = self._signature, self._code, host_of(self._manifest.target)
         tensors = [
-            f"{{.view = {{(char*)payload + {offset}, {{kDLCPU, 0}}, {array.ndim}, "
-            f"{_dtype(array.dtype.name)}, {_sizes(array.shape)}, 0, 0}}}}"
+            _held(offset, array.shape, array.dtype.name)
             for array, offset in zip(self._weights.arrays, offsets, strict=True)
         ]
         parameters = [self._input(each, offsets) for each in signature.inputs]
         parameters += [self._parameter(each, "ROLE_WEIGHT") for each in signature.weights]
         inputs = {each.name: number for number, each in enumerate(signature.inputs)}
         replaced = {output: inputs[name] for name, output in signature.state.items()}
-        results = [_row(_text(x.name), replaced.get(x.name, -1)) for x in signature.outputs]
+        results = [row(text(x.name), replaced.get(x.name, -1)) for x in signature.outputs]
         functions = [
-            _row(each.start, each.registers, max(len(step.operands) for step in each.steps))
+            row(each.start, each.registers, max(len(step.operands) for step in each.steps))
             for each in code.routines
         ]
-        kernels = [_row(f"kernel{number}", _text(name)) for name, number in code.kernels.items()]
-        needed = [_row(_text(name), *each) for name, each in features.required(host).items()]
+        kernels = [row(f"kernel{number}", text(name)) for name, number in code.kernels.items()]
+        needed = [row(text(name), *each) for name, each in features.required(host).items()]
         symbols = list(map(self._symbol, self._symbols))
-        program = _row(
+        program = row(
             "code, constants, functions, kernels, parameters, results, symbols, features",
-            *map(len, (parameters, results, symbols, needed)),
-            f"{_text(host['mcpu'])}, library_id, payload + {manifest_at}",
+            *map(len, (self._constants, parameters, results, symbols, needed)),
+            f"{text(host['mcpu'])}, library_id, payload + {manifest_at}",
         )
         lines = [
             '#include "entry/program.h"',
-            f"extern const char payload[] __asm__({_text(SYMBOL)});",
+            f"extern const char payload[] __asm__({text(SYMBOL)});",
             *(
-                f"Packed kernel{number} __asm__({_text(f'__tvm_ffi_{name}')});"
+                f"Packed kernel{number} __asm__({text(f'__tvm_ffi_{name}')});"
                 for name, number in code.kernels.items()
             ),
             # As an array, or the linker would order the other strings by it.
-            f"static const char library_id[] = {_text(self._manifest.recipe.library_id)};",
-            _table("Held weights", tensors),
-            _table("struct Any constants", self._constants),
-            _table("int32_t code", self._steps),
-            _table("Function functions", functions),
-            _table("Kernel kernels", kernels),
-            _table("Parameter parameters", parameters),
-            _table("Result results", results),
-            _table("Symbol symbols", symbols),
-            _table("Feature features", needed),
+            f"static const char library_id[] = {text(self._manifest.recipe.library_id)};",
+            table("const Held weights", tensors),
+            table("const struct Any constants", self._constants),
+            table("const int32_t code", self._steps),
+            table("const Function functions", functions),
+            table("const Kernel kernels", kernels),
+            table("const Parameter parameters", parameters),
+            table("const Result results", results),
+            table("const Symbol symbols", symbols),
+            table("const Feature features", needed),
             f"const Program tensorkiln_program = {program};",
             f"PACKED({LOOK_UP}) {{ return look_up(weights, arguments, result); }}",
         ]
@@ -97,17 +103,24 @@ class Tables:
         ]
         return ", ".join(map(str, (step.operation, target, len(operands), *operands)))
 
-    def _constant(self, value: Operand | Weight) -> str:
+    def _constant(self, value: Given) -> str:
         match value:
-            case np.ndarray():
-                return self._constant(Weight(self._weights.number(value)))
+            case Pooled(file, offset, shape, dtype) if self._manifest.target.is_cpu:
+                array = np.fromfile(file, dtype_named(dtype), math.prod(shape), offset=offset)
+                return self._constant(Weight(self._weights.number(array.reshape(shape))))
+            case Pooled(_, offset, shape, dtype):
+                held = _held(self._program_start + offset, shape, dtype)
+                return f"{{.type = FFI_DLTENSOR, .pointer = (Held*)&(const Held){held}}}"
+            case Messages(texts):
+                listed = f"(const struct Any[]){row(*map(self._constant, texts))}"
+                return f"{{.type = FFI_POINTER, .pointer = (void*){listed}}}"
             case Weight(number):
                 return f"{{.type = FFI_DLTENSOR, .pointer = (Held*)weights + {number}}}"
             case tuple():
                 view = f"{{.view = {{.ndim = {len(value)}, .shape = {_sizes(value)}}}}}"
                 return f"{{.type = HELD_SHAPE, .pointer = (Held*)&(const Held){view}}}"
             case bytes():
-                fields = f"{{.data = {_text(value)}, .size = {len(value)}}}"
+                fields = f"{{.data = {text(value)}, .size = {len(value)}}}"
                 return f"{{.type = FFI_STRING, .string = &(const struct String){fields}}}"
             case Dtype(packed):
                 return _number("FFI_DTYPE", packed)
@@ -132,22 +145,22 @@ class Tables:
             size if isinstance(size, int) else ~self._symbols.setdefault(size, len(self._symbols))
             for size in tensor.shape or ()
         ]
-        described = _text(tensor.name), _text(tensor.spell()), role, _dtype(tensor.dtype)
-        return _row(*described, len(sizes), _sizes(sizes), first_shape, first_data)
+        described = text(tensor.name), text(tensor.spell()), role, _dtype(tensor.dtype)
+        return row(*described, len(sizes), _sizes(sizes), first_shape, first_data)
 
     def _symbol(self, name: str) -> str:
         own = self._signature.dims.get(name, DimRange())
         # Kernels are compiled for sizes of at least 1, unless `min` says 0.
         least = 1 if own.min is None else own.min
-        return _row(_text(name), min(least, _LARGEST), min(own.max or _LARGEST, _LARGEST))
+        return row(text(name), min(least, _LARGEST), min(own.max or _LARGEST, _LARGEST))
 
 
-def _table(declaration: str, rows: Iterable[str]) -> str:
-    return f"static const {declaration}[] = {{\n" + "".join(f"  {row},\n" for row in rows) + "};"
-
-
-def _row(*fields: object) -> str:
-    return f"{{{', '.join(map(str, fields))}}}"
+def _held(offset: int, shape: Sequence[int], dtype: str) -> str:
+    """A tensor in the payload."""
+    view = row(
+        f"(char*)payload + {offset}", "{kDLCPU, 0}", len(shape), _dtype(dtype), _sizes(shape)
+    )
+    return f"{{.view = {view}}}"
 
 
 def _number(kind: str, value: int) -> str:
@@ -160,15 +173,8 @@ def _integer(value: int) -> str:
 
 
 def _sizes(sizes: Sequence[int]) -> str:
-    return f"(int64_t*)(const int64_t[]){_row(*map(_integer, sizes or [0]))}"
+    return f"(int64_t*)(const int64_t[]){row(*map(_integer, sizes or [0]))}"
 
 
 def _dtype(name: str) -> str:
-    return _row(*DLPACK_TYPES[name], 1)
-
-
-def _text(text: str | bytes) -> str:
-    """Names come from the uploaded model, so all but plain characters are written as numbers."""
-    data = text if isinstance(text, bytes) else text.encode(errors="replace")
-    escaped = re.sub(rb"[^\w .,:=()\[\]-]", lambda found: b"\\%03o" % found[0][0], data)
-    return f'"{escaped.decode()}"'
+    return row(*DLPACK_TYPES[name], 1)

@@ -2,10 +2,12 @@
 
 #pragma once
 
-#include "../support/support.h"
+#include "../device/device.h"
 #include "program.h"
 
 #define PROGRAM tensorkiln_program
+
+typedef struct Machine Machine;
 
 // tensors.c
 
@@ -17,39 +19,72 @@ static inline char* start_of(const DLTensor* tensor) {
 static inline bool is_aligned(const char* data) { return (uintptr_t)data % ALIGNMENT == 0; }
 static inline size_t bytes_of_sizes(int rank) { return (size_t)rank * sizeof(int64_t); }
 bool is_row_major(const DLTensor* tensor);
-// Writes the elements in row-major order.
-void gather(char* to, const DLTensor* from);
+static inline bool is_on_host(const DLTensor* tensor) {
+  return tensor->device.device_type == kDLCPU || tensor->device.device_type == kDLCUDAHost;
+}
+// Whether what a GPU gives for this tensor of the caller's is copied to the host.
+bool goes_to_host(const Machine* machine, const DLTensor* given);
+// Writes the elements in row-major order, to the host or else to the GPU.
+int transfer(Machine* machine, char* to, bool to_host, const DLTensor* from);
 
 // The size that a symbol has in one call, and the parameter that gave it.
 typedef struct { int64_t size; const char* owner; } Binding;
 
+// Whether the caller's tensor can be read at all, and then whether it suits a parameter.
+int check_sound(const Machine* machine, const char* name, const DLTensor* tensor, int status);
 int check_value(const Parameter* parameter, const DLTensor* value, Binding* bindings, int status);
 // Whether the caller's tensor can be written at all, and then whether it suits a result.
-int check_writable(const char* name, const DLTensor* given);
+int check_writable(const Machine* machine, const char* name, const DLTensor* given);
 int check_fits(const char* name, const DLTensor* given, const DLTensor* result);
 
 // interpreter.c
 
 // Where a result goes. Kernels write there if they can, so that it need not be copied.
 typedef struct {
-  Buffer* buffer;  // For state, of any size.
-  bool given;      // Whether `data` is the caller's, of `size` bytes.
+  Buffer* buffer;        // For state, of any size.
+  bool given;            // Whether `data` is the caller's, of `size` bytes.
+  bool is_brought_back;  // From a GPU to the host.
   char* data;
-  size_t size;
+  size_t size, taken;  // `taken` is how much of `buffer` the program asked for.
   int64_t* shape;
 } Destination;
 
-typedef struct {
+static inline bool takes_kernels(const Destination* place) {
+  return place->given && !place->is_brought_back && is_aligned(place->data);
+}
+
+// A `Held`'s origin: whose memory it is, if that is elsewhere in each call.
+enum { FROM_KEY = -1, FIXED = 0 };
+static inline int from_parameter(int number) { return 1 + number; }
+static inline int from_result(int number) { return from_parameter(PROGRAM.parameter_count + number); }
+
+typedef struct Constants Constants;
+typedef struct Replays Replays;
+
+struct Machine {
   Team team;
+  DLDevice place;  // Of the kernels' tensors.
+  const struct Any* constants;
   Destination* destinations;
-  uint64_t key;  // 0: the system gives one.
+  uint64_t key;   // 0: the system gives one.
+  int64_t drawn;  // This call's key, if it has needed one.
   void (*on_kernel)(void* context, const char* name, double seconds);
   void* context;
   Held* unused[32];  // By size class.
-} Machine;
+  bool takes_host_tensors;
+
+  // For a GPU.
+  bool has_read;  // The program has needed one of the GPU's values, so its calls do not repeat.
+  Buffer staging;
+  Constants* uploaded;
+  Replays* replays;
+  const char** timed;  // The kernels that this call has run.
+  int timed_count;
+};
 
 int call_function(Machine* machine, int number, const struct Any* arguments, int count,
                   struct Any* result);
+int draw_key(Machine* machine);
 void release(Machine* machine, struct Any* value);
 void free_unused(Machine* machine);
 
@@ -76,17 +111,18 @@ void sha256_finish(Sha256* digest, char hexadecimal[65]);
 typedef struct Weights Weights;
 
 // `path` may be NULL, for the file beside the library.
-int weights_open(const char* path, Weights** weights);
+int weights_open(Device* device, const char* path, Weights** weights);
 char* weights_data(const Weights* weights, int parameter);
-void weights_close(Weights* weights);
+void weights_close(Device* device, Weights* weights);
 
-// model.c and run.c
+// model.c, kept.c and run.c
 
 // A parameter of `main`, as one model has it.
 typedef struct {
   Held held;     // What the program gets. With no data, state or a weight has not been given.
   Buffer own;    // State, a weight from tk_set, or the copy of an input.
   Buffer spare;  // The next state, until the call has succeeded.
+  Buffer shown;  // A GPU's value on the host, for tk_get.
 } Slot;
 
 struct TkModel {
@@ -96,7 +132,8 @@ struct TkModel {
   struct Any* arguments;
   Binding* bindings;
   int input_count, output_count;
-  struct Any result;  // Of the last call, whose outputs may point into it.
+  struct Any returned;  // By the last call, whose outputs may point into it.
+  struct Any* results;
   Weights* weights;
   uint64_t seed, calls;
 };
@@ -104,7 +141,28 @@ struct TkModel {
 // Between these, any other caller is refused. `unclaim` returns its `status`.
 int claim(TkModel* model);
 int unclaim(TkModel* model, int status);
+// Once it is claimed, for all that may reach a GPU: see `device_enter`. The other two also unclaim.
+int begin_work(TkModel* model, void* stream, bool on_own_stream);
+int end_work(TkModel* model, int status);
+int end_waited_work(TkModel* model, int status);
+
 // Gives the slot the shape of `like`, and these elements.
 void point_slot(Slot* slot, const int64_t* like, char* data);
 // Makes the spare buffer the slot's value.
-void keep_spare(Slot* slot, const int64_t* shape);
+int keep_spare(TkModel* model, int parameter, const int64_t* shape);
+int reset_state(TkModel* model);
+
+// gpu/
+
+int constants_open(Machine* machine);
+void constants_close(Machine* machine);
+
+// Gives false if the program must be run. Each kernel that launches anything is then noted.
+bool replays_run(TkModel* model, int* status);
+void replays_note(Machine* machine, const Kernel* kernel, const struct Any* given, int count);
+void replays_finish(TkModel* model, bool succeeded);
+void replays_forget(Machine* machine);
+
+int stopwatch_start(Machine* machine);
+int stopwatch_note(Machine* machine, const Kernel* kernel);
+int stopwatch_report(Machine* machine);

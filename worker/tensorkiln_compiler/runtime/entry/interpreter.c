@@ -47,7 +47,7 @@ void release(Machine* machine, Value* place) {
   if (!is_held(value) || !held->users || --held->users) return;
   if (value.type == HELD_TUPLE)
     for (int i = 0; i < held->view.ndim; ++i) release(machine, items_of(value) + i);
-  if (held->in_arena) arena_give(&machine->team.arena, held->view.data);
+  if (held->arena) arena_give(held->arena, held->view.data);
   if (held->storage) release(machine, &(Value){.type = HELD_STORAGE, .pointer = held->storage});
   held->storage = machine->unused[held->size_class];
   machine->unused[held->size_class] = held;
@@ -65,9 +65,10 @@ static int make_shape(Machine* machine, int64_t rank, const int64_t* sizes, Valu
   return TK_OK;
 }
 
-static int take_from_arena(Machine* machine, size_t bytes, Held* held) {
-  held->in_arena = (held->view.data = arena_take(&machine->team.arena, bytes)) != NULL;
-  return held->in_arena ? TK_OK : TK_NO_MEMORY;
+static int take_from_arena(Arena* arena, size_t bytes, Held* held) {
+  if (!(held->view.data = arena_take(arena, bytes))) return last_error.status;
+  held->arena = arena;
+  return TK_OK;
 }
 
 static int make_heap(Machine* machine, int64_t length, Value* result) {
@@ -75,7 +76,7 @@ static int make_heap(Machine* machine, int64_t length, Value* result) {
   result->type = FFI_DLTENSOR;
   view_of(*result)->device = (DLDevice){kDLCPU, 0};
   view_of(*result)->dtype = (DLDataType){kDLInt, 64, 1};
-  return take_from_arena(machine, bytes_of_sizes((int)length), result->pointer);
+  return take_from_arena(&machine->team.arena, bytes_of_sizes((int)length), result->pointer);
 }
 
 static int make_storage(Machine* machine, const DLTensor* shape, int64_t output, Value* result) {
@@ -83,28 +84,31 @@ static int make_storage(Machine* machine, const DLTensor* shape, int64_t output,
   if (bytes < 0)
     return refuse(TK_FAULT, "With these inputs, a tensor of the model has a negative or vast size.");
   if (hold(machine, HELD_STORAGE, 0, result)) return TK_NO_MEMORY;
-  const Destination place = output < 0 ? (Destination){0} : machine->destinations[output];
-  if (place.buffer) {
-    if (buffer_fit(place.buffer, (size_t)bytes)) return TK_NO_MEMORY;
-    view_of(*result)->data = place.buffer->data;
-  } else if (place.given && is_aligned(place.data) && place.size == (size_t)bytes) {
-    view_of(*result)->data = place.data;
-  } else if (take_from_arena(machine, (size_t)bytes, result->pointer)) {
-    return TK_NO_MEMORY;
+  Held* held = result->pointer;
+  held->view.shape[0] = bytes;
+  Destination* place = output < 0 ? &(Destination){0} : machine->destinations + output;
+  if (place->buffer) {
+    if (buffer_fit(place->buffer, place->taken = (size_t)bytes)) return last_error.status;
+    held->view.data = place->buffer->data;
+  } else if (takes_kernels(place) && place->size == (size_t)bytes) {
+    held->view.data = place->data;
+  } else {
+    return take_from_arena(ON_GPU ? &machine->team.device->tensors : &machine->team.arena, (size_t)bytes, held);
   }
-  view_of(*result)->shape[0] = bytes;
+  held->origin = from_result((int)output);
   return TK_OK;
 }
 
 // A tensor in the `room` bytes at `data`, which `storage` keeps.
-static int make_view(Machine* machine, Held* storage, char* data, size_t room, const DLTensor* shape,
-                     DLDataType dtype, Value* result) {
+static int make_view(Machine* machine, Held* storage, int origin, char* data, size_t room,
+                     const DLTensor* shape, DLDataType dtype, Value* result) {
   if (make_shape(machine, shape->ndim, shape->shape, result)) return TK_NO_MEMORY;
   Held* held = result->pointer;
   result->type = FFI_DLTENSOR;
   held->view.data = data;
-  held->view.device = (DLDevice){kDLCPU, 0};
+  held->view.device = machine->place;
   held->view.dtype = dtype;
+  held->origin = origin;
   if (storage) held->storage = retained((Value){.type = HELD_STORAGE, .pointer = storage}).pointer;
   bool fits = bytes_of(&held->view) <= room;
   for (int axis = 0; axis < shape->ndim; ++axis) fits &= shape->shape[axis] >= 0;
@@ -116,7 +120,7 @@ static int make_tensor(Machine* machine, const Value* given, Value* result) {
   const int64_t offset = given[1].integer, bytes = storage->view.shape[0];
   DLDataType dtype;
   memcpy(&dtype, &given[3].integer, sizeof dtype);
-  return make_view(machine, storage, (char*)storage->view.data + offset,
+  return make_view(machine, storage, storage->origin, (char*)storage->view.data + offset,
                    (size_t)(bytes > offset ? bytes - offset : 0), view_of(given[2]), dtype, result);
 }
 
@@ -145,28 +149,59 @@ static int match(const Value* given, int count) {
   return TK_OK;
 }
 
-static int64_t element(const DLTensor* tensor, int64_t index) {
-  switch (tensor->dtype.bits) {
-    case 8: return ((const int8_t*)tensor->data)[index];
-    case 16: return ((const int16_t*)tensor->data)[index];
-    case 32: return ((const int32_t*)tensor->data)[index];
-    default: return ((const int64_t*)tensor->data)[index];
+static int64_t element(const void* data, int bits, int64_t index) {
+  switch (bits) {
+    case 8: return ((const int8_t*)data)[index];
+    case 16: return ((const int16_t*)data)[index];
+    case 32: return ((const int32_t*)data)[index];
+    default: return ((const int64_t*)data)[index];
   }
+}
+
+// The tensor's first elements. On a GPU this waits for them.
+static int read_integers(Machine* machine, const DLTensor* tensor, int64_t count, int64_t* numbers) {
+  const void* data = tensor->data;
+  if (ON_GPU) {
+    machine->has_read = true;
+    if (buffer_fit(&machine->staging, bytes_of(tensor)) || transfer(machine, machine->staging.data, true, tensor) ||
+        device_fault(machine->team.device))
+      return last_error.status;
+    data = machine->staging.data;
+  }
+  for (int64_t i = 0; i < count; ++i) numbers[i] = element(data, tensor->dtype.bits, i);
+  return TK_OK;
 }
 
 static int run_kernel(Machine* machine, const Kernel* kernel, const Value* given, int count,
                       Value* result) {
-  const double start = machine->on_kernel ? seconds_now() : 0;
+  const bool is_timed_here = !ON_GPU && machine->on_kernel && kernel->name;
+  const double start = is_timed_here ? seconds_now() : 0;
+  const uint64_t launches = ON_GPU ? machine->team.device->launches : 0;
   if (kernel->run(NULL, given, count, result)) return last_error.status ? last_error.status : TK_FAULT;
-  if (machine->on_kernel) machine->on_kernel(machine->context, kernel->name, seconds_now() - start);
-  return TK_OK;
+  if (is_timed_here) machine->on_kernel(machine->context, kernel->name, seconds_now() - start);
+  // Those that work out sizes launch nothing.
+  if (!ON_GPU || launches == machine->team.device->launches) return TK_OK;
+  replays_note(machine, kernel, given, count);
+  return machine->on_kernel ? stopwatch_note(machine, kernel) : TK_OK;
 }
 
-static int draw_key(Machine* machine, Value* result) {
+static int check_table(void* self, const Value* given, int32_t count, Value* result) {
+  (void)self, (void)count, (void)result;
+  const DLTensor* table = view_of(given[0]);
+  if (ON_GPU) return device_check(current_team->device, table, given[1].pointer);
+  return tensorkiln_raise_first(table->data, (size_t)table->shape[0], KERNEL_ROW, given[1].pointer);
+}
+
+static const Kernel TABLE_CHECK = {check_table, NULL};
+
+int draw_key(Machine* machine) {
+  if (ON_GPU && machine->team.device->is_captured)
+    return refuse(TK_BAD_ARGUMENT, "The model draws random numbers, so its call cannot be captured into "
+                  "a graph: each replay would have the same ones.");
   uint64_t fresh = 0;
   if (!machine->key && getentropy(&fresh, sizeof fresh))
     return refuse(TK_FAULT, "The system gave no random seed.");
-  *result = integer((int64_t)(machine->key ? machine->key : fresh >> 1 | 1));
+  machine->drawn = (int64_t)(machine->key ? machine->key : fresh >> 1 | 1);
   return TK_OK;
 }
 
@@ -186,7 +221,7 @@ static int perform(Machine* machine, enum Operation operation, const Value* give
       return make_tensor(machine, given, result);
     case DO_RESHAPE: {
       const Held* old = given[0].pointer;
-      return make_view(machine, old->storage, old->view.data, bytes_of(&old->view),
+      return make_view(machine, old->storage, old->origin, old->view.data, bytes_of(&old->view),
                        view_of(given[1]), old->view.dtype, result);
     }
     case DO_MATCH:
@@ -203,16 +238,14 @@ static int perform(Machine* machine, enum Operation operation, const Value* give
       return make_shape(machine, view_of(given[0])->ndim, view_of(given[0])->shape, result);
     case DO_READ_SHAPE:
       if (make_shape(machine, view_of(given[0])->shape[0], NULL, result)) return TK_NO_MEMORY;
-      for (int axis = 0; axis < view_of(*result)->ndim; ++axis)
-        view_of(*result)->shape[axis] = element(view_of(given[0]), axis);
-      return TK_OK;
+      return read_integers(machine, view_of(given[0]), view_of(*result)->ndim, view_of(*result)->shape);
     case DO_PACK_SIZES:
       if (make_shape(machine, count, NULL, result)) return TK_NO_MEMORY;
       for (int axis = 0; axis < count; ++axis) view_of(*result)->shape[axis] = given[axis].integer;
       return TK_OK;
     case DO_CONDITION:
-      *result = integer(is_held(given[0]) ? element(view_of(given[0]), 0) : given[0].integer);
-      return TK_OK;
+      *result = integer(given[0].integer);
+      return is_held(given[0]) ? read_integers(machine, view_of(given[0]), 1, &result->integer) : TK_OK;
     case DO_TUPLE:
       if (hold(machine, HELD_TUPLE, 2 * (size_t)count, result)) return TK_NO_MEMORY;
       view_of(*result)->ndim = count;
@@ -229,8 +262,12 @@ static int perform(Machine* machine, enum Operation operation, const Value* give
       const size_t width = (size_t)given[1].integer;
       return tensorkiln_raise_first(rows->shape, (size_t)rows->ndim, width, given + 2) ? TK_FAULT : TK_OK;
     }
+    case DO_CHECK_TABLE:
+      return run_kernel(machine, &TABLE_CHECK, given, count, result);
     case DO_KEY:
-      return draw_key(machine, result);
+      if (draw_key(machine)) return last_error.status;
+      *result = integer(machine->drawn);
+      return TK_OK;
     case DO_COPY:
     case DO_RETURN:
       *result = retained(given[0]);
@@ -257,7 +294,7 @@ int call_function(Machine* machine, int number, const Value* arguments, int coun
     const int32_t operation = next[0], target = next[1], operands = next[2];
     next += 3;
     for (int i = 0; i < operands; ++i, ++next)
-      given[i] = *next < 0 ? PROGRAM.constants[~*next] : registers[*next];
+      given[i] = *next < 0 ? machine->constants[~*next] : registers[*next];
     if (operation == DO_JUMP || (operation == DO_JUMP_UNLESS && !given[1].integer))
       next = PROGRAM.code + given[0].integer;
     Value made = {0};

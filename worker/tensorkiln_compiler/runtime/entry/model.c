@@ -1,4 +1,4 @@
-// A model's life: its options, its state and its separate weights.
+// A model's life, from its options to giving its memory back.
 
 #include "entry.h"
 
@@ -17,17 +17,16 @@ int unclaim(TkModel* model, int status) {
   return status;
 }
 
-void point_slot(Slot* slot, const int64_t* like, char* data) {
-  DLTensor* view = &slot->held.view;
-  if (view->ndim) memmove(view->shape, like, bytes_of_sizes(view->ndim));
-  view->data = data;
+int begin_work(TkModel* model, void* stream, bool on_own_stream) {
+  return ON_GPU ? device_enter(model->machine.team.device, stream, on_own_stream) : TK_OK;
 }
 
-void keep_spare(Slot* slot, const int64_t* shape) {
-  const Buffer old = slot->own;
-  slot->own = slot->spare;
-  slot->spare = old;
-  point_slot(slot, shape, slot->own.data);
+int end_work(TkModel* model, int status) {
+  return unclaim(model, ON_GPU ? device_leave(model->machine.team.device, status) : status);
+}
+
+int end_waited_work(TkModel* model, int status) {
+  return end_work(model, ON_GPU && !status ? device_wait(model->machine.team.device) : status);
 }
 
 static int read_options(const TkOptions* given, TkOptions* options) {
@@ -41,7 +40,7 @@ static int read_options(const TkOptions* given, TkOptions* options) {
       return refuse(TK_BAD_ARGUMENT, "An option is set that is newer than this library.");
   if (options->threads < 0 || options->threads > MOST_THREADS)
     return refuse(TK_BAD_ARGUMENT, "`threads` is %d, outside 0 to %d.", options->threads, MOST_THREADS);
-  if (options->device)
+  if (!ON_GPU && options->device)
     return refuse(TK_BAD_ARGUMENT, "`device` is %d, but this library runs on the CPU.", options->device);
   return TK_OK;
 }
@@ -52,12 +51,16 @@ static int make_slots(TkModel* model) {
   model->arguments = calloc(count + 1, sizeof *model->arguments);
   model->bindings = calloc((size_t)PROGRAM.symbol_count + 1, sizeof *model->bindings);
   model->machine.destinations = calloc((size_t)PROGRAM.result_count + 1, sizeof(Destination));
-  if (!model->slots || !model->arguments || !model->bindings || !model->machine.destinations)
+  model->results = calloc((size_t)PROGRAM.result_count + 1, sizeof *model->results);
+  if (!model->slots || !model->arguments || !model->bindings || !model->machine.destinations || !model->results)
     return no_memory(count * sizeof(Slot));
   for (size_t i = 0; i < count; ++i) {
     const Parameter* parameter = PROGRAM.parameters + i;
-    DLTensor* view = &model->slots[i].held.view;
-    *view = (DLTensor){.device = {kDLCPU, 0}, .ndim = parameter->rank, .dtype = parameter->dtype};
+    Slot* slot = model->slots + i;
+    DLTensor* view = &slot->held.view;
+    *view = (DLTensor){.device = model->machine.place, .ndim = parameter->rank, .dtype = parameter->dtype};
+    slot->held.origin = parameter->role == ROLE_WEIGHT ? FIXED : from_parameter((int)i);
+    slot->own.device = slot->spare.device = model->machine.team.device;
     if (!(view->shape = malloc(bytes_of_sizes(view->ndim + 1))))
       return no_memory(bytes_of_sizes(view->ndim));
     model->arguments[i] = (struct Any){.type = FFI_DLTENSOR, .pointer = view};
@@ -73,28 +76,26 @@ static int use_weights_file(TkModel* model, const char* path) {
   const int count = PROGRAM.parameter_count;
   if (!count || PROGRAM.parameters[count - 1].role != ROLE_WEIGHT)
     return path ? refuse(TK_BAD_WEIGHTS, "This library holds its own weights.") : TK_OK;
-  const int status = weights_open(path, &model->weights);
+  const int status = weights_open(model->machine.team.device, path, &model->weights);
   for (int i = 0; !status && i < count; ++i)
     if (PROGRAM.parameters[i].role == ROLE_WEIGHT)
       point_slot(model->slots + i, PROGRAM.parameters[i].sizes, weights_data(model->weights, i));
   return status;
 }
 
-static int reset(TkModel* model) {
-  for (int i = 0; i < PROGRAM.parameter_count; ++i) {
-    const Parameter* parameter = PROGRAM.parameters + i;
-    Slot* slot = model->slots + i;
-    if (parameter->role != ROLE_STATE) continue;
-    slot->held.view.data = NULL;
-    if (!parameter->first_shape) continue;
-    point_slot(slot, parameter->first_shape, NULL);
-    const size_t bytes = bytes_of(&slot->held.view);
-    if (buffer_fit(&slot->own, bytes)) return TK_NO_MEMORY;
-    slot->held.view.data = parameter->first_data ? memcpy(slot->own.data, parameter->first_data, bytes)
-                                                 : memset(slot->own.data, 0, bytes);
-  }
-  model->calls = 0;
-  return TK_OK;
+static int prepare(TkModel* model, const TkOptions* options) {
+  Machine* machine = &model->machine;
+  machine->constants = PROGRAM.constants;
+  machine->place = ON_GPU ? place_of(machine->team.device) : (DLDevice){kDLCPU, 0};
+  machine->takes_host_tensors = !ON_GPU || options->host_tensors || !DRIVER.takes_device_tensors;
+  machine->key = options->key;
+  machine->on_kernel = options->on_kernel;
+  machine->context = options->context;
+  model->seed = options->key ? 0 : options->seed;
+  int status = ON_GPU ? constants_open(machine) : TK_OK;
+  if (status || (status = make_slots(model)) || (status = use_weights_file(model, options->weights_file)))
+    return status;
+  return reset_state(model);
 }
 
 int tk_create(const TkOptions* given, TkModel** result) {
@@ -105,90 +106,63 @@ int tk_create(const TkOptions* given, TkModel** result) {
   if ((status = read_options(given, &options)) || (status = check_cpu())) return status;
   TkModel* model = calloc(1, sizeof *model);
   if (!model) return no_memory(sizeof *model);
-  if ((status = team_create(&model->machine.team, options.threads))) return free(model), status;
-  model->machine.key = options.key;
-  model->machine.on_kernel = options.on_kernel;
-  model->machine.context = options.context;
-  model->seed = options.key ? 0 : options.seed;
-  if ((status = make_slots(model)) || (status = use_weights_file(model, options.weights_file)) ||
-      (status = reset(model)))
-    return tk_destroy(model), status;
+  if ((status = team_create(&model->machine.team, options.threads, options.device))) return free(model), status;
+  status = begin_work(model, NULL, true);
+  if ((status = end_waited_work(model, status ? status : prepare(model, &options)))) {
+    const Error cause = last_error;
+    tk_destroy(model);
+    last_error = cause;
+    return status;
+  }
   *result = model;
   return TK_OK;
 }
 
 void tk_destroy(TkModel* model) {
   if (!model) return;
-  release(&model->machine, &model->result);
-  free_unused(&model->machine);
-  team_destroy(&model->machine.team);
-  weights_close(model->weights);
+  Machine* machine = &model->machine;
+  if (ON_GPU) {
+    begin_work(model, NULL, true);
+    device_wait(machine->team.device);
+    replays_forget(machine);
+    constants_close(machine);
+  }
+  release(machine, &model->returned);
+  free_unused(machine);
+  weights_close(machine->team.device, model->weights);
   for (int i = 0; model->slots && i < PROGRAM.parameter_count; ++i) {
     free(model->slots[i].held.view.shape);
     buffer_free(&model->slots[i].own);
     buffer_free(&model->slots[i].spare);
+    buffer_free(&model->slots[i].shown);
   }
+  team_destroy(&machine->team);
+  buffer_free(&machine->staging);
+  free(machine->replays);
+  free(machine->timed);
+  free(machine->destinations);
   free(model->slots);
   free(model->arguments);
   free(model->bindings);
-  free(model->machine.destinations);
+  free(model->results);
   free(model);
 }
 
-int tk_wait(TkModel* model) { return claim(model) ? TK_BAD_ARGUMENT : unclaim(model, TK_OK); }
-
-int tk_reset(TkModel* model) { return claim(model) ? TK_BAD_ARGUMENT : unclaim(model, reset(model)); }
-
-// The parameter's number, or -1 with the error noted.
-static int find_kept(const char* name, const DLTensor* value) {
-  if (!name || !value) return refuse(TK_BAD_ARGUMENT, "The name or the tensor is NULL."), -1;
-  for (int i = 0; i < PROGRAM.parameter_count; ++i)
-    if (PROGRAM.parameters[i].role != ROLE_CALLER && !strcmp(PROGRAM.parameters[i].name, name))
-      return i;
-  return refuse(TK_BAD_ARGUMENT, "The model has no state or separate weight called '%s'.", name), -1;
+int tk_wait(TkModel* model) {
+  if (claim(model)) return TK_BAD_ARGUMENT;
+  return unclaim(model, ON_GPU ? device_wait_for_calls(model->machine.team.device) : TK_OK);
 }
 
-static void drop_file_if_replaced(TkModel* model) {
-  for (int i = 0; i < PROGRAM.parameter_count; ++i)
-    if (PROGRAM.parameters[i].role == ROLE_WEIGHT && !model->slots[i].own.data) return;
-  weights_close(model->weights);
-  model->weights = NULL;
+static int copy(Machine* machine, const DLTensor* from, const DLTensor* to) {
+  if (check_sound(machine, "from", from, TK_BAD_INPUT) || check_writable(machine, "to", to) ||
+      check_fits("from", to, from) || transfer(machine, start_of(to), is_on_host(to), from))
+    return last_error.status;
+  return ON_GPU && is_on_host(from) ? device_wait(machine->team.device) : TK_OK;
 }
 
-static int set_kept(TkModel* model, const char* name, const DLTensor* value) {
-  const int number = find_kept(name, value);
-  if (number < 0) return TK_BAD_ARGUMENT;
-  const Parameter* parameter = PROGRAM.parameters + number;
-  const bool is_weight = parameter->role == ROLE_WEIGHT;
-  Slot* slot = model->slots + number;
-  memset(model->bindings, 0, (size_t)PROGRAM.symbol_count * sizeof *model->bindings);
-  int status = check_value(parameter, value, model->bindings, is_weight ? TK_BAD_WEIGHTS : TK_BAD_INPUT);
-  // Through the spare buffer, since the value may be a view of the present one.
-  if (status || (status = buffer_fit(&slot->spare, bytes_of(value)))) return status;
-  gather(slot->spare.data, value);
-  keep_spare(slot, value->shape);
-  if (is_weight) {
-    buffer_free(&slot->spare);
-    drop_file_if_replaced(model);
-  }
-  return TK_OK;
-}
-
-int tk_set(TkModel* model, const char* name, const DLTensor* value) {
-  return claim(model) ? TK_BAD_ARGUMENT : unclaim(model, set_kept(model, name, value));
-}
-
-static int get_kept(TkModel* model, const char* name, DLTensor* value) {
-  const int number = find_kept(name, value);
-  if (number < 0) return TK_BAD_ARGUMENT;
-  const DLTensor* kept = &model->slots[number].held.view;
-  if (!kept->data) return refuse(TK_BAD_ARGUMENT, "'%s' has no value yet.", name);
-  if (!value->data) return *value = *kept, TK_OK;
-  if (check_writable(name, value) || check_fits(name, value, kept)) return TK_BAD_OUTPUT;
-  gather(start_of(value), kept);
-  return TK_OK;
-}
-
-int tk_get(TkModel* model, const char* name, DLTensor* value) {
-  return claim(model) ? TK_BAD_ARGUMENT : unclaim(model, get_kept(model, name, value));
+int tk_copy(TkModel* model, const DLTensor* from, const DLTensor* to, void* stream) {
+  if (!from || !to) return refuse(TK_BAD_ARGUMENT, "A tensor is NULL.");
+  if (claim(model)) return TK_BAD_ARGUMENT;
+  const int status = begin_work(model, stream, false);
+  return end_work(model, status ? status : copy(&model->machine, from, to));
 }

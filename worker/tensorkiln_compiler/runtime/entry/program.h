@@ -1,4 +1,4 @@
-// The tables that describe one model. packaging/entry_tables.py writes them as C.
+// The tables that describe one model. packaging/entry/tables.py writes them as C.
 //
 // The code is a list of instructions, each of the words: operation, the register for its result,
 // the number of operands, and the operands. An operand is a register's number, or ~N for constant N.
@@ -18,8 +18,9 @@ enum { HELD_SHAPE = -1, HELD_STORAGE = -2, HELD_TUPLE = -3 };
 typedef struct Held {
   DLTensor view;
   int32_t users;  // 0 if it is never freed, like a constant or an input.
+  int32_t origin;
   uint8_t size_class;
-  uint8_t in_arena;
+  void* arena;           // The one that `data` goes back to, if any.
   struct Held* storage;  // Of a tensor. Links the free ones.
 } Held;
 
@@ -46,6 +47,7 @@ enum Operation {
   DO_ITEM,         // tuple, index
   DO_DROP_ITEM,    // tuple, index
   DO_CHECK,        // shape of rows, width, messages...
+  DO_CHECK_TABLE,  // tensor of rows, pointer to the messages
   DO_KEY,          // the call's random key
   DO_PACK_SIZES,   // numbers...
 };
@@ -90,7 +92,7 @@ typedef struct {
   const Result* results;
   const Symbol* symbols;
   const Feature* features;
-  int32_t parameter_count, result_count, symbol_count, feature_count;
+  int32_t constant_count, parameter_count, result_count, symbol_count, feature_count;
   const char *cpu, *library_id, *manifest;
 } Program;
 

@@ -6,11 +6,19 @@ typedef struct {
   TkModel* model;
   const DLTensor* inputs;
   DLTensor* outputs;
+  bool uses_host;  // A GPU's call copies from or to the host's memory.
 } Call;
 
 static bool overlaps(const Destination* place, const char* data, size_t size) {
   const uintptr_t a = (uintptr_t)place->data, b = (uintptr_t)data;
   return place->given && a < b + size && b < a + place->size;
+}
+
+// Whether it is memory that the next call uses again.
+static bool is_models(Machine* machine, const void* data) {
+  const Device* device = machine->team.device;
+  return arena_holds(&machine->team.arena, data) ||
+         (ON_GPU && (arena_holds(&device->tensors, data) || arena_holds(&device->scratch, data)));
 }
 
 static int check_counts(const TkModel* model, const Call* call, int inputs, int outputs) {
@@ -23,7 +31,7 @@ static int check_counts(const TkModel* model, const Call* call, int inputs, int 
   return TK_OK;
 }
 
-static int choose_destinations(const Call* call) {
+static int choose_destinations(Call* call) {
   Machine* machine = &call->model->machine;
   const DLTensor* output = call->outputs;
   for (int i = 0; i < PROGRAM.result_count; ++i) {
@@ -35,9 +43,10 @@ static int choose_destinations(const Call* call) {
       continue;
     }
     const DLTensor* given = output++;
-    if (!given->data || arena_holds(&machine->team.arena, given->data)) continue;
-    if (check_writable(result->name, given)) return TK_BAD_OUTPUT;
-    *place = (Destination){.given = true, .data = start_of(given), .size = bytes_of(given)};
+    call->uses_host |= place->is_brought_back = goes_to_host(machine, given);
+    if (!given->data || is_models(machine, given->data)) continue;
+    if (check_writable(machine, result->name, given)) return TK_BAD_OUTPUT;
+    place->given = true, place->data = start_of(given), place->size = bytes_of(given);
     for (int other = 0; other < i; ++other)
       if (overlaps(machine->destinations + other, place->data, place->size))
         return refuse(TK_BAD_OUTPUT, "The tensors for '%s' and '%s' overlap.",
@@ -47,33 +56,47 @@ static int choose_destinations(const Call* call) {
 }
 
 // Kernels can read it where it is, and nothing will write there meanwhile.
-static bool can_stay(const TkModel* model, const DLTensor* input) {
+static bool can_stay(Machine* machine, const DLTensor* input) {
   const char* data = start_of(input);
   const size_t bytes = bytes_of(input);
-  if (!data || !is_aligned(data) || !is_row_major(input)) return false;
+  if (!data || !is_aligned(data) || !is_row_major(input) || (ON_GPU && is_on_host(input))) return false;
   for (int i = 0; i < PROGRAM.result_count; ++i)
-    if (overlaps(model->machine.destinations + i, data, bytes)) return false;
-  return !arena_holds(&model->machine.team.arena, data);
+    if (overlaps(machine->destinations + i, data, bytes)) return false;
+  return !is_models(machine, data);
 }
 
-static int take_inputs(const Call* call) {
+static int check_inputs(const Call* call) {
   TkModel* model = call->model;
   memset(model->bindings, 0, (size_t)PROGRAM.symbol_count * sizeof *model->bindings);
   const DLTensor* input = call->inputs;
   for (int i = 0; i < PROGRAM.parameter_count; ++i) {
     const Parameter* parameter = PROGRAM.parameters + i;
-    Slot* slot = model->slots + i;
-    if (parameter->role != ROLE_CALLER && !slot->held.view.data)
+    const DLTensor* kept = &model->slots[i].held.view;
+    if (parameter->role != ROLE_CALLER && !kept->data)
       return refuse(parameter->role == ROLE_WEIGHT ? TK_BAD_WEIGHTS : TK_BAD_INPUT,
                     "'%s' has no value. Give it one with tk_set.", parameter->name);
     if (parameter->role == ROLE_WEIGHT) continue;
-    const DLTensor* value = parameter->role == ROLE_STATE ? &slot->held.view : input++;
+    const DLTensor* value = parameter->role == ROLE_STATE ? kept : input++;
+    if (parameter->role == ROLE_CALLER && check_sound(&model->machine, parameter->name, value, TK_BAD_INPUT))
+      return TK_BAD_INPUT;
     if (check_value(parameter, value, model->bindings, TK_BAD_INPUT)) return TK_BAD_INPUT;
-    if (parameter->role == ROLE_STATE) continue;
-    const bool stays = can_stay(model, value);
-    if (!stays && buffer_fit(&slot->own, bytes_of(value))) return TK_NO_MEMORY;
-    if (!stays) gather(slot->own.data, value);
-    point_slot(slot, value->shape, stays ? start_of(value) : slot->own.data);
+  }
+  return TK_OK;
+}
+
+static int take_inputs(Call* call) {
+  TkModel* model = call->model;
+  const DLTensor* input = call->inputs;
+  for (int i = 0; i < PROGRAM.parameter_count; ++i) {
+    if (PROGRAM.parameters[i].role != ROLE_CALLER) continue;
+    Slot* slot = model->slots + i;
+    const bool stays = can_stay(&model->machine, input);
+    call->uses_host |= ON_GPU && is_on_host(input);
+    if (!stays && (buffer_fit(&slot->own, bytes_of(input)) ||
+                   transfer(&model->machine, slot->own.data, !ON_GPU, input)))
+      return last_error.status;
+    point_slot(slot, input->shape, stays ? start_of(input) : slot->own.data);
+    ++input;
   }
   return TK_OK;
 }
@@ -86,56 +109,88 @@ static uint64_t key_of_call(uint64_t seed, uint64_t number) {
   return (mixed ^ mixed >> 31) >> 1 | 1;
 }
 
-static const DLTensor* result_of(const TkModel* model, int number) {
-  const DLTensor* whole = model->result.pointer;
-  return model->result.type == HELD_TUPLE ? ((const struct Any*)whole->data)[number].pointer : whole;
+// Sets the model's `results`.
+static int compute(TkModel* model) {
+  Machine* machine = &model->machine;
+  int status = TK_OK;
+  if (ON_GPU && replays_run(model, &status)) return status;
+  const bool is_timed = ON_GPU && machine->on_kernel;
+  if (is_timed && (status = stopwatch_start(machine))) return status;
+  machine->drawn = 0;
+  status = call_function(machine, 0, model->arguments, PROGRAM.parameter_count, &model->returned);
+  const Held* whole = model->returned.pointer;
+  for (int i = 0; !status && i < PROGRAM.result_count; ++i)
+    model->results[i] = model->returned.type == HELD_TUPLE ? ((struct Any*)whole->view.data)[i] : model->returned;
+  if (ON_GPU) replays_finish(model, !status);
+  return is_timed && !status ? stopwatch_report(machine) : status;
 }
 
-// All that can fail, before anything of the caller's or the state is replaced.
+// For an output that the caller has no memory for.
+static char* room_for_output(Machine* machine, const Destination* place, const DLTensor* result) {
+  if (place->is_brought_back) return arena_take(&machine->team.arena, bytes_of(result));
+  // One that is an input, state or a constant must outlast them, and be the caller's to change.
+  if (is_models(machine, result->data)) return result->data;
+  return arena_take(ON_GPU ? &machine->team.device->scratch : &machine->team.arena, bytes_of(result));
+}
+
+// Before anything of the caller's or the state is replaced.
 static int make_room_for_results(const Call* call) {
-  TkModel* model = call->model;
-  Arena* arena = &model->machine.team.arena;
+  Machine* machine = &call->model->machine;
   const DLTensor* output = call->outputs;
   for (int i = 0; i < PROGRAM.result_count; ++i) {
-    const DLTensor* result = result_of(model, i);
-    Destination* place = model->machine.destinations + i;
-    const size_t bytes = bytes_of(result);
+    const DLTensor* result = call->model->results[i].pointer;
+    Destination* place = machine->destinations + i;
     if (place->buffer) {
-      if (buffer_fit(place->buffer, bytes)) return TK_NO_MEMORY;
+      if (buffer_fit(place->buffer, bytes_of(result))) return last_error.status;
       place->data = place->buffer->data;
     } else if (place->given) {
       if (check_fits(PROGRAM.results[i].name, output, result)) return TK_BAD_OUTPUT;
-    } else {
-      // One that is an input, state or a constant must outlast them, and be the caller's to change.
-      place->data = arena_holds(arena, result->data) ? result->data : arena_take(arena, bytes);
-      if (!place->data) return TK_NO_MEMORY;
+    } else if (!(place->data = room_for_output(machine, place, result))) {
+      return last_error.status;
     }
     output += !place->buffer;
-    // So must its shape, which may be that of a slot.
-    if (!(place->shape = arena_take(arena, bytes_of_sizes(result->ndim)))) return TK_NO_MEMORY;
+    // Its shape may be that of a slot, and must last too.
+    if (!(place->shape = arena_take(&machine->team.arena, bytes_of_sizes(result->ndim)))) return TK_NO_MEMORY;
     if (result->ndim) memcpy(place->shape, result->shape, bytes_of_sizes(result->ndim));
   }
   return TK_OK;
 }
 
-static void hand_over(const Call* call) {
-  TkModel* model = call->model;
-  const Destination* places = model->machine.destinations;
+static int hand_over(const Call* call) {
+  Machine* machine = &call->model->machine;
   DLTensor* output = call->outputs;
   for (int i = 0; i < PROGRAM.result_count; ++i) {
-    const DLTensor* result = result_of(model, i);
-    if (places[i].data != result->data) gather(places[i].data, result);
-    if (places[i].buffer) continue;
-    if (!places[i].given) {
+    const DLTensor* result = call->model->results[i].pointer;
+    const Destination* place = machine->destinations + i;
+    if (place->data != result->data && transfer(machine, place->data, !ON_GPU || place->is_brought_back, result))
+      return last_error.status;
+    if (place->buffer) continue;
+    if (!place->given) {
       *output = *result;
-      output->data = places[i].data;
-      output->shape = places[i].shape;
+      output->data = place->data;
+      output->shape = place->shape;
+      if (place->is_brought_back) output->device = (DLDevice){kDLCPU, 0};
     }
     ++output;
   }
-  // Last, as a result may be the present state.
-  for (int i = 0; i < PROGRAM.result_count; ++i)
-    if (places[i].buffer) keep_spare(model->slots + PROGRAM.results[i].state, places[i].shape);
+  return TK_OK;
+}
+
+// The host's memory must be the caller's again, and a fault must leave the state as it was.
+static int settle(const Call* call) {
+  Device* device = call->model->machine.team.device;
+  const bool has_state = call->model->output_count < PROGRAM.result_count;
+  if (device->is_captured || !(call->uses_host || (has_state && device->has_findings))) return TK_OK;
+  return device_wait(device) ? last_error.status : device_fault(device);
+}
+
+// Last, as a result may be the present state.
+static int keep_state(TkModel* model) {
+  for (int i = 0; i < PROGRAM.result_count; ++i) {
+    const Destination* place = model->machine.destinations + i;
+    if (place->buffer && keep_spare(model, PROGRAM.results[i].state, place->shape)) return last_error.status;
+  }
+  return TK_OK;
 }
 
 // What the last call filled in is gone, and must not pass for the caller's memory in the next.
@@ -143,33 +198,50 @@ static void clear_outputs(const Call* call) {
   DLTensor* output = call->outputs;
   for (int i = 0; i < PROGRAM.result_count; ++i) {
     const Destination* place = call->model->machine.destinations + i;
-    if (!place->buffer && !place->given) *output = (DLTensor){0};
+    if (!place->buffer && !place->given) *output = (DLTensor){.device = output->device};
     output += !place->buffer;
   }
 }
 
-static int run(const Call* call) {
+static int run(Call* call) {
   TkModel* model = call->model;
   Machine* machine = &model->machine;
   int status;
-  if ((status = choose_destinations(call)) || (status = take_inputs(call))) return status;
+  if ((ON_GPU && (status = device_fault(machine->team.device))) || (status = choose_destinations(call)) ||
+      (status = check_inputs(call)) || (status = take_inputs(call)))
+    return status;
   // Only now, since an input may be an output of the last call.
-  release(machine, &model->result);
+  release(machine, &model->returned);
   if (model->seed) machine->key = key_of_call(model->seed, ++model->calls);
   if (!(status = team_enter(&machine->team))) {
-    status = call_function(machine, 0, model->arguments, PROGRAM.parameter_count, &model->result);
+    status = compute(model);
     team_leave();
   }
-  if (!status) status = make_room_for_results(call);
-  status ? clear_outputs(call) : hand_over(call);
+  if (status || (status = make_room_for_results(call)) || (status = hand_over(call)) ||
+      (ON_GPU && (status = settle(call))) || (status = keep_state(model)))
+    clear_outputs(call);
+  // A finding is the earlier cause, and must not be left for the next call.
+  Device* device = machine->team.device;
+  if (ON_GPU && status && device->has_findings && !device->is_captured && !device_wait(device) && device_fault(device))
+    return TK_FAULT;
   return status;
+}
+
+// Then there is nothing on the default stream to wait for.
+static bool is_all_on_host(const Call* call) {
+  const TkModel* model = call->model;
+  bool all = model->machine.takes_host_tensors;
+  for (int i = 0; i < model->input_count; ++i) all &= is_on_host(call->inputs + i);
+  for (int i = 0; i < model->output_count; ++i) all &= goes_to_host(&model->machine, call->outputs + i);
+  return all;
 }
 
 int tk_run(TkModel* model, const DLTensor* inputs, int input_count, DLTensor* outputs,
            int output_count, void* stream) {
-  (void)stream;
   if (claim(model)) return TK_BAD_ARGUMENT;
-  const Call call = {model, inputs, outputs};
-  const int status = check_counts(model, &call, input_count, output_count);
-  return unclaim(model, status ? status : run(&call));
+  Call call = {model, inputs, outputs, false};
+  int status = check_counts(model, &call, input_count, output_count);
+  if (status) return unclaim(model, status);
+  status = begin_work(model, stream, ON_GPU && !stream && is_all_on_host(&call));
+  return end_work(model, status ? status : run(&call));
 }

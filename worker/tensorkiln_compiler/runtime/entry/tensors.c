@@ -43,7 +43,7 @@ static char* gather_axis(char* to, const char* from, const DLTensor* tensor, int
   return to;
 }
 
-void gather(char* to, const DLTensor* from) {
+static void gather(char* to, const DLTensor* from) {
   if (!bytes_of(from)) return;
   size_t run;
   const int axes = scattered_axes(from, &run);
@@ -52,6 +52,23 @@ void gather(char* to, const DLTensor* from) {
     gather_axis(to, start_of(from), from, 0, axes, run);
   else
     memmove(to, start_of(from), run);
+}
+
+int transfer(Machine* machine, char* to, bool to_host, const DLTensor* from) {
+  if (!ON_GPU || (to_host && is_on_host(from))) return gather(to, from), TK_OK;
+  const char* rows = start_of(from);
+  if (!is_row_major(from)) {
+    if (buffer_fit(&machine->staging, bytes_of(from))) return TK_NO_MEMORY;
+    gather(machine->staging.data, from);
+    rows = machine->staging.data;
+  }
+  const enum Way way = is_on_host(from) ? TO_DEVICE : to_host ? TO_HOST : WITHIN_DEVICE;
+  return device_copy(machine->team.device, to, rows, bytes_of(from), way);
+}
+
+bool goes_to_host(const Machine* machine, const DLTensor* given) {
+  if (!ON_GPU || !machine->takes_host_tensors) return false;
+  return !DRIVER.takes_device_tensors || is_on_host(given) || (!given->data && !given->device.device_type);
 }
 
 static const char* spell(char text[LONGEST_TEXT], const DLTensor* tensor) {
@@ -79,17 +96,26 @@ static bool same_type(DLDataType a, DLDataType b) {
   return a.code == b.code && a.bits == b.bits && a.lanes == b.lanes;
 }
 
-static int check_sound(const char* name, const DLTensor* tensor, int status) {
+static int check_place(const Machine* machine, const char* name, const DLTensor* tensor, int status) {
+  const DLDevice found = tensor->device, own = machine->place;
+  if (is_on_host(tensor) && machine->takes_host_tensors) return TK_OK;
+  if (!ON_GPU || !DRIVER.takes_device_tensors)
+    return refuse(status, "'%s' must be on the CPU (kDLCPU), but its device type is %d.", name, found.device_type);
+  if (found.device_type != own.device_type || found.device_id != own.device_id)
+    return refuse(status, "'%s' must be on GPU %d (device type %d), but is on %d (device type %d).%s", name,
+                  own.device_id, own.device_type, found.device_id, found.device_type,
+                  is_on_host(tensor) ? " With the option `host_tensors`, it would be copied." : "");
+  return is_row_major(tensor) ? TK_OK : refuse(status, "On a GPU, '%s' must be row-major, with no gaps.", name);
+}
+
+int check_sound(const Machine* machine, const char* name, const DLTensor* tensor, int status) {
   if (tensor->ndim < 0 || (tensor->ndim && !tensor->shape))
     return refuse(status, "'%s' has a rank of %d and no shape.", name, tensor->ndim);
   for (int axis = 0; axis < tensor->ndim; ++axis)
     if (tensor->shape[axis] < 0) return refuse(status, "'%s' has a negative size.", name);
-  const int device = tensor->device.device_type;
-  if (device != kDLCPU && device != kDLCUDAHost)
-    return refuse(status, "'%s' must be on the CPU (kDLCPU), but its device type is %d.", name, device);
   if (bytes_of(tensor) == SIZE_MAX) return refuse(status, "'%s' is larger than any memory.", name);
   if (!tensor->data && bytes_of(tensor)) return refuse(status, "'%s' has no data.", name);
-  return TK_OK;
+  return check_place(machine, name, tensor, status);
 }
 
 static int bind_symbol(const Parameter* parameter, int number, int64_t size, Binding* bindings,
@@ -112,7 +138,6 @@ static int bind_symbol(const Parameter* parameter, int number, int64_t size, Bin
 }
 
 int check_value(const Parameter* parameter, const DLTensor* value, Binding* bindings, int status) {
-  if (check_sound(parameter->name, value, status)) return status;
   bool fits = same_type(value->dtype, parameter->dtype) && value->ndim == parameter->rank;
   for (int axis = 0; fits && axis < parameter->rank; ++axis)
     fits = parameter->sizes[axis] < 0 || parameter->sizes[axis] == value->shape[axis];
@@ -127,8 +152,8 @@ int check_value(const Parameter* parameter, const DLTensor* value, Binding* bind
   return TK_OK;
 }
 
-int check_writable(const char* name, const DLTensor* given) {
-  if (check_sound(name, given, TK_BAD_OUTPUT)) return TK_BAD_OUTPUT;
+int check_writable(const Machine* machine, const char* name, const DLTensor* given) {
+  if (check_sound(machine, name, given, TK_BAD_OUTPUT)) return TK_BAD_OUTPUT;
   if (is_row_major(given)) return TK_OK;
   return refuse(TK_BAD_OUTPUT, "The tensor for '%s' must be row-major, with no gaps.", name);
 }

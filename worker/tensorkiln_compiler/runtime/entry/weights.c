@@ -18,7 +18,7 @@ enum { MOST_HEADER_BYTES = 100000000 };  // The format's own limit.
 
 struct Weights {
   Weights* next;
-  int users;
+  int users, card;
   struct stat file;
   char digest[65];
   Buffer data;
@@ -113,41 +113,49 @@ static size_t bytes_of_weight(const Parameter* parameter) {
   return bytes_of(&(DLTensor){.ndim = parameter->rank, .dtype = parameter->dtype, .shape = shape});
 }
 
-static bool read_tensors(const File* file, Weights* weights) {
+// For a GPU, each goes through `passing`.
+static int read_tensors(Device* device, const File* file, Weights* weights, Buffer* passing) {
   Sha256 digest = sha256_start();
-  for (int i = 0; i < PROGRAM.parameter_count; ++i) {
+  bool is_whole = true;
+  for (int i = 0; is_whole && i < PROGRAM.parameter_count; ++i) {
     const Parameter* parameter = PROGRAM.parameters + i;
     if (parameter->role != ROLE_WEIGHT) continue;
+    const size_t bytes = bytes_of_weight(parameter);
     const char* entry = after(file->header + 2, "\"", parameter->name, "\":{");
     const char* range = after(entry, "\"", "data_offsets", "\":[");
-    if (!range) return false;
-    const uint64_t offset = sizeof file->header_bytes + file->header_bytes + strtoull(range, NULL, 10);
-    if (!read_at(file, weights_data(weights, i), bytes_of_weight(parameter), offset)) return false;
-    sha256_add(&digest, weights_data(weights, i), bytes_of_weight(parameter));
+    if (ON_GPU && buffer_fit(passing, bytes)) return TK_NO_MEMORY;
+    char* data = ON_GPU ? passing->data : weights_data(weights, i);
+    const uint64_t start = sizeof file->header_bytes + file->header_bytes;
+    is_whole = range && read_at(file, data, bytes, start + strtoull(range, NULL, 10));
+    sha256_add(&digest, data, bytes);
+    if (ON_GPU && device_copy(device, weights_data(weights, i), data, bytes, TO_DEVICE)) return last_error.status;
   }
   sha256_finish(&digest, weights->digest);
   const char* wanted = stamped(file, "sha256");
-  return wanted && !strncmp(wanted, weights->digest, 64);
+  if (is_whole && wanted && !strncmp(wanted, weights->digest, 64)) return ON_GPU ? device_wait(device) : TK_OK;
+  return refuse(TK_BAD_WEIGHTS, "%s is damaged: it does not match the digest that it was written with.", file->path);
 }
 
-static int read_weights(const File* file, Weights** result) {
+static void free_weights(Device* device, Weights* weights) {
+  ON_GPU ? device_free_shared(device, &weights->data) : buffer_free(&weights->data);
+  free(weights);
+}
+
+static int read_weights(Device* device, const File* file, Weights** result) {
   const size_t bytes = sizeof(Weights) + (size_t)PROGRAM.parameter_count * sizeof(size_t);
   Weights* weights = calloc(1, bytes);
   if (!weights) return no_memory(bytes);
   size_t total = 0;
   for (int i = 0; i < PROGRAM.parameter_count; ++i) {
     weights->offsets[i] = total;
-    total += round_up(bytes_of_weight(PROGRAM.parameters + i), ALIGNMENT);
+    total += round_up(bytes_of_weight(PROGRAM.parameters + i) + ON_GPU, ON_GPU ? DEVICE_ALIGNMENT : ALIGNMENT);
   }
-  int status = buffer_fit(&weights->data, total);
-  if (!status && !read_tensors(file, weights))
-    status = refuse(TK_BAD_WEIGHTS,
-                    "%s is damaged: it does not match the digest that it was written with.", file->path);
-  if (status) {
-    buffer_free(&weights->data);
-    free(weights);
-    return status;
-  }
+  Buffer passing = {0};
+  int status = ON_GPU ? device_allocate_shared(device, &weights->data, total) : buffer_fit(&weights->data, total);
+  if (!status) status = read_tensors(device, file, weights, &passing);
+  buffer_free(&passing);
+  if (status) return free_weights(device, weights), status;
+  weights->card = ON_GPU ? device->number : 0;
   weights->file = file->status;
   weights->next = loaded;
   *result = loaded = weights;
@@ -155,7 +163,8 @@ static int read_weights(const File* file, Weights** result) {
 }
 
 // The digest too, as a file that is rewritten within one tick of the clock keeps its time.
-static bool is_from(const Weights* weights, const File* file) {
+static bool is_from(const Weights* weights, const Device* device, const File* file) {
+  if (ON_GPU && weights->card != device->number) return false;
   const struct stat *a = &weights->file, *b = &file->status;
   const char* digest = stamped(file, "sha256");
   return a->st_dev == b->st_dev && a->st_ino == b->st_ino && a->st_size == b->st_size &&
@@ -163,14 +172,14 @@ static bool is_from(const Weights* weights, const File* file) {
          digest && !strncmp(digest, weights->digest, 64);
 }
 
-int weights_open(const char* path, Weights** result) {
+int weights_open(Device* device, const char* path, Weights** result) {
   char beside[PATH_MAX];
   File file;
   int status = path ? open_file(path, &file) : open_default(beside, &file);
   if (!status) {
     lock(&listing);
-    for (*result = loaded; *result && !is_from(*result, &file);) *result = (*result)->next;
-    if (!*result) status = read_weights(&file, result);
+    for (*result = loaded; *result && !is_from(*result, device, &file);) *result = (*result)->next;
+    if (!*result) status = read_weights(device, &file, result);
     if (!status) ++(*result)->users;
     unlock(&listing);
   }
@@ -182,15 +191,14 @@ char* weights_data(const Weights* weights, int parameter) {
   return weights->data.data + weights->offsets[parameter];
 }
 
-void weights_close(Weights* weights) {
+void weights_close(Device* device, Weights* weights) {
   if (!weights) return;
   lock(&listing);
   if (!--weights->users) {
     Weights** link = &loaded;
     while (*link != weights) link = &(*link)->next;
     *link = weights->next;
-    buffer_free(&weights->data);
-    free(weights);
+    free_weights(device, weights);
   }
   unlock(&listing);
 }

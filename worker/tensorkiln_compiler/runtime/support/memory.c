@@ -12,31 +12,38 @@
 enum { GRAIN = 64 << 10 };
 static const size_t LARGEST_BLOCK = (size_t)1 << 56;
 
-static char* map_pages(size_t size) {
+static char* allocate(Device* device, size_t size) {
+  if (ON_GPU && device) return device_allocate(device, size);
   char* data = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  return data == MAP_FAILED ? NULL : data;
+  return data == MAP_FAILED ? (no_memory(size), NULL) : data;
+}
+
+static void deallocate(Device* device, char* data, size_t size) {
+  ON_GPU && device ? device_free(device, data) : (void)munmap(data, size);
 }
 
 static bool resize(Buffer* buffer, size_t size) {
   size = round_up(size + !size, GRAIN);
-  char* data =
-      buffer->data ? mremap(buffer->data, buffer->size, size, MREMAP_MAYMOVE) : map_pages(size);
-  if (!data || data == MAP_FAILED) return false;
-  *buffer = (Buffer){data, size};
-  return true;
+  if (buffer->device) buffer_free(buffer);
+  // Pages that move need not be faulted in again.
+  char* data = buffer->data ? mremap(buffer->data, buffer->size, size, MREMAP_MAYMOVE)
+                            : allocate(buffer->device, size);
+  if (data == MAP_FAILED) return no_memory(size), false;
+  if (data) buffer->data = data, buffer->size = size;
+  return data;
 }
 
 int buffer_fit(Buffer* buffer, size_t size) {
   if (buffer->data && size <= buffer->size) return TK_OK;
   if (size > LARGEST_BLOCK) return no_memory(size);
-  // What has grown once is likely to grow again.
-  if (buffer->data && resize(buffer, size + size / 2)) return TK_OK;
-  return resize(buffer, size) ? TK_OK : no_memory(size);
+  // What has grown once is likely to grow again. On a GPU, even unused memory costs.
+  if (buffer->data && resize(buffer, size + size / (buffer->device ? 16 : 2))) return TK_OK;
+  return resize(buffer, size) ? TK_OK : last_error.status;
 }
 
 void buffer_free(Buffer* buffer) {
-  if (buffer->data) munmap(buffer->data, buffer->size);
-  *buffer = (Buffer){0};
+  if (buffer->data) deallocate(buffer->device, buffer->data, buffer->size);
+  *buffer = (Buffer){.device = buffer->device};
 }
 
 static bool is_apart(const Arena* arena, const Block* block) {
@@ -53,18 +60,24 @@ static bool make_room_in_list(Arena* arena) {
   return true;
 }
 
+void arena_grow(Arena* arena) {
+  if (arena->needed <= arena->buffer.size) return;
+  ++arena->moves;
+  // If that fails, the call may still fit in blocks that lie apart.
+  buffer_fit(&arena->buffer, arena->needed);
+}
+
 void* arena_take(Arena* arena, size_t size) {
   if (size > LARGEST_BLOCK || !make_room_in_list(arena)) return no_memory(size), NULL;
-  Block block = {.size = round_up(size + !size, ALIGNMENT)};
-  if (!arena->count) {
-    // If that fails, the call may still fit in blocks that lie apart.
-    buffer_fit(&arena->buffer, block.size > arena->needed ? block.size : arena->needed);
-  }
+  Device* device = arena->buffer.device;
+  Block block = {.size = round_up(size + !size, device ? DEVICE_ALIGNMENT : ALIGNMENT)};
+  if (!arena->count) arena_grow(arena);
   size_t place = 0;
   for (; place < arena->count && arena->blocks[place].offset - block.offset < block.size; ++place)
     block.offset = arena->blocks[place].offset + arena->blocks[place].size;
-  block.data = is_apart(arena, &block) ? map_pages(block.size) : arena->buffer.data + block.offset;
-  if (!block.data) return no_memory(size), NULL;
+  block.data = is_apart(arena, &block) ? allocate(device, block.size) : arena->buffer.data + block.offset;
+  if (!block.data) return NULL;
+  arena->moves += is_apart(arena, &block);
   memmove(arena->blocks + place + 1, arena->blocks + place, (arena->count++ - place) * sizeof block);
   arena->blocks[place] = block;
   if (block.offset + block.size > arena->needed) arena->needed = block.offset + block.size;
@@ -75,7 +88,7 @@ void arena_give(Arena* arena, void* data) {
   size_t place = arena->count - 1;
   while (arena->blocks[place].data != data) --place;
   Block* block = arena->blocks + place;
-  if (is_apart(arena, block)) munmap(data, block->size);
+  if (is_apart(arena, block)) deallocate(arena->buffer.device, data, block->size);
   memmove(block, block + 1, (--arena->count - place) * sizeof *block);
 }
 

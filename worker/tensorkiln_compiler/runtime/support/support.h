@@ -11,8 +11,16 @@
 #include "../ffi.h"
 #include "tensorkiln.h"
 
+// The runtime is compiled once for each kind of device. For a CPU, the compiler leaves out what
+// this guards, so nothing needs to define what is called there.
+#ifndef ON_GPU
+#define ON_GPU 0
+#endif
+
 // Kernels assume this of every tensor.
 enum { ALIGNMENT = 64 };
+// Every GPU can give a kernel a part of an allocation that starts at a multiple of this.
+enum { DEVICE_ALIGNMENT = 512 };
 enum { MOST_THREADS = 512 };
 
 static inline size_t round_up(size_t size, size_t step) { return (size + step - 1) / step * step; }
@@ -28,10 +36,17 @@ int no_memory(size_t bytes);
 
 // memory.c
 
-// Pages straight from the system, so that they go back to it and never fragment the caller's heap.
-typedef struct { char* data; size_t size; } Buffer;
+typedef struct Device Device;
+enum Way { TO_DEVICE, TO_HOST, WITHIN_DEVICE };
+// As in device.h. NULL if there is no memory, with the error noted.
+char* device_allocate(Device* device, size_t size);
+void device_free(Device* device, char* data);
 
-// Makes it hold at least `size` bytes, and keeps its contents. They may move.
+// Without a `device`, pages straight from the system, so that they go back to it and never fragment
+// the caller's heap.
+typedef struct { char* data; size_t size; Device* device; } Buffer;
+
+// Makes it hold at least `size` bytes. If it must grow, its contents are lost.
 int buffer_fit(Buffer* buffer, size_t size);
 void buffer_free(Buffer* buffer);
 
@@ -41,6 +56,7 @@ typedef struct {
   size_t needed;  // The furthest that a block has reached.
   Block* blocks;  // Those in use, by offset.
   size_t count, room;
+  uint64_t moves;  // While it stays the same, so do the addresses of the same series of blocks.
 } Arena;
 
 // NULL if there is no memory, with the error noted.
@@ -49,6 +65,8 @@ void arena_give(Arena* arena, void* data);
 bool arena_holds(const Arena* arena, const void* data);
 // Gives back every block, and keeps the memory.
 void arena_clear(Arena* arena);
+// Makes an empty one as large as it has needed to be.
+void arena_grow(Arena* arena);
 void arena_free(Arena* arena);
 
 // cores.c
@@ -98,12 +116,14 @@ typedef struct {
   Arena arena;   // The calling thread's.
   Arena* lanes;  // For the workspaces of the other tasks.
   int lane_count;
+  Device* device;  // NULL on a CPU.
 } Team;
 
 extern _Thread_local Team* current_team;
 
-int team_create(Team* team, int threads);
+int team_create(Team* team, int threads, int card);
 // Between these two, this thread's kernels use the team.
 int team_enter(Team* team);
 void team_leave(void);
+// On a GPU, after `device_enter`.
 void team_destroy(Team* team);

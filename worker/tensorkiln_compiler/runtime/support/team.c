@@ -4,7 +4,7 @@
 // takes the slots back, and passes on the calls that come from outside it, so one loaded library
 // serves both entries.
 
-#include "support.h"
+#include "../device/device.h"
 
 typedef struct { void* barrier; int32_t tasks; } Group;
 typedef int Body(int task, Group* group, void* values);
@@ -61,14 +61,19 @@ static int launch(Body* body, void* values, int asked) {
   return job.failed ? -1 : 0;
 }
 
+static Arena* workspace_on(int device_type) {
+  if (ON_GPU && device_type != kDLCPU) return &current_team->device->scratch;
+  return task_arena ? task_arena : &current_team->arena;
+}
+
 static void* take(int device_type, int device, uint64_t bytes, int code, int bits) {
   if (!current_team) return tvm_take(device_type, device, bytes, code, bits);
-  return arena_take(task_arena ? task_arena : &current_team->arena, bytes);
+  return arena_take(workspace_on(device_type), bytes);
 }
 
 static int give(int device_type, int device, void* data) {
   if (!current_team) return tvm_give(device_type, device, data);
-  arena_give(task_arena ? task_arena : &current_team->arena, data);
+  arena_give(workspace_on(device_type), data);
   return 0;
 }
 
@@ -80,9 +85,11 @@ static int give(int device_type, int device, void* data) {
     __atomic_store_n(&slot, ours, __ATOMIC_RELEASE);                   \
   } while (0)
 
-int team_create(Team* team, int threads) {
+int team_create(Team* team, int threads, int card) {
   *team = (Team){.wanted = threads, .arena.needed = FIRST_RESERVE};
-  return pool_attach();
+  int status = pool_attach();
+  if (ON_GPU && !status && (status = device_open(card, &team->device))) pool_detach();
+  return status;
 }
 
 static int add_lanes(Team* team, int count) {
@@ -103,6 +110,10 @@ int team_enter(Team* team) {
   // A kernel that fails does not give its workspace back.
   arena_clear(&team->arena);
   for (int lane = 0; lane < team->lane_count; ++lane) arena_clear(team->lanes + lane);
+  if (ON_GPU) {
+    Arena* arenas[] = {&team->device->tensors, &team->device->scratch};
+    for (int i = 0; i < 2; ++i) arena_clear(arenas[i]), arena_grow(arenas[i]);
+  }
   current_team = team;
   return TK_OK;
 }
@@ -113,6 +124,7 @@ void team_leave(void) {
 }
 
 void team_destroy(Team* team) {
+  if (ON_GPU) device_close(team->device);
   arena_free(&team->arena);
   for (int lane = 0; lane < team->lane_count; ++lane) arena_free(team->lanes + lane);
   free(team->lanes);
