@@ -46,7 +46,8 @@ class Target(BaseModel):
         default_factory=dict, description="Facts about the device that TVM's object cannot hold"
     )
     architectures: list[str] = Field(
-        default_factory=list, description="CUDA: all that get machine code; `arch` is the oldest"
+        default_factory=list,
+        description="All that get machine code, oldest first: CUDA's, or several levels of x86-64",
     )
     repairs: list[Diagnostic] = Field(default_factory=list)
 

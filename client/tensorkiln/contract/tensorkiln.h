@@ -68,7 +68,9 @@ typedef struct TkOptions {
   uint64_t key;  // For verification: every call draws the random numbers of this one key.
   // Not 0: a GPU's model also takes tensors on the CPU, and copies them. A call with one waits for
   // its work. Outputs are then filled in on the CPU, but for those whose `device` names the GPU.
-  uint64_t host_tensors;
+  int32_t host_tensors;
+  // In a library for several levels of x86-64, the newest to use, from 1. 0: the newest that runs.
+  int32_t level;
 } TkOptions;
 
 TK_EXPORT int tk_abi_version(void);

@@ -53,7 +53,8 @@ class Options(ctypes.Structure):
         ("on_kernel", _ON_KERNEL),
         ("context", c_void_p),
         ("key", ctypes.c_uint64),
-        ("host_tensors", ctypes.c_uint64),
+        ("host_tensors", ctypes.c_int32),
+        ("level", ctypes.c_int32),
     )
 
 
@@ -102,10 +103,11 @@ class CEntry:
         threads: int = 0,
         seed: int = 0,
         key: int = 0,
+        level: int = 0,
         on_kernel: OnKernel | None = None,
     ) -> None:
         self.library, self.handle, functions = library, c_void_p(), library.functions
-        self._options = Options(ctypes.sizeof(Options), device, threads, seed, key=key)
+        self._options = Options(ctypes.sizeof(Options), device, threads, seed, key=key, level=level)
         self._options.host_tensors = library.takes_gpu_tensors
         self._options.weights_file = os.fsencode(weights_file or "")
         if on_kernel:

@@ -66,9 +66,9 @@ class CModel(Model):
         if weights is not None:
             self.set_weights(weights)
 
-    def sibling(self, threads: int = 0) -> CModel:
+    def sibling(self) -> CModel:
         """A new model of the loaded file, also if another has taken its name since."""
-        opening = Opening(device=self._opening.device, threads=threads or self._opening.threads)
+        opening = Opening(device=self._opening.device, threads=self._opening.threads)
         return type(self)(self._path, self._library, opening)
 
     def set_weights(self, weights: Weights) -> None:

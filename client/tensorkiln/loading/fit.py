@@ -9,6 +9,7 @@ from tensorkiln.contract.manifest import CudaCode, Manifest
 from tensorkiln.contract.problem import KilnError
 from tensorkiln.targets import cpus, nvidia, vendor
 from tensorkiln.targets.devices import check_device_runtime
+from tensorkiln.targets.levels import oldest_level
 from tensorkiln.targets.probe.cpu import probe_cpu
 from tensorkiln.targets.probe.driver import query_gpus
 from tensorkiln.targets.tools import host_of
@@ -35,7 +36,7 @@ def wrong_gpu(manifest: Manifest, gpu_index: int, message: str) -> KilnError:
 
 
 def check_cpu(manifest: Manifest, cpu: Cpu) -> None:
-    host = host_of(manifest.target)
+    host = host_of(oldest_level(manifest.target))
     system = "Darwin" if cpus.is_macos(host) else "Linux"
     built_for, here = f"{cpus.architecture(host)} {system}", f"{cpu.arch} {platform.system()}"
     if built_for != here:

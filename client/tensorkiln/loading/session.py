@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tensorkiln.contract.manifest import Metadata
+from tensorkiln.contract.manifest_file import read_fields
 from tensorkiln.contract.problem import KilnError
 from tensorkiln.contract.report import TensorInfo
 from tensorkiln.files.external_data import data_files
@@ -59,10 +60,9 @@ class InferenceSession:
         path, self._options = Path(path_or_bytes), sess_options
         is_onnx = path.suffix.lower() == ".onnx"
         library = _library_beside(path) if is_onnx else path
-        self._model = load(library)
-        threads = getattr(sess_options, "intra_op_num_threads", 0)
-        if threads > 0 and isinstance(self._model, CModel):
-            self._model = self._model.sibling(threads)
+        threads = max(getattr(sess_options, "intra_op_num_threads", 0), 0)
+        has_own_threads = read_fields(library).get("entry")
+        self._model = load(library, threads=threads if threads and has_own_threads else None)
         if is_onnx:
             _check_source(path, library, self._model)
         self._idle = [self._model]

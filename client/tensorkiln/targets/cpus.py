@@ -10,6 +10,7 @@ from tensorkiln.targets.cpu_features import FEATURES
 from tensorkiln.targets.draft import Config, Draft, commonest, invalid, suggest, tvm_facts
 
 BASELINES = {"x86_64": "x86-64", "aarch64": "generic"}
+LEVELS = ("x86-64", "x86-64-v2", "x86-64-v3", "x86-64-v4")
 _ASSUMED_CORES = 8
 _ARCH_SPELLINGS = {"x86_64": "x86_64", "amd64": "x86_64", "aarch64": "aarch64", "arm64": "aarch64"}
 # Switching a feature off in LLVM also switches off all that builds on it.

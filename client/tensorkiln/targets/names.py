@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from tensorkiln.contract.problem import KilnError
 from tensorkiln.targets import cpus, nvidia, other_gpus
-from tensorkiln.targets.draft import Config, tvm_facts
+from tensorkiln.targets.draft import Config, invalid, tvm_facts
 
 BRANDS = {"nvidia", "geforce", "tesla", "amd", "radeon", "instinct", "intel", "apple", "aws"}
 _CUDA_ARCHITECTURES = re.compile(r"((sm|compute)[ _-]?\d+(\.\d)?[af]?[,+;\s]*)+", re.IGNORECASE)
@@ -21,6 +21,8 @@ class Named(NamedTuple):
     config: Config
     limits: dict[str, int | float]
     aliases: tuple[str, ...] = ()
+    # Of x86-64, oldest first, where it names several.
+    levels: tuple[str, ...] = ()
 
 
 def listed() -> list[Named]:
@@ -43,9 +45,26 @@ def look_up(name: str) -> Named | None:
     if _CUDA_ARCHITECTURES.fullmatch(name):
         words = re.findall(r"\d+(?:\.\d)?", name)
         return Named("", {"kind": "cuda", "arch": [f"sm_{word}" for word in words]}, {})
+    if len(parts := re.split(r"\s*[,+;]\s*", name)) > 1 and (levels := _levels(parts)):
+        newest = copy.deepcopy(_index()[fold_name(levels[-1])])
+        return newest._replace(name=",".join(levels), levels=levels * (len(levels) > 1))
     if re.fullmatch(r"gfx[0-9a-f]+", name.lower()):
         return Named("", {"kind": "rocm", "mcpu": name.lower()}, {})
     return copy.deepcopy(_index().get(fold_name(name)))
+
+
+def _levels(parts: list[str]) -> tuple[str, ...]:
+    """Nothing, unless each part is a CPU."""
+    found = [_index().get(fold_name(part)) for part in parts]
+    chosen = {each.config.get("mcpu") for each in found if each and each.config["kind"] == "llvm"}
+    if not all(each and each.config["kind"] == "llvm" for each in found):
+        return ()
+    if not chosen <= set(cpus.LEVELS):
+        raise invalid(
+            f"One library cannot be for {', '.join(parts)}.",
+            f"List only levels of x86-64, from {', '.join(cpus.LEVELS)}.",
+        )
+    return tuple(level for level in cpus.LEVELS if level in chosen)
 
 
 def unknown(name: str) -> KilnError:

@@ -84,7 +84,9 @@ def _read(given: Any, draft: Draft) -> bool:
             "`tensorkiln targets` lists those that it does.",
         )
     extra = _check_options(entry.config["kind"], options, draft)
-    draft.config = entry.config | extra
+    if entry.levels and extra.keys() & {"mcpu", "mattr", "mtriple"}:
+        raise invalid(f"{head!r} names several CPUs, so it takes no features.", "Name one CPU.")
+    draft.config, draft.architectures = entry.config | extra, list(entry.levels)
     if all(entry.config.get(name) == extra[name] for name in extra.keys() & {"arch", "mcpu"}):
         draft.name, draft.limits = entry.name, entry.limits
     return head not in tvm_facts()["options"] or not (extra or isinstance(given, dict))

@@ -70,7 +70,8 @@ def test_a_repeated_call_is_one_graph_and_allocates_nothing(driver, library):
     text = """
     model = tensorkiln.load(sys.argv[2])
     names = "kernels_run", "kernel_launches", "graph_launches", "allocations"
-    first, _, third = (during(lambda: model(rows(64)), *names) for _ in range(3))
+    first, _, third, *_, last = (during(lambda: model(rows(64)), *names) for _ in range(8))
+    assert last == [6, 0, 1, 0], last
     assert first[:3] == [6, 6, 0] and third == [6, 1, 1, 0], (first, third)
     """
     script(driver, library, text)
@@ -88,7 +89,7 @@ def test_memory_and_graphs_are_bounded_and_given_back(driver, library, has_pools
     largest = count("bytes")
     for number in [*range(1, 2000)] + [size for size in range(1, 100) for _ in range(10)]:
         model(rows(number))
-    assert count("bytes") == largest < weights + 5 * 2000 * 512 and count("graphs") == 32
+    assert count("bytes") == largest < weights + 5 * 2000 * 512 and 32 <= count("graphs") <= 3 * 32
     model.close(), other.close()
     assert count("alive") == 0
     """

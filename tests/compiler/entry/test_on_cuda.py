@@ -121,6 +121,13 @@ def test_a_callers_graph_outlasts_larger_calls(library, warmed):
         assert right(y, x)
 
 
+def test_calls_that_come_back_to_the_same_addresses(library):
+    model, pairs = tensorkiln.load(library), [(rows(8), rows(8)) for _ in range(3)]
+    for x, y in pairs[:2] * 8 + pairs * 4:
+        model.run({"h0": x.normal_()}, out={"h6": y})
+        assert right(y, x)
+
+
 def test_odd_tensors(library):
     model, x = tensorkiln.load(library), rows(9)
     shifted = torch.cat([x[0, :1], x.flatten()])[1:].view(9, 256)
@@ -165,7 +172,7 @@ def test_memory_is_flat_over_many_shapes_and_is_given_back(library):
 def test_state_weights_and_faults(total):
     model, good, bad = tensorkiln.load(total), *(torch.tensor([1, n]).cuda() for n in (2, 5000))
     wanted = np.float32([10, 20, 30, 40])
-    for _ in range(5):
+    for _ in range(12):
         np.testing.assert_array_equal(model(good)[1].numpy(), wanted)
         wanted += [12, 14, 16, 18]
         with pytest.raises(KilnError, match="index 5000"):

@@ -29,7 +29,8 @@ _WARMING_CALLS = 3
 class Executor:
     """For a library that this machine can run, where a build has left it."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, level: int = 0) -> None:
+        """`level` is as in `TkOptions`."""
         library, weights = Library(path), path.parent / FILES_FOLDER / WEIGHTS_FILE
         signature = library.fields["signature"]
         self._state: dict[str, str] = signature["state"]
@@ -37,7 +38,7 @@ class Executor:
             [each["name"] for each in signature[side]] for side in ("inputs", "outputs")
         )
         file = weights if signature["weights"] else None
-        self._open = partial(CEntry, library, weights_file=file, key=REFERENCE_KEY)
+        self._open = partial(CEntry, library, weights_file=file, key=REFERENCE_KEY, level=level)
         self._entry = self._open()
         self._memory = GpuMemory(0) if library.takes_gpu_tensors else None
 

@@ -16,6 +16,7 @@ from tensorkiln.contract.manifest import Origin
 from tensorkiln.contract.problem import KilnError
 from tensorkiln.contract.recipe import Recipe
 from tensorkiln.contract.report import Signature
+from tensorkiln.targets.levels import older_levels
 from tensorkiln_compiler.backends.lift_workspaces import SUFFIX
 from tensorkiln_compiler.backends.registry import backend_for
 from tensorkiln_compiler.packaging.library import build_kernel, build_library
@@ -38,20 +39,28 @@ class Assembly:
 
     def build(self, choices: Sequence[Choice]) -> tuple[Lowered, list[str]]:
         """The module as it was built, and what the library needs at run time."""
+        # Records are the newest level's. An older one takes the rules' picks.
+        levels = [
+            (level, [Choice(each.kernel, backend_for(level)) for each in choices])
+            for level in older_levels(self.target)
+        ]
+        older = [picks for _, picks in levels]
         try:
-            return self._build(choices)
+            return self._build(choices, older)
         except (KilnError, RuntimeError, ValueError):
             # A schedule can look sound and still fail in code generation, so each kernel is now
             # built alone, down its list of candidates.
-            with tempfile.TemporaryDirectory(dir=self.path.parent) as scratch:
-                libraries = [Path(scratch, f"{index}.so") for index in range(len(choices))]
-                with ThreadPoolExecutor() as threads:
-                    demoted = list(threads.map(self._demote_until_built, choices, libraries))
+            groups = [(self.target, choices), *levels]
+            pairs = [(choice, target) for target, picks in groups for choice in picks]
+            with ThreadPoolExecutor() as threads:
+                demoted = list(threads.map(lambda pair: self._demote_until_built(*pair), pairs))
             if not any(demoted):
                 raise
-        return self._build(choices)
+        return self._build(choices, older)
 
-    def _build(self, choices: Sequence[Choice]) -> tuple[Lowered, list[str]]:
+    def _build(
+        self, choices: Sequence[Choice], older: Sequence[Sequence[Choice]]
+    ) -> tuple[Lowered, list[str]]:
         module = self.module.clone()
         for choice in choices:
             module[choice.kernel.name] = choice.func
@@ -70,13 +79,15 @@ class Assembly:
             examples=self.examples,
             recipe=self.recipe,
             origin=self.origin and self.origin.model_copy(update={"kernels": kernels}),
+            older=[{each.kernel.name: each.func for each in picks} for picks in older],
         )
 
-    def _demote_until_built(self, choice: Choice, library: Path) -> bool:
+    def _demote_until_built(self, choice: Choice, target: Target) -> bool:
         first = choice.option
         while True:
             try:
-                build_kernel(choice.func, self.target, library, self.cache)
+                with tempfile.TemporaryDirectory(dir=self.path.parent) as scratch:
+                    build_kernel(choice.func, target, Path(scratch, "kernel.so"), self.cache)
             except (KilnError, RuntimeError, ValueError) as error:
                 if isinstance(error, KilnError) and error.problem.code != "codegen_failed":
                     raise

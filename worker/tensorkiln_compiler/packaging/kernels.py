@@ -45,9 +45,10 @@ def compile_kernels(
     *,
     for_newer_devices: bool = True,
     checks_tables: bool = False,
+    first_number: int = 0,
 ) -> CompiledKernels:
     units = _split(module)
-    objects = [folder / f"{index}.o" for index in range(len(units))]
+    objects = [folder / f"{first_number + index}.o" for index in range(len(units))]
     backend = backend_for(target)
     compiler = backend.compiler(cache, for_newer_devices=for_newer_devices)
     tvm_target = to_tvm(target)

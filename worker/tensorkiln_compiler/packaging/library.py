@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 import tvm
-from tvm import relax
+from tvm import relax, tirx
 from tvm.relax import vm_build
 
 from tensorkiln.contract.hardware import Target
@@ -18,6 +18,7 @@ from tensorkiln.contract.recipe import Recipe
 from tensorkiln.contract.report import Signature
 from tensorkiln.contract.stored_array import StoredArray
 from tensorkiln.targets import cpus
+from tensorkiln.targets.levels import older_levels
 from tensorkiln.targets.tools import host_of
 from tensorkiln_compiler import versions
 from tensorkiln_compiler.backends import host_source, serialization
@@ -29,7 +30,7 @@ from tensorkiln_compiler.packaging.entry import runtime
 from tensorkiln_compiler.packaging.entry.bytecode import read_program
 from tensorkiln_compiler.packaging.entry.code import Code, translate
 from tensorkiln_compiler.packaging.entry.device_tables import device_tables
-from tensorkiln_compiler.packaging.entry.tables import Tables
+from tensorkiln_compiler.packaging.entry.tables import Tables, symbol_at
 from tensorkiln_compiler.packaging.kernels import CompiledKernels, compile_kernels
 from tensorkiln_compiler.packaging.mapped_weights import MappedWeights
 from tensorkiln_compiler.request import FILES_FOLDER
@@ -46,11 +47,12 @@ def build_library(
     examples: Mapping[str, np.ndarray] | None = None,
     recipe: Recipe | None = None,
     origin: Origin | None = None,
+    older: Sequence[Mapping[str, tirx.PrimFunc]] = (),
 ) -> list[str]:
     """Write the library of a lowered and scheduled module. Returns what it needs at run time.
 
     `tensorkiln.load` checks and names its inputs by `signature`, and starts an input that is state
-    from its value in `examples`.
+    from its value in `examples`. `older` has the kernels as scheduled for each older level.
     """
     builder, weights = relax.ExecBuilder(), MappedWeights()
     backend = backend_for(target)
@@ -67,7 +69,10 @@ def build_library(
         if backend.has_c_entry:
             kernels = {name.name_hint for name in module.get_global_vars()}
             steps = translate(read_program(program), kernels)
-        code = compile_kernels(module, target, folder, cache, checks_tables=steps.checks_tables)
+        if older:
+            code = _compile_levels(module, older, target, folder)
+        else:
+            code = compile_kernels(module, target, folder, cache, checks_tables=steps.checks_tables)
         libraries = host_source.libraries(module)
         manifest = Manifest(
             entry=ENTRY_VERSION if backend.has_c_entry else 0,
@@ -102,6 +107,20 @@ def build_library(
         listing.parent.mkdir(exist_ok=True)
         listing.write_text("\n".join(map(backend.source_of, code.modules)))
     return manifest.needs
+
+
+def _compile_levels(
+    module: tvm.IRModule, older: Sequence[Mapping[str, tirx.PrimFunc]], target: Target, folder: Path
+) -> CompiledKernels:
+    """The oldest first, since the linker keeps the first copy of a helper that all of them hold."""
+    newest = {name.name_hint: func for name, func in module.functions_items()}
+    objects: list[Path] = []
+    levels = zip([*older_levels(target), target], [*older, newest], strict=True)
+    for number, (level, kernels) in enumerate(levels):
+        functions = {symbol_at(name, number): kernels.get(name, newest[name]) for name in newest}
+        unit = tvm.IRModule({n: f.with_attr("global_symbol", n) for n, f in functions.items()})
+        objects += compile_kernels(unit, level, folder, None, first_number=len(objects)).objects
+    return CompiledKernels(objects, [], None)
 
 
 def _check_signature(main: relax.Function, signature: Signature) -> None:

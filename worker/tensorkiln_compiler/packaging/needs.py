@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from tensorkiln.contract.manifest import CudaCode
 from tensorkiln.targets import cpus
+from tensorkiln.targets.levels import oldest_level
 from tensorkiln.targets.tools import host_of
 from tensorkiln.targets.vendor import LIBRARIES
 from tensorkiln_compiler import versions
@@ -15,7 +16,7 @@ from tensorkiln_compiler.packaging.entry import features
 
 
 def describe(backend: Backend, cuda: CudaCode | None, libraries: Sequence[str] = ()) -> list[str]:
-    host = host_of(backend.target)
+    host = host_of(oldest_level(backend.target))
     version = ".".join(versions.packages()["apache-tvm"].split(".")[:2])
     used = ", ".join(features.required(host))
     return [

@@ -7,6 +7,7 @@ from functools import partial
 
 from tensorkiln.contract.problem import Diagnostic, KilnError
 from tensorkiln.contract.report import Verification
+from tensorkiln.targets.levels import older_levels
 from tensorkiln_compiler.execution.executor import Executor
 from tensorkiln_compiler.frontends.samples import Sample
 from tensorkiln_compiler.stages.context import Context
@@ -68,6 +69,12 @@ def _on_device(
     run = Executor(context.library).run
     keep = partial(write_check, job)
     result = verify_runner(run, model, request, built.kernels, stepwise, on_failure, keep)
+    for number, level in enumerate(older_levels(request.target), 1):
+        if result.status == "passed":
+            run = Executor(context.library, number).run
+            other = verify_runner(run, model, request, built.kernels, stepwise, on_failure)
+            if other.status != "passed":
+                result, other.reason = other, f"With the kernels for {level.name}: {other.reason}"
     result.device = context.device_name
     return result
 

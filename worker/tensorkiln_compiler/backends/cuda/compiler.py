@@ -104,7 +104,9 @@ class CudaCompiler(DeviceCompiler):
     def latch(self) -> DeviceModule:
         source = (Path(__file__).parent / "kernels" / "latch.cu").read_text()
         outputs = {arch: self._compile(source, arch) for arch in self._architectures}
-        function = DeviceFunction(LATCH, ("handle", "int64", "int64", "handle"), ())
+        overlaps = nvidia.arch_number(self._architectures[0]) >= 90
+        tags = [serialization.DEPENDENT_LAUNCH] * overlaps
+        function = DeviceFunction(LATCH, ("handle", "int64", "int64", "handle"), tags)
         return self._pack([function], outputs)
 
     def describe(self) -> CudaCode:

@@ -6,6 +6,7 @@ Boards and hypervisors often hide them.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import tvm
@@ -72,3 +73,11 @@ def given_to_llvm(host: dict[str, Any]) -> set[str]:
 def required(host: dict[str, Any]) -> dict[str, Feature]:
     table = FEATURES[cpus.architecture(host)]
     return {name: table[name] for name in sorted(given_to_llvm(host) & table.keys())}
+
+
+def by_level(hosts: Sequence[dict[str, Any]]) -> dict[str, tuple[int, ...]]:
+    """Each feature of these levels, followed by the number of the first that needs it."""
+    found: dict[str, tuple[int, ...]] = {}
+    for level, host in enumerate(hosts):
+        found = {name: (*each, level) for name, each in required(host).items()} | found
+    return dict(sorted(found.items()))

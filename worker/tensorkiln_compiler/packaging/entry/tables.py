@@ -13,6 +13,7 @@ from tensorkiln.contract.manifest import Manifest
 from tensorkiln.contract.report import TensorInfo
 from tensorkiln.contract.spec import DimRange
 from tensorkiln.loading.dlpack import dtype_named
+from tensorkiln.targets.levels import older_levels
 from tensorkiln.targets.tools import host_of
 from tensorkiln_compiler.backends.serialization import SYMBOL
 from tensorkiln_compiler.packaging.entry import features
@@ -22,6 +23,11 @@ from tensorkiln_compiler.packaging.entry.code import Code, Given, Messages, Step
 from tensorkiln_compiler.packaging.mapped_weights import LOOK_UP, MappedWeights
 
 _LARGEST = 2**63 - 1
+
+
+def symbol_at(kernel: str, level: int) -> str:
+    """The oldest level's has the plain name, so TVM's `main` runs on any of the library's CPUs."""
+    return f"level{level}.{kernel}" if level else kernel
 
 
 class Tables:
@@ -48,7 +54,8 @@ class Tables:
 
     def source(self, offsets: Sequence[int], manifest_at: int) -> str:
         """The offsets are those of the weights and of the manifest's text in the payload."""
-        signature, code, host = self._signature, self._code, host_of(self._manifest.target)
+        signature, code, target = self._signature, self._code, self._manifest.target
+        hosts = [host_of(each) for each in (*older_levels(target), target)]
         tensors = [
             _held(offset, array.shape, array.dtype.name)
             for array, offset in zip(self._weights.arrays, offsets, strict=True)
@@ -62,20 +69,23 @@ class Tables:
             row(each.start, each.registers, max(len(step.operands) for step in each.steps))
             for each in code.routines
         ]
-        kernels = [row(f"kernel{number}", text(name)) for name, number in code.kernels.items()]
-        needed = [row(text(name), *each) for name, each in features.required(host).items()]
+        functions_of = [
+            (name, symbol_at(name, level)) for level in range(len(hosts)) for name in code.kernels
+        ]
+        kernels = [row(f"kernel{n}", text(name)) for n, (name, _) in enumerate(functions_of)]
+        needed = [row(text(name), *each) for name, each in features.by_level(hosts).items()]
         symbols = list(map(self._symbol, self._symbols))
         program = row(
             "code, constants, functions, kernels, parameters, results, symbols, features",
-            *map(len, (self._constants, parameters, results, symbols, needed)),
-            f"{text(host['mcpu'])}, library_id, payload + {manifest_at}",
+            *map(len, (self._constants, parameters, results, symbols, needed, code.kernels, hosts)),
+            f"{text(hosts[0]['mcpu'])}, library_id, payload + {manifest_at}",
         )
         lines = [
             '#include "entry/program.h"',
             f"extern const char payload[] __asm__({text(SYMBOL)});",
             *(
-                f"Packed kernel{number} __asm__({text(f'__tvm_ffi_{name}')});"
-                for name, number in code.kernels.items()
+                f"Packed kernel{number} __asm__({text(f'__tvm_ffi_{symbol}')});"
+                for number, (_, symbol) in enumerate(functions_of)
             ),
             # As an array, or the linker would order the other strings by it.
             f"static const char library_id[] = {text(self._manifest.recipe.library_id)};",

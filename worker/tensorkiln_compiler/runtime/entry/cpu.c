@@ -19,17 +19,25 @@ static bool has_feature(const Feature* feature) {
 static bool has_feature(const Feature* feature) { return getauxval(feature->leaf) & feature->mask; }
 #endif
 
-int check_cpu(void) {
-  // In a virtual machine each question takes tens of microseconds.
-  static _Atomic bool passed;
-  if (passed) return TK_OK;
-  char missing[768] = "";
-  for (int i = 0; i < PROGRAM.feature_count; ++i) {
+// How many of the library's levels this CPU can run. If none, `missing` says why.
+static int count_levels(char* missing, size_t room) {
+  int count = PROGRAM.level_count;
+  for (const Feature* each = PROGRAM.features; each < PROGRAM.features + PROGRAM.feature_count; ++each) {
+    if (has_feature(each)) continue;
     const size_t length = strlen(missing);
-    if (!has_feature(PROGRAM.features + i))
-      snprintf(missing + length, sizeof missing - length, "%s, ", PROGRAM.features[i].name);
+    if (!each->level) snprintf(missing + length, room - length, "%s, ", each->name);
+    if (each->level < count) count = each->level;
   }
-  if ((passed = !*missing)) return TK_OK;
-  return refuse(TK_WRONG_HARDWARE, "The library is for %s and uses %swhich this CPU lacks.",
-                PROGRAM.cpu, missing);
+  return count;
+}
+
+int choose_kernels(int newest, const Kernel** kernels) {
+  // In a virtual machine each question takes tens of microseconds.
+  static _Atomic int usable;
+  char missing[768] = "";
+  if (!usable && !(usable = count_levels(missing, sizeof missing)))
+    return refuse(TK_WRONG_HARDWARE, "The library is for %s and uses %swhich this CPU lacks.",
+                  PROGRAM.cpu, missing);
+  *kernels = PROGRAM.kernels + PROGRAM.kernel_count * ((newest > 0 && newest < usable ? newest : usable) - 1);
+  return TK_OK;
 }

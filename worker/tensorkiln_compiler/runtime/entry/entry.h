@@ -64,6 +64,7 @@ typedef struct Replays Replays;
 struct Machine {
   Team team;
   DLDevice place;  // Of the kernels' tensors.
+  const Kernel* kernels;
   const struct Any* constants;
   Destination* destinations;
   uint64_t key;   // 0: the system gives one.
@@ -90,7 +91,8 @@ void free_unused(Machine* machine);
 
 // cpu.c
 
-int check_cpu(void);
+// Those of the newest level that this CPU runs, up to `newest` if that is not 0.
+int choose_kernels(int newest, const Kernel** kernels);
 
 // sha256.c
 

@@ -210,7 +210,7 @@ static int perform(Machine* machine, enum Operation operation, const Value* give
                    Value* result) {
   switch (operation) {
     case DO_KERNEL:
-      return run_kernel(machine, PROGRAM.kernels + given[0].integer, given + 1, count - 1, result);
+      return run_kernel(machine, machine->kernels + given[0].integer, given + 1, count - 1, result);
     case DO_FUNCTION:
       return call_function(machine, (int)given[0].integer, given + 1, count - 1, result);
     case DO_HEAP:

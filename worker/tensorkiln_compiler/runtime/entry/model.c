@@ -102,10 +102,12 @@ int tk_create(const TkOptions* given, TkModel** result) {
   if (!result) return refuse(TK_BAD_ARGUMENT, "The place for the model is NULL.");
   *result = NULL;
   TkOptions options;
+  const Kernel* kernels = NULL;
   int status;
-  if ((status = read_options(given, &options)) || (status = check_cpu())) return status;
+  if ((status = read_options(given, &options)) || (status = choose_kernels(options.level, &kernels))) return status;
   TkModel* model = calloc(1, sizeof *model);
   if (!model) return no_memory(sizeof *model);
+  model->machine.kernels = kernels;
   if ((status = team_create(&model->machine.team, options.threads, options.device))) return free(model), status;
   status = begin_work(model, NULL, true);
   if ((status = end_waited_work(model, status ? status : prepare(model, &options)))) {

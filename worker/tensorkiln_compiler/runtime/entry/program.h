@@ -81,18 +81,20 @@ typedef struct {
   const char* name;
   uint32_t leaf, subleaf, word, saved;
   uint64_t mask;
+  int32_t level;  // The oldest that needs it.
 } Feature;
 
 typedef struct {
   const int32_t* code;
   const struct Any* constants;
   const Function* functions;  // `main` is the first.
-  const Kernel* kernels;
+  const Kernel* kernels;  // `kernel_count` for each level of CPU, from the oldest.
   const Parameter* parameters;
   const Result* results;
   const Symbol* symbols;
   const Feature* features;
   int32_t constant_count, parameter_count, result_count, symbol_count, feature_count;
+  int32_t kernel_count, level_count;
   const char *cpu, *library_id, *manifest;
 } Program;
 

@@ -4,6 +4,9 @@
 extern "C" __global__ void tensorkiln_latch(const long long* table, long long size, long long messages,
                                             volatile long long* latch) {
   constexpr int ROW = 3;
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
   bool found = false;
   for (long long at = threadIdx.x * ROW; at < size; at += 32 * ROW) found |= table[at] != 0;
   if (!__any_sync(~0u, found) || threadIdx.x || latch[0]) return;

@@ -4,6 +4,7 @@
 // same. So they are noted when those sizes come a second time. A graph holds fixed addresses, and
 // a kernel that is given something which changes from call to call is therefore launched by itself.
 // The compiler moves such kernels to the front, where it can: see backends/cuda/stage_inputs.py.
+// Where a caller keeps coming with the same addresses, those get one graph of all the kernels.
 
 #include "../entry.h"
 
@@ -13,6 +14,8 @@ enum {
   // Making a graph takes as long as several calls, so only common sizes displace another's.
   SIGHTINGS_TO_DISPLACE = 8,
   LEAST_KERNELS_IN_GRAPH = 3,
+  MOST_WHOLE_GRAPHS = 2,
+  SIGHTINGS_OF_ADDRESSES = 4,
 };
 
 typedef struct {
@@ -20,10 +23,10 @@ typedef struct {
   Held tensor;  // Its `origin` says what replaces the data, or a number's value.
 } Operand;
 
-// A graph, or one kernel's call. With neither, its operands are the results.
+// One kernel's call. With no kernel, its operands are the results.
 typedef struct Step {
-  struct Step* next;
-  Graph* graph;
+  struct Step *next, *after_graph;
+  Graph* graph;  // Of the steps from this one up to `after_graph`.
   const Kernel* kernel;
   bool varies;
   int count;
@@ -31,7 +34,15 @@ typedef struct Step {
 } Step;
 
 typedef struct {
+  Graph* graph;
+  int sightings;
+  void** addresses;  // Of each parameter and result.
+} Whole;
+
+typedef struct {
   Step *first, **end, *results;
+  Whole wholes[MOST_WHOLE_GRAPHS];
+  unsigned strangers;
   uint64_t last_use;
   bool takes_key;
   // The symbols' sizes, and each result's room. Then the bytes that each state took.
@@ -48,17 +59,17 @@ struct Replays {
 static size_t size_count(void) { return (size_t)(PROGRAM.symbol_count + PROGRAM.result_count); }
 static uint64_t moves_of(const Device* device) { return device->tensors.moves + device->scratch.moves; }
 
-static void free_steps(Step* step, const Step* until) {
-  for (Step* next; step != until; step = next) {
+static void free_replay(Replay** replay) {
+  if (!*replay) return;
+  for (Step *step = (*replay)->first, *next; step; step = next) {
     next = step->next;
     if (step->graph) graph_free(step->graph);
     free(step);
   }
-}
-
-static void free_replay(Replay** replay) {
-  if (!*replay) return;
-  free_steps((*replay)->first, NULL);
+  for (Whole* whole = (*replay)->wholes; whole < (*replay)->wholes + MOST_WHOLE_GRAPHS; ++whole) {
+    if (whole->graph) graph_free(whole->graph);
+    free(whole->addresses);
+  }
   free((*replay)->results);
   free(*replay);
   *replay = NULL;
@@ -103,49 +114,65 @@ void replays_note(Machine* machine, const Kernel* kernel, const struct Any* give
   for (int i = 0; i < count; ++i) replay->takes_key |= step->operands[i].tensor.origin == FROM_KEY;
 }
 
+static void* address_of(const TkModel* model, int origin) {
+  if (origin < from_result(0)) return model->slots[origin - from_parameter(0)].held.view.data;
+  const Destination* place = model->machine.destinations + (origin - from_result(0));
+  return place->buffer ? place->buffer->data : takes_kernels(place) ? place->data : NULL;
+}
+
 static void fill_in(const TkModel* model, Step* step, struct Any* values) {
   for (int i = 0; i < step->count; ++i) {
     Operand* operand = step->operands + i;
-    const int origin = operand->tensor.origin, result = origin - from_result(0);
-    if (origin == FROM_KEY) {
+    if (operand->tensor.origin == FROM_KEY)
       operand->value.integer = model->machine.drawn;
-    } else if (result >= 0) {
-      const Destination* place = model->machine.destinations + result;
-      operand->tensor.view.data = place->buffer ? place->buffer->data : place->data;
-    } else if (origin != FIXED) {
-      operand->tensor.view.data = model->slots[origin - from_parameter(0)].held.view.data;
-    }
+    else if (operand->tensor.origin != FIXED)
+      operand->tensor.view.data = address_of(model, operand->tensor.origin);
     values[i] = operand->value;
   }
 }
 
 static int take_step(TkModel* model, Step* step) {
-  if (step->graph) return graph_launch(model->machine.team.device->queue, step->graph);
   struct Any values[step->count + 1];
   fill_in(model, step, values);
   return step->kernel->run(NULL, values, step->count, &(struct Any){0}) ? last_error.status : TK_OK;
 }
 
-// Makes `first` stand for all the steps before `until`.
-static int join_steps(TkModel* model, Step* first, Step* until) {
+// Gives NULL if that fails.
+static Graph* graph_of(TkModel* model, Step* first, const Step* until) {
   Queue* queue = model->machine.team.device->queue;
-  int status = graph_begin(queue);
-  if (status) return status;
+  if (graph_begin(queue)) return NULL;
+  int status = TK_OK;
   for (Step* step = first; step != until && !status; step = step->next) status = take_step(model, step);
-  if (graph_end(queue, &first->graph) || status) return last_error.status;
-  free_steps(first->next, until);
-  first->next = until;
-  return TK_OK;
+  Graph* graph;
+  if (!graph_end(queue, &graph) && status) graph_free(graph);
+  return status ? NULL : graph;
 }
 
-static int make_graphs(TkModel* model, Replay* replay) {
-  for (Step* first = replay->first; first; first = first->next) {
+static void make_graphs(TkModel* model, Replay* replay) {
+  for (Step* first = replay->first; first; first = first->graph ? first->after_graph : first->next) {
     int length = 0;
     Step* until = first;
     for (; until && !until->varies; until = until->next) ++length;
-    if (length >= LEAST_KERNELS_IN_GRAPH && join_steps(model, first, until)) return last_error.status;
+    if (length >= LEAST_KERNELS_IN_GRAPH) first->graph = graph_of(model, first, first->after_graph = until);
   }
-  return TK_OK;
+}
+
+// The graph for this call's addresses, if they have come often enough.
+static Graph* whole_graph(TkModel* model, Replay* replay) {
+  if (replay->takes_key || !replay->first || !replay->first->next) return NULL;
+  const int count = PROGRAM.parameter_count + PROGRAM.result_count;
+  void* addresses[count];
+  for (int i = 0; i < count; ++i) addresses[i] = address_of(model, from_parameter(i));
+  for (Whole* whole = replay->wholes; whole < replay->wholes + MOST_WHOLE_GRAPHS; ++whole) {
+    if (!whole->addresses || memcmp(whole->addresses, addresses, sizeof addresses)) continue;
+    if (whole->sightings < SIGHTINGS_OF_ADDRESSES && ++whole->sightings == SIGHTINGS_OF_ADDRESSES)
+      whole->graph = graph_of(model, replay->first, NULL);
+    return whole->graph;
+  }
+  Whole* spare = replay->wholes + replay->strangers++ % MOST_WHOLE_GRAPHS;
+  if (!spare->graph && (spare->addresses || (spare->addresses = malloc(sizeof addresses))))
+    memcpy(spare->addresses, addresses, sizeof addresses), spare->sightings = 1;
+  return NULL;
 }
 
 // An empty place, or else the one that has gone unused the longest.
@@ -164,8 +191,8 @@ void replays_finish(TkModel* model, bool succeeded) {
   if (!replay) return;
   const bool repeats = succeeded && !machine->has_read && replay->takes_key == !!machine->drawn &&
                        replays->moves == moves_of(machine->team.device);
-  if (repeats && (replay->results = make_step(machine, NULL, model->results, PROGRAM.result_count)) &&
-      !make_graphs(model, replay)) {
+  if (repeats && (replay->results = make_step(machine, NULL, model->results, PROGRAM.result_count))) {
+    make_graphs(model, replay);
     for (int i = 0; i < PROGRAM.result_count; ++i)
       replay->sizes[size_count() + (size_t)i] = (int64_t)machine->destinations[i].taken;
     Replay** place = next_place(replays);
@@ -182,7 +209,11 @@ static int repeat(TkModel* model, Replay* replay) {
     Buffer* state = model->machine.destinations[i].buffer;
     if (state) status = buffer_fit(state, (size_t)replay->sizes[size_count() + (size_t)i]);
   }
-  for (Step* step = replay->first; step && !status; step = step->next) status = take_step(model, step);
+  Queue* queue = model->machine.team.device->queue;
+  Graph* whole = status ? NULL : whole_graph(model, replay);
+  if (whole) status = graph_launch(queue, whole);
+  for (Step* step = replay->first; step && !whole && !status; step = step->graph ? step->after_graph : step->next)
+    status = step->graph ? graph_launch(queue, step->graph) : take_step(model, step);
   fill_in(model, replay->results, model->results);
   return status;
 }
