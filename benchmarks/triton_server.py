@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import shlex
 import subprocess
 import sys
 import sysconfig
@@ -15,26 +16,35 @@ import httpx
 from tests.servers import free_port
 
 
+def install(folder):
+    """Writes a command `tritonserver` there, whose Python backend uses this environment."""
+    (package,) = importlib.util.find_spec("pytriton").submodule_search_locations
+    home, python = Path(package, "tritonserver"), Path(folder, "python")
+    stub = home / "python_backend_stubs" / sysconfig.get_python_version()
+    python.mkdir()
+    for file in (*(home / "backends/python").iterdir(), *stub.iterdir()):
+        (python / file.name).symlink_to(file)
+    words = [
+        f"LD_LIBRARY_PATH={sysconfig.get_config_var('LIBDIR')}",
+        # It ignores PYTHONPATH, and takes the packages of the first `python3` here.
+        f"PATH={Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
+        *(str(home / "bin/tritonserver"), f"--backend-directory={folder}"),
+    ]
+    command = Path(folder, "tritonserver")
+    command.write_text(f'#!/bin/sh\nexec env {shlex.join(words)} "$@"\n')
+    command.chmod(0o755)
+    return command
+
+
 @contextmanager
 def serve(repository):
-    """Gives the address. Its Python backend uses this environment."""
-    (package,) = importlib.util.find_spec("pytriton").submodule_search_locations
-    home, port = Path(package, "tritonserver"), free_port()
-    stub = home / "python_backend_stubs" / sysconfig.get_python_version()
-    environment = os.environ | {
-        "LD_LIBRARY_PATH": sysconfig.get_config_var("LIBDIR"),
-        # It ignores PYTHONPATH, and takes the packages of the first `python3` here.
-        "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
-    }
-    with tempfile.TemporaryDirectory() as backends:
-        (python := Path(backends, "python")).mkdir()
-        for file in (*(home / "backends/python").iterdir(), *stub.iterdir()):
-            (python / file.name).symlink_to(file)
-        command = [home / "bin/tritonserver", f"--model-repository={repository}"]
-        command += [f"--backend-directory={backends}", "--log-info=false"]
+    """Gives the address."""
+    with tempfile.TemporaryDirectory() as folder:
+        port = free_port()
+        command = [install(folder), f"--model-repository={repository}", "--log-info=false"]
         command += ["--http-address=127.0.0.1", f"--http-port={port}"]
         command += ["--allow-grpc=false", "--allow-metrics=false"]
-        with subprocess.Popen(command, env=environment) as server:
+        with subprocess.Popen(command) as server:
             try:
                 _await_ready(server, f"127.0.0.1:{port}")
                 yield f"127.0.0.1:{port}"

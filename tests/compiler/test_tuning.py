@@ -1,5 +1,6 @@
 """Tuning on the CPU: budgets, records, reuse, and trials that go wrong."""
 
+import itertools
 import os
 import time
 
@@ -15,6 +16,8 @@ from tensorkiln_compiler.request import Listener
 from tensorkiln_compiler.schedules.choice import apply_option
 from tensorkiln_compiler.tuning import evolution, trial
 from tensorkiln_compiler.tuning.remote import Remote, RemoteError
+from tensorkiln_compiler.tuning.steady import steady_times
+from tensorkiln_compiler.tuning.tuner import Tuner
 from tests.compiler.building import compile_ok, hardware, legalized, save_model
 
 DENSE = "(T[48, 64] x) => (T[48, 96] y) { p = MatMul(x, w)  y = Relu(p) }"
@@ -170,3 +173,21 @@ def test_a_layer_of_resnet50_finds_its_h100_record_in_a_new_service(tmp_path):
         c = Conv<pads=[1, 1, 1, 1]>(x, w, b)  y = Relu(c) }"""
     model = save_model(tmp_path, text, "float16", w=(64, 64, 3, 3), b=(64,))
     assert compile_ok(model, "h100", verify="off").tuning.reused == 1
+
+
+def test_a_disturbed_turn_is_taken_again():
+    champion, challenger = iter([12.0, 1.0, 9.0, 1.1]), iter([1.2, 1.3, 1.2, 1.4])
+    assert steady_times([champion.__next__, challenger.__next__]) == [[1.0, 1.1], [1.2, 1.2]]
+
+
+def test_times_that_never_agree_leave_no_record(tmp_path, monkeypatch):
+    times, run = (2.0**-n for n in itertools.count(8)), Tuner._run
+
+    def disturbed(self, function, *arguments):
+        return next(times) if function is trial.measure else run(self, function, *arguments)
+
+    monkeypatch.setattr(Tuner, "_run", disturbed)
+    model, listener = save_model(tmp_path, DENSE, w=(64, 96)), Collector()
+    report = compile_ok(model, listener=listener, tuning={"trials": 2})
+    assert not listener.heard
+    assert "tuning_measured_nothing" in {each.code for each in report.diagnostics}

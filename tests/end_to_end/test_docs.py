@@ -13,9 +13,10 @@ from tests.end_to_end.pages import MANUAL, blocks
 from tests.workspace import REPOSITORY, Workspace
 
 PAGES = [*MANUAL, REPOSITORY / "CONTRIBUTING.md"]
-# A block with one of these needs a GPU, Docker, another machine or a new environment.
+# A block with one of these needs a GPU, Docker, Triton, another machine or a new environment.
 ELSEWHERE = re.compile(
     r"--target cuda |make bench|-m benchmarks|docker compose|tensorkiln worker|pip install"
+    r"|tritonserver |/v2/models/"
 )
 # What a page takes the reader to have already.
 GIVEN = {

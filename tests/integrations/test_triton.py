@@ -1,5 +1,6 @@
 """What `tensorkiln triton` writes is served by Triton, and answers `tritonclient`."""
 
+import json
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -9,9 +10,12 @@ import pytest
 from tritonclient.http import InferenceServerClient
 from tritonclient.utils import InferenceServerException
 
-from benchmarks.triton_server import infer, serve
+from benchmarks.triton_server import infer, install, serve
 from tensorkiln.cli import main
 from tests.compiler.frontends.models import save_onnx
+from tests.end_to_end.pages import blocks
+from tests.servers import free_port
+from tests.workspace import REPOSITORY, Workspace
 
 TABLE = np.arange(40, dtype="float32").reshape(10, 4)
 LOOKUP = "(int64[n] ids) => (float[n, 4] rows, int64[n] y) { rows = Gather(t, ids)  y = Neg(ids) }"
@@ -78,3 +82,19 @@ def test_empty_tensors_pass_and_large_ones_are_freed(address):
             answer = infer(client, "scaled", feed | {"x": np.ones((2, 1 << 19), "float32")})
             sizes.append(held())
     assert (answer["y"] == 2).all() and sizes[10] > 0 and sizes[-1] - sizes[10] < 50 << 20
+
+
+def test_the_tutorial_from_a_ci_job_to_a_served_model(service, tmp_path):
+    user, port = Workspace(tmp_path, service), str(free_port())
+    user.write_model(850, rows="batch")
+    (tools := tmp_path / "tools").mkdir()
+    user.variables["PATH"] += f":{install(tools).parent}"
+    try:
+        for _, _, text in blocks(REPOSITORY / "docs/serving.md"):
+            user.run("bash", "-euo", "pipefail", "-c", text.replace("8001", port))
+    finally:
+        if (started := tmp_path / "triton.pid").exists():
+            psutil.Process(int(started.read_text())).terminate()
+    (output,) = json.loads((tmp_path / "answer.json").read_text())["outputs"]
+    wanted = user.layer.weight.sum(0) + user.layer.bias
+    np.testing.assert_allclose(output["data"], wanted, atol=1e-5)

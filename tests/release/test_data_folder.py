@@ -11,6 +11,8 @@ import numpy as np
 import pytest
 
 import tensorkiln
+from tensorkiln.contract.job import JobRequest
+from tensorkiln_service.jobs.idempotency import Key
 from tests.client.bundles import run_example
 from tests.servers import Api
 from tests.tiny_models import linear
@@ -107,3 +109,12 @@ def test_the_queued_job_runs(user, notes, tmp_path):
     layer, x = linear(), np.ones((1, 8), "float32")
     result = tensorkiln.load(user.download(job, tmp_path / "model.so"))(x)
     np.testing.assert_allclose(result, x @ layer.weight + layer.bias, atol=1e-5)
+
+
+def test_a_request_keeps_the_fingerprint_that_its_idempotency_key_was_stored_with():
+    def fingerprint(**more):
+        spec = {"target": "h100", "precision": "fp16", "dims": {"n": {"max": 8}}} | more
+        return Key.of("", JobRequest(model="sha256:" + "a" * 64, spec=spec)).fingerprint
+
+    released = "cd7a23a70ae6343854846e53116fd7b39a5c8708ad7ffcaa0c1d6de39e5f23d3"
+    assert fingerprint() == fingerprint(cache="use") == released != fingerprint(cache="refresh")

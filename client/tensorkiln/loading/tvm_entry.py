@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +11,6 @@ from tensorkiln.contract.problem import KilnError
 from tensorkiln.loading.dlpack import CPU
 from tensorkiln.targets.tvm_import import import_tvm
 
-# Gets the name of each function that a call has just run, and a way to run it again.
-Watch = Callable[[str, Callable[[], object]], None]
 _KEY_SETTER = "tensorkiln_set_key"
 
 
@@ -39,20 +36,12 @@ def open_library(path: Path) -> Any:
 class TvmEntry:
     """One caller at a time."""
 
-    def __init__(self, module: Any, device: Any, watch: Watch | None = None) -> None:
+    def __init__(self, module: Any, device: Any) -> None:
         relax, self.device = import_tvm().relax, device
         # TVM's pool keeps a buffer of every size that it has seen. On a GPU, going without costs a
         # wait for the device at each allocation.
         on_cpu = device.dlpack_device_type() == CPU
         machine = relax.VirtualMachine(module, device, "naive" if on_cpu else "pooled")
-
-        def instrument(function: Any, name: str, before: bool, _: Any, *arguments: Any) -> int:
-            if watch and not before:
-                watch(name, partial(function, *arguments))
-            return int(relax.VMInstrumentReturnKind.NO_OP)
-
-        if watch:
-            machine.set_instrument(instrument)
         self.main = machine["main"]
         # A library with no random operator has no key to set.
         is_random = module.implements_function(_KEY_SETTER, query_imports=True)

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import threading
-import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,7 +18,7 @@ from tensorkiln.loading.dlpack import CUDA, is_dlpack
 from tensorkiln.loading.model import Model, Opening, Weights, run_failed
 from tensorkiln.loading.seeding import Keys
 from tensorkiln.loading.tensors import Checker
-from tensorkiln.loading.tvm_entry import TvmEntry, Watch, open_library
+from tensorkiln.loading.tvm_entry import TvmEntry, open_library
 from tensorkiln.loading.weights import Preparation, file_beside
 from tensorkiln.targets.devices import device_of
 from tensorkiln.targets.tvm_import import import_tvm
@@ -44,10 +43,12 @@ class TvmModel(Model):
                 f"{path} runs on TVM's threads, which one model cannot choose the number of.",
                 "Set TVM_NUM_THREADS. On Linux, a library that is compiled again takes `threads`.",
             )
+        if on_kernel:
+            detail = f"{path} runs through TVM, which does not time its kernels."
+            raise KilnError("invalid_option", detail, "On Linux, compile the model again.")
         fit.check_runtime(manifest)
         self.device = device_of(manifest.target, device)
-        watch = on_kernel and self._watch(on_kernel)
-        self._start = partial(TvmEntry, _open(path), self.device, watch)
+        self._start = partial(TvmEntry, _open(path), self.device)
         self._entry = self._start()
         self._shapes: set[tuple[Any, ...]] = set()
         # TVM captures graphs in a mode in which any other thread's allocation fails.
@@ -58,22 +59,6 @@ class TvmModel(Model):
         self._reset()
         if weights is not None or self.signature.weights:
             self.set_weights(file_beside(path) if weights is None else weights)
-
-    def _watch(self, on_kernel: Callable[[str, float], None]) -> Watch:
-        kernels, sync = (
-            self.manifest.origin.kernels if self.manifest.origin else {},
-            self.device.sync,
-        )
-
-        def time_again(name: str, again: Callable[[], object]) -> None:
-            if name in kernels:
-                sync()
-                start = time.perf_counter()
-                again()
-                sync()
-                on_kernel(name, time.perf_counter() - start)
-
-        return time_again
 
     def set_weights(self, weights: Weights) -> None:
         checker = Checker(None, "invalid_weights")

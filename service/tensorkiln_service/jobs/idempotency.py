@@ -3,19 +3,36 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 from sqlalchemy import select, update
 
+from tensorkiln.contract.job import JobRequest
 from tensorkiln.contract.problem import KilnError
+from tensorkiln_service.fleet import digest_of
 from tensorkiln_service.jobs.cache import results_intact
 from tensorkiln_service.state import Service
 from tensorkiln_service.tables import JobRow
+
+_ALWAYS_IN_FINGERPRINT = {
+    *("target", "shapes", "dims", "precision", "tuning"),
+    *("libraries", "weights", "verify", "dump_ir"),
+}
 
 
 @dataclass(frozen=True)
 class Key:
     name: str
     fingerprint: str
+
+    @staticmethod
+    def of(name: str, request: JobRequest) -> Key:
+        """A stored fingerprint must stay true when the spec gains a field."""
+        unused = type(request.spec).model_fields.keys() - _ALWAYS_IN_FINGERPRINT
+        unused -= request.spec.model_dump(exclude_defaults=True).keys()
+        # The first two have become part of `model` and `inputs` by now.
+        left_out: Any = {"model_data": True, "more_inputs": True, "spec": unused}
+        return Key(name, digest_of(request.model_dump(mode="json", exclude=left_out)))
 
 
 def earlier_job(service: Service, project: str, key: Key | None) -> JobRow | None:

@@ -19,7 +19,6 @@ from tensorkiln.targets import resolve
 from tensorkiln.targets.probe import probe
 from tensorkiln_service import model_urls, webhooks
 from tensorkiln_service.blobs import hold, missing
-from tensorkiln_service.fleet import digest_of
 from tensorkiln_service.jobs import idempotency, lifecycle
 from tensorkiln_service.jobs.cache import fresh_build, request_key
 from tensorkiln_service.jobs.repeats import hold_earlier_report
@@ -73,11 +72,7 @@ def _check_sizes(spec: Spec) -> None:
 def submit(
     service: Service, caller: Caller, project: str, request: JobRequest, idempotency_key: str | None
 ) -> JobRow:
-    key = None
-    if idempotency_key:
-        # Those two are now part of `model` and `inputs`.
-        asked = request.model_dump(mode="json", exclude={"model_data", "more_inputs"})
-        key = idempotency.Key(idempotency_key, digest_of(asked))
+    key = idempotency.Key.of(idempotency_key, request) if idempotency_key else None
     if earlier := idempotency.earlier_job(service, project, key):
         return earlier
     target, provisional = check_spec(service, request.spec)

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -11,11 +12,13 @@ import torch
 
 import tensorkiln
 from tensorkiln import KilnError
+from tensorkiln.cli import main
 from tensorkiln.loading.model import Opening
 from tensorkiln.loading.opening import open_model
 from tests.compiler.entry.models import deep, running_total
 from tests.compiler.entry.programs import run_script
 from tests.compiler.frontends.models import loaded, save_program
+from tests.tiny_models import linear
 
 pytestmark = pytest.mark.gpu
 # About a second of a card's clock.
@@ -231,3 +234,15 @@ def test_each_kernel_is_timed_within_a_call(library):
     model = open_model(Path(library), Opening(on_kernel=lambda _, seconds: times.append(seconds)))
     x = rows(512)
     assert right(model(x), x) and len(times) == 6 and min(times) > 0
+
+
+def test_the_bundle_is_checked_and_profiled_on_this_host(service, tmp_path, capsys):
+    job = service.compile(linear().model, "cuda", output=tmp_path / "model.so").job
+    (tmp_path / "bundle.zip").write_bytes(service.http.get(f"/v1/jobs/{job.id}/bundle").content)
+    assert main(["verify", str(tmp_path / "bundle.zip")]) == 0
+    assert main(["run", str(tmp_path / "model.so"), "--profile"]) == 0
+    assert "dense" in capsys.readouterr().out
+    shutil.unpack_archive(tmp_path / "bundle.zip", folder := tmp_path / "bundle")
+    subprocess.run(["cc", "example.c", "-o", "example", "./model.so"], cwd=folder, check=True)
+    done = subprocess.run("./example", cwd=folder, capture_output=True, text=True, check=True)
+    assert "matches the original" in done.stderr

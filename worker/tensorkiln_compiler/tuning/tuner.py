@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed, wait
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -26,13 +27,14 @@ from tensorkiln_compiler.schedules.choice import Option
 from tensorkiln_compiler.tuning import evolution, trial
 from tensorkiln_compiler.tuning.remote import Remote, RemoteError
 from tensorkiln_compiler.tuning.search import Search
+from tensorkiln_compiler.tuning.steady import steady_times
 from tensorkiln_compiler.versions import tuning_toolchain
 
 _log = logging.getLogger(__name__)
 
 _BUILD_SECONDS, _RUN_SECONDS, _PROPOSE_SECONDS = 60, 20, 120
-# A challenger's worst turn must beat the champion's best by this much, so that noise never wins.
-_MARGIN, _TURNS = 0.98, 2
+# A challenger's best two turns must beat the champion's by this much, so that noise never wins.
+_MARGIN = 0.98
 # Even the shortest budget leaves time to start the processes and run one trial.
 _FIRST_TRIAL_SECONDS = 60
 # Waiting for other jobs to finish compiling is not charged to the budget. It may take as long
@@ -102,7 +104,8 @@ class Tuner:
             try:
                 if failure:
                     raise failure
-                search.seconds = search.default_seconds = self._run(trial.measure, attempt)
+                ((seconds, _),) = steady_times([partial(self._run, trial.measure, attempt)])
+                search.seconds = search.default_seconds = seconds
                 search.default_library = search.best_library = attempt.library
             except RemoteError as error:
                 _log.info("%s cannot be timed: %s", search.kernel.name, error)
@@ -173,22 +176,20 @@ class Tuner:
         """Times the best so far and the challenger in turns, and checks the challenger's output."""
         search = attempt.search
         assert search.best_library is not None
-        holder = seconds = math.inf
-        slowest = 0.0
-        for _ in range(_TURNS):
-            champion = _Trial(search, search.best, search.best_library)
-            holder = min(holder, self._run(trial.measure, champion))
-            slowest = max(slowest, taken := self._run(trial.measure, attempt))
-            seconds = min(seconds, taken)
-            if holder < search.seconds:  # Its first timing was disturbed, or the load has fallen.
-                search.default_seconds *= holder / search.seconds
-                search.seconds = holder
-            if slowest >= _MARGIN * holder:
-                return False
+        pair = _Trial(search, search.best, search.best_library), attempt
+        (holder, *_), times = steady_times(
+            [partial(self._run, trial.measure, each) for each in pair],
+            lambda best: best[1][0] >= _MARGIN * best[0][0],
+        )
+        if holder < search.seconds:  # The load has fallen.
+            search.default_seconds *= holder / search.seconds
+            search.seconds = holder
+        if times[-1] >= _MARGIN * holder:
+            return False
         if not self._run(trial.matches, attempt, search.default_library):
             raise RemoteError("gave a wrong result")
         # On the scale of the first measurement, should the machine's load have changed since.
-        search.seconds *= seconds / holder
+        search.seconds *= times[0] / holder
         search.best, search.best_library = attempt.option, attempt.library
         return True
 
