@@ -107,6 +107,7 @@ def _child(order: Order, notes: int, foreign: tuple[int, ...], keeper: int) -> N
     tempfile.tempdir = os.environ["TMPDIR"] = str(order.temporary)
     os.environ["PYTHONUSERBASE"] = site.getuserbase()  # It would move with HOME.
     os.environ.update(HOME=str(order.home), XDG_CACHE_HOME=str(order.home / ".cache"))
+    os.environ["TENSORKILN_OPENCL_CACHE"] = ""  # Each library here is loaded once or twice.
     os.environ.pop("TORCHINDUCTOR_CACHE_DIR", None)  # Importing PyTorch set it, to outside.
     faulthandler.enable()
     with open(notes, "wb") as stream:

@@ -16,7 +16,7 @@ import httpx
 from tensorkiln.contract.hardware import Hardware
 from tensorkiln.contract.problem import KilnError
 from tensorkiln.sdk.embedded import embedded_service
-from tensorkiln.targets import resolve, toolchain
+from tensorkiln.targets import can_run, other_gpus, resolve, toolchain
 from tensorkiln.targets.probe import probe
 from tensorkiln.targets.tools import required_tools
 
@@ -24,19 +24,18 @@ _PINNED = ("apache-tvm", "apache-tvm-ffi")
 _WORKER_SECONDS = 300
 # One target for each set of tools.
 _FAMILIES = {
-    "x86-64, OpenCL and WebGPU": "x86-64",
+    "x86-64, OpenCL, Vulkan and WebGPU": "x86-64",
     "AArch64": "aarch64",
     "Metal": "metal",
     "CUDA from sm_75": "sm_80,sm_90",
     "CUDA before sm_75, and Orin": "sm_61,sm_70",
     "Xavier": "xavier",
     "ROCm": "gfx90a",
-    "Vulkan": "vulkan",
 }
 _IMPORT_TVM = """
 from tensorkiln.targets.tvm_import import import_tvm
 tvm = import_tvm()
-print(tvm.target.codegen.llvm_version_major(), tvm.cuda().exist)
+print(tvm.target.codegen.llvm_version_major())
 """
 
 
@@ -86,17 +85,28 @@ def _runtime(hardware: Hardware) -> list[Finding]:
     if done.returncode:
         reason = (done.stderr.strip().splitlines() or [f"status {done.returncode}"])[-1]
         return [Finding("TVM", f"does not load: {reason}", "Install it again, in a new venv.")]
-    llvm, sees_gpu = done.stdout.split()[-2:]
+    llvm = done.stdout.split()[-1]
     findings = [Finding("TVM", f"loads, with LLVM {llvm}")]
+    for kind, fix in other_gpus.DRIVERS.items():
+        names = ", ".join(each.label for each in hardware.devices_of(kind))
+        seen = Finding(f"{kind} device", names or "none is visible", "" if names else fix)
+        findings.append(seen._replace(required=False))
     if not hardware.gpus:
         fix = (
             "CUDA libraries are built, but not run or tuned. If there is a card, see `nvidia-smi`."
         )
         return [*findings, Finding("GPU", "none is visible", fix, required=False)]
     gpu = hardware.gpus[0]
-    fix = "TVM cannot use it. Its wheel needs NVIDIA's driver 580 or newer."
+    fix = "Libraries for it need NVIDIA's driver 580 or newer, or a target with sm_70 in its list."
     found = f"{gpu.name} ({gpu.arch}), driver for CUDA {gpu.driver_cuda}"
-    return [*findings, Finding("GPU", found, "" if sees_gpu == "True" else fix)]
+    return [
+        *findings,
+        Finding(
+            "GPU",
+            found,
+            "" if can_run(resolve("cuda", [hardware.without_tools()]), hardware) else fix,
+        ),
+    ]
 
 
 def _worker() -> Finding:

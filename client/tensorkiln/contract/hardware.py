@@ -8,6 +8,9 @@ from pydantic import BaseModel, Field
 
 from tensorkiln.contract.problem import Diagnostic
 
+# Ends the name of a device whose times say nothing of a card's.
+SOFTWARE = " (software)"
+
 
 class Cpu(BaseModel):
     name: str
@@ -25,10 +28,28 @@ class Gpu(BaseModel):
     driver_cuda: str = Field(description="The newest CUDA version that the driver loads")
 
 
+class Device(BaseModel):
+    """One that OpenCL, Vulkan or ROCm offers."""
+
+    kind: str = Field(description="As a target's")
+    name: str
+    arch: str = Field("", description="For ROCm, such as gfx90a")
+    software: bool = Field(False, description="It runs on the CPU, as PoCL and lavapipe do")
+
+    @property
+    def label(self) -> str:
+        """For times and tuning records."""
+        return self.name + SOFTWARE * self.software
+
+
 class Hardware(BaseModel):
     cpu: Cpu
     gpus: list[Gpu] = Field(default_factory=list)
+    devices: list[Device] = Field(default_factory=list)
     tools: list[str] | None = Field(None, description="Its compilers and linkers; null, unknown")
+
+    def devices_of(self, kind: str) -> list[Device]:
+        return [each for each in self.devices if each.kind == kind]
 
     def without_tools(self) -> Hardware:
         """For resolving a target whether or not this machine can build it."""

@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tensorkiln.contract.check_file import Entry, Role, unpack
-from tensorkiln.contract.hardware import Target
 from tensorkiln.contract.host_check import LONGEST_FINDING, MOST_FINDINGS, HostCheck
 from tensorkiln.contract.manifest import WEIGHTS_FILE
 from tensorkiln.contract.plain_text import one_line
@@ -24,6 +23,7 @@ from tensorkiln.contract.speed import latency_of
 from tensorkiln.files.reading import digest_of_file, open_source
 from tensorkiln.loading.model import Model, Opening
 from tensorkiln.loading.opening import open_model
+from tensorkiln.targets.fleet import name_of_device
 from tensorkiln.targets.probe import probe
 
 _SECONDS, _LEAST_CALLS, _MOST_CALLS = 1, 3, 1000
@@ -83,7 +83,8 @@ def check_bundle(bundle: Bundle, device: int) -> HostCheck:
             findings = list(_mismatches(model, model.run(inputs), entries))
         except KilnError as error:
             findings = [error.problem.detail]
-        name = _device_name(model.manifest.target, device)
+        target = model.manifest.target
+        name = name_of_device(target, probe(), device) or target.name
         latency = None if findings else latency_of(_time_calls(model, inputs), name)
     return HostCheck(
         library=bundle.library,
@@ -94,13 +95,6 @@ def check_bundle(bundle: Bundle, device: int) -> HostCheck:
         median_ms=latency.median_ms if latency else None,
         spread_ms=latency.spread_ms if latency else None,
     )
-
-
-def _device_name(target: Target, device: int) -> str:
-    hardware = probe()
-    if target.is_cpu:
-        return hardware.cpu.name
-    return hardware.gpus[device].name if device < len(hardware.gpus) else target.name
 
 
 def _as_called(model: Model, entry: Entry) -> Any:

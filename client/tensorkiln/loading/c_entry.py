@@ -84,7 +84,8 @@ class Library(SharedObject):
                 f"{path} does not load: {str(error).strip()[-500:]}",
                 "Compare its SHA-256 with the report's, and see `tensorkiln inspect`.",
             ) from error
-        self.takes_gpu_tensors = bool(self.fields["cuda"])
+        self.kind: str = self.fields["target"]["resolved"]["kind"]
+        self.takes_gpu_tensors = self.kind == "cuda"
 
     def check(self, status: int) -> None:
         if status:
@@ -108,7 +109,7 @@ class CEntry:
     ) -> None:
         self.library, self.handle, functions = library, c_void_p(), library.functions
         self._options = Options(ctypes.sizeof(Options), device, threads, seed, key=key, level=level)
-        self._options.host_tensors = library.takes_gpu_tensors
+        self._options.host_tensors = library.kind != "llvm"
         self._options.weights_file = os.fsencode(weights_file or "")
         if on_kernel:
             self._options.on_kernel = _ON_KERNEL(lambda _, name, x: on_kernel(name.decode(), x))

@@ -23,10 +23,7 @@ _ERRORS = {
         "invalid_weights",
         "Download the weights again, or write them again with `tensorkiln weights`.",
     ),
-    Status.WRONG_HARDWARE: (
-        "cpu_mismatch",
-        "Compile it again for this machine: `tensorkiln targets --detect` prints its target.",
-    ),
+    Status.WRONG_HARDWARE: ("gpu_mismatch", "See docs/targets.md for the limits of devices."),
     Status.NO_MEMORY: ("out_of_memory", "Give smaller inputs, or give the process more memory."),
     Status.BAD_ARGUMENT: ("invalid_option", "See docs/deploying.md for what a call can do."),
     Status.DEVICE_ERROR: ("device_failed", "Start the process again, and check the GPU's driver."),
@@ -37,7 +34,7 @@ class CModel(Model):
     def __init__(self, path: Path, library: Library, opening: Opening) -> None:
         super().__init__(path, library.fields)
         self._library, self._opening = library, opening._replace(weights=None)
-        kind = library.fields["target"]["resolved"]["kind"]
+        kind = library.kind
         self.device = "cpu:0" if kind == "llvm" else f"{kind}:{opening.device}"
         file, weights = None, opening.weights
         if weights is None and library.fields["signature"]["weights"]:
@@ -58,10 +55,10 @@ class CModel(Model):
                 on_kernel=opening.on_kernel,
             )
         except EntryError as error:
-            if error.status == Status.WRONG_HARDWARE and kind != "llvm":
-                from tensorkiln.loading.fit import wrong_gpu
+            if error.status == Status.WRONG_HARDWARE:
+                from tensorkiln.loading.fit import wrong_hardware
 
-                raise wrong_gpu(self.manifest, opening.device, str(error)) from None
+                raise wrong_hardware(self.manifest, opening.device, str(error)) from None
             raise _as_kiln_error(error) from None
         if weights is not None:
             self.set_weights(weights)

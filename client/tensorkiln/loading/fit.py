@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import platform
 
-from tensorkiln.contract.hardware import Cpu, Gpu
+from tensorkiln.contract.hardware import Cpu, Gpu, Target
 from tensorkiln.contract.manifest import CudaCode, Manifest
 from tensorkiln.contract.problem import KilnError
-from tensorkiln.targets import cpus, nvidia, vendor
-from tensorkiln.targets.devices import check_device_runtime
+from tensorkiln.targets import cpus, nvidia, other_gpus, vendor
+from tensorkiln.targets.devices import check_device_runtime, is_probed
 from tensorkiln.targets.levels import oldest_level
 from tensorkiln.targets.probe.cpu import probe_cpu
 from tensorkiln.targets.probe.driver import query_gpus
+from tensorkiln.targets.probe.gpu import probe_devices
 from tensorkiln.targets.tools import host_of
 from tensorkiln.targets.tvm_import import import_tvm
 
@@ -24,10 +25,24 @@ def check_hardware(manifest: Manifest, gpu_index: int) -> None:
         vendor.load(file)
     if manifest.cuda:
         check_gpu(manifest.cuda, [Gpu(**gpu) for gpu in query_gpus()], gpu_index)
+    elif not manifest.target.is_cpu and is_probed(manifest.target):
+        _check_device(manifest.target, gpu_index)
 
 
-def wrong_gpu(manifest: Manifest, gpu_index: int, message: str) -> KilnError:
-    """For a library that has refused this machine with `message`, which gives no advice."""
+def _check_device(target: Target, index: int) -> None:
+    found = [each for each in probe_devices() if each.kind == target.kind]
+    if not 0 <= index < len(found):
+        detail = f"The library runs on {target.kind} device {index}, but {len(found)} are visible."
+        raise KilnError("gpu_mismatch", detail, other_gpus.DRIVERS[target.kind])
+    if (arch := found[index].arch) != target.resolved.get("mcpu", ""):
+        detail = f"The library holds code for {target.resolved['mcpu']}, but this GPU is {arch}."
+        raise KilnError("gpu_mismatch", detail, f"Compile it again with the target {arch}.")
+
+
+def wrong_hardware(manifest: Manifest, gpu_index: int, message: str) -> KilnError:
+    """For a library that has refused this machine with `message`, which may lack advice."""
+    if manifest.target.is_cpu:
+        return KilnError("cpu_mismatch", message, _REBUILD)
     try:
         check_hardware(manifest, gpu_index)
     except KilnError as error:

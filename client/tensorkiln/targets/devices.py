@@ -15,7 +15,7 @@ def device_of(target: Target, number: int = 0) -> Any:
 
 def is_probed(target: Target) -> bool:
     """Whether the hardware probe sees this kind of device, and so can tell that it fits."""
-    return target.kind in ("llvm", "cuda")
+    return target.kind in ("llvm", "cuda", "opencl", "vulkan", "rocm")
 
 
 def check_device_runtime(target: Target, tvm: Any) -> None:

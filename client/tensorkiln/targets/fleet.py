@@ -41,7 +41,10 @@ def can_run(target: Target, hardware: Hardware) -> bool:
         return False
     if target.kind == "llvm":
         return True
-    if target.kind != "cuda" or not hardware.gpus:
+    if target.kind != "cuda":
+        first = hardware.devices_of(target.kind)[:1]
+        return any(each.arch == target.resolved.get("mcpu", "") for each in first)
+    if not hardware.gpus:
         return False
     gpu = hardware.gpus[0]
     driver_major = int(gpu.driver_cuda.split(".")[0])
@@ -54,7 +57,16 @@ def device_name(target: Target, hardware: Hardware) -> str:
     """The `device` of the tuning records that this hardware measures for the target."""
     if not can_run(target, hardware):
         return target.name
-    return hardware.cpu.name if target.kind == "llvm" else hardware.gpus[0].name
+    return name_of_device(target, hardware, 0) or target.name
+
+
+def name_of_device(target: Target, hardware: Hardware, number: int) -> str | None:
+    """The one that a library runs on, if it is there."""
+    if target.is_cpu:
+        return hardware.cpu.name
+    names = [each.label for each in hardware.devices_of(target.kind)]
+    names += [each.name for each in hardware.gpus if target.kind == "cuda"]
+    return names[number] if 0 <= number < len(names) else None
 
 
 def catalogue(fleet: Sequence[Hardware]) -> list[TargetEntry]:

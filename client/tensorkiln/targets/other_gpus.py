@@ -10,11 +10,20 @@ _MAC = {"kind": "llvm", "mtriple": "arm64-apple-macos", "mcpu": "apple-m1"}
 _LIMITS = {
     "opencl": (256, 16384, 1),
     "webgpu": (256, 16384, 1),
-    "vulkan": (128, 16384, 1),
+    "vulkan": (256, 16384, 1),
     "metal": (256, 32768, 32),
     # With no card to ask, TVM compiles AMD kernels for at most 256 threads.
     "rocm": (256, 65536, 64),
 }
+# How a machine gets a device of each kind.
+DRIVERS = {
+    "opencl": "Install the GPU's OpenCL driver. For one on the CPU, "
+    "`apt install ocl-icd-libopencl1 pocl-opencl-icd`.",
+    "vulkan": "Install the GPU's Vulkan driver. For AMD, Intel or the CPU, "
+    "`apt install libvulkan1 mesa-vulkan-drivers`.",
+    "rocm": "Install ROCm, and give this user /dev/kfd and /dev/dri.",
+}
+_VULKAN_BUFFERS = 16
 AMD_ARCHITECTURES = (
     *("gfx900", "gfx906", "gfx908", "gfx90a", "gfx942", "gfx950"),
     *("gfx1010", "gfx1030", "gfx1031", "gfx1032", "gfx1034", "gfx1035", "gfx1036"),
@@ -49,6 +58,8 @@ def complete(draft: Draft, *, named: bool) -> None:
         "max_shared_memory_per_block": shared_bytes,
         "thread_warp_size": warp,
     }
+    if kind == "vulkan":
+        limits["max_per_stage_descriptor_storage_buffer"] = _VULKAN_BUFFERS
     draft.fill_limits(limits, announce=not named)
     if kind == "rocm":
         draft.cap_limits(limits | {"max_num_threads": threads})

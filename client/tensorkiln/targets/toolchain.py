@@ -26,10 +26,6 @@ _ADVICE = {
     ),
     "nvfatbin-12": ("nvFatbin of CUDA 12", "`pip install nvidia-nvfatbin-cu12`"),
     "nvfatbin-13": ("nvFatbin of CUDA 13", "`pip install 'nvidia-nvfatbin==13.0.*'`"),
-    "tvm-vulkan": (
-        "A TVM with the SPIR-V generator, which PyPI's wheel lacks,",
-        "a TVM built with USE_VULKAN=ON. Or use `opencl` or `webgpu`, which suit the same GPUs",
-    ),
     "rocm-": (
         "A ROCm device library that knows {}",
         "`apt install rocm-device-libs`, or for a newer GPU install ROCm's own and set ROCM_PATH",
@@ -55,7 +51,6 @@ def installed_tools() -> dict[str, str]:
         "ld-x86_64": lambda: elf_linker("x86_64")[0],
         "ld-aarch64": lambda: elf_linker("aarch64")[0],
         "ld-macos": zig,
-        "tvm-vulkan": lambda: _first(_tvm_libraries("libtvm_runtime_vulkan.so"), "tvm-vulkan"),
         **{f"nvrtc-{major}": partial(nvrtc_library, major) for major in _NVRTC_FILES},
         **{f"nvfatbin-{major}": partial(nvfatbin_library, major) for major in (12, 13)},
     }
@@ -120,11 +115,6 @@ def _first(paths: list[Path], tool: str) -> Path:
         if path.exists():
             return path
     raise missing(tool)
-
-
-def _tvm_libraries(name: str) -> list[Path]:
-    built = os.environ.get("TVM_LIBRARY_PATH")
-    return wheel_files(f"tvm/lib/{name}") + ([Path(built) / name] if built else [])
 
 
 def _cuda_libraries(name: str) -> list[Path]:

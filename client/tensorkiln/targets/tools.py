@@ -23,8 +23,6 @@ def required_tools(target: Target) -> list[str]:
         tools += [f"nvrtc-{major}"] + [f"nvfatbin-{major}"] * (len(target.architectures) > 1)
     elif target.kind == "rocm":
         tools.append(f"rocm-{target.resolved['mcpu']}")
-    elif target.kind == "vulkan":
-        tools.append("tvm-vulkan")
     return tools
 
 

@@ -15,7 +15,9 @@ class OtherEntries:
     def __init__(self, path, model):
         self.path, self.signature = path, model.signature
         # The same loaded image as the model's, so the two entries must also live side by side.
-        self.through_tvm = TvmModel(path, Opening())
+        # PyPI's TVM runs no other kinds.
+        is_run = model.manifest.target.kind in ("llvm", "cuda")
+        self.through_tvm = TvmModel(path, Opening()) if is_run else model
 
     def from_c(self, given):
         optional = self.signature.optional

@@ -147,7 +147,7 @@ def test_tensors_on_the_wrong_device_are_refused_by_name(driver, library):
     text = """
     from tensorkiln.loading.c_entry import CEntry, EntryError, Library
     library = Library(__import__("pathlib").Path(sys.argv[2]))
-    library.takes_gpu_tensors = False  # So that the option `host_tensors` is not set.
+    library.kind = "llvm"  # So that the option `host_tensors` is not set.
     for x in (rows(1), GpuTensor(4096, (1, 256), np.dtype("float16"), 1, None)):
         try:
             CEntry(library).run([x])

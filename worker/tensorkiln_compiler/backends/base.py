@@ -57,8 +57,6 @@ class DeviceCompiler:
 
 
 class Backend(ABC):
-    # The most buffers that one kernel may take, which limits fusion.
-    most_buffers: ClassVar[int | None] = None
     has_float64: ClassVar[bool] = True
     # On the module that holds the scheduled kernels.
     after_scheduling: ClassVar[Sequence[ModulePass]] = ()
@@ -82,6 +80,11 @@ class Backend(ABC):
     @abstractmethod
     def candidates(self) -> Sequence[Candidate]:
         """In order of preference. The last always works."""
+
+    @property
+    def most_buffers(self) -> int | None:
+        """That one kernel may take, which limits fusion."""
+        return None
 
     @property
     def replacements(self) -> Sequence[Candidate]:

@@ -38,8 +38,12 @@ class Gpu(Backend):
         yield from precision_rows(precision)
         # With no kernel of ours, attention is faster as separate products than as a generic one.
         yield fuse_attention(lambda dtype, depth: False), *TIDY
+        yield from self.layout_rows()
         yield FLATTEN_VIEWS
         yield SelectOperators(transposed=False, tf32=False), simplify_views
+
+    def layout_rows(self) -> Iterator[Sequence[Rule]]:
+        yield from ()
 
     @property
     def candidates(self) -> Sequence[Candidate]:

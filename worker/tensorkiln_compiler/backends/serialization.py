@@ -68,12 +68,20 @@ class CodeModule:
 
     def pack(self, kind: str) -> DeviceModule:
         table = _list(each.pack() for each in self.functions)
-        return DeviceModule(kind, _string(self.format) + table + _string(self.code))
+        code = _string(self.code)
+        if kind == "vulkan":  # A shader for each function: its flags, and a list of words.
+            shader = bytes(4) + _number(len(self.code) // 4) + self.code
+            code = _list(_string(each.name) + _string(shader) for each in self.functions)
+        return DeviceModule(kind, _string(self.format) + table + code)
 
     @classmethod
     def parse(cls, module: DeviceModule) -> CodeModule:
         reader = Reader(module.data)
-        return cls(reader.string().decode(), reader.items(reader.function), reader.string())
+        code_format, functions = reader.string().decode(), reader.items(reader.function)
+        if module.kind == "vulkan":
+            reader.number(), reader.string()
+            return cls(code_format, functions, reader.string()[12:])
+        return cls(code_format, functions, reader.string())
 
 
 class Reader:

@@ -97,7 +97,9 @@ def build_library(
             tables = Tables(steps, manifest, weights, tree.program_start)
             offsets = weights.append_to(payload, folder)
             source = tables.source(offsets, serialization.size(payload) + TEXT_OFFSET)
-            objects += _own_runtime(runtime.MODEL, source, code, tree, backend, folder)
+            objects += _own_runtime(
+                runtime.MODEL, source, code, tree, backend, folder, tables.largest_weight
+            )
             called = [file for file in called if file not in runtime.MODEL.files]
         objects += host_source.compile_runtime(called, target, folder)
         payload.append(frame(manifest.model_dump_json().encode()))
@@ -137,10 +139,13 @@ def _own_runtime(
     tree: serialization.Tree,
     backend: Backend,
     folder: Path,
+    largest_weight: int = 0,
 ) -> list[Path]:
     arch = cpus.architecture(host_of(backend.target))
     if backend.driver:
-        tables += device_tables(code.modules, tree.module_ends, backend.target, code.cuda)
+        tables += device_tables(
+            code.modules, tree.module_ends, backend.target, code.cuda, largest_weight
+        )
     objects = [host_source.compile_c("tables", tables, arch, folder)] if tables else []
     return objects + runtime.write_runtime(part, backend.driver, arch, folder)
 

@@ -19,6 +19,7 @@ class Context:
     def __init__(self, request: Request, listener: Listener | None = None) -> None:
         self.request, self.listener = request, listener or Listener()
         self.backend = backend_for(request.target)
+        self.runs_here = can_run(request.target, request.hardware)
         self.library = request.folder / LIBRARY_NAME
         self.advance: Callable[[float, str], None] = lambda fraction, message: None
         """Tells how far the current stage has come."""
@@ -29,10 +30,6 @@ class Context:
             diagnostics=list(request.target.repairs),
             toolchain=toolchain(),
         )
-
-    @property
-    def runs_here(self) -> bool:
-        return can_run(self.request.target, self.request.hardware)
 
     @property
     def device_name(self) -> str:

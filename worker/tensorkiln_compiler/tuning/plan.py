@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
+from tensorkiln.contract.hardware import SOFTWARE
 from tensorkiln.contract.problem import Diagnostic
 from tensorkiln.contract.records import RECORD_FORMAT, TuningRecord
 from tensorkiln.contract.report import Report
@@ -109,7 +110,8 @@ def _best_records(
     for record in sorted(
         request.records, key=lambda r: (r.device == device, r.trials, -r.seconds, r.device)
     ):
-        if (record.format, record.target, record.toolchain) == scope:
+        is_telling = record.device == device or not record.device.endswith(SOFTWARE)
+        if (record.format, record.target, record.toolchain) == scope and is_telling:
             by_key[record.kernel].insert(0, record)
     best = {}
     for key, kernel in {kernel.key: kernel for kernel in kernels}.items():

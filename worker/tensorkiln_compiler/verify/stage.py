@@ -7,6 +7,7 @@ from functools import partial
 
 from tensorkiln.contract.problem import Diagnostic, KilnError
 from tensorkiln.contract.report import Verification
+from tensorkiln.loading.c_entry import EntryError, Status
 from tensorkiln.targets.levels import older_levels
 from tensorkiln_compiler.execution.executor import Executor
 from tensorkiln_compiler.frontends.samples import Sample
@@ -27,11 +28,12 @@ OnFailure = Callable[[Sample], None]
 def verify(context: Context, built: Built) -> Built:
     request, report = context.request, context.report
     absent = f"This worker has no {request.target.name}"
+    absent += " that suits the model" * context.runs_here
     mismatches: list[Sample] = []
     if request.spec.verify == "off":
         report.verification = Verification(reason='The spec has "verify": "off".')
-    elif context.runs_here:
-        report.verification = _on_device(context, built, False, mismatches.append, context)
+    elif library := _open_here(context):
+        report.verification = _on_device(context, built, library, False, mismatches.append, context)
     elif request.spec.verify == "require":
         fix = 'Start a worker on that hardware, or set "verify" to "auto".'
         raise KilnError("verification_needs_hardware", f"{absent} to verify on.", fix)
@@ -54,8 +56,31 @@ def verify(context: Context, built: Built) -> Built:
     return built
 
 
+def _open_here(context: Context) -> Executor | None:
+    """None if it cannot run here. Only the library knows what it needs of a device."""
+    try:
+        return Executor(context.library) if context.runs_here else None
+    except EntryError as error:
+        if error.status != Status.WRONG_HARDWARE:
+            raise
+        context.report.diagnostics.append(_beyond_device(str(error)))
+        context.runs_here = False
+        return None
+
+
+def _beyond_device(message: str) -> Diagnostic:
+    fix = "Check the library on a device that can run it, with `tensorkiln verify`."
+    code = "beyond_device"
+    return Diagnostic(code=code, severity="warning", stage="verify", message=message, fix=fix)
+
+
 def _on_device(
-    context: Context, built: Built, for_cpu: bool, on_failure: OnFailure, job: Context
+    context: Context,
+    built: Built,
+    library: Executor,
+    for_cpu: bool,
+    on_failure: OnFailure,
+    job: Context,
 ) -> Verification:
     """`job` is the build that gets the check for hosts."""
     model, request = built.model, context.request
@@ -66,9 +91,8 @@ def _on_device(
             partial(variant_runner, context, built, for_cpu, True),
             tolerance_for(model.traits, request.spec.precision),
         )
-    run = Executor(context.library).run
     keep = partial(write_check, job)
-    result = verify_runner(run, model, request, built.kernels, stepwise, on_failure, keep)
+    result = verify_runner(library.run, model, request, built.kernels, stepwise, on_failure, keep)
     for number, level in enumerate(older_levels(request.target), 1):
         if result.status == "passed":
             run = Executor(context.library, number).run
@@ -82,7 +106,7 @@ def _on_device(
 def _graph_only(context: Context, built: Built, absent: str, on_failure: OnFailure) -> Verification:
     """Builds the same model for this machine's CPU, and verifies that."""
     with variant(context, built, built.model.module_for_cpu(), for_cpu=True) as twin:
-        result = _on_device(*twin, True, on_failure, context)
+        result = _on_device(*twin, Executor(twin[0].library), True, on_failure, context)
     if result.status == "passed":
         note = f"{absent}, so the library was not run. The same graph matched on the CPU."
         result.status, result.reason = "graph_only", " ".join(filter(None, [note, result.reason]))

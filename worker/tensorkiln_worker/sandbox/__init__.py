@@ -25,6 +25,8 @@ LEVELS: tuple[Level, ...] = get_args(Level)
 
 _DEVICES = ("/dev/null", "/dev/zero", "/dev/random", "/dev/urandom")
 _GPU_DEVICES = ("/dev/nvidia*", "/dev/dxg")
+# Of AMD, Intel, Mali and Adreno. Their drivers need no more of /proc than any process does.
+_OTHER_GPU_DEVICES = ("/dev/dri/renderD*", "/dev/kfd", "/dev/mali*", "/dev/kgsl-3d*")
 
 
 class Confinement(BaseModel):
@@ -65,7 +67,7 @@ class Confinement(BaseModel):
     @cached_property
     def _grants(self) -> tuple[Grants, Grants]:
         """To read, and to write."""
-        devices = map(Path, [*_DEVICES, *_gpu_devices()])
+        devices = map(Path, [*_DEVICES, *_gpu_devices(), *_gpu_devices(_OTHER_GPU_DEVICES)])
         readable = Grants([*needed_paths(), *self.readable], [*UNNEEDED, *self.private])
         return readable, Grants([*devices, *self.writable])
 
@@ -91,5 +93,5 @@ def opens_kernel_settings(level: Level) -> bool:
     return level == "landlock" and bool(_gpu_devices()) and is_writable
 
 
-def _gpu_devices() -> list[str]:
-    return [path for pattern in _GPU_DEVICES for path in glob.glob(pattern)]
+def _gpu_devices(patterns: tuple[str, ...] = _GPU_DEVICES) -> list[str]:
+    return [path for pattern in patterns for path in glob.glob(pattern)]

@@ -26,18 +26,22 @@ _SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib64", "/sys")
 _CONFIGURATION = (
     *("ld.so.cache", "ld.so.conf", "ld.so.conf.d", "alternatives"),
     *("passwd", "group", "nsswitch.conf", "localtime", "os-release"),
+    *("OpenCL", "vulkan", "glvnd"),
 )
 # These may be run from their sources, with no record of an installation.
 _PACKAGES = (
     *("tensorkiln", "tensorkiln_compiler", "tensorkiln_worker"),
     *("tvm", "tvm_ffi", "onnx", "onnxruntime", "torch", "torchgen", "functorch"),
 )
+# These name the files in which OpenCL's and Vulkan's drivers say where they are.
+_DRIVER_LISTS = ("OCL_ICD_VENDORS", "VK_DRIVER_FILES", "VK_ICD_FILENAMES")
 _PROGRAMS = ("cc", "as", "ld", "ld.lld", "nvcc")
 
 
 @cache
 def needed_paths() -> list[Path]:
     system = [*_SYSTEM, *(f"/etc/{name}" for name in _CONFIGURATION)]
+    system += [*_entries(*_DRIVER_LISTS), *glob.glob("/opt/rocm*/lib")]
     return list(dict.fromkeys(map(Path, [*system, *_python(), *_packages(), *_tools()])))
 
 

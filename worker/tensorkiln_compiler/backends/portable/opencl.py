@@ -3,36 +3,59 @@
 from __future__ import annotations
 
 import hashlib
+import re
+from dataclasses import replace
 from pathlib import Path
 
 import tvm
 
 from tensorkiln_compiler.backends.base import DeviceCompiler
-from tensorkiln_compiler.backends.gpu import Gpu
+from tensorkiln_compiler.backends.portable.backend import Portable
 from tensorkiln_compiler.backends.portable.shader import Shader
-from tensorkiln_compiler.backends.serialization import DeviceModule, Reader
+from tensorkiln_compiler.backends.serialization import CodeModule, DeviceModule
 from tensorkiln_compiler.lowering.lower import LoweredUnit
 
+# Our runtime gives each tensor as a buffer and an offset. TVM's gives a buffer alone.
+_PRELUDE = """\
+#ifdef WITH_OFFSETS
+#define TENSOR(type, name) __global char* name##_buffer, ulong name##_offset
+#define FIND(type, name) __global type* restrict name = \\
+  (__global type*)(name##_buffer + name##_offset);
+#else
+#define TENSOR(type, name) __global type* restrict name
+#define FIND(type, name)
+#endif
+"""
+_POINTER = re.compile(r"__global (\w+)\* (?:restrict )?(\w+)")
+_MENDS = (
+    # The threads of a team also talk through global memory.
+    (r"barrier\(CLK_LOCAL_MEM_FENCE\)", "barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE)"),
+    # So that a compiler may read it in vectors.
+    (r"(__local \w+ \w+\[\d+\]);", r"\1 __attribute__((aligned(16)));"),
+)
 
-class OpenCl(Gpu):
+
+class OpenCl(Portable):
     dialect = Shader("opencl")
-    device = "An OpenCL 1.2 device"
+    device = "An OpenCL 1.2 device, and OpenCL's loader"
+    driver = "opencl"
     source_file = "kernels.cl"
 
+    @property
+    def most_buffers(self) -> int:
+        """Every device takes 1,024 bytes of arguments."""
+        return 48
+
     def compiler(self, cache: Path | None, *, for_newer_devices: bool) -> DeviceCompiler:
-        return _WithShortNames(self.dialect)
+        return _ToOpenCl(self.dialect)
 
     def source_of(self, module: DeviceModule) -> str:
-        reader = Reader(module.data)
-        reader.string()
-        reader.items(reader.function)
-        return reader.string().decode()
+        return CodeModule.parse(module).code.decode()
 
 
-class _WithShortNames(DeviceCompiler):
-    """A fused kernel's name lists its operators. PoCL makes a file name of it, and aborts."""
-
+class _ToOpenCl(DeviceCompiler):
     def lower(self, unit: tvm.IRModule, target: tvm.target.Target) -> LoweredUnit:
+        """A fused kernel's name lists its operators. PoCL makes a file name of it, and aborts."""
         (variable, func), *others = unit.functions_items()
         name = variable.name_hint
         if others or len(name) <= 100:
@@ -43,3 +66,17 @@ class _WithShortNames(DeviceCompiler):
         # The program still calls the host function by its full name.
         symbol = str(host[short].attrs["global_symbol"]).replace(short, name)
         return tvm.IRModule({name: host[short].with_attr("global_symbol", symbol)}), devices
+
+    def generate(self, module: tvm.IRModule, target: tvm.target.Target) -> DeviceModule:
+        parsed = CodeModule.parse(super().generate(module, target))
+        source = re.sub(r"(?m)^__kernel void .*[{;]$", _with_offsets, parsed.code.decode())
+        for pattern, replacement in _MENDS:
+            source = re.sub(pattern, replacement, source)
+        # TVM's runtime cuts the source before each of these comments.
+        source = re.sub(r"(?m)^// Function: .*\n", lambda found: found[0] + _PRELUDE, source)
+        return replace(parsed, code=source.encode()).pack("opencl")
+
+
+def _with_offsets(signature: re.Match[str]) -> str:
+    finds = "".join(f" FIND({kind}, {name})" for kind, name in _POINTER.findall(signature[0]))
+    return _POINTER.sub(r"TENSOR(\1, \2)", signature[0]) + finds * signature[0].endswith("{")

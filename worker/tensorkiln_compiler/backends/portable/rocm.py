@@ -9,8 +9,8 @@ import tvm
 
 from tensorkiln.targets import toolchain
 from tensorkiln_compiler.backends.base import DeviceCompiler
-from tensorkiln_compiler.backends.gpu import Gpu
 from tensorkiln_compiler.backends.linking import run_linker
+from tensorkiln_compiler.backends.portable.backend import Portable
 from tensorkiln_compiler.backends.portable.math_functions import lower_math
 from tensorkiln_compiler.lowering.dialect import Llvm
 
@@ -22,9 +22,13 @@ class _Amd(Llvm):
         return lower_math(module, "rocm")
 
 
-class Rocm(Gpu):
+class Rocm(Portable):
+    driver = "rocm"
     dialect = _Amd()
-    device = "An AMD GPU of architecture {mcpu}, and a ROCm that loads code object version 5"
+    device = (
+        "An AMD GPU of architecture {mcpu}, and a ROCm that loads code object version 5. "
+        "TensorKiln's libraries for it have never been run on hardware"
+    )
 
     def compiler(self, cache: Path | None, *, for_newer_devices: bool) -> DeviceCompiler:
         tvm.register_global_func("tvm_callback_rocm_bitcode_path", _device_libraries, override=True)

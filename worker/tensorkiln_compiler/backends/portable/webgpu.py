@@ -16,9 +16,12 @@ from tensorkiln_compiler.backends.serialization import DeviceModule, Reader
 class WebGpu(Gpu):
     dialect = Shader("webgpu", assumes_finite=True)
     device = "A WebGPU device with the default limits"
-    most_buffers = wgsl.MOST_BUFFERS
     has_float64 = False
     source_file = "kernels.wgsl"
+
+    @property
+    def most_buffers(self) -> int:
+        return wgsl.MOST_BUFFERS
 
     def compiler(self, cache: Path | None, *, for_newer_devices: bool) -> DeviceCompiler:
         return _ToValidWgsl(self.dialect)

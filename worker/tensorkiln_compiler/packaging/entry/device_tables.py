@@ -39,7 +39,11 @@ _EXTENTS = {DYNAMIC_SHARED: "SHARED_BYTES"} | {
 
 
 def device_tables(
-    modules: Sequence[DeviceModule], ends: Sequence[int], target: Target, cuda: CudaCode | None
+    modules: Sequence[DeviceModule],
+    ends: Sequence[int],
+    target: Target,
+    cuda: CudaCode | None,
+    largest_weight: int,
 ) -> str:
     """`ends` are the places in the payload where the modules end."""
     parsed = list(map(CodeModule.parse, modules))
@@ -59,9 +63,11 @@ def device_tables(
         len(codes),
         len(names),
         names.index(LATCH) if LATCH in kernels else -1,
-        text(", ".join(cuda.architectures) if cuda else target.kind),
+        text(", ".join(cuda.architectures) if cuda else target.name),
         f"(const int32_t[]){row(*map(nvidia.arch_number, refused), 0)}",
-        cuda.shared_bytes if cuda else 0,
+        cuda.shared_bytes if cuda else target.resolved["max_shared_memory_per_block"],
+        target.resolved["max_num_threads"],
+        largest_weight,
     )
     lines = [
         '#include "device/code.h"',

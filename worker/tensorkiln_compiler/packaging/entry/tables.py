@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import struct
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -44,6 +45,9 @@ class Tables:
         self._weights, self._program_start = weights, program_start
         self._constants: dict[str, int] = {}
         self._symbols: dict[str, int] = {}
+        self.largest_weight = max(
+            (_size(x.shape, x.dtype) for x in self._signature.weights), default=0
+        )
         self._steps = [self._step(step) for routine in code.routines for step in routine.steps]
         self._first_state = manifest.read_initial_state()
         self._stored_state = {
@@ -119,6 +123,7 @@ class Tables:
                 array = np.fromfile(file, dtype_named(dtype), math.prod(shape), offset=offset)
                 return self._constant(Weight(self._weights.number(array.reshape(shape))))
             case Pooled(_, offset, shape, dtype):
+                self.largest_weight = max(self.largest_weight, _size(shape, dtype))
                 held = _held(self._program_start + offset, shape, dtype)
                 return f"{{.type = FFI_DLTENSOR, .pointer = (Held*)&(const Held){held}}}"
             case Messages(texts):
@@ -163,6 +168,10 @@ class Tables:
         # Kernels are compiled for sizes of at least 1, unless `min` says 0.
         least = 1 if own.min is None else own.min
         return row(text(name), min(least, _LARGEST), min(own.max or _LARGEST, _LARGEST))
+
+
+def _size(shape: Any, dtype: str) -> int:
+    return int(math.prod(shape)) * dtype_named(dtype).itemsize
 
 
 def _held(offset: int, shape: Sequence[int], dtype: str) -> str:

@@ -134,3 +134,5 @@ void card_close(Card* card) {
   free(card->kernels);
   free(card);
 }
+
+size_t card_largest_tensor(const Card* card) { return (void)card, SIZE_MAX; }

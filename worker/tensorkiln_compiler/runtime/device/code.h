@@ -29,7 +29,8 @@ typedef struct {
   const char* built_for;
   // Cards that the code is known not to suit, by their architecture's number. 0 ends the list.
   const int32_t* refused;
-  int64_t shared_bytes;  // The most that a block uses.
+  int64_t shared_bytes, threads;  // The most that a block uses.
+  size_t largest_weight;          // In bytes.
 } DeviceCode;
 
 extern const DeviceCode tensorkiln_device_code;

@@ -41,12 +41,20 @@ static void unshare_card(SharedCard* card) {
   unlock(&listing_cards);
 }
 
+int device_check_size(const Device* device, size_t size) {
+  const size_t most = card_largest_tensor(device->card->card);
+  if (size <= most) return TK_OK;
+  return refuse(TK_WRONG_HARDWARE, "A tensor of the model has %zu bytes, and this GPU allows %zu in one.", size, most);
+}
+
 int device_open(int number, Device** result) {
   Device* device = malloc(sizeof *device);
   if (!device) return no_memory(sizeof *device);
   *device = (Device){.number = number, .tensors.buffer.device = device, .scratch.buffer.device = device};
   int status = share_card(number, &device->card);
-  if (!status && (status = queue_open(device->card->card, &device->queue))) unshare_card(device->card);
+  if (!status && ((status = device_check_size(device, DEVICE_CODE.largest_weight)) ||
+                  (status = queue_open(device->card->card, &device->queue))))
+    unshare_card(device->card);
   if (status) return free(device), status;
   *result = device;
   return TK_OK;

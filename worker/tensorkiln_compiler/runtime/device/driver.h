@@ -22,6 +22,8 @@ extern const Driver DRIVER;
 
 int card_open(int number, Card** card);
 void card_close(Card* card);
+// The most bytes that a kernel can reach through one argument.
+size_t card_largest_tensor(const Card* card);
 int queue_open(Card* card, Queue** queue);
 void queue_close(Queue* queue);
 // For all work up to the last `queue_leave`.

@@ -33,12 +33,16 @@ static bool resize(Buffer* buffer, size_t size) {
   return data;
 }
 
-int buffer_fit(Buffer* buffer, size_t size) {
+static int grow(Buffer* buffer, size_t size) {
   if (buffer->data && size <= buffer->size) return TK_OK;
   if (size > LARGEST_BLOCK) return no_memory(size);
   // What has grown once is likely to grow again. On a GPU, even unused memory costs.
   if (buffer->data && resize(buffer, size + size / (buffer->device ? 16 : 2))) return TK_OK;
   return resize(buffer, size) ? TK_OK : last_error.status;
+}
+
+int buffer_fit(Buffer* buffer, size_t size) {
+  return ON_GPU && buffer->device && device_check_size(buffer->device, size) ? last_error.status : grow(buffer, size);
 }
 
 void buffer_free(Buffer* buffer) {
@@ -64,12 +68,13 @@ void arena_grow(Arena* arena) {
   if (arena->needed <= arena->buffer.size) return;
   ++arena->moves;
   // If that fails, the call may still fit in blocks that lie apart.
-  buffer_fit(&arena->buffer, arena->needed);
+  grow(&arena->buffer, arena->needed);
 }
 
 void* arena_take(Arena* arena, size_t size) {
   if (size > LARGEST_BLOCK || !make_room_in_list(arena)) return no_memory(size), NULL;
   Device* device = arena->buffer.device;
+  if (ON_GPU && device && device_check_size(device, size)) return NULL;
   Block block = {.size = round_up(size + !size, device ? DEVICE_ALIGNMENT : ALIGNMENT)};
   if (!arena->count) arena_grow(arena);
   size_t place = 0;

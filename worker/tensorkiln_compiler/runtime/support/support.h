@@ -38,9 +38,11 @@ int no_memory(size_t bytes);
 
 typedef struct Device Device;
 enum Way { TO_DEVICE, TO_HOST, WITHIN_DEVICE };
-// As in device.h. NULL if there is no memory, with the error noted.
+// In device.c. NULL if there is no memory, with the error noted.
 char* device_allocate(Device* device, size_t size);
 void device_free(Device* device, char* data);
+// Refuses a tensor that is too large for its kernels.
+int device_check_size(const Device* device, size_t size);
 
 // Without a `device`, pages straight from the system, so that they go back to it and never fragment
 // the caller's heap.
