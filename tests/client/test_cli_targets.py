@@ -30,7 +30,8 @@ def test_doctor_builds_a_model_as_a_worker_would(capsys):
 
 
 def test_doctor_fails_only_for_what_was_asked_and_says_what_to_install(capsys):
-    assert main(["doctor", "h100", "vulkan"]) == 2
+    assert main(["doctor", "h100", "gfx1201"]) == 2
     printed = capsys.readouterr()
-    assert "These checks failed: vulkan." in printed.err
-    assert "ok      h100" in printed.out and "USE_VULKAN=ON" in printed.out
+    assert "These checks failed: gfx1201." in printed.err
+    assert "ok      h100" in printed.out and "ROCM_PATH" in printed.out
+    assert "vulkan device: " in printed.out

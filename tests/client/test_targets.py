@@ -137,9 +137,9 @@ def test_refusals_say_what_to_do(target, code, words):
 def test_a_target_that_no_worker_can_build_is_refused_at_once():
     plain = machine(tools=["ld-x86_64", "nvrtc-13"])
     assert "nvidia-cuda-nvrtc-cu12" in refusal("gtx-1080", [plain]).fix
-    vulkan = refusal("vulkan", [plain])
-    assert vulkan.code == "toolchain_missing"
-    assert all(word in vulkan.fix for word in ("USE_VULKAN=ON", "opencl", "webgpu"))
+    amd = refusal("mi250", [plain])
+    assert amd.code == "toolchain_missing" and "apt install rocm-device-libs" in amd.fix
+    assert can_build(resolve("vulkan", [plain]), plain)
     older = machine(tools=["ld-x86_64", "nvrtc-12"])
     target = resolve("gtx-1080", [plain, older])
     assert (can_build(target, plain), can_build(target, older)) == (False, True)

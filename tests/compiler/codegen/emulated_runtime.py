@@ -1,16 +1,15 @@
-"""Runs OpenCL and WebGPU libraries with PyPI's TVM, which has a runtime for neither.
+"""Runs WebGPU libraries with PyPI's TVM, which has no runtime for them.
 
 The library's own program and host code run in TVM, on a "device" whose memory is the CPU's. Each
-kernel that they launch is compiled and run by a real implementation: PoCL, or wgpu on lavapipe.
+kernel that they launch is compiled and run by a real implementation: wgpu on lavapipe.
 
-    python -m tests.compiler.codegen.emulated_runtime KIND FOLDER...
+    python -m tests.compiler.codegen.emulated_runtime FOLDER...
 
 Each folder holds model.so and inputs.npz, and gets outputs.npz.
 """
 
 import ctypes
 import json
-import math
 import struct
 import sys
 from functools import cache
@@ -58,37 +57,6 @@ def register(name, types, tags, run):
 
     # A library looks among the global functions for what its modules lack.
     tvm.register_global_func(name, launch, override=True)
-
-
-@cache
-def opencl_queue():
-    import pyopencl
-
-    return pyopencl.CommandQueue(pyopencl.create_some_context(interactive=False))
-
-
-def load_opencl(data):
-    import pyopencl as cl
-
-    reader, queue = Reader(data), opencl_queue()
-    assert reader.string() == b"cl"
-    functions = reader.items(reader.function)
-    program = cl.Program(queue.context, reader.string().decode()).build()
-
-    def run(name, arguments, grid, block):
-        assert math.prod(block) <= 256
-        flags = cl.mem_flags.READ_WRITE | cl.mem_flags.USE_HOST_PTR
-        passed = [
-            cl.Buffer(queue.context, flags, hostbuf=each) if each.ndim else each
-            for each in arguments
-        ]
-        kernel = cl.Kernel(program, name)
-        local = kernel.get_work_group_info(cl.kernel_work_group_info.LOCAL_MEM_SIZE, queue.device)
-        assert local <= 16384
-        kernel(queue, np.multiply(grid, block).tolist(), block, *passed).wait()
-
-    for function in functions:
-        register(*function, run)
 
 
 @cache
@@ -142,22 +110,20 @@ def load_webgpu(data):
         register(*function, run)
 
 
-def install(kind):
-    load = {"opencl": load_opencl, "webgpu": load_webgpu}[kind]
-
+def install():
     def load_module(data):
-        load(bytes(data))
+        load_webgpu(bytes(data))
         return tvm.get_global_func("runtime.CSourceModuleCreate")("", "c", [], [])
 
-    tvm.register_global_func(f"device_api.{kind}", tvm.get_global_func("device_api.cpu"))
-    tvm.register_global_func(f"ffi.Module.load_from_bytes.{kind}", load_module)
+    tvm.register_global_func("device_api.webgpu", tvm.get_global_func("device_api.cpu"))
+    tvm.register_global_func("ffi.Module.load_from_bytes.webgpu", load_module)
 
 
 if __name__ == "__main__":
     import tensorkiln
 
-    install(sys.argv[1])
-    for folder in map(Path, sys.argv[2:]):
+    install()
+    for folder in map(Path, sys.argv[1:]):
         model = tensorkiln.load(folder / "model.so")
         inputs = dict(
             zip(

@@ -1,4 +1,4 @@
-"""OpenCL and WebGPU kernels are run; of ROCm and Metal libraries, the headers are read."""
+"""WebGPU kernels are run; of ROCm and Metal libraries, the headers are read."""
 
 import os
 import struct
@@ -71,20 +71,13 @@ def awkward_cases():
     }
 
 
-@pytest.mark.parametrize(
-    ("kind", "package", "driver"),
-    [
-        ("opencl", "pocl-opencl-icd", "/etc/OpenCL/vendors/pocl.icd"),
-        ("webgpu", "mesa-vulkan-drivers", "/usr/share/vulkan/icd.d/lvp_icd*.json"),
-    ],
-)
-def test_kernels_run_and_match(tmp_path, kind, package, driver):
-    program(driver, package, driver)
+def test_webgpu_kernels_run_and_match(tmp_path):
+    program("lavapipe", "mesa-vulkan-drivers", "/usr/share/vulkan/icd.d/lvp_icd*.json")
     cases = {name: case(name) for name in WEIGHTS} | awkward_cases()
     for name, each in cases.items():
-        build(tmp_path / name, each.model, kind)
+        build(tmp_path / name, each.model, "webgpu")
         np.savez(tmp_path / name / "inputs.npz", *each.inputs)
-    command = [sys.executable, "-m", "tests.compiler.codegen.emulated_runtime", kind]
+    command = [sys.executable, "-m", "tests.compiler.codegen.emulated_runtime"]
     caches = {"XDG_CACHE_HOME": str(tmp_path), "XDG_RUNTIME_DIR": str(tmp_path)}
     subprocess.run(
         command + [tmp_path / name for name in cases],
@@ -95,7 +88,7 @@ def test_kernels_run_and_match(tmp_path, kind, package, driver):
     for name, each in cases.items():
         each.check(np.load(tmp_path / name / "outputs.npz").values())
     (listing,) = (tmp_path / "sum/files").glob("kernels.*")
-    assert {"opencl": "__kernel void", "webgpu": "@compute"}[kind] in listing.read_text()
+    assert "@compute" in listing.read_text()
 
 
 @pytest.mark.parametrize("kind", ["webgpu", "metal"])
@@ -105,8 +98,8 @@ def test_float64_is_refused_by_name_where_there_is_none(tmp_path, kind):
 
 
 def test_load_names_the_runtime_that_is_missing(tmp_path):
-    with pytest.raises(KilnError, match="USE_OPENCL=ON") as caught:
-        tensorkiln.load(build(tmp_path / "out", case("sum").model, "opencl"))
+    with pytest.raises(KilnError, match="USE_WEBGPU=ON") as caught:
+        tensorkiln.load(build(tmp_path / "out", case("sum").model, "webgpu"))
     assert caught.value.problem.code == "runtime_mismatch"
 
 

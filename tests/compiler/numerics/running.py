@@ -14,11 +14,6 @@ from tests.compiler.building import request_for
 from tests.compiler.frontends.models import save_program
 from tests.servers import program
 
-DRIVERS = {
-    "opencl": ("pocl-opencl-icd", "/etc/OpenCL/vendors/pocl.icd"),
-    "webgpu": ("mesa-vulkan-drivers", "/usr/share/vulkan/icd.d/lvp_icd*.json"),
-}
-
 
 def build_table(folder, table, inputs, target, dynamic=None, **spec):
     """Returns the library. Each function of the table takes all the inputs."""
@@ -35,16 +30,15 @@ def build_table(folder, table, inputs, target, dynamic=None, **spec):
 
 def run(library, target, inputs):
     arrays = [np.asarray(each) for each in inputs]
-    if target not in DRIVERS:
+    if target != "webgpu":
         model = tensorkiln.load(library)
         names = (each.name for each in model.inputs)
         return list(model.run(dict(zip(names, arrays, strict=True))).values())
-    package, driver = DRIVERS[target]
-    program(driver, package, driver)
+    program("lavapipe", "mesa-vulkan-drivers", "/usr/share/vulkan/icd.d/lvp_icd*.json")
     folder = library.parent
     np.savez(folder / "inputs.npz", *arrays)
     done = subprocess.run(
-        [sys.executable, "-m", "tests.compiler.codegen.emulated_runtime", target, folder],
+        [sys.executable, "-m", "tests.compiler.codegen.emulated_runtime", folder],
         cwd=Path(__file__).parents[3],
         env=os.environ | {"XDG_CACHE_HOME": str(folder), "XDG_RUNTIME_DIR": str(folder)},
         capture_output=True,

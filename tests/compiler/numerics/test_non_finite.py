@@ -142,7 +142,7 @@ def test_other_float_types(tmp_path, target):
     check_table(tmp_path, table, [rows()], target, 1e-2)
 
 
-@pytest.mark.parametrize("target", ["opencl", "webgpu"])
+@pytest.mark.parametrize("target", ["opencl", "vulkan", "webgpu"])
 def test_other_gpus(tmp_path, target):
     table = CLAMPS | {
         name: lambda x, y, function=function: function(x) for name, function in REDUCTIONS.items()

@@ -14,6 +14,9 @@ enum {
   VK_FLOAT64_FEATURE = 39, VK_FEATURE_COUNT = 55, VK_PUSHED_BYTES = 128,
 };
 
+// Kernels assume no more bytes in a tensor, and no more threads along a side of a grid.
+enum { MOST_ELEMENTS = 1 << 30 };
+
 // Starts most structures.
 #define VK_HEAD int type; const void* next
 enum {

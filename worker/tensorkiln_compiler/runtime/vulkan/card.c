@@ -146,5 +146,6 @@ void card_close(Card* card) {
   free(card);
 }
 
-// Kernels count a tensor's bytes in 32 bits.
-size_t card_largest_tensor(const Card* card) { return card->properties.most_range / 4 * 4; }
+size_t card_largest_tensor(const Card* card) {
+  return card->properties.most_range < MOST_ELEMENTS ? card->properties.most_range / 4 * 4 : MOST_ELEMENTS;
+}

@@ -187,7 +187,10 @@ int queue_launch(Queue* queue, const KernelLaunch* launch) {
   uint32_t across = grid[0], layers = grid[2];
   if (!uses_z(DEVICE_CODE.kernels + launch->kernel) && across > limits->most_blocks[0])
     across = limits->most_blocks[0], layers = (grid[0] - 1) / across + 1;
-  if (across > limits->most_blocks[0] || grid[1] > limits->most_blocks[1] || layers > limits->most_blocks[2])
+  const uint32_t* block = launch->extents + BLOCK;
+  const uint32_t most = MOST_ELEMENTS / (block[0] * block[1] * block[2]);
+  if (grid[0] > most || grid[1] > most || grid[2] > most || across > limits->most_blocks[0] ||
+      grid[1] > limits->most_blocks[1] || layers > limits->most_blocks[2])
     return refuse(TK_WRONG_HARDWARE, "With these inputs, the kernel %s has more work-groups than the Vulkan device %s "
                   "allows.", DEVICE_CODE.kernels[launch->kernel].name, limits->name);
   vk.vkCmdDispatch(queue->commands, across, grid[1], layers);

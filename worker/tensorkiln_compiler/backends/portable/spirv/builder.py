@@ -5,9 +5,13 @@ from __future__ import annotations
 import itertools
 import re
 import struct
-from collections.abc import Callable, Iterator
+from collections import ChainMap
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from enum import IntEnum
+from typing import Any, TypeVar
+
+Result = TypeVar("Result")
 
 _INSTRUCTIONS = """
     ExtInstImport:11 ExtInst:12 MemoryModel:14 EntryPoint:15 ExecutionMode:16 Capability:17
@@ -70,6 +74,8 @@ class Builder:
         self._declarations: list[int] = []
         self._locals: list[int] = []
         self._code: list[int] = []
+        # What has been computed in this block, and in each one around it.
+        self._computed: ChainMap[Hashable, Any] = ChainMap()
 
     def new_id(self) -> int:
         return next(self._ids)
@@ -122,9 +128,31 @@ class Builder:
     def do(self, name: str, *operands: int) -> None:
         self._code += _words(name, *operands)
 
-    def get(self, name: str, result_type: int, *operands: int) -> int:
+    def get_anew(self, name: str, result_type: int, *operands: int) -> int:
         self.do(name, result_type, result := self.new_id(), *operands)
+        if name in ("FAdd", "FSub", "FMul"):
+            # Or a driver may reorder sums, and take `x - x` for 0.
+            self.decorate(result, Decoration.NO_CONTRACTION)
         return result
+
+    def get(self, name: str, *operands: int) -> int:
+        """For an instruction whose result depends on its operands alone."""
+        return self.once((name, *operands), lambda: self.get_anew(name, *operands))
+
+    def once(self, key: Hashable, compute: Callable[[], Result]) -> Result:
+        """TIR repeats an index wherever it is used, in some kernels hundreds of times."""
+        if key not in self._computed:
+            self._computed[key] = compute()
+        result: Result = self._computed[key]
+        return result
+
+    @contextmanager
+    def _block(self, label: int, then: int) -> Iterator[None]:
+        self.do("Label", label)
+        self._computed = self._computed.new_child()
+        yield
+        self._computed = self._computed.parents
+        self.do("Branch", then)
 
     def branch(
         self, condition: int, then: Callable[[], object], otherwise: Callable[[], object]
@@ -133,9 +161,8 @@ class Builder:
         self.do("SelectionMerge", end, 0)
         self.do("BranchConditional", condition, first, second)
         for label, body in ((first, then), (second, otherwise)):
-            self.do("Label", label)
-            body()
-            self.do("Branch", end)
+            with self._block(label, end):
+                body()
         self.do("Label", end)
 
     @contextmanager
@@ -147,9 +174,8 @@ class Builder:
         self.do("Branch", test)
         self.do("Label", test)
         self.do("BranchConditional", condition(), body, end)
-        self.do("Label", body)
-        yield
-        self.do("Branch", again)
+        with self._block(body, again):
+            yield
         self.do("Label", again)
         self.do("Branch", head)
         self.do("Label", end)

@@ -11,6 +11,7 @@ import tvm_ffi
 from tvm import tirx
 
 from tensorkiln_compiler.backends.portable.spirv import functions, memory
+from tensorkiln_compiler.backends.portable.spirv.bounds import Bounds
 from tensorkiln_compiler.backends.portable.spirv.builder import Builder
 from tensorkiln_compiler.backends.portable.spirv.memory import Words
 from tensorkiln_compiler.backends.portable.spirv.pairs import Pair, either, select
@@ -47,6 +48,10 @@ class Expressions:
         self._builder = builder
         self.values: dict[tirx.Var, Any] = {}
         self.buffers: dict[tirx.Var, Words] = {}
+        self.bounds = Bounds()
+
+    def name(self, variable: tirx.Var, value: Expr) -> None:
+        self.values[variable], self.bounds.known[variable] = self(value), self.bounds(value)
 
     def index(self, access: Any) -> Scalar:
         """No buffer has more elements than a word counts."""
@@ -71,7 +76,7 @@ class Expressions:
         if kind is tirx.Select:
             return self._choice(node.condition, node.true_value, node.false_value)
         if kind is tirx.Let:
-            self.values[node.var] = self(node.value)
+            self.name(node.var, node.value)
             return self(node.body)
         if kind is tvm.ir.Call:
             return self._call(node, dtype)
@@ -88,6 +93,10 @@ class Expressions:
             for product, addend in ((node.a, node.b), (node.b, node.a)):
                 if type(product) is tirx.Mul:
                     return self(product.a).call("fma", self(product.b), self(addend))
+        if kind in (tirx.Div, tirx.Mod) and dtype == "int64" and self.bounds.fits_word(node.a):
+            dividend, divisor = self(node.a), self(node.b)
+            quotient = dividend.short_quotient(divisor)
+            return quotient if kind is tirx.Div else dividend - quotient * divisor
         result = _BINARY[kind](self(node.a), self(node.b))
         return memory.wrapped(result, dtype) if kind in _OVERFLOWING else result
 

@@ -54,7 +54,8 @@ def half_bits(x: Scalar) -> Scalar:
 
 
 def _copysign(x: Scalar, sign: Scalar) -> Scalar:
-    return (x.bits_as("uint") & ~_SIGN | sign.bits_as("uint") & _SIGN).bits_as("float")
+    """Not by masks: lavapipe 22 turns those into a wrong instruction."""
+    return (sign.bits_as("int") < 0).choose(-x.call("fabs"), x.call("fabs"))
 
 
 def _log(x: Scalar) -> Scalar:
@@ -143,11 +144,22 @@ def _pow(x: Scalar, y: Scalar) -> Scalar:
     return is_one.choose(1, signed)
 
 
+def _halves(x: Scalar) -> tuple[Scalar, Scalar]:
+    """Of 12 bits each, so that the products of two numbers' are exact."""
+    high = (x.bits_as("uint") & ~0xFFF).bits_as("float")
+    return high, x - high
+
+
 def _fmod(x: Scalar, y: Scalar) -> Scalar:
-    size, step = x.call("fabs"), y.call("fabs")
-    rest = (-divide(size, step).call("floor")).call("fma", step, size)
+    """Exact for quotients up to about 2 ** 60. Not every device has a real fused multiply-add."""
+    rest, step = x.call("fabs"), y.call("fabs")
+    c, d = _halves(step)
+    for _ in range(3):
+        count = (rest / step).call("nearbyint")
+        (a, b), product = _halves(count), count * step
+        rest = rest - product - (a * c - product + a * d + b * c + b * d)
     rest = (rest < 0).choose(rest + step, rest)
-    return (size < step).choose(x, _copysign(rest, x))
+    return (x.call("fabs") < step).choose(x, _copysign(rest, x))
 
 
 # Vulkan has these for doubles too.

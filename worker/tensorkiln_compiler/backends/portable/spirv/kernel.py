@@ -13,6 +13,7 @@ import tvm_ffi
 from tvm import tirx
 
 from tensorkiln_compiler.backends.portable.spirv import memory
+from tensorkiln_compiler.backends.portable.spirv.bounds import MOST_ELEMENTS
 from tensorkiln_compiler.backends.portable.spirv.builder import Builder, Decoration, Storage
 from tensorkiln_compiler.backends.portable.spirv.expressions import Expressions
 from tensorkiln_compiler.backends.portable.spirv.memory import Words
@@ -41,7 +42,8 @@ def is_pointer(parameter: tirx.Var) -> bool:
 
 class _Kernel:
     def __init__(self, func: tirx.PrimFunc) -> None:
-        self.builder, self.threads, self.shared_bytes = Builder(), [1, 1, 1], 0
+        self.builder, self.threads, self.shared_bytes = Builder(), _threads_of(func), 0
+        self._block_size = math.prod(self.threads)
         self._value = Expressions(self.builder)
         self._built_ins: dict[str, int] = {}
         self._folds_grid = "blockIdx.z" not in map(str, func.attrs["tirx.kernel_launch_params"])
@@ -65,7 +67,8 @@ class _Kernel:
                 self.builder.decorate(variable, Decoration.NON_WRITABLE)
             elif pointer in read:
                 self.builder.decorate(variable, Decoration.COHERENT)
-            self._value.buffers[pointer] = Words(self.builder, variable, Storage.BUFFER)
+            words = Words(self.builder, variable, Storage.BUFFER, pointer not in written)
+            self._value.buffers[pointer] = words
 
     def _take_numbers(self, numbers: list[tirx.Var]) -> None:
         if len(numbers) > _MOST_NUMBERS:
@@ -94,7 +97,7 @@ class _Kernel:
                 stored = value(node.value)
                 value.buffers[node.buffer].store(value.index(node), str(node.buffer.dtype), stored)
             case tirx.Bind():
-                value.values[node.var] = value(node.value)
+                value.name(node.var, node.value)
             case tirx.DeclBuffer():
                 self._declare(node)
             case tirx.AllocBuffer():
@@ -125,6 +128,7 @@ class _Kernel:
 
     def _declare(self, node: tirx.DeclBuffer) -> None:
         owner = _owner(node)
+        self._value.bounds.note_length(node.buffer.shape[0])
         words = self._value.buffers[node.buffer] = self._value.buffers[owner]
         is_view = words.storage != Storage.BUFFER
         if is_view and memory.bits_of(str(owner.dtype)) != memory.bits_of(str(node.buffer.dtype)):
@@ -143,7 +147,10 @@ class _Kernel:
             self._value(each).to("int") if each is not None else Scalar.of(self.builder, "int", 1)
             for each in (loop.min, loop.extent, loop.step)
         )
-        counter, end = Cell(start), start + extent
+        counter, end, bounds = Cell(start), start + extent, self._value.bounds
+        bounds.known[loop.loop_var] = min(
+            bounds(loop.min + loop.extent) + bounds(loop.min), 2**31 - 1
+        )
         with self.builder.loop(lambda: (counter.get() < end).id):
             self._value.values[loop.loop_var] = memory.cast(
                 counter.get(), str(loop.loop_var.ty.dtype)
@@ -155,8 +162,8 @@ class _Kernel:
         tag, variable = str(node.node.thread_tag), node.node.var
         name, axis = tag[:-2], "xyz".index(tag[-1])
         place = self._built_in(name, axis)
-        if name == "threadIdx":
-            self.threads[axis] = int(node.value)
+        most = MOST_ELEMENTS // self._block_size if name == "blockIdx" else MOST_ELEMENTS
+        self._value.bounds.known[variable] = min(self._value.bounds(node.value), most)
         if tag != "blockIdx.x" or not self._folds_grid:
             self._value.values[variable] = memory.cast(place, str(variable.ty.dtype))
             self.statement(node.body)
@@ -177,6 +184,13 @@ class _Kernel:
         return Scalar(
             builder, builder.get("CompositeExtract", builder.type("uint"), whole, axis), "uint"
         )
+
+
+def _threads_of(func: tirx.PrimFunc) -> list[int]:
+    attributes: list[tirx.AttrStmt] = []
+    tvm_ffi.structural_walk(func.body, (tirx.AttrStmt, attributes.append))
+    sizes = {str(x.node.thread_tag): x.value for x in attributes if x.attr_key == "thread_extent"}
+    return [int(sizes.get(f"threadIdx.{axis}", 1)) for axis in "xyz"]
 
 
 def _owner(declaration: tirx.DeclBuffer) -> Any:

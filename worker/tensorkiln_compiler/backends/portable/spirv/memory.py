@@ -92,6 +92,7 @@ class Words:
     builder: Builder
     variable: int
     storage: Storage
+    is_constant: bool = False
 
     @staticmethod
     def allocate(builder: Builder, storage: Storage, count: int) -> Words:
@@ -99,7 +100,8 @@ class Words:
         return Words(builder, builder.variable(array, storage), storage)
 
     def load(self, index: Scalar, dtype: str) -> Value:
-        words = [index.emit("Load", "uint", place) for place in self._places(index, dtype)]
+        emit = index.emit if self.is_constant else index.emit_anew
+        words = [emit("Load", "uint", place) for place in self._places(index, dtype)]
         if self._is_packed(dtype):
             words = [words[0] >> _shift(index, dtype)]
         return from_words(words, dtype)
@@ -113,8 +115,8 @@ class Words:
             # Other threads write the rest of the word meanwhile.
             shift, mask = _shift(index, dtype), index.like(2 ** bits_of(dtype) - 1)
             scope, relaxed = index.like(_DEVICE_SCOPE).id, index.like(0).id
-            index.emit("AtomicAnd", "uint", place, scope, relaxed, (~(mask << shift)).id)
-            index.emit("AtomicOr", "uint", place, scope, relaxed, ((word & mask) << shift).id)
+            index.emit_anew("AtomicAnd", "uint", place, scope, relaxed, (~(mask << shift)).id)
+            index.emit_anew("AtomicOr", "uint", place, scope, relaxed, ((word & mask) << shift).id)
 
     def _is_packed(self, dtype: str) -> bool:
         return self.storage == Storage.BUFFER and bits_of(dtype) < 32

@@ -76,7 +76,7 @@ class Pair:
         return self._with(self.low * other.low, high)
 
     def __truediv__(self, other: Pair) -> Pair:
-        """Towards zero. Sizes and indices, which are most that is divided, take the short way."""
+        """Towards zero."""
 
         def in_words() -> Pair:
             return self._with(self.low / other.low, self.low.like(0))
@@ -85,7 +85,15 @@ class Pair:
             size = self._with(*_long_division(self._size(), other._size()))
             return select(self._is_negative() ^ other._is_negative(), -size, size)
 
-        return either((self.high | other.high).equals(0), in_words, in_full)
+        key = "quotient", self.is_signed, self.low.id, self.high.id, other.low.id, other.high.id
+        is_small = (self.high | other.high).equals(0)
+        return self.low.builder.once(key, lambda: either(is_small, in_words, in_full))
+
+    def short_quotient(self, divisor: Pair) -> Pair:
+        """For a signed dividend that fits in a word."""
+        word = divisor.to("int")
+        fits = Pair.widened(word, True).equals(divisor)
+        return Pair.widened(fits.choose(self.to("int") / word, 0), True)
 
     def __mod__(self, other: Pair) -> Pair:
         return self - self / other * other
@@ -152,7 +160,9 @@ class Cell:
             builder.do("Store", place, word.id)
 
     def get(self) -> Any:
-        low, *high = (self._word.emit("Load", self._word.kind, place) for place in self._places)
+        low, *high = (
+            self._word.emit_anew("Load", self._word.kind, place) for place in self._places
+        )
         return Pair(low, high[0], self._like.is_signed) if isinstance(self._like, Pair) else low
 
 

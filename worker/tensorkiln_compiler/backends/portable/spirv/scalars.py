@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from tensorkiln_compiler.backends.portable.spirv.builder import Builder, Decoration
+from tensorkiln_compiler.backends.portable.spirv.builder import Builder
 
 # The instruction for a signed integer, an unsigned one, a float and a truth value.
 _OPERATIONS = {
@@ -56,10 +56,12 @@ class Scalar:
         return other if isinstance(other, Scalar) else Scalar.of(self.builder, self.kind, other)
 
     def emit(self, name: str, kind: str, *operands: int) -> Scalar:
-        result = self.builder.get(name, self.builder.type(kind), *operands)
-        if name in ("FAdd", "FSub", "FMul"):
-            # Or a driver may reorder sums, and take `x - x` for 0.
-            self.builder.decorate(result, Decoration.NO_CONTRACTION)
+        return Scalar(
+            self.builder, self.builder.get(name, self.builder.type(kind), *operands), kind
+        )
+
+    def emit_anew(self, name: str, kind: str, *operands: int) -> Scalar:
+        result = self.builder.get_anew(name, self.builder.type(kind), *operands)
         return Scalar(self.builder, result, kind)
 
     def call(self, name: str, *more: Any) -> Scalar:
