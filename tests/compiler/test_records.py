@@ -26,7 +26,7 @@ GOOD = {"height": 2, "block": 4, "prefetch": False}
 
 
 def test_the_table_has_the_compilers_candidates_and_revision():
-    targets = [resolve(name, []) for name in ("x86-64-v3", "h100", "webgpu")]
+    targets = [resolve(name, []) for name in ("x86-64-v3", "h100", "webgpu", "vulkan")]
     assert {each.source for t in targets for each in backend_for(t).candidates} == {
         *CANDIDATES,
         TRACE,

@@ -40,6 +40,11 @@ CANDIDATES: dict[str, Allowed] = {
     "cuda.window": {"pixels": _POWERS[:3], "vector": _VECTOR, "threads": _THREADS},
     "cuda.mean": {"across": _POWERS[:4], "threads": _THREADS},
     "cuda.elementwise": {"vector": _VECTOR, "threads": _THREADS},
+    "portable.product": {
+        "tile": ("16x32", "32x32", "64x32", "64x64", "128x64"),
+        "split": (1, 2, 3, 4, 6, 8, 12, 16),
+    },
+    "portable.short_reduction": {"threads": range(1, 257)},
     "vendor.cublaslt": {"pick": range(3)},
     "vendor.cudnn": {"pick": range(2)},
     "dlight.Matmul": {},

@@ -56,7 +56,7 @@ def test_every_tile_and_a_split_depth(tmp_path, name):
     shapes = [[kernel.size(size) for size in buffer.shape] for buffer in kernel.buffers]
     arrays = [aligned_copy(random.standard_normal(shape, "float32")) for shape in shapes]
     compile_here(kernel.func)["main"](*(wanted := list(map(aligned_copy, arrays))))
-    tiles = {tuple(each["tile"]) for each in backend.candidates[0].space(kernel, target)}
+    tiles = {each["tile"] for each in backend.candidates[0].space(kernel, target)}
     assert len(tiles) == 5
     for number, tile in enumerate(sorted(tiles)):
         option = Option(PRODUCT, {"tile": tile, "split": 1 + number % 3})
@@ -90,7 +90,7 @@ def test_a_software_devices_record_serves_no_other(tmp_path, device, reused):
         kernel=kernel.key,
         name=kernel.name,
         source=PRODUCT,
-        settings={"tile": [64, 64, 8, 4], "split": 1},
+        settings={"tile": "64x64", "split": 1},
         seconds=1e-6,
         default_seconds=2e-6,
     )

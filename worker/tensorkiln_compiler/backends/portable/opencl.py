@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import re
 from dataclasses import replace
 from pathlib import Path
@@ -10,10 +9,9 @@ from pathlib import Path
 import tvm
 
 from tensorkiln_compiler.backends.base import DeviceCompiler
-from tensorkiln_compiler.backends.portable.backend import Portable
+from tensorkiln_compiler.backends.portable.backend import Portable, ShortNames
 from tensorkiln_compiler.backends.portable.shader import Shader
 from tensorkiln_compiler.backends.serialization import CodeModule, DeviceModule
-from tensorkiln_compiler.lowering.lower import LoweredUnit
 
 # Our runtime gives each tensor as a buffer and an offset. TVM's gives a buffer alone.
 _PRELUDE = """\
@@ -53,20 +51,7 @@ class OpenCl(Portable):
         return CodeModule.parse(module).code.decode()
 
 
-class _ToOpenCl(DeviceCompiler):
-    def lower(self, unit: tvm.IRModule, target: tvm.target.Target) -> LoweredUnit:
-        """A fused kernel's name lists its operators. PoCL makes a file name of it, and aborts."""
-        (variable, func), *others = unit.functions_items()
-        name = variable.name_hint
-        if others or len(name) <= 100:
-            return super().lower(unit, target)
-        short = f"{name[:80]}_{hashlib.sha256(name.encode()).hexdigest()[:10]}"
-        renamed = tvm.IRModule({short: func.with_attr("global_symbol", short)})
-        host, devices = super().lower(renamed, target)
-        # The program still calls the host function by its full name.
-        symbol = str(host[short].attrs["global_symbol"]).replace(short, name)
-        return tvm.IRModule({name: host[short].with_attr("global_symbol", symbol)}), devices
-
+class _ToOpenCl(ShortNames):
     def generate(self, module: tvm.IRModule, target: tvm.target.Target) -> DeviceModule:
         parsed = CodeModule.parse(super().generate(module, target))
         source = re.sub(r"(?m)^__kernel void .*[{;]$", _with_offsets, parsed.code.decode())

@@ -25,7 +25,8 @@ from tensorkiln_compiler.schedules.candidate import Settings
 
 _STEP, _RUN = 16, 4
 # The rows and columns of a block's tile, and then of a thread's.
-_TILES = [(128, 64, 8, 8), (64, 64, 8, 4), (64, 32, 4, 4), (32, 32, 4, 4), (16, 32, 2, 4)]
+_SHAPES = [(128, 64, 8, 8), (64, 64, 8, 4), (64, 32, 4, 4), (32, 32, 4, 4), (16, 32, 2, 4)]
+_TILES = {f"{shape[0]}x{shape[1]}": shape for shape in _SHAPES}
 _SPLITS = (1, 2, 3, 4, 6, 8, 12, 16)
 # The device is not known, so the rule assumes a large one. On a small one, splitting costs little.
 _WANTED_BLOCKS, _LEAST_STEPS_IN_PART = 256, 4
@@ -69,26 +70,26 @@ class TiledProduct:
         )
         steps = -(-depth // _STEP)
 
-        def cost(option: tuple[tuple[int, ...], int]) -> float:
+        def cost(option: tuple[str, int]) -> float:
             """In multiply-adds, of which a load from shared memory is worth about two."""
-            (height, width, down, across), split = option
+            (height, width, down, across), split = _TILES[option[0]], option[1]
             blocks = batches * -(-rows // height) * -(-columns // width) * split
             step = height * width * (1 + 2 * (down + across) / (down * across)) + 3000
             adding = batches * rows * columns * split + 5e6 if split > 1 else 0
             return max(blocks, _WANTED_BLOCKS) * (-(-steps // split) + 2) * step + adding
 
         splits = [n for n in _SPLITS if n == 1 or steps >= n * _LEAST_STEPS_IN_PART]
-        options = [(tile, split) for tile in _TILES if _fits(tile, target) for split in splits]
-        return [{"tile": list(tile), "split": split} for tile, split in sorted(options, key=cost)]
+        options = [(tile, split) for tile in _TILES if fits(tile, target) for split in splits]
+        return [{"tile": tile, "split": split} for tile, split in sorted(options, key=cost)]
 
     def apply(self, kernel: FusedKernel, target: Target, settings: Settings) -> tirx.PrimFunc:
         anchor = find_anchor(kernel)
         assert anchor is not None
-        return _Product(kernel, anchor, settings["tile"], settings["split"]).write()
+        return _Product(kernel, anchor, _TILES[settings["tile"]], settings["split"]).write()
 
 
-def _fits(tile: Sequence[int], target: Target) -> bool:
-    height, width, down, across = tile
+def fits(tile: str, target: Target) -> bool:
+    height, width, down, across = _TILES[tile]
     threads, shared = height * width // (down * across), 4 * _STEP * (height + _RUN + width)
     limits = target.resolved
     return bool(

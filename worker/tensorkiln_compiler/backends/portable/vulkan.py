@@ -7,7 +7,7 @@ from pathlib import Path
 import tvm
 
 from tensorkiln_compiler.backends.base import DeviceCompiler
-from tensorkiln_compiler.backends.portable.backend import Portable
+from tensorkiln_compiler.backends.portable.backend import Portable, ShortNames
 from tensorkiln_compiler.backends.portable.shader import Shader
 from tensorkiln_compiler.backends.portable.spirv.kernel import is_pointer, to_spirv
 from tensorkiln_compiler.backends.serialization import CodeModule, DeviceFunction, DeviceModule
@@ -27,7 +27,7 @@ class Vulkan(Portable):
         return _ToSpirv(self.dialect)
 
 
-class _ToSpirv(DeviceCompiler):
+class _ToSpirv(ShortNames):
     def lower(self, unit: tvm.IRModule, target: tvm.target.Target) -> LoweredUnit:
         """Into scalar code, and a module for each kernel."""
         with tvm.transform.PassContext(config={"tirx.disable_vectorize": True}):
