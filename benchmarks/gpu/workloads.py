@@ -55,6 +55,7 @@ WORKLOADS = {
     for workload in [
         *TABLE,
         Workload("bert", 1, symbolic=True),
+        Workload("bert", 1, "float32"),
         Workload("resnet18", 1, "float32"),
         Workload("resnet34", 1, "float32"),
         Workload("matmul512", 1, "float32"),

@@ -19,7 +19,7 @@ class Runtime(NamedTuple):
 
 _RUNTIMES = {
     "llvm": Runtime("kDLCPU", _TVM),
-    # CUDA graphs are in the extra one.
+    # A library from 0.1.0 calls the extra one, for its CUDA graph.
     "cuda": Runtime(
         "kDLCUDA", (*_TVM, "tvm_runtime_cuda", "tvm_runtime_extra"), ("nvidia-cuda-runtime==13.*",)
     ),

@@ -5,13 +5,16 @@ from __future__ import annotations
 import re
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import tvm
+from tvm import tirx
 
 from tensorkiln_compiler.backends.base import DeviceCompiler
 from tensorkiln_compiler.backends.portable.backend import Portable, ShortNames
 from tensorkiln_compiler.backends.portable.shader import Shader
 from tensorkiln_compiler.backends.serialization import CodeModule, DeviceModule
+from tensorkiln_compiler.lowering.opaque import Expr, rewrite
 
 # Our runtime gives each tensor as a buffer and an offset. TVM's gives a buffer alone.
 _PRELUDE = """\
@@ -23,7 +26,13 @@ _PRELUDE = """\
 #define TENSOR(type, name) __global type* restrict name
 #define FIND(type, name)
 #endif
+#ifndef FLOORED
+#define FLOORED
+long floor_div(long a, long b) { return a / b - (a % b != 0 && (a < 0) != (b < 0)); }
+long floor_mod(long a, long b) { return a - floor_div(a, b) * b; }
+#endif
 """
+_FLOORED = {tirx.FloorDiv: "floor_div", tirx.FloorMod: "floor_mod"}
 _POINTER = re.compile(r"__global (\w+)\* (?:restrict )?(\w+)")
 _MENDS = (
     # The threads of a team also talk through global memory.
@@ -33,8 +42,20 @@ _MENDS = (
 )
 
 
+class _OpenClC(Shader):
+    def lower_math(self, module: tvm.IRModule) -> tvm.IRModule:
+        """TVM writes out a division by a size with several copies of each operand."""
+
+        def call(division: Any) -> Expr:
+            if isinstance(division.b, tirx.IntImm) or str(division.ty.dtype) != "int64":
+                return division
+            return tirx.call_pure_extern("int64", _FLOORED[type(division)], division.a, division.b)
+
+        return rewrite(super().lower_math(module), (tuple(_FLOORED), call))
+
+
 class OpenCl(Portable):
-    dialect = Shader("opencl")
+    dialect = _OpenClC("opencl")
     device = "An OpenCL 1.2 device, and OpenCL's loader"
     driver = "opencl"
     source_file = "kernels.cl"

@@ -1,20 +1,24 @@
-// One model's work on a Vulkan device. It is recorded, and submitted when the host must wait for it.
+// One model's work on a Vulkan device. It is submitted in parts, so that one runs while the next is recorded.
 
 #include "../portable/addresses.h"
 #include "api.h"
 
 enum {
   STAGING_BYTES = 8 << 20,
-  // More than these in one submission, and it is made at once.
+  // With more than these under way, the host waits.
   MOST_LAUNCHES = 512, MOST_BINDINGS = 4096, MOST_FREED_BYTES = 256 << 20,
+  LAUNCHES_IN_PART = 32, MOST_PARTS = MOST_LAUNCHES / LAUNCHES_IN_PART + 1,
 };
 
 struct Queue {
   Card* card;
-  void *command_pool, *commands, *set_pool, *fence;
+  void *command_pool, *parts[MOST_PARTS], *set_pool, *fence;
   Memory *staging, *freed;
-  // Since the last submission.
-  bool is_recording;
+  // The part that is being recorded, if any, and whether the last command was a copy.
+  void* commands;
+  bool has_copied;
+  // Since the last wait.
+  int parts_begun;
   size_t staged, freed_bytes;
   uint32_t launches, bindings;
   double* marks;
@@ -29,8 +33,8 @@ static int fill_queue(Queue* queue) {
   const VkSetPool sets = {.type = VK_SET_POOL, .most_sets = MOST_LAUNCHES, .size_count = 1,
                           .sizes = (uint32_t[]){VK_STORAGE_BUFFER, MOST_BINDINGS}};
   if (VK(vkCreateCommandPool, card->device, &commands, NULL, &queue->command_pool) ||
-      VK(vkAllocateCommandBuffers, card->device, &(VkCommands){.type = VK_COMMANDS, .pool = queue->command_pool, .count = 1},
-         &queue->commands) ||
+      VK(vkAllocateCommandBuffers, card->device,
+         &(VkCommands){.type = VK_COMMANDS, .pool = queue->command_pool, .count = MOST_PARTS}, queue->parts) ||
       VK(vkCreateDescriptorPool, card->device, &sets, NULL, &queue->set_pool) ||
       VK(vkCreateFence, card->device, &(VkFlags){.type = VK_FENCE}, NULL, &queue->fence) ||
       !(queue->staging = memory_make(card, STAGING_BYTES, true)))
@@ -64,43 +68,51 @@ int queue_enter(Queue* queue, void* stream, bool on_own_stream, bool* captured) 
 
 int queue_leave(Queue* queue) { return queue_wait(queue); }
 int queue_wait_for_calls(Queue* queue) { return queue_wait(queue); }
-void* queue_stream(const Queue* queue) { return queue->commands; }
+void* queue_stream(const Queue* queue) { return queue->command_pool; }
 
-static void add_barrier(Queue* queue, uint32_t stages, uint32_t uses) {
-  const VkBarrier barrier = {.type = VK_BARRIER, .before = VK_WRITES, .after = uses};
-  vk.vkCmdPipelineBarrier(queue->commands, VK_SHADERS_AND_COPIES, stages, 0, 1, &barrier, 0, NULL, 0, NULL);
-}
-
-// The next command then follows all earlier ones.
-static int begin_command(Queue* queue) {
-  const VkBeginning beginning = {.type = VK_BEGINNING, .flags = VK_ONE_SUBMISSION};
-  if (!queue->is_recording && VK(vkBeginCommandBuffer, queue->commands, &beginning)) return last_error.status;
-  queue->is_recording = true;
-  add_barrier(queue, VK_SHADERS_AND_COPIES, VK_READS | VK_WRITES);
+// What comes next then follows the last command, which in turn follows all earlier ones.
+static int add_barrier(Queue* queue, uint32_t stage, uint32_t uses) {
+  if (!queue->commands) {
+    void* part = queue->parts[queue->parts_begun];
+    if (VK(vkBeginCommandBuffer, part, &(VkBeginning){.type = VK_BEGINNING, .flags = VK_ONE_SUBMISSION}))
+      return last_error.status;
+    queue->commands = part, ++queue->parts_begun;
+  }
+  const VkBarrier barrier = {.type = VK_BARRIER, .before = queue->has_copied ? VK_COPY_WRITES : VK_SHADER_WRITES, .after = uses};
+  vk.vkCmdPipelineBarrier(queue->commands, queue->has_copied ? VK_COPIES : VK_SHADERS, stage, 0, 1, &barrier, 0, NULL, 0, NULL);
+  if (stage != VK_HOST_STAGE) queue->has_copied = stage == VK_COPIES;
   return TK_OK;
 }
 
-static int submit(Queue* queue) {
+static int submit(Queue* queue, void* fence) {
   Card* card = queue->card;
-  add_barrier(queue, VK_HOST_STAGE, VK_HOST_READS);
-  if (VK(vkEndCommandBuffer, queue->commands)) return last_error.status;
-  const VkSubmission submission = {.type = VK_SUBMISSION, .count = 1, .commands = &queue->commands};
+  void* part = queue->commands;
+  queue->commands = NULL;
+  if (VK(vkEndCommandBuffer, part)) return last_error.status;
   lock(&card->submitting);
-  const int status = VK(vkQueueSubmit, card->queue, 1, &submission, queue->fence);
+  const int status = VK(vkQueueSubmit, card->queue, 1, &(VkSubmission){.type = VK_SUBMISSION, .count = 1, .commands = &part}, fence);
   unlock(&card->submitting);
-  if (status || VK(vkWaitForFences, card->device, 1, &queue->fence, true, UINT64_MAX)) return last_error.status;
-  return VK(vkResetFences, card->device, 1, &queue->fence);
+  return status;
+}
+
+// A fence also waits for all that was submitted before it.
+static int finish(Queue* queue) {
+  void* device = queue->card->device;
+  if (add_barrier(queue, VK_HOST_STAGE, VK_HOST_READS) || submit(queue, queue->fence) ||
+      VK(vkWaitForFences, device, 1, &queue->fence, true, UINT64_MAX))
+    return last_error.status;
+  return VK(vkResetFences, device, 1, &queue->fence);
 }
 
 int queue_wait(Queue* queue) {
   int status = TK_OK;
-  if (queue->is_recording) {
-    status = submit(queue);
+  if (queue->parts_begun) {
+    status = finish(queue);
     vk.vkResetCommandPool(queue->card->device, queue->command_pool, 0);
     vk.vkResetDescriptorPool(queue->card->device, queue->set_pool, 0);
   }
   for (Memory* memory; (memory = queue->freed); memory_free(queue->card, memory)) queue->freed = memory->next;
-  queue->is_recording = false;
+  queue->parts_begun = 0;
   queue->staged = queue->freed_bytes = queue->launches = queue->bindings = 0;
   return status;
 }
@@ -123,7 +135,7 @@ void queue_free(Queue* queue, char* data) {
 static const Memory* memory_at(const char* address) { return *allocation_at(address); }
 
 static int add_copy(Queue* queue, const Memory* to, const Memory* from, VkCopy copy) {
-  if (begin_command(queue)) return last_error.status;
+  if (add_barrier(queue, VK_COPIES, VK_COPY_READS | VK_COPY_WRITES)) return last_error.status;
   vk.vkCmdCopyBuffer(queue->commands, from->buffer, to->buffer, 1, &copy);
   return TK_OK;
 }
@@ -181,7 +193,10 @@ int queue_launch(Queue* queue, const KernelLaunch* launch) {
   const uint32_t *grid = launch->extents + GRID, bindings = queue->card->kernels[launch->kernel].buffer_count;
   if ((queue->launches == MOST_LAUNCHES || queue->bindings + bindings > MOST_BINDINGS) && queue_wait(queue))
     return last_error.status;
-  if (begin_command(queue) || bind_arguments(queue, launch)) return last_error.status;
+  if (queue->commands && queue->launches && queue->launches % LAUNCHES_IN_PART == 0 && submit(queue, NULL))
+    return last_error.status;
+  if (add_barrier(queue, VK_SHADERS, VK_SHADER_READS | VK_SHADER_WRITES) || bind_arguments(queue, launch))
+    return last_error.status;
   ++queue->launches, queue->bindings += bindings;
   // A grid that is too long along x goes on along z: see backends/portable/spirv/kernel.py.
   uint32_t across = grid[0], layers = grid[2];
