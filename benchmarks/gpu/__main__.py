@@ -16,7 +16,7 @@ from typing import Any
 
 from benchmarks.gpu import contenders, workloads
 from benchmarks.gpu.entrant import SPAWN, Entrant
-from benchmarks.gpu.workloads import GOAL_ROWS, TABLE, WORKLOADS, Workload
+from benchmarks.gpu.workloads import GOAL_ROWS, OPERATOR_ROWS, TABLE, WORKLOADS, Workload
 from tensorkiln import Client, embedded_service
 
 Results = dict[str, dict[str, dict[str, Any]]]
@@ -25,8 +25,10 @@ Results = dict[str, dict[str, dict[str, Any]]]
 PEERS = {
     "stock": contenders.stock_tvm,
     "torch": contenders.pytorch,
+    "eager": contenders.eager,
     "tensorrt": contenders.tensorrt,
 }
+_PYTORCH = ("torch", "eager")
 MODES = ("rules", "records", "tuned", "libraries")
 TUNING_MODES = ("tuned", "libraries")
 
@@ -42,7 +44,7 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as scratch:
         root = options.folder or Path(scratch)
-        _export(rows, root, options.formats + ["onnx"] * bool(set(options.peers) - {"torch"}))
+        _export(rows, root, options.formats + ["onnx"] * bool(set(options.peers) - set(_PYTORCH)))
         say("exported")
         peers = [
             Entrant(row, peer, PEERS[peer], root)
@@ -143,12 +145,13 @@ def _print_table(results: Results) -> None:
         f"{'':24}{'':16}{'ms':>8}{'/ peer':>8}{'error':>10}{'build s':>9}{'trials':>8}{'reused':>8}"
     )
     for row, entries in results.items():
-        peer = results.get(row.removesuffix("-symbolic"), {}).get("torch", {})
+        peers = results.get(row.removesuffix("-symbolic"), {})
+        times = [peers[name]["ms"] for name in _PYTORCH if "ms" in peers.get(name, {})]
         for name, entry in entries.items():
             if "ms" not in entry:
                 print(f"{row:24}{name:16}failed: {entry.get('failure')}")
                 continue
-            ratio = entry["ms"] / peer["ms"] if "ms" in peer else float("nan")
+            ratio = entry["ms"] / min(times, default=float("nan"))
             ratios.setdefault(name, {})[row] = ratio
             line = f"{row:24}{name:16}{entry['ms']:8.3f}{ratio:8.2f}{entry['error']:10.1e}"
             if "report" in entry:
@@ -178,6 +181,8 @@ def _parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="make bench-gpu ARGS=...", description=__doc__)
     add = parser.add_argument
     add("--workloads", type=some_of(WORKLOADS), default=[row.name for row in TABLE])
+    add("--operators", dest="workloads", action="store_const",
+        const=[row.name for row in OPERATOR_ROWS], help="those workloads instead")  # fmt: skip
     add("--formats", type=some_of(["pt2", "onnx"]), default=["pt2", "onnx"])
     add("--peers", type=some_of(PEERS), default=peers)
     add("--modes", type=some_of(MODES), default=["rules", "tuned"],

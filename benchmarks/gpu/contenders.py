@@ -80,12 +80,7 @@ def pytorch(workload: Workload, folder: Path, await_turn: AwaitTurn) -> Result:
     from torch._inductor import compile_fx, config
 
     config.freezing, config.compile_threads = True, 1
-    torch.backends.cudnn.benchmark = True
-    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
-    model, inputs = workloads.load(workload, folder)
-    last = torch.channels_last
-    model = model.cuda().to(memory_format=last)
-    inputs = tuple(t.cuda().to(memory_format=last) if t.ndim == 4 else t.cuda() for t in inputs)
+    model, inputs = _on_card(workload, folder)
 
     def compile_then_wait(graph: Any, examples: Any) -> Any:
         compiled = compile_fx.compile_fx(graph, examples)
@@ -93,19 +88,42 @@ def pytorch(workload: Workload, folder: Path, await_turn: AwaitTurn) -> Result:
         return compiled
 
     compiled = torch.compile(model, backend=compile_then_wait, fullgraph=True, dynamic=False)
+    result = _replayed(compiled, inputs, folder)
+    with torch.no_grad():
+        return result | {"eager_ms": _time(lambda: model(*inputs), torch.cuda.synchronize)}
+
+
+def eager(workload: Workload, folder: Path, await_turn: AwaitTurn) -> Result:
+    """The same without the compiler, which takes no recurrent layer and slows some others."""
+    model, inputs = _on_card(workload, folder)
+    await_turn()
+    return _replayed(model, inputs, folder)
+
+
+def _on_card(workload: Workload, folder: Path) -> tuple[Any, tuple[Any, ...]]:
+    import torch
+
+    torch.backends.cudnn.benchmark = True
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
+    model, inputs = workloads.load(workload, folder)
+    rank, last = (5, torch.channels_last_3d) if inputs[0].ndim == 5 else (4, torch.channels_last)
+    inputs = tuple(t.cuda().to(memory_format=last) if t.ndim == rank else t.cuda() for t in inputs)
+    return model.cuda().to(memory_format=last), inputs
+
+
+def _replayed(model: Any, inputs: tuple[Any, ...], folder: Path) -> Result:
+    import torch
+
     with torch.no_grad():
         with torch.cuda.stream(torch.cuda.Stream()):
             for _ in range(3):
-                compiled(*inputs)
+                model(*inputs)
         torch.cuda.synchronize()
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):
-            output = compiled(*inputs)
-        return {
-            "ms": _time(graph.replay, torch.cuda.synchronize),
-            "error": _error(output.float().cpu().numpy(), folder),
-            "eager_ms": _time(lambda: model(*inputs), torch.cuda.synchronize),
-        }
+            output = model(*inputs)
+    milliseconds = _time(graph.replay, torch.cuda.synchronize)
+    return {"ms": milliseconds, "error": _error(output.float().cpu().numpy(), folder)}
 
 
 def tensorrt(workload: Workload, folder: Path, await_turn: AwaitTurn) -> Result:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -50,10 +50,24 @@ TABLE = [
     Workload("gpt2", 1),
     Workload("bert", 32, symbolic=True),
 ]
+# Those that spend their time in other operators than plain products and convolutions.
+OPERATOR_ROWS = [
+    Workload("retrieval", 16),
+    Workload("nucleus", 8, "float32"),
+    Workload("lstm", 32),
+    Workload("resnext50_32x4d", 32),
+    Workload("r3d_18", 4),
+    Workload("gru", 1, "float32"),
+    Workload("style", 1),
+    Workload("bags", 2048),
+    Workload("grid_sample", 4, "float32"),
+    Workload("log_mel", 8, "float32"),
+]
 WORKLOADS = {
     workload.name: workload
     for workload in [
         *TABLE,
+        *OPERATOR_ROWS,
         Workload("bert", 1, symbolic=True),
         Workload("bert", 1, "float32"),
         Workload("resnet18", 1, "float32"),
@@ -74,7 +88,7 @@ def prepare(workload: Workload, folder: Path, formats: Sequence[str]) -> None:
     for name, parameter in model.named_parameters():
         if name.endswith("bias"):  # They start as zeros, which a compiler would drop.
             torch.nn.init.normal_(parameter, std=0.02)
-    if workload.model in ("resnet18", "resnet34", "resnet50", "mobilenet_v2", "efficientnet_b0"):
+    if workload.model.startswith(("resne", "mobilenet", "efficientnet")):
         _calibrate(model)
     with torch.no_grad():
         np.save(folder / "expected.npy", model.eval()(*inputs).numpy())
@@ -117,6 +131,8 @@ def _converted(workload: Workload, model: Any, inputs: Any) -> tuple[Any, tuple[
 def _create(workload: Workload) -> tuple[Any, tuple[Any, ...]]:
     import torch
 
+    from benchmarks.operators import cases
+
     class Product(torch.nn.Module):
         def forward(self, left: Any, right: Any) -> Any:
             return left @ right
@@ -129,6 +145,17 @@ def _create(workload: Workload) -> tuple[Any, tuple[Any, ...]]:
         def forward(self, ids: Any, mask: Any) -> Any:
             return self.model(input_ids=ids, attention_mask=mask)[0]
 
+    class First(torch.nn.Module):
+        def __init__(self, model: Any) -> None:
+            super().__init__()
+            self.model = model
+
+        def forward(self, *inputs: Any) -> Any:
+            return result[0] if isinstance(result := self.model(*inputs), tuple) else result
+
+    if case := cases.WORKLOADS.get(workload.model):
+        case = replace(case, inputs=((1, 3, 720, 1280),)) if workload.model == "style" else case
+        return First(case.make()), tuple(case.arrays())
     if workload.model == "matmul512":
         return Product(), (torch.randn(512, 512), torch.randn(512, 512))
     if workload.model in ("bert", "minilm", "gpt2"):
@@ -143,6 +170,8 @@ def _create(workload: Workload) -> tuple[Any, tuple[Any, ...]]:
         return Text(hf.BertModel(config, add_pooling_layer=False)), (ids, mask)
     import torchvision
 
+    if workload.model == "r3d_18":
+        return torchvision.models.video.r3d_18(), (torch.randn(workload.batch, 3, 16, 112, 112),)
     model = getattr(torchvision.models, workload.model)()
     if workload.model == "vit_b_16":  # Its head starts as zeros, which would hide any error.
         torch.nn.init.normal_(model.heads.head.weight, std=0.02)

@@ -84,7 +84,8 @@ def grouped_network():
 
 
 def log_mel(x, bands):
-    spectrum = torch.stft(x, 400, 160, window=torch.hann_window(400), return_complex=False)
+    window = torch.hann_window(400, device=x.device)
+    spectrum = torch.stft(x, 400, 160, window=window, return_complex=False)
     return bands(spectrum.square().sum(-1).transpose(1, 2)).abs().clamp(min=1e-10).log()
 
 

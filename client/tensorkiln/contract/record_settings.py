@@ -38,6 +38,8 @@ CANDIDATES: dict[str, Allowed] = {
     "cuda.attention": {"warps": _POWERS[:4], "keys": (32, 64, 128)},
     "cuda.rows": {"lanes": _POWERS, "threads": _THREADS},
     "cuda.window": {"pixels": _POWERS[:3], "vector": _VECTOR, "threads": _THREADS},
+    "cuda.long_rows": {"parts": _POWERS[:4], "threads": _THREADS},
+    "cuda.narrow_groups": {"pixels": _POWERS[:4]},
     "cuda.mean": {"across": _POWERS[:4], "threads": _THREADS},
     "cuda.elementwise": {"vector": _VECTOR, "threads": _THREADS},
     "portable.product": {

@@ -150,6 +150,7 @@ inline const float* in_block(const float* shared, int rank) {
   return shared + (emulation::blocks[rank].shared - emulation::block().shared) / 4;
 }
 
+inline unsigned atomicAdd(unsigned* cell, unsigned value) { return (*cell += value) - value; }
 inline void wait_for_inputs() {}
 inline void prefetch_line(const void*) {}
 inline void prefetch_map(const CUtensorMap*) {}

@@ -155,6 +155,36 @@ FAMILIES = {
         dtype="float32",
         spec={"dims": {"n": {"typical": 11}}},
     ),
+    "long norm": Family(
+        "cuda.long_rows",
+        """(T[2, 40008] x) => (T[2, 40008] y) {
+            y = LayerNormalization<epsilon=0.01>(x, g, b) }""",
+        {"g": (40008,), "b": (40008,)},
+        ({"parts": 4, "threads": 64}, {"parts": 1, "threads": 256}),
+    ),
+    "symbolic softmax": Family(
+        "cuda.long_rows",
+        "(T[n, s] x) => (T[n, s] y) { y = Softmax<axis=-1>(x) }",
+        {},
+        ({}, {"parts": 2, "threads": 32}),
+        "float32",
+        _BOUNDED,
+    ),
+    "narrow groups": Family(
+        "cuda.narrow_groups",
+        """(T[n, 12, s, 11] x) => (T[n, 18, s, 5] y) {
+            c = Conv<group=3, strides=[1, 2], dilations=[1, 2], pads=[1, 2, 1, 0]>(x, w, b)
+            y = Relu(c) }""",
+        {"w": (18, 4, 3, 3), "b": (18,)},
+        ({"pixels": 4}, {"pixels": 1}),
+        spec=_BOUNDED,
+    ),
+    "volume": Family(
+        "cuda.gemm",
+        """(T[2, 8, 5, 6, 7] x) => (T[2, 16, 3, 6, 7] y) {
+            y = Conv<strides=[2, 1, 1], pads=[1, 1, 1, 1, 1, 1]>(x, w) }""",
+        {"w": (16, 8, 3, 3, 3)},
+    ),
     "depthwise": Family(
         "cuda.window",
         """(T[2, 24, 9, 13] x) => (T[2, 24, 5, 7] y) {

@@ -19,7 +19,6 @@ from tensorkiln_compiler.backends.cpu.product import Product
 from tensorkiln_compiler.backends.cpu.recurrence import BlockedRecurrence
 from tensorkiln_compiler.backends.cpu.reduction import VectorReduction
 from tensorkiln_compiler.backends.cpu.restate_pools import pool_planes, split_volume_pool
-from tensorkiln_compiler.backends.cpu.restate_products import expand_batches, unfold_depth
 from tensorkiln_compiler.backends.cpu.rows import RowWise
 from tensorkiln_compiler.backends.cpu.selection import RadixSelection
 from tensorkiln_compiler.backends.cpu.transpose import Transpose
@@ -28,6 +27,7 @@ from tensorkiln_compiler.backends.cpu.winograd import Winograd
 from tensorkiln_compiler.ir.graph import Rule
 from tensorkiln_compiler.lowering.dialect import Llvm
 from tensorkiln_compiler.passes.fuse_attention import fuse_attention
+from tensorkiln_compiler.passes.restate_products import expand_batches, unfold_depth
 from tensorkiln_compiler.passes.rows import FLATTEN_VIEWS, TIDY, precision_rows
 from tensorkiln_compiler.passes.select_operators import SelectOperators
 from tensorkiln_compiler.passes.simplify_views import simplify_views

@@ -21,10 +21,14 @@ from tensorkiln_compiler.backends.cuda.compiler import CudaCompiler
 from tensorkiln_compiler.backends.cuda.float_integers import float_integers
 from tensorkiln_compiler.backends.cuda.gemm import Gemm, is_tiling
 from tensorkiln_compiler.backends.cuda.narrow_biases import narrow_biases
+from tensorkiln_compiler.backends.cuda.narrow_groups import NarrowGroups
+from tensorkiln_compiler.backends.cuda.recurrence import CudaRecurrence
+from tensorkiln_compiler.backends.cuda.selection import CudaSelection
 from tensorkiln_compiler.backends.cuda.split_reductions import split_reductions
 from tensorkiln_compiler.backends.cuda.stage_inputs import is_one_long_run, stage_inputs
 from tensorkiln_compiler.backends.cuda.streaming import (
     CudaElementwise,
+    CudaLongRows,
     CudaMean,
     CudaRows,
     CudaWindow,
@@ -34,6 +38,7 @@ from tensorkiln_compiler.backends.gpu import Gpu
 from tensorkiln_compiler.ir.graph import Rule
 from tensorkiln_compiler.ir.kernel import FusedKernel
 from tensorkiln_compiler.passes.fuse_attention import fuse_attention
+from tensorkiln_compiler.passes.restate_products import unfold_depth
 from tensorkiln_compiler.passes.rows import FLATTEN_VIEWS, TIDY, precision_rows
 from tensorkiln_compiler.passes.select_operators import SelectOperators
 from tensorkiln_compiler.passes.simplify_views import simplify_views
@@ -53,7 +58,7 @@ class Cuda(Gpu):
     def passes(self, precision: Precision) -> Iterator[Sequence[Rule]]:
         yield from precision_rows(precision)
         yield fuse_attention(partial(attention.accepts, self.target)), *TIDY
-        yield float_integers, use_channels_last, *TIDY
+        yield float_integers, unfold_depth, use_channels_last, *TIDY
         yield FLATTEN_VIEWS
         yield SelectOperators(transposed=True, tf32=precision == "tf32"), simplify_views
         yield (narrow_biases,)
@@ -67,6 +72,8 @@ class Cuda(Gpu):
             Cudnn(),
             attention.FlashAttention(),
             CudaRows(),
+            CudaLongRows(),
+            NarrowGroups(),
             CudaWindow(),
             CudaMean(),
             CudaElementwise(),
@@ -75,6 +82,10 @@ class Cuda(Gpu):
             GenericBinding(),
             SingleThread(),
         ]
+
+    @property
+    def replacements(self) -> Sequence[Candidate]:
+        return [CudaSelection(), CudaRecurrence()]
 
     def takes(self, kernel: FusedKernel, option: Option) -> bool:
         """Only our templates assume anything of their settings, such as a vector that divides."""

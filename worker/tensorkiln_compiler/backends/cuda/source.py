@@ -60,6 +60,33 @@ def widest_vector(kernel: FusedKernel, columns: Extent) -> int:
     return math.gcd(extents.plain(columns), most)
 
 
+def _declared(constants: Mapping[str, float]) -> list[str]:
+    types = {bool: "bool", int: "int", float: "float"}
+    return [f"constexpr {types[type(x)]} {name} = {literal(x)};" for name, x in constants.items()]
+
+
+def plain_launch(
+    name: str,
+    target: Target,
+    constants: Mapping[str, int],
+    header: Sequence[str],
+    arguments: Sequence[Any],
+    blocks: Extent,
+    shared_bytes: int = 0,
+) -> Launch:
+    """Of a template that declares its own parameters and has no epilogue, with THREADS threads."""
+    lines = [template("ptx.cuh"), template("common.cuh"), *_declared(constants), *header]
+    return Launch(
+        name,
+        "\n".join([*lines, template(f"{name}.cu")]),
+        arguments,
+        [blocks],
+        [constants["THREADS"]],
+        shared_bytes,
+        dependent_launch=oldest_architecture(target) >= 90,
+    )
+
+
 class CudaSource:
     def __init__(self, kernel: FusedKernel, anchor: tirx.Var | None, vector: int) -> None:
         """`anchor` is the buffer whose values the template computes, if any."""
@@ -83,9 +110,7 @@ class CudaSource:
         self._add_epilogue(anchor, shape)
 
     def constants(self, **values: float) -> None:
-        types = {bool: "bool", int: "int", float: "float"}
-        for name, value in values.items():
-            self._header.append(f"constexpr {types[type(value)]} {name} = {literal(value)};")
+        self._header += _declared(values)
 
     def macros(self, **values: object) -> None:
         self._header += [f"#define {name} {value}" for name, value in values.items()]

@@ -99,6 +99,15 @@ class Launch:
     dependent_launch: bool = False
 
 
+@dataclass(frozen=True)
+class Repeated:
+    """Launches that are made in turn for each value of `counter` below `count`."""
+
+    counter: tirx.Var
+    count: Integer
+    launches: Sequence[Launch]
+
+
 def attach(func: tirx.PrimFunc, *kernels: SourceKernel) -> tirx.PrimFunc:
     """For a function that calls `T.call_packed(name, *arguments, *launch_values)` itself."""
     everything = sorted({*attached(func), *kernels})
@@ -111,19 +120,27 @@ def attached(func: tvm.ir.BaseFunc) -> list[SourceKernel]:
     return [SourceKernel(*fields) for fields in json.loads(str(func.attrs[ATTRIBUTE]))]
 
 
-def launcher(original: tirx.PrimFunc, launches: Sequence[Launch]) -> tirx.PrimFunc:
+def launcher(original: tirx.PrimFunc, launches: Sequence[Launch | Repeated]) -> tirx.PrimFunc:
     """A scheduled function with the parameters of `original` that makes these launches in turn."""
+    kernels: list[SourceKernel] = []
+    body = _calls(launches, kernels)
+    return attach(original.with_body(body).with_attr("tirx.is_scheduled", True), *kernels)
+
+
+def _calls(launches: Sequence[Launch | Repeated], kernels: list[SourceKernel]) -> tirx.Stmt:
     statements: list[tirx.Stmt] = []
-    kernels = []
     for launch in launches:
+        if isinstance(launch, Repeated):
+            span, body = (_int64(0), _int64(launch.count)), _calls(launch.launches, kernels)
+            statements.append(tirx.For(launch.counter, *span, tirx.ForKind.SERIAL, body))
+            continue
         passed = [_pass(argument, statements) for argument in launch.arguments]
         tags, values = _launch_parameters(launch)
         kernel = _name_uniquely(launch, [kind for kind, _ in passed], tags)
         call = tirx.call_packed(kernel.name, *(value for _, value in passed), *map(_int64, values))
         statements.append(tirx.Evaluate(call))
         kernels.append(kernel)
-    body = statements[0] if len(statements) == 1 else tirx.SeqStmt(statements)
-    return attach(original.with_body(body).with_attr("tirx.is_scheduled", True), *kernels)
+    return statements[0] if len(statements) == 1 else tirx.SeqStmt(statements)
 
 
 def _launch_parameters(launch: Launch) -> tuple[list[str], list[Integer]]:

@@ -3,13 +3,19 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Sequence
 
 from tvm import tirx
 
 from tensorkiln.contract.hardware import Target
 from tensorkiln_compiler.backends.cuda.rule import TemplateRule, describe_window, multiprocessors
-from tensorkiln_compiler.backends.cuda.source import CudaSource, result_of, widest_vector
+from tensorkiln_compiler.backends.cuda.source import (
+    CudaSource,
+    oldest_architecture,
+    result_of,
+    widest_vector,
+)
 from tensorkiln_compiler.backends.cuda.source_kernel import Launch, launcher
 from tensorkiln_compiler.ir import extents
 from tensorkiln_compiler.ir.anchor import Anchor
@@ -46,22 +52,51 @@ class CudaRows(TemplateRule):
     def launch(
         self, kernel: FusedKernel, anchor: Anchor, target: Target, settings: Settings
     ) -> Launch:
-        operator, lanes, threads = anchor.operator, settings["lanes"], settings["threads"]
-        source = CudaSource(kernel, anchor.result, widest_vector(kernel, anchor.result.shape[-1]))
-        source.operands(source=anchor.operands("first")[0])
-        source.sizes(rows=source.rows)
-        norm = operator if isinstance(operator, Normalize) else Normalize(0.0, False)
-        source.constants(
-            N=source.columns,
-            LANES=lanes,
-            THREADS=threads,
-            SOFTMAX=isinstance(operator, Softmax),
-            SAFE=isinstance(operator, Softmax) and operator.safe,
-            CENTRED=norm.centred,
-            EPSILON=float(norm.epsilon),
-        )
+        lanes, threads = settings["lanes"], settings["threads"]
+        source = _row_source(kernel, anchor)
+        source.constants(N=source.columns, LANES=lanes, THREADS=threads)
         blocks = extents.ceil_div(source.rows, threads // lanes)
         return source.launch("row_norm", target, blocks, threads, shared_bytes=2 * 32 * 4 + 16)
+
+
+class CudaLongRows(TemplateRule):
+    source = "cuda.long_rows"
+    operators = (Normalize, Softmax)
+
+    def settings(self, kernel: FusedKernel, anchor: Anchor, target: Target) -> Sequence[Settings]:
+        *leading, length = anchor.result.shape
+        vectors = kernel.size(length) // widest_vector(kernel, length)
+        rows = kernel.size(extents.product(leading))
+        counts = (1, 2, 4, 8) if oldest_architecture(target) >= 90 else (1,)
+        # Enough threads to keep the card busy, if each then still has a few vectors.
+        busy = 4 * _BUSY_THREADS * multiprocessors(target)
+        wanted = max(1, min(vectors / 4, busy / max(rows, 1)))
+        shapes = [(1, n) for n in (32, 64, 128, 256, 512)] + [(parts, 1024) for parts in counts]
+        shapes.sort(key=lambda shape: abs(math.log(shape[0] * shape[1] / wanted)))
+        return [{"parts": parts, "threads": threads} for parts, threads in shapes[:4]]
+
+    def launch(
+        self, kernel: FusedKernel, anchor: Anchor, target: Target, settings: Settings
+    ) -> Launch:
+        source, parts, threads = _row_source(kernel, anchor), settings["parts"], settings["threads"]
+        source.constants(PARTS=parts, THREADS=threads)
+        blocks, shared_bytes = source.rows * parts, 2 * 33 * 4 + 16
+        return source.launch("long_rows", target, blocks, threads, shared_bytes, parts)
+
+
+def _row_source(kernel: FusedKernel, anchor: Anchor) -> CudaSource:
+    operator = anchor.operator
+    source = CudaSource(kernel, anchor.result, widest_vector(kernel, anchor.result.shape[-1]))
+    source.operands(source=anchor.operands("first")[0])
+    source.sizes(rows=source.rows)
+    norm = operator if isinstance(operator, Normalize) else Normalize(0.0, False)
+    source.constants(
+        SOFTMAX=isinstance(operator, Softmax),
+        SAFE=isinstance(operator, Softmax) and operator.safe,
+        CENTRED=norm.centred,
+        EPSILON=float(norm.epsilon),
+    )
+    return source
 
 
 class CudaWindow(TemplateRule):

@@ -1,4 +1,4 @@
-"""Restates the products that have no CPU kernel as ones that do, at the price of a copy."""
+"""Restates the products that have no kernel of ours as ones that do, at the price of a copy."""
 
 from __future__ import annotations
 

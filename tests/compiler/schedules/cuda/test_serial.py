@@ -1,0 +1,108 @@
+"""Sorting and recurrences on CUDA: emulated here, and for real on a GPU."""
+
+from dataclasses import replace
+
+import numpy as np
+import onnxruntime
+import pytest
+
+import tensorkiln
+from tensorkiln_compiler.backends.registry import backend_for
+from tensorkiln_compiler.ir import extents
+from tensorkiln_compiler.packaging.library import build_kernel
+from tensorkiln_compiler.schedules.choice import Choice
+from tests.compiler.building import compile_ok, legalized, save_model
+from tests.compiler.schedules.cpu.building import sample
+from tests.compiler.schedules.cpu.test_recurrence import GATES
+from tests.compiler.schedules.cpu.test_selection import check, hard_rows
+from tests.compiler.schedules.cuda.emulator import emulate_all
+
+on_both = pytest.mark.parametrize("on_gpu", [False, pytest.param(True, marks=pytest.mark.gpu)])
+
+
+def emulated(model, source, folder):
+    """A function of the kernel's inputs, which also says that NVRTC takes the kernel."""
+    build = legalized(model, "h100")
+    target, backend = build.request.target, backend_for(build.request.target)
+    choices = [Choice(kernel, backend) for kernel in build.kernels if kernel.written_operator]
+    (choice,) = [each for each in choices if each.option.source == source]
+    build_kernel(choice.func, target, folder / "kernel.so", None)
+    (rule,) = [each for each in backend.replacements if each.source == source]
+    launches, buffers = rule.launches(choice.kernel, target), choice.kernel.buffers
+
+    def run(*inputs):
+        pairs = zip(buffers[0].shape, inputs[0].shape, strict=True)
+        sizes = {size.name: value for size, value in pairs if not extents.is_static(size)}
+        kernel = replace(choice.kernel, sizes=sizes)
+        rest = [np.full([*map(kernel.size, b.shape)], -1, str(b.dtype)) for b in buffers]
+        return emulate_all(kernel, launches, [*inputs, *rest[len(inputs) :]], folder)[len(inputs) :]
+
+    return run
+
+
+def on_card(model, source):
+    report = compile_ok(model, "cuda")
+    assert source in {kernel.source for kernel in report.kernels}
+    assert report.verification.status == "passed"
+    return tensorkiln.load(next(model.parent.rglob("model.so")))
+
+
+@on_both
+@pytest.mark.parametrize(
+    ("dtype", "length", "k", "largest", "tried"),
+    [
+        ("float32", 37, 37, True, [37]),
+        ("int8", 700, 300, False, [700]),
+        ("int32", 4100, 4100, False, [4100]),
+        ("float32", "m", 9, True, [9, 1500, 17_000]),
+    ],
+)
+def test_selection_is_stable_with_nan_last(tmp_path, on_gpu, dtype, length, k, largest, tried):
+    kind = dtype.replace("float32", "float")
+    text = f"""({kind}[n, {length}] x) => ({kind}[n, {k}] y, int64[n, {k}] places) {{
+        y, places = TopK<largest = {int(largest)}>(x, k) }}"""
+    model = save_model(tmp_path, text, k=[k])
+    source = "cuda.selection"
+    run = on_card(model, source) if on_gpu else emulated(model, source, tmp_path)
+    for size in tried + [300_001] * (on_gpu and length == "m"):
+        x = hard_rows(dtype, size)[:: 1 if on_gpu or size < 1000 else 3].copy()
+        places = run(x)[1 if on_gpu else 0]
+        check([np.take_along_axis(x, places, 1), places], x, k, largest)
+
+
+@on_both
+@pytest.mark.parametrize(
+    ("kind", "attributes", "size", "batch"),
+    [
+        ("LSTM", 'direction = "reverse", clip = 0.7', 50, "n"),
+        ("GRU", 'activations = ["HardSigmoid", "Softsign"]', 64, 41),
+        ("GRU", "linear_before_reset = 1", 57, 1),
+        ("RNN", 'activations = ["Elu"]', 532, 1),
+    ],
+)
+def test_a_recurrence_matches_onnx_runtime(tmp_path, on_gpu, kind, attributes, size, batch):
+    is_lstm, width = kind == "LSTM", GATES[kind] * size
+    outputs = ["y", "last", "cell"][: 2 + is_lstm]
+    text = f"""(T[t, {batch}, 5] x, int32[{batch}] lengths, T[1, {batch}, {size}] h)
+        => ({", ".join(f"T[] {name}" for name in outputs)}) {{ {", ".join(outputs)} =
+        {kind}<hidden_size = {size}, {attributes}>(x, w, r, b, lengths, h{", h, p" * is_lstm}) }}"""
+    shapes = {"w": (width, 5), "r": (width, size), "b": (2 * width,), "p": (3 * size,)}
+    weights = {name: sample(1, *shape) / size**0.5 for name, shape in shapes.items()}
+    model = save_model(tmp_path, text, **weights)
+    w, r, b, p = (each[0] for each in weights.values())
+    if on_gpu:
+        run = on_card(model, "cuda.recurrence")
+    else:
+        kernel = emulated(model, "cuda.recurrence", tmp_path)
+
+        def run(x, lengths, h):
+            given = x @ w.T + b[:width], r.T, b[width:], p * is_lstm, h[0], h[0]
+            return kernel(*given, lengths.astype("int64"))
+
+    session = onnxruntime.InferenceSession(model)
+    for steps, rows in [(3, 3), *[(1, 1), (40, 7), (40, 7), (40, 7), (40, 7)] * on_gpu]:
+        rows = rows if batch == "n" else batch
+        lengths = (steps - np.arange(rows) % steps).astype("int32")
+        given = {"x": sample(steps, rows, 5), "lengths": lengths, "h": sample(1, rows, size)}
+        for got, wanted in zip(run(*given.values()), session.run(None, given), strict=False):
+            np.testing.assert_allclose(got.reshape(wanted.shape), wanted, rtol=1e-4, atol=2e-5)
