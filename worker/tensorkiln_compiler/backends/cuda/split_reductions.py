@@ -1,9 +1,11 @@
-"""Gives a GPU many rows to reduce at once, where the model asks for one number."""
+"""Gives a GPU many rows to reduce at once, where the model asks for few numbers."""
 
 from __future__ import annotations
 
 import math
+from itertools import pairwise
 
+import numpy as np
 from tvm import relax
 
 from tensorkiln_compiler.ir import extents
@@ -13,11 +15,15 @@ from tensorkiln_compiler.ir.graph import Graph, Node
 _SHORTEST_ROW, _USUAL_ROW = 64, 4096
 # Up to here the one block that takes a whole reduction is as fast as two launches.
 _SMALL = 1 << 14
+# So many results keep a card busy with a thread each, which should have so many elements to take.
+_MANY_RESULTS, _LEAST_EACH, _LONG_AXIS = 1 << 16, 32, 1024
 
 
 def split_reductions(graph: Graph, node: Node) -> Node | None:
-    if node.op not in ("sum", "min", "max", "mean") or not all(map(extents.is_one, node.shape)):
+    if node.op not in ("sum", "min", "max", "mean"):
         return None
+    if not all(map(extents.is_one, node.shape)):
+        return _split_axis(graph, node)
     source = node.inputs[0]
     if source.op == node.op or (length := _row_length(source.shape)) is None:
         return None
@@ -25,6 +31,43 @@ def split_reductions(graph: Graph, node: Node) -> Node | None:
     count = extents.simplify(extents.product(source.shape) // length)
     rows = graph.call(reduce, graph.reshape(source, [count, length]), [1])
     return graph.reshape(graph.call(reduce, rows), node.shape)
+
+
+def _split_axis(graph: Graph, node: Node) -> Node | None:
+    """First down many adjacent columns, which hold interleaved parts of the long axes."""
+    source = node.inputs[0]
+    axes = sorted(int(axis) % source.rank for axis in node.attrs.axis or ())
+    if not axes or axes != list(range(axes[0], axes[-1] + 1)):
+        return None
+    cuts = (0, axes[0], axes[-1] + 1, source.rank)
+    outer, length, inner = (extents.product(source.shape[a:b]) for a, b in pairwise(cuts))
+    if not extents.is_static(length, inner) or length < _LONG_AXIS:
+        return None
+    results = inner * (outer if extents.is_static(outer) else 1)
+    if results * length <= 2 * _SMALL or results * _LEAST_EACH > _MANY_RESULTS:
+        return None
+    counts = range(min(_MANY_RESULTS // results, length // _LEAST_EACH), 7, -1)
+    if (parts := next((count for count in counts if length % count == 0), None)) is None:
+        return None
+    # A sum takes the kernels before it into its own, which a mean does not.
+    is_scaled = node.op == "mean" and node.dtype == "float32"
+    reduce = relax.op.sum if is_scaled else getattr(relax.op, node.op)
+    columns = graph.call(
+        reduce, _reshaped(graph, source, [outer, length // parts, parts * inner]), [1]
+    )
+    result = graph.call(reduce, graph.reshape(columns, [outer, parts, inner]), [1])
+    if is_scaled:
+        result = graph.call(relax.op.divide, result, graph.constant(np.float32(length)))
+    return graph.reshape(result, node.shape)
+
+
+def _reshaped(graph: Graph, node: Node, shape: list[extents.Extent]) -> Node:
+    """With the reshape before a cast or a square, since it would keep those out of the sum."""
+    if node.op == "reshape":
+        return _reshaped(graph, node.inputs[0], shape)
+    if node.op in ("astype", "multiply") and all(each is node.inputs[0] for each in node.inputs):
+        return graph.like(node, [graph.reshape(node.inputs[0], shape)] * len(node.inputs))
+    return graph.reshape(node, shape)
 
 
 def _row_length(shape: list[extents.Extent]) -> int | None:
