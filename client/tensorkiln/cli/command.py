@@ -8,7 +8,7 @@ from importlib.metadata import entry_points
 from typing import NoReturn
 
 from tensorkiln import __version__
-from tensorkiln.cli import compile_flags, jobs, library, machines, tuning, verify
+from tensorkiln.cli import compile_flags, generate, jobs, library, machines, tuning, verify
 from tensorkiln.contract.plain_text import one_line
 from tensorkiln.hosting.process import run_command
 
@@ -19,6 +19,7 @@ COMMANDS: dict[str, Callable[[argparse.ArgumentParser], None]] = {
     "cancel": jobs.cancel,
     "report": jobs.report,
     "run": library.run,
+    "generate": generate.configure,
     "verify": verify.configure,
     "inspect": library.inspect,
     "weights": library.weights,

@@ -11,9 +11,17 @@ from typing import Any, get_args
 from tensorkiln.cli.service import talks_to_service
 from tensorkiln.cli.spec_file import parse_shape, read_spec
 from tensorkiln.contract.problem import KilnError, validated
-from tensorkiln.contract.spec import Precision, Spec
+from tensorkiln.contract.spec import Precision, Spec, WeightPrecision
 
-_PLAIN_FIELDS = ("precision", "verify", "weights", "libraries", "cache", "dump_ir")
+_PLAIN_FIELDS = (
+    "precision",
+    "weight_precision",
+    "verify",
+    "weights",
+    "libraries",
+    "cache",
+    "dump_ir",
+)
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -28,6 +36,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--shape", type=_shape, **many, metavar="NAME=1x3x224x224", help="a word stays symbolic")
     add("--dim", type=_dim, **many, metavar="SYMBOL=MIN:TYPICAL:MAX", help="a part may be empty")
     add("--precision", choices=get_args(Precision))
+    add("--weight-precision", choices=get_args(WeightPrecision), help="round and pack the weights")
+    add("--kv-cache", type=int, metavar="MAX_LENGTH", help="keep a language model's cache as state")
     add("--tune", type=float, metavar="SECONDS", help="search this long for faster kernels")
     add("--trials", type=int, metavar="N", help="search for this many trials")
     add("--tuning-workers", type=int, metavar="N", help="share the search among up to this many")
@@ -94,9 +104,11 @@ def specs_of(options: argparse.Namespace) -> list[Spec]:
         tuning = {"mode": "off", "seconds": None, "trials": None}
     if options.tuning_workers is not None:
         tuning["workers"] = options.tuning_workers
-    for name, given in (("shapes", options.shape), ("dims", options.dim), ("tuning", tuning)):
-        if given and isinstance(fields.get(name, {}), dict):
-            fields[name] = fields.get(name, {}) | dict(given)
+    cache = {} if options.kv_cache is None else {"max_length": options.kv_cache}
+    nested = {"shapes": options.shape, "dims": options.dim, "tuning": tuning, "kv_cache": cache}
+    for name, given in nested.items():
+        if given and isinstance(fields.get(name, {}), dict | None):
+            fields[name] = (fields.get(name) or {}) | dict(given)
     if not targets:
         validated(
             Spec, fields | {"target": ""}, "spec"

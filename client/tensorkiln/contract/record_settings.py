@@ -26,6 +26,8 @@ CANDIDATES: dict[str, Allowed] = {
     "cpu.transpose": {},
     "cpu.copy": {},
     "cpu.attention": {"shares": range(1, 4097), "vectors": _POWERS[:3]},
+    "cpu.cached_attention": {"shares": range(1, 4097)},
+    "cpu.packed_product": {},
     "cuda.gemm": {
         "math": ("fma", "mma", "wgmma"),
         "rows": (16, 32, 64, 128),
@@ -36,6 +38,7 @@ CANDIDATES: dict[str, Allowed] = {
         "slices": _POWERS[:4],
     },
     "cuda.attention": {"warps": _POWERS[:4], "keys": (32, 64, 128)},
+    "cuda.cached_attention": {"threads": _THREADS},
     "cuda.rows": {"lanes": _POWERS, "threads": _THREADS},
     "cuda.window": {"pixels": _POWERS[:3], "vector": _VECTOR, "threads": _THREADS},
     "cuda.mean": {"across": _POWERS[:4], "threads": _THREADS},

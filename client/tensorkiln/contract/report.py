@@ -40,6 +40,14 @@ class TensorInfo(BaseModel):
         return f"{self.dtype} {shape}"
 
 
+class CacheInfo(BaseModel):
+    """The keys and values of a language model."""
+
+    max_length: int
+    tensors: list[str] = Field(description="The state that calls write in place, by its inputs")
+    stop_tokens: list[int] = Field(default_factory=list)
+
+
 class Signature(BaseModel):
     """The tensors that `main` takes and returns, in order."""
 
@@ -63,6 +71,7 @@ class Signature(BaseModel):
     own_dims: dict[str, DimRange] = Field(
         default_factory=dict, description="The bounds that the model itself sets, whatever the spec"
     )
+    kv_cache: CacheInfo | None = None
 
     def way_to(self, symbol: str, size: int) -> str:
         """How to get a library that takes a size which this one does not."""
@@ -100,13 +109,18 @@ class Signature(BaseModel):
 
     def lines(self) -> list[str]:
         """For people to read."""
+        cached = self.kv_cache.tensors if self.kv_cache else []
+        hidden = {*cached, *map(self.state.get, cached)}
         lines = [
             f"{kind:8}{each.name}: {self.as_called(each).spell()}"
             + ", optional" * (each.name in self.optional)
             for kind, tensors in (("input", self.inputs), ("output", self.outputs))
             for each in tensors
+            if each.name not in hidden
         ]
-        lines += [f"state   {name} becomes {output}" for name, output in self.state.items()]
+        lines += [f"state   {x} becomes {y}" for x, y in self.state.items() if x not in hidden]
+        if self.kv_cache:
+            lines.append(f"cache   {self.kv_cache.max_length} tokens, in {len(cached)} tensors")
         for name, size in self.dims.items():
             low = 1 if size.min is None else size.min
             lines.append(f"size    {name}: {low} to {size.max or 'any'}")

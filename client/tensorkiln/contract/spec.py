@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 Precision = Literal["model", "tf32", "fp16", "bf16"]
+WeightPrecision = Literal["model", "int8", "int4"]
 # In a shape, each of these is a size of its own, as -1 is.
 UNNAMED = ("?", "-1", "None", "*")
 Dimension = Annotated[int, Field(ge=0)] | Annotated[str, Field(min_length=1)]
@@ -75,6 +76,15 @@ class Tuning(Strict):
         return min(limit for limit in (self.seconds, self.trials, 1e9) if limit is not None)
 
 
+class KvCache(Strict):
+    """Makes a language model's keys and values state of the library, which is written in place."""
+
+    max_length: int = Field(ge=2, le=1 << 24, description="In tokens, the prompt's among them")
+    stop_tokens: list[Annotated[int, Field(ge=0)]] | None = Field(
+        None, max_length=256, description="Those that end a text. By default, the module's own"
+    )
+
+
 class Spec(Strict):
     """Everything about a build but the model. Only `target` is required."""
 
@@ -90,6 +100,10 @@ class Spec(Strict):
         default_factory=dict, description="For each symbol, its range"
     )
     precision: Precision = Field("model", description="Inputs and outputs keep their types")
+    weight_precision: WeightPrecision = Field(
+        "model", description="Rounds the weights of matrix products, and keeps them packed"
+    )
+    kv_cache: KvCache | None = Field(None, description="For a model that generates text")
     tuning: Tuning = Field(default_factory=Tuning)
     libraries: bool = Field(False, description="Allow calls to cuBLASLt and cuDNN")
     weights: Literal["embedded", "separate"] = Field(
@@ -102,6 +116,14 @@ class Spec(Strict):
         "use", description="`refresh` builds and measures again, whatever the build cache has"
     )
     dump_ir: bool = Field(False, description="Keep the IR after each stage, for the report")
+
+    @model_validator(mode="after")
+    def _check_rounded_weights(self) -> Self:
+        if self.weight_precision != "model" and self.weights == "separate":
+            raise ValueError(
+                "weight_precision rounds weights in the build, so they must be embedded"
+            )
+        return self
 
     @field_validator("shapes", mode="before")
     @classmethod

@@ -89,6 +89,7 @@ TK_EXPORT int tk_create(const TkOptions* options, TkModel** model);
 // caller's: it must be row-major and have the result's type and shape, and is written in place.
 //
 // After an error the caller's outputs hold no result, state is as it was, and the next call works.
+// Only the rows of a language model's cache at that call's own positions may have been written.
 //
 // On a GPU the work is queued on `stream`, a CUstream or cudaStream_t, after the model's earlier
 // calls. tk_run then returns at once, unless a size or a branch depends on the data, or the model

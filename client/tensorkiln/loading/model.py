@@ -6,7 +6,7 @@ import os
 import threading
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
@@ -56,6 +56,8 @@ class Model(ABC):
         self._output_names = [name for name in outputs if name not in self._state_names.values()]
         self._known, self._needed = set(inputs), set(self._input_names) - self._optional
         self._lock = threading.RLock()
+        # Of its state, by calls and resets.
+        self._changes = 0
         with _listing:
             _models.add(self)
 
@@ -105,6 +107,41 @@ class Model(ABC):
                 raise kiln_error("invalid_output", detail, "Leave it out of `out`.")
         return dict(zip(self._output_names, self._call(inputs, out), strict=True))
 
+    def generate(
+        self,
+        prompt: Any,
+        max_new_tokens: int,
+        *,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        seed: int | None = None,
+        stop_tokens: Iterable[int] | None = None,
+    ) -> Iterator[int]:
+        """Yields the tokens that follow the prompt's, for a library built with `kv_cache`.
+
+        Each is the likeliest, unless `temperature`, `top_k` or `top_p` is given. A stop token is
+        the last that it yields; by default they are those that the library was built with.
+        """
+        from tensorkiln.loading.generation import generate
+        from tensorkiln.loading.sampling import Sampler
+
+        changes = None
+
+        def run(inputs: Mapping[str, Any]) -> dict[str, Any]:
+            nonlocal changes
+            with self._lock:
+                if changes not in (None, self._changes):
+                    detail = "The model was used for something else since this text's last token."
+                    fix = "It has one cache. Load it again for each text that is in progress."
+                    raise kiln_error("cache_replaced", detail, fix)
+                outputs = self.run(inputs)
+                changes = self._changes
+                return outputs
+
+        sampler = Sampler(temperature, top_k, top_p, seed)
+        return generate(self.signature, run, prompt, max_new_tokens, sampler, stop_tokens)
+
     @property
     def state(self) -> dict[str, Any]:
         """A copy of what the next call will start from."""
@@ -116,6 +153,7 @@ class Model(ABC):
         """Put the state back as it was exported, and start a `seed`'s sequence again."""
         with self._lock:
             self._check_open()
+            self._changes += 1
             self._reset()
 
     def wait(self) -> None:  # noqa: B027  Only a GPU's calls can outlast their return.
@@ -158,6 +196,7 @@ class Model(ABC):
                 raise self._wrong_inputs(f"The input {missing[0]!r} is missing")
         with self._lock:
             self._check_open()
+            self._changes += 1
             return self._run(given, out)
 
     def _check_open(self) -> None:

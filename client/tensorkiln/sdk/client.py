@@ -63,7 +63,8 @@ class Client:
 
     def submit(self, model: Any, spec: SpecLike, **options: Unpack[JobOptions]) -> Job:
         """`model`: a path, a URL, bytes, an ONNX model, an ExportedProgram, or a module with
-        `example_inputs`. `spec`: a Spec, a dict of its fields, or a target's name."""
+        `example_inputs`, which a language model with `kv_cache` in the spec does without.
+        `spec`: a Spec, a dict of its fields, or a target's name."""
         return self._run(self._plans.submit(model, spec, options))
 
     def inspect(self, model: Any, **options: Unpack[JobOptions]) -> Inspection:

@@ -49,7 +49,7 @@ def export(torch: Any, module: Any, examples: Any, dynamic_shapes: Any) -> Any:
         with _without_cache(configs):
             return trace()
     except Exception as error:
-        raise _failure(f"export {type(module).__name__}", error) from error
+        raise failure(f"export {type(module).__name__}", error) from error
 
 
 def saved(torch: Any, program: Any) -> BinaryIO:
@@ -58,7 +58,7 @@ def saved(torch: Any, program: Any) -> BinaryIO:
         torch.export.save(program, archive)
     except Exception as error:
         fix = "Have the module take and return only tensors, in tuples, lists or dicts."
-        raise _failure("save the program", error, fix) from error
+        raise failure("save the program", error, fix) from error
     return archive
 
 
@@ -91,7 +91,7 @@ def _without_cache(configs: Sequence[Any]) -> Iterator[None]:
             config.use_cache = True
 
 
-def _failure(action: str, error: Exception, fix: str | None = None) -> KilnError:
+def failure(action: str, error: Exception, fix: str | None = None) -> KilnError:
     """Quotes the error's first paragraph, in whole sentences. The rest is on debugging PyTorch."""
     paragraph = " ".join(str(error).strip().partition("\n\n")[0].split())
     cause, *sentences = re.split(r"(?<=[.!?]) ", paragraph)

@@ -11,10 +11,12 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from tensorkiln.contract.problem import KilnError
+from tensorkiln.contract.spec import KvCache, Spec
 from tensorkiln.files.arrays import write_arrays
 from tensorkiln.files.external_data import data_files
 from tensorkiln.files.model_archive import open_archive
 from tensorkiln.files.reading import Source, name_of, open_source
+from tensorkiln.sdk.causal_lm import export_step, is_of_transformers, stop_tokens_of
 from tensorkiln.sdk.exporting import export, saved
 
 
@@ -32,13 +34,26 @@ def files_of(model: object) -> list[Path]:
     return [path, *data_files(path).values()]
 
 
+def completed(spec: Spec, model: Any) -> Spec:
+    """With what a module knows of itself, and its export will not."""
+    if not spec.kv_cache or spec.kv_cache.stop_tokens is not None or not is_of_transformers(model):
+        return spec
+    cache = spec.kv_cache.model_copy(update={"stop_tokens": stop_tokens_of(model)})
+    return spec.model_copy(update={"kv_cache": cache})
+
+
 def open_model(
-    model: Any, example_inputs: Any = None, dynamic_shapes: Any = None
+    model: Any, example_inputs: Any = None, dynamic_shapes: Any = None, cache: KvCache | None = None
 ) -> tuple[BinaryIO, str]:
     """The file and its name, for a path, bytes, an ONNX model, an ExportedProgram or a module."""
     torch = sys.modules.get("torch")  # Whoever has one of its objects has imported it.
     name = "model"
-    if torch and isinstance(model, torch.nn.Module):
+    if cache and is_of_transformers(model):
+        if example_inputs is not None or dynamic_shapes is not None:
+            detail = "With `kv_cache`, a model of transformers is exported without examples."
+            raise KilnError("invalid_request", detail, "Leave out `example_inputs` and its shapes.")
+        name, model = type(model).__name__, export_step(torch, model, cache.max_length)
+    elif torch and isinstance(model, torch.nn.Module):
         name, model = type(model).__name__, export(torch, model, example_inputs, dynamic_shapes)
     elif example_inputs is not None or dynamic_shapes is not None:
         detail = "`example_inputs` and `dynamic_shapes` are for exporting a torch.nn.Module."

@@ -21,7 +21,7 @@ from tensorkiln.contract.problem import KilnError, validated
 from tensorkiln.contract.protocol import CHECK, LIBRARY
 from tensorkiln.contract.report import Inspection, Report
 from tensorkiln.contract.sources import SOURCES
-from tensorkiln.contract.spec import Spec
+from tensorkiln.contract.spec import KvCache, Spec
 from tensorkiln.files.destinations import (
     beside,
     check_apart,
@@ -148,11 +148,13 @@ class Operations:
             yield from self.send(Call("PUT", path, upload=file, progress=progress))
             return digest
 
-    def _name_model(self, model: Any, options: JobOptions) -> Plan[dict[str, Any]]:
+    def _name_model(
+        self, model: Any, options: JobOptions, cache: KvCache | None = None
+    ) -> Plan[dict[str, Any]]:
         if model_files.is_url(model):
             return {"model_url": model, "name": options.get("name") or "model"}
         examples = (options.get("example_inputs"), options.get("dynamic_shapes"))
-        file, name = yield lambda: model_files.open_model(model, *examples)
+        file, name = yield lambda: model_files.open_model(model, *examples, cache)
         digest = yield from self.upload(file, options.get("on_upload"))
         return {"model": digest, "name": options.get("name") or name}
 
@@ -166,8 +168,8 @@ class Operations:
             raise TypeError(
                 f"{min(unknown)!r} is not an option. A field of the spec goes in `spec`."
             )
-        checked = _checked(spec)
-        request = yield from self._name_model(model, options)
+        checked = model_files.completed(_checked(spec), model)
+        request = yield from self._name_model(model, options, checked.kv_cache)
         digests = []
         for each in _sets_of(options):
             digests.append((yield from self.upload(model_files.open_inputs(each))))

@@ -27,6 +27,8 @@ export function asCli(request) {
     ...Object.entries(shapes).map(([input, shape]) => ["--shape", `${input}=${spelled(shape)}`]),
     ...Object.entries(dims).map(([symbol, d]) => ["--dim", `${symbol}=${[d.min, d.typical, d.max].join(":")}`]),
     ...["precision", "verify", "weights"].map((field) => spec[field] && [`--${field}`, spec[field]]),
+    spec.weight_precision && ["--weight-precision", spec.weight_precision],
+    spec.kv_cache && ["--kv-cache", String(spec.kv_cache.max_length)],
     tuning.seconds && ["--tune", String(tuning.seconds)],
     tuning.trials && ["--trials", String(tuning.trials)],
     tuning.workers && ["--tuning-workers", String(tuning.workers)],

@@ -42,6 +42,8 @@ export function startFrom({ id, project, name, model, inputs, spec, labels }) {
     shapes: new Map(Object.entries(spec.shapes)), dims: new Map(Object.entries(spec.dims)),
     target: typeof spec.target === "string" ? spec.target : JSON.stringify(spec.target),
     ...Object.fromEntries([...Object.keys(CHOICES), ...SWITCHES].map((field) => [field, spec[field]])),
+    // The form has no controls for these.
+    weight_precision: spec.weight_precision, kv_cache: spec.kv_cache, keptFor: model,
     ...(mode === "tune" && { seconds: String(seconds ?? ""), trials: String(trials ?? ""), workers: workers > 1 ? String(workers) : "" }),
     labels: Object.entries(labels).map((pair) => pair.join("=")).join(", "),
   });
@@ -65,6 +67,10 @@ export function specOf() {
   if (dims.length) spec.dims = Object.fromEntries(dims);
   for (const [field, usual] of Object.entries(CHOICES)) if (request[field] !== usual) spec[field] = request[field];
   for (const field of SWITCHES) if (request[field]) spec[field] = true;
+  if (request.keptFor && request.keptFor === request.model?.stored?.model) {
+    if (request.weight_precision && request.weight_precision !== "model") spec.weight_precision = request.weight_precision;
+    if (request.kv_cache) spec.kv_cache = given(request.kv_cache);
+  }
   if (request.mode === "tune") {
     const [seconds, trials, workers] = ["seconds", "trials", "workers"].map((field) => Number(request[field]) || null);
     spec.tuning = given({ mode: "tune", seconds: seconds ?? (trials ? null : USUAL_SECONDS), trials, workers });

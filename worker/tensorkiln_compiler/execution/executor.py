@@ -44,6 +44,17 @@ class Executor:
     def run(self, arrays: Arrays) -> list[np.ndarray]:
         """With the random numbers that the references get, and state as inputs and outputs."""
         given = self._set_state(self._entry, list(map(np.asarray, arrays)))
+        return self._results(given)
+
+    def run_on(self, arrays: Arrays) -> list[np.ndarray]:
+        """As `run`, but from the state that the last call left, whatever `arrays` has for it."""
+        pairs = zip(self._inputs, arrays, strict=True)
+        return self._results([array for name, array in pairs if name not in self._state])
+
+    def state(self) -> dict[str, np.ndarray]:
+        return {name: self._entry.get(name) for name in self._state}
+
+    def _results(self, given: Arrays) -> list[np.ndarray]:
         returned = iter(self._entry.run(given))
         kept = {output: self._entry.get(name) for name, output in self._state.items()}
         return [kept[name] if name in kept else next(returned) for name in self._outputs]

@@ -41,6 +41,7 @@ from tensorkiln_compiler.ir.host_calls import FINDINGS, NUMBER, REQUIREMENTS
 from tensorkiln_compiler.request import Request
 
 Body = Callable[[list[Value]], Sequence[tuple[str, Value]]]
+_WEIGHT_BITS = {"model": 0, "int8": 8, "int4": 4}
 
 
 @dataclass(frozen=True)
@@ -131,6 +132,7 @@ def convert(
         checks, weights = Checks(), SeparateWeights() if separate else None
         graph = GraphBuilder(on_gpu, Limiter(request.limits), elementwise, checks, weights)
         graph.traits.random = random
+        graph.weight_bits = _WEIGHT_BITS[request.spec.weight_precision]
         with graph.active():
             try:
                 module, outputs = _write_module(graph, checks, inputs, body)
@@ -237,7 +239,9 @@ def _signature(
         squeezed=graph.squeezed,
         own_dims=_own_ranges(graph, inputs),
     )
-    given = [sample.dims for sample in given_samples(signature, request)]
+    # The samples of a language model are prompts, which say nothing of its usual step.
+    samples = () if request.spec.kv_cache else given_samples(signature, request)
+    given = [sample.dims for sample in samples]
     for sizes in given:
         if broken := admission.broken(sizes):
             detail = f"The sample inputs have sizes that cannot run. {broken.complaint(sizes)}"

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import importlib.util
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Protocol
 
 from tensorkiln.contract.limits import Limits
 from tensorkiln.contract.manifest import Metadata
-from tensorkiln.contract.problem import KilnError
+from tensorkiln.contract.problem import Diagnostic, KilnError
 from tensorkiln.contract.report import Inspection, ModelInfo, TensorInfo
 from tensorkiln_compiler.frontends.conversion import Body, Obstacle, convert, refusal
+from tensorkiln_compiler.frontends.decoder import Decoder
 from tensorkiln_compiler.frontends.files import find_model
 from tensorkiln_compiler.frontends.graph.value import Value
 from tensorkiln_compiler.frontends.inputs import Inputs
@@ -22,6 +24,13 @@ from tensorkiln_compiler.frontends.onnx.source import OnnxSource
 from tensorkiln_compiler.request import Request
 
 _UNPACKED = "unpacked"
+_NOTHING_ROUNDED = Diagnostic(
+    code="no_weights_rounded",
+    severity="warning",
+    stage="import",
+    message="`weight_precision` changed nothing: no matrix product has real weights to round.",
+    fix="Leave it out.",
+)
 
 
 class ModelSource(Protocol):
@@ -96,6 +105,11 @@ def inspect_model(
 
 def import_model(request: Request, info: ModelInfo) -> ImportedModel:
     """Fills in `info`, as far as the file could be read. Raises KilnError."""
+    precision = request.spec.weight_precision
+    if precision != "model" and not request.target.is_cpu:
+        detail = f"`weight_precision` is {precision}, but only CPUs have kernels for such weights."
+        fix = 'Leave it out. On a GPU, "precision": "bf16" halves the weights of a float32 model.'
+        raise KilnError("invalid_spec", detail, fix)
     source = _open(request.model, info, request.folder, request.limits)
     if obstacles := source.survey(info):
         raise refusal(obstacles)
@@ -103,9 +117,15 @@ def import_model(request: Request, info: ModelInfo) -> ImportedModel:
     inputs.apply(request, source.resizable)
     on_gpu = not request.target.is_cpu
     separate = request.spec.weights == "separate"
-    converted = convert(inputs, source.convert, request, on_gpu, separate)
+    cache = request.spec.kv_cache
+    decoder = Decoder(inputs, source.state(), cache) if cache else None
+    whole = decoder.converting(source.convert) if decoder else source.convert
+    converted = convert(inputs, whole, request, on_gpu, separate)
     converted.signature.state = source.state()
     first, *others = source.references(converted.signature.outputs, converted.traits, False)
+
+    if decoder:
+        decoder.describe(converted.module, converted.signature, converted.traits)
 
     def trace(body: Body, references: Callable[..., list[Reference]], for_cpu: bool) -> TracedModel:
         traced = convert(inputs, body, request, on_gpu and not for_cpu)
@@ -121,12 +141,19 @@ def import_model(request: Request, info: ModelInfo) -> ImportedModel:
         converted.diagnostics,
         converted.traits,
         others,
-        trace=partial(trace, source.trace, partial(source.references, traced=True)),
         weights=converted.weights,
         metadata=source.metadata(),
     )
-    if converted.traits.quantized or converted.traits.takes_phase:
+    if converted.traits.rounded:
+        exact = replace(converted.traits, rounded={})
+        model.unrounded = source.references(converted.signature.outputs, exact, False)[0]
+    elif precision != "model":
+        model.diagnostics.append(_NOTHING_ROUNDED)
+    # A cache that is written in place has no values before and after to compare.
+    if not decoder:
+        model.trace = partial(trace, source.trace, partial(source.references, traced=True))
+    if not decoder and (converted.traits.quantized or converted.traits.takes_phase):
         model.trace_pins = partial(trace, source.trace_pins, source.pinned_references)
     if converted.bound_to_threads or separate:
-        model.convert_for_cpu = lambda: convert(inputs, source.convert, request, False).module
+        model.convert_for_cpu = lambda: convert(inputs, whole, request, False).module
     return model

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 from tensorkiln.contract.problem import Diagnostic, KilnError
@@ -86,6 +86,23 @@ class Inputs:
                 self.ranges[f"{tensor.name}_given"] = DimRange(min=0, typical=1, max=1)
             elif self._is_minor(tensor) and tensor.name not in shapes:
                 self._split_first_axis(tensor)
+
+    def fix(self, sizes: Mapping[str, int]) -> None:
+        """Gives these symbols one size each."""
+        self.rejoin(list(self.split))
+        for name, size in sizes.items():
+            for tensor in self._users(name)[:1]:
+                self._check_change(tensor.name, name, size, size)
+        self._rename(dict(sizes))
+
+    def bound(self, name: str, typical: int, most: int) -> None:
+        """Sets a symbol's largest size, and its typical one unless the spec has."""
+        known = self.ranges.get(name, DimRange())
+        if known.min and known.min > 1:
+            detail = f"{name} is at least {known.min}, but a step may have one token."
+            raise bad_shape(detail, "Export the model, and set `dims`, for sizes from 1.")
+        typical = min(self.asked.get(name, DimRange()).typical or typical, most)
+        self._narrow(name, DimRange(min=1, typical=typical, max=most))
 
     def _is_minor(self, tensor: TensorInfo) -> bool:
         """Whether it is like a time step or a style vector, which often serves a whole batch."""

@@ -15,6 +15,7 @@ from tensorkiln.contract.problem import Diagnostic
 from tensorkiln.contract.recipe import StandIn
 from tensorkiln.contract.report import Signature
 from tensorkiln_compiler.frontends.rounding import Rounding
+from tensorkiln_compiler.operators.packed import BlockWeights
 
 Runner = Callable[[Sequence[np.ndarray]], list[np.ndarray]]
 
@@ -55,6 +56,10 @@ class Traits:
     quantized: bool = False
     takes_phase: bool = False
     random: bool = False
+    # The original takes only the rows of its cache that hold something, and returns more.
+    cache_grows: bool = False
+    # For each node whose matrix `weight_precision` has rounded, what it multiplies by instead.
+    rounded: dict[str, BlockWeights] = field(default_factory=dict)
 
     def complete(self, sizes: Mapping[str, int]) -> dict[str, int]:
         """The sizes, with each derived symbol set to what the others make it."""
@@ -108,6 +113,8 @@ class ImportedModel:
     trace: Callable[[bool], TracedModel] | None = None
     # The same for the values that verification pins: see `ModelSource.pinned_references`.
     trace_pins: Callable[[bool], TracedModel] | None = None
+    # With `weight_precision`, the references have the library's weights, and this the model's own.
+    unrounded: Reference | None = None
     weights: SeparateWeights | None = None
     metadata: Metadata = field(default_factory=Metadata)
 

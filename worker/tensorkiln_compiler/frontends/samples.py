@@ -12,11 +12,14 @@ import numpy as np
 
 from tensorkiln.contract.job import MOST_SETS
 from tensorkiln.contract.problem import KilnError
-from tensorkiln.contract.report import Signature
+from tensorkiln.contract.report import Signature, TensorInfo
+from tensorkiln.contract.spec import DimRange
 from tensorkiln.loading.samples import read_samples
+from tensorkiln.loading.steps import TOKENS
 from tensorkiln_compiler.frontends.limits import Limiter
 from tensorkiln_compiler.request import Request
 
+Origin = Literal["given", "example", "seeded"]
 _FIRST_NAME = b"inputs-1\0"
 
 
@@ -24,12 +27,16 @@ _FIRST_NAME = b"inputs-1\0"
 class Sample:
     arrays: list[np.ndarray]
     dims: dict[str, int]
-    origin: Literal["given", "example", "seeded"]
+    origin: Origin
 
 
 def given_samples(signature: Signature, request: Request) -> Iterator[Sample]:
-    """One for each set, read as it is asked for."""
+    """One for each set, read as it is asked for. That of a language model is only its prompt."""
     paths = given_files(request)
+    if signature.kv_cache:
+        prompt = TensorInfo(name=TOKENS, dtype="int64", shape=[1, "tokens"])
+        sizes = {"tokens": DimRange(max=signature.kv_cache.max_length)}
+        signature = Signature(inputs=[prompt], outputs=[], dims=sizes)
     for number, path in enumerate(paths, 1):
         try:
             yield _read(path, signature, Limiter(request.limits))

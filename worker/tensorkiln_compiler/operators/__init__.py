@@ -7,8 +7,10 @@ kernel is without guessing from loops (see `ir/anchor.py`).
 
 from tensorkiln_compiler.ir.operator import Operator
 from tensorkiln_compiler.operators.attention import Attention, ScoreStep
+from tensorkiln_compiler.operators.cache import CachedAttention, MaskEdge
 from tensorkiln_compiler.operators.contraction import Conv, Depthwise, Matmul
 from tensorkiln_compiler.operators.layout import PadChannels, SpaceToDepth, UnfoldDepth
+from tensorkiln_compiler.operators.packed import PackedMatmul
 from tensorkiln_compiler.operators.panels import IntegerConv, IntegerMatmul, PanelConv, PanelMatmul
 from tensorkiln_compiler.operators.reduction import (
     LogSoftmax,
@@ -22,14 +24,17 @@ from tensorkiln_compiler.operators.winograd import WinogradConv
 
 __all__ = [
     "Attention",
+    "CachedAttention",
     "Conv",
     "Depthwise",
     "IntegerConv",
     "IntegerMatmul",
     "LogSoftmax",
+    "MaskEdge",
     "Matmul",
     "Normalize",
     "Operator",
+    "PackedMatmul",
     "PadChannels",
     "PanelConv",
     "PanelMatmul",

@@ -67,7 +67,10 @@ class Attention(Operator):
 
         dots = tensor([*rows, keys], dot, "dots", {ROLE: "dots"})
         scores = tensor(
-            dots.shape, lambda *i: self._score(dots(*i), inputs, i), "scores", {ROLE: "scores"}
+            dots.shape,
+            lambda *i: change_score(self.steps, dots(*i), inputs, i),
+            "scores",
+            {ROLE: "scores"},
         )
         peak = tensor(rows, lambda *i: te.max(scores(*i, j1), j1), "peak")
         weights = tensor(dots.shape, lambda *i: tirx.exp(scores(*i) - peak(*i[:3])), "weights")
@@ -80,25 +83,32 @@ class Attention(Operator):
         )
 
         def element(b: Any, i: Any, c: Any) -> tirx.Expr:
-            value, divisor = mixed[b, c // depth, i, c % depth], total[b, c // depth, i]
-            zero = tirx.const(0, "float32")
-            if self.safe == "empty":
-                return tirx.Select(peak[b, c // depth, i].equal(-math.inf), zero, value / divisor)
-            return tirx.Select(divisor > 0, value / divisor, zero) if self.safe else value / divisor
+            row = b, c // depth, i
+            return normalized(mixed(*row, c % depth), total(*row), peak(*row), self.safe)
 
         return tensor([batch, queries, self.heads * depth], element, self.name, self.annotation())
 
-    def _score(self, score: tirx.Expr, inputs: Sequence[te.Tensor], index: Any) -> tirx.Expr:
-        def read(operand: int | float | None) -> tirx.Expr:
-            if operand is None:
-                return score
-            if isinstance(operand, float):
-                return tirx.const(operand, "float32")
-            source = inputs[operand]
-            sizes = zip(source.shape, index[4 - len(source.shape) :], strict=True)
-            value = source(*(0 if extents.is_one(size) else i for size, i in sizes))
-            return value if str(source.dtype) == "bool" else wide(value)
 
-        for op, operands in self.steps:
-            score = SCORE_OPS[op](*map(read, operands))
-        return score
+def normalized(value: tirx.Expr, total: tirx.Expr, peak: tirx.Expr, safe: Safety) -> tirx.Expr:
+    zero = tirx.const(0, "float32")
+    if safe == "empty":
+        return tirx.Select(peak.equal(-math.inf), zero, value / total)
+    return tirx.Select(total > 0, value / total, zero) if safe else value / total
+
+
+def change_score(
+    steps: Sequence[ScoreStep], score: tirx.Expr, inputs: Sequence[te.Tensor], index: Any
+) -> tirx.Expr:
+    def read(operand: int | float | None) -> tirx.Expr:
+        if operand is None:
+            return score
+        if isinstance(operand, float):
+            return tirx.const(operand, "float32")
+        source = inputs[operand]
+        sizes = zip(source.shape, index[4 - len(source.shape) :], strict=True)
+        value = source(*(0 if extents.is_one(size) else i for size, i in sizes))
+        return value if str(source.dtype) == "bool" else wide(value)
+
+    for op, operands in steps:
+        score = SCORE_OPS[op](*map(read, operands))
+    return score

@@ -30,12 +30,7 @@ def fuse_attention(accepts: Accepts) -> Rule:
     def rule(graph: Graph, node: Node) -> Node | None:
         if node.op != "matmul" or node.rank not in (3, 4) or node.dtype not in SINGLE_AND_HALVES:
             return None
-        softmax, safe = find_softmax(node.inputs[0])
-        if softmax is None:
-            return None
-        # The test for empty rows is a second user of the scores.
-        scores = _before_casts(softmax.inputs[0]) if safe == "empty" else softmax.inputs[0]
-        chain = _score_chain(scores, _MAX_STEPS, shared=safe == "empty")
+        chain, safe = find_scores(node.inputs[0])
         if chain is None:
             return None
         query, key = chain[0].inputs
@@ -52,16 +47,26 @@ def fuse_attention(accepts: Accepts) -> Rule:
     return rule
 
 
+def find_scores(weights: Node) -> tuple[list[Node] | None, Safety]:
+    """The nodes from Q Kᵀ to the scores behind these weights, and which rows become zero."""
+    softmax, safe = find_softmax(weights)
+    if softmax is None:
+        return None, False
+    # The test for empty rows is a second user of the scores.
+    scores = before_casts(softmax.inputs[0]) if safe == "empty" else softmax.inputs[0]
+    return _score_chain(scores, _MAX_STEPS, shared=safe == "empty"), safe
+
+
 def find_softmax(node: Node) -> tuple[Node | None, Safety]:
     """The softmax over the last axis behind the weights, and which of its rows become zero."""
-    node = _before_casts(node)
+    node = before_casts(node)
     if node.op != "where":
         return (node if _is_softmax(node) else None), False
     condition, zero, node = node.inputs
-    node = _before_casts(node)
+    node = before_casts(node)
     if not _is_softmax(node) or zero.array is None or not is_uniform(zero.array, 0):
         return None, False
-    if condition.op == "isnan" and _before_casts(condition.inputs[0]) is node:
+    if condition.op == "isnan" and before_casts(condition.inputs[0]) is node:
         return node, True
     return (node, "empty") if _finds_empty_rows(condition, node.inputs[0]) else (None, False)
 
@@ -75,13 +80,13 @@ def _is_softmax(node: Node) -> bool:
 def _finds_empty_rows(condition: Node, scores: Node) -> bool:
     if condition.op != "equal" or condition.inputs[1].scalar != -math.inf:
         return False
-    peak = _before_casts(condition.inputs[0])
+    peak = before_casts(condition.inputs[0])
     if peak.op != "max" or not peak.attrs.keepdims or reduced_axes(peak) != [scores.rank - 1]:
         return False
-    return _before_casts(peak.inputs[0]) is _before_casts(scores)
+    return before_casts(peak.inputs[0]) is before_casts(scores)
 
 
-def _before_casts(node: Node) -> Node:
+def before_casts(node: Node) -> Node:
     while node.op == "astype" and node.inputs[0].dtype in SINGLE_AND_HALVES:
         node = node.inputs[0]
     return node
@@ -115,22 +120,7 @@ def _build(graph: Graph, node: Node, chain: list[Node], heads: int, safe: Safety
         places = _merge_projections(graph, [source for source, _ in places]) or places
     inputs = list(dict.fromkeys(source for source, _ in places))
     steps = [ScoreStep("multiply", [None, scale])] if scale != 1 else []
-
-    def operand(item: Node, score: Node) -> int | float | None:
-        if item is score:
-            return None
-        while item.op == "broadcast_to" and item.inputs[0].has_shape:
-            item = item.inputs[0]
-        if item.scalar is not None and item.dtype != "bool":
-            return item.scalar
-        if rank == 3 and item.rank == 3:
-            item = graph.reshape(item, [item.shape[0], 1, *item.shape[1:]])
-        inputs.append(item)
-        return len(inputs) - 1
-
-    for score, step in pairwise(chain):
-        if step.op != "astype":
-            steps.append(ScoreStep(step.op, [operand(item, score) for item in step.inputs]))
+    steps += score_steps(graph, chain, inputs)
     sources = [(inputs.index(source), first) for source, first in places]
     batch, queries = node.shape[0], node.shape[-2]
     attention = Attention(heads, depth, sources, steps, safe)
@@ -139,6 +129,28 @@ def _build(graph: Graph, node: Node, chain: list[Node], heads: int, safe: Safety
     if rank == 3:
         return result
     return graph.permute(graph.reshape(result, [batch, queries, heads, depth]), _SWAP_HEADS)
+
+
+def score_steps(graph: Graph, chain: list[Node], inputs: list[Node]) -> list[ScoreStep]:
+    """Adds their operands to `inputs`."""
+
+    def operand(item: Node, score: Node) -> int | float | None:
+        if item is score:
+            return None
+        while item.op == "broadcast_to" and item.inputs[0].has_shape:
+            item = item.inputs[0]
+        if item.scalar is not None and item.dtype != "bool":
+            return item.scalar
+        if score.rank == 3 and item.rank == 3:
+            item = graph.reshape(item, [item.shape[0], 1, *item.shape[1:]])
+        inputs.append(item)
+        return len(inputs) - 1
+
+    return [
+        ScoreStep(step.op, [operand(item, score) for item in step.inputs])
+        for score, step in pairwise(chain)
+        if step.op != "astype"
+    ]
 
 
 def _by_position(graph: Graph, node: Node, heads: int) -> Node:

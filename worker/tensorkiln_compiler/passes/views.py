@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 from tensorkiln_compiler.ir import extents
 from tensorkiln_compiler.ir.extents import Extent
@@ -23,45 +25,46 @@ class View:
 
     def stride(self, axis: int, wanted: Extent) -> bool:
         """Whether the axis steps evenly by `wanted` elements, as one of length 1 always does."""
-        runs = _merged(self.axes[axis])
+        runs = merged_runs(self.axes[axis])
         return not runs or (len(runs) == 1 and extents.equal(runs[0][1], wanted))
 
 
-def trace_view(node: Node) -> View:
-    view = (
-        _step(node) if all(item.has_shape or item.op == "split" for item in node.inputs) else None
-    )
+def trace_view(node: Node, further: Callable[[Node], View | None] = lambda node: None) -> View:
+    """`further` may give the view of a node of another kind."""
+    view = None
+    if all(item.has_shape or item.op == "split" for item in node.inputs):
+        view = _step(node, partial(trace_view, further=further)) or further(node)
     if view is not None:
         return view
     shape = node.shape
     return View(node, [[(size, extents.product(shape[i + 1 :]))] for i, size in enumerate(shape)])
 
 
-def _step(node: Node) -> View | None:
+def _step(node: Node, trace: Callable[[Node], View]) -> View | None:
     if node.op == "multiply" and (factor := node.inputs[1].scalar) is not None:
-        view = trace_view(node.inputs[0])
+        view = trace(node.inputs[0])
         return replace(view, scale=view.scale * factor) if len(view.axes) == node.rank else None
     if node.op == "permute_dims":
-        view = trace_view(node.inputs[0])
+        view = trace(node.inputs[0])
         return replace(view, axes=[view.axes[axis] for axis in permutation(node)])
     if node.op == "reshape":
-        return _regrouped(trace_view(node.inputs[0]), node.shape)
+        return _regrouped(trace(node.inputs[0]), node.shape)
     if node.op == "item" and node.inputs[0].op == "split" and node.inputs[0].inputs[0].has_shape:
         split = node.inputs[0]
         axis = split.attrs.axis % node.rank
         earlier = split.var.ty.fields[: node.expression.index]
         start = extents.simplify(sum(extents.plain(ty.shape.values[axis]) for ty in earlier))
-        return _sliced(trace_view(split.inputs[0]), axis, start, node.shape[axis])
+        return sliced(trace(split.inputs[0]), axis, start, node.shape[axis])
     if node.op == "strided_slice" and len(node.expression.args[1].fields) == 1:
         _, axes, starts, _, *steps = node.expression.args
         if not steps or extents.is_one(steps[0].fields[0]):
             axis, start = axes.fields[0].value % node.rank, extents.plain(starts.fields[0])
-            return _sliced(trace_view(node.inputs[0]), axis, start, node.shape[axis])
+            return sliced(trace(node.inputs[0]), axis, start, node.shape[axis])
     return None
 
 
-def _sliced(view: View, axis: int, start: Extent, length: Extent) -> View | None:
-    runs = _merged(view.axes[axis])
+def sliced(view: View, axis: int, start: Extent, length: Extent) -> View | None:
+    runs = merged_runs(view.axes[axis])
     if len(runs) != 1 or not extents.is_static(start) or start < 0:
         return None
     axes = [*view.axes[:axis], [(length, runs[0][1])], *view.axes[axis + 1 :]]
@@ -86,7 +89,7 @@ def _regrouped(view: View, shape: list[Extent]) -> View | None:
     return None if runs else replace(view, axes=axes)
 
 
-def _merged(runs: list[Run]) -> list[Run]:
+def merged_runs(runs: list[Run]) -> list[Run]:
     merged: list[Run] = []
     for length, stride in (run for run in runs if not extents.is_one(run[0])):
         if merged and extents.equal(merged[-1][1], extents.product([length, stride])):

@@ -16,6 +16,9 @@ from tensorkiln_compiler.execution.executor import Executor
 from tensorkiln_compiler.execution.timing import time_calls
 from tensorkiln_compiler.frontends.model import Reference
 from tensorkiln_compiler.frontends.samples import given_files, given_samples
+from tensorkiln_compiler.ir.anchor import find_anchor
+from tensorkiln_compiler.ir.kernel import FusedKernel
+from tensorkiln_compiler.operators import CachedAttention
 from tensorkiln_compiler.profiling.advice import assess
 from tensorkiln_compiler.profiling.turns import Side, time_in_turns, wait_for_own_threads
 from tensorkiln_compiler.schedules.choice import summary
@@ -28,14 +31,27 @@ _QUIET_PATIENCE_SECONDS = 2
 _WEIGHTS_HELD_TWICE = 256 << 20
 # The original runtime is timed on the CPU, where more work than this takes seconds.
 _REFERENCE_FLOPS = 1e11
+_WHOLE_CACHE = Diagnostic(
+    code="attention_not_fused",
+    severity="warning",
+    stage="profile",
+    message="No kernel for a cache fits this model's attention on this target, so each token "
+    "may read and copy the whole cache. The results are not affected.",
+    fix="Keep `kv_cache.max_length` no larger than you need.",
+)
 
 
 def profile(context: Context, built: Built) -> Built:
     request, report = context.request, context.report
+    if request.spec.kv_cache and not any(map(_reads_cache_in_place, built.kernels)):
+        report.diagnostics.append(_WHOLE_CACHE)
     if not context.runs_here or report.verification.status != "passed":
         return built
-    samples = [(each.arrays, each.dims) for each in given_samples(built.model.signature, request)]
-    names = [f"sha256:{digest(path)}" for path in given_files(request)] or ["seeded"]
+    signature = built.model.signature
+    samples = [(each.arrays, each.dims) for each in given_samples(signature, request)]
+    names = [f"sha256:{digest(path)}" for path in given_files(request)]
+    if signature.kv_cache or not samples:  # What is timed of a language model is its usual step.
+        samples, names = [], ["seeded"]
     try:
         for (inputs, dims), name in zip(
             samples or [typical_inputs(built.model, request)], names, strict=True
@@ -59,10 +75,17 @@ def profile(context: Context, built: Built) -> Built:
     return built
 
 
+def _reads_cache_in_place(kernel: FusedKernel) -> bool:
+    anchor = find_anchor(kernel)
+    return anchor is not None and isinstance(anchor.operator, CachedAttention)
+
+
 def _measure(context: Context, reference: Reference, inputs: Sequence[np.ndarray]) -> Latency:
     report, library = context.report, Executor(context.library)
     flops = sum((kernel.flops or 0) * kernel.calls for kernel in report.kernels)
-    originals = [_timer(reference, inputs)] if flops <= _REFERENCE_FLOPS else []
+    # As it is run here, the original would copy its whole cache, and flatter the library.
+    is_timed = flops <= _REFERENCE_FLOPS and not context.request.spec.kv_cache
+    originals = [_timer(reference, inputs)] if is_timed else []
     together = (report.memory.weight_bytes or 0) <= _WEIGHTS_HELD_TWICE
     sides = [partial(library.time_calls, inputs), *(originals if together else ())]
     ours, *theirs = time_in_turns(sides)

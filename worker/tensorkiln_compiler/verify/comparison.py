@@ -15,6 +15,7 @@ from tensorkiln_compiler.frontends.samples import Sample
 from tensorkiln_compiler.verify.compare import Tolerance, compare, is_real
 from tensorkiln_compiler.verify.evidence import Judge
 from tensorkiln_compiler.verify.inputs import example_sample, seeded_sample
+from tensorkiln_compiler.verify.rounded_weights import Loss, measure_loss
 from tensorkiln_compiler.verify.stepwise import Stepwise
 
 _log = logging.getLogger(__name__)
@@ -68,6 +69,8 @@ class Comparison:
     with_nan: set[int] = field(default_factory=set)
     constants: dict[int, object] = field(default_factory=dict)
     witness: Witness | None = None
+    # With rounded weights, what they cost: on the first given inputs, or else on the first of all.
+    loss: Loss | None = None
 
     def on(self, sample: Sample) -> bool:
         """Compares on these very inputs. False if the original rejects them."""
@@ -142,6 +145,8 @@ class Comparison:
         if not finding:
             self._keep(expectation, record)
             self._keep_witness(expectation, returned)
+            if self.model.unrounded and not (self.loss and self.loss.outranks(sample)):
+                self.loss = measure_loss(self.model, sample, outputs) or self.loss
             return True
         mismatch = Mismatch(sample, record, finding)
         if sample.origin != "seeded" or not (nodes := self._not_finite(sample)):
@@ -185,9 +190,15 @@ class Comparison:
 
     def _keep_witness(self, expectation: Expectation, got: list[np.ndarray]) -> None:
         inputs, wanted = expectation.sample.arrays, expectation.outputs
-        is_small = sum(array.nbytes for array in (*inputs, *got)) <= _MOST_WITNESS_BYTES
+        signature = self.model.signature
+        cached = signature.kv_cache.tensors if signature.kv_cache else ()
+        pairs = zip(signature.inputs, inputs, strict=True)
+        stored = [array for tensor, array in pairs if tensor.name not in cached]
+        is_small = sum(array.nbytes for array in (*stored, *got)) <= _MOST_WITNESS_BYTES
         is_plain = [(x.size, x.dtype) for x in got] == [(x.size, x.dtype) for x in wanted]
         is_made_up = expectation.sample.origin == "seeded"
+        if cached and len(self.matched) > 1:  # A later step depends on the cache.
+            return
         if not self.witness and is_made_up and is_small and is_plain and any(x.size for x in got):
             self.witness = Witness(inputs, got, wanted)
 
@@ -235,6 +246,8 @@ class Comparison:
 
     def _not_finite(self, sample: Sample) -> set[str]:
         """The original's nodes with NaN or plus infinity. Minus infinity is how masks are spelt."""
+        if self.model.trace is None:
+            return set()
         try:
             _, values = traced_reference(self._trace, sample)
         except Exception:

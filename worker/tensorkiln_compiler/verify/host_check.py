@@ -27,11 +27,15 @@ def write_check(context: Context, comparison: Comparison) -> None:
     if witness is None:
         return
     signature, entries = comparison.model.signature, []
+    # A language model's witness is its first prompt, which reads nothing that was in the cache.
+    cached = signature.kv_cache.tensors if signature.kv_cache else ()
     for info, array in zip(signature.inputs, witness.inputs, strict=True):
         role = Role.STATE if info.name in signature.state else Role.INPUT
-        entries.append(Entry(role, info.name, array))
+        entries += [] if info.name in cached else [Entry(role, info.name, array)]
     state = {output: name for name, output in signature.state.items()}
     for info, got, want in zip(signature.outputs, witness.got, witness.wanted, strict=True):
+        if state.get(info.name) in cached:
+            continue
         role = Role.NEXT_STATE if info.name in state else Role.OUTPUT
         plain = Entry(role, state.get(info.name, info.name), want.reshape(got.shape))
         if (bounded := _with_bounds(plain, got, comparison.tolerance)) is None:

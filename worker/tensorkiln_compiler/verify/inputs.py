@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import ml_dtypes  # noqa: F401  (teaches NumPy the name "bfloat16")
 import numpy as np
 
 from tensorkiln.contract.report import Signature, TensorInfo
+from tensorkiln.loading.steps import TOKENS, longest_step, step_inputs
 from tensorkiln_compiler.frontends.model import ImportedModel, Traits
 from tensorkiln_compiler.frontends.samples import Sample, given_samples
 from tensorkiln_compiler.ir.dtypes import FLOATS
@@ -21,10 +22,38 @@ def typical_inputs(
     model: ImportedModel, request: Request
 ) -> tuple[list[np.ndarray], dict[str, int]]:
     """The first given inputs, or seeded ones at the typical sizes; and the sizes of the symbols."""
+    if cache := model.signature.kv_cache:
+        tokens = next(each for each in model.signature.inputs if each.name == TOKENS)
+        count = min(model.signature.typical_shape(tokens)[1], longest_step(model.signature))
+        start = (cache.max_length - count) // 2
+        sample = step_sample(model, seeded_tokens(model, count, 0), start, model.traits.examples)
+        return sample.arrays, sample.dims | {"position": start}
     sample = next(given_samples(model.signature, request), None) or seeded_sample(
         model, typical_sizes(model.signature)
     )
     return sample.arrays, sample.dims
+
+
+def seeded_tokens(model: ImportedModel, count: int, seed: int) -> list[int]:
+    vocabulary = model.traits.index_limits.get(TOKENS, 8)
+    return np.random.default_rng(seed).integers(vocabulary, size=count).tolist()
+
+
+def step_sample(
+    model: ImportedModel, tokens: Sequence[int], start: int, state: Mapping[str, np.ndarray]
+) -> Sample:
+    """The inputs of a language model, for tokens at the positions from `start` on."""
+    tensors, arrays = (
+        model.signature.inputs,
+        {**state, **step_inputs(model.signature, tokens, start)},
+    )
+    sizes = {
+        symbol: size
+        for each in tensors
+        for symbol, size in zip(each.shape or [], arrays[each.name].shape, strict=True)
+        if isinstance(symbol, str)
+    }
+    return Sample([arrays[each.name] for each in tensors], sizes, "seeded")
 
 
 def typical_sizes(signature: Signature) -> dict[str, int]:

@@ -14,6 +14,8 @@ from tensorkiln_compiler.stages.values import Built
 from tensorkiln_compiler.stages.variants import variant, variant_runner
 from tensorkiln_compiler.tuning.blame import tuned_choices
 from tensorkiln_compiler.verify.compare import tolerance_for
+from tensorkiln_compiler.verify.comparison import Comparison
+from tensorkiln_compiler.verify.decoding import verify_steps
 from tensorkiln_compiler.verify.departure import first_departure
 from tensorkiln_compiler.verify.host_check import write_check
 from tensorkiln_compiler.verify.library import verify_runner
@@ -38,7 +40,7 @@ def verify(context: Context, built: Built) -> Built:
         report.verification = _graph_only(context, built, absent, mismatches.append)
     if report.verification.status == "failed":
         context.listener.snapshot(report)
-        found = _locate_fault(context, built, mismatches[-1])
+        found = _locate_fault(context, built, mismatches[-1]) if built.model.trace else []
         findings = " ".join([str(report.verification.reason), *[each.message for each in found]])
         raise KilnError(
             "verification_failed",
@@ -65,9 +67,18 @@ def _on_device(
             partial(variant_runner, context, built, for_cpu, True),
             tolerance_for(model.traits, request.spec.precision),
         )
-    run = Executor(context.library).run
-    keep = partial(write_check, job)
-    result = verify_runner(run, model, request, built.kernels, stepwise, on_failure, keep)
+    library = Executor(context.library)
+
+    def keep(comparison: Comparison) -> None:
+        write_check(job, comparison)
+        if comparison.loss:
+            job.report.diagnostics.append(comparison.loss.describe(request.spec.weight_precision))
+
+    if model.signature.kv_cache:
+        result = verify_steps(library, model, request, keep)
+    else:
+        kernels = built.kernels
+        result = verify_runner(library.run, model, request, kernels, stepwise, on_failure, keep)
     result.device = context.device_name
     return result
 

@@ -8,12 +8,14 @@ from pathlib import Path
 from tensorkiln.contract.spec import Precision
 from tensorkiln_compiler.backends.base import Backend, DeviceCompiler
 from tensorkiln_compiler.backends.cpu.attention import FusedAttention
+from tensorkiln_compiler.backends.cpu.cached_attention import CpuCachedAttention
 from tensorkiln_compiler.backends.cpu.copy import Copy
 from tensorkiln_compiler.backends.cpu.few_rows import FewRows
 from tensorkiln_compiler.backends.cpu.generic import ParallelVector, Serial
 from tensorkiln_compiler.backends.cpu.machine import Machine
 from tensorkiln_compiler.backends.cpu.pack_integers import PackIntegers
 from tensorkiln_compiler.backends.cpu.pack_weights import PackWeights
+from tensorkiln_compiler.backends.cpu.packed_product import PackedProduct
 from tensorkiln_compiler.backends.cpu.planes import Planes
 from tensorkiln_compiler.backends.cpu.product import Product
 from tensorkiln_compiler.backends.cpu.recurrence import BlockedRecurrence
@@ -28,6 +30,7 @@ from tensorkiln_compiler.backends.cpu.winograd import Winograd
 from tensorkiln_compiler.ir.graph import Rule
 from tensorkiln_compiler.lowering.dialect import Llvm
 from tensorkiln_compiler.passes.fuse_attention import fuse_attention
+from tensorkiln_compiler.passes.fuse_cached_attention import fuse_cached_attention
 from tensorkiln_compiler.passes.rows import FLATTEN_VIEWS, TIDY, precision_rows
 from tensorkiln_compiler.passes.select_operators import SelectOperators
 from tensorkiln_compiler.passes.simplify_views import simplify_views
@@ -44,6 +47,7 @@ class Cpu(Backend):
     def passes(self, precision: Precision) -> Iterator[Sequence[Rule]]:
         machine = Machine.of(self.target)
         yield from precision_rows(precision)
+        yield (fuse_cached_attention(lambda key_depth, value_depth: True),)
         yield fuse_attention(lambda dtype, depth: depth > 0), *TIDY
         yield PackIntegers(machine), unfold_depth, use_channels_last, *TIDY
         yield split_volume_pool, pool_planes, *TIDY
@@ -60,10 +64,12 @@ class Cpu(Backend):
             Planes(),
             CpuWindow(),
             Product(),
+            PackedProduct(),
             Winograd(),
             VectorReduction(),
             RowWise(),
             FusedAttention(),
+            CpuCachedAttention(),
             Transpose(),
             Copy(),
             ParallelVector(),

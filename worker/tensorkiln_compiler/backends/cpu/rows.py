@@ -78,6 +78,13 @@ def exponentiate(
 
     The sum is 0 if every score is minus infinity.
     """
+    return peak_and_total(code, weights, start, length, width, score)[1]
+
+
+def peak_and_total(
+    code: Code, weights: Buffer, start: Value, length: Extent, width: int, score: Element
+) -> tuple[Value, Value]:
+    """`exponentiate`, which also gives what it took from each score. That is not minus infinity."""
 
     def stored(value: Element) -> Element:
         def element(column: Value) -> Value:
@@ -88,7 +95,7 @@ def exponentiate(
 
     peak = reduce_row(code, length, width, stored(score), _larger, _LOWEST)
     weight = stored(lambda column: exp_of_negative(load(weights, start + column) - peak))
-    return reduce_row(code, length, width, weight, operator.add, 0)
+    return peak, reduce_row(code, length, width, weight, operator.add, 0)
 
 
 def _larger(a: Value, b: Value) -> Value:

@@ -17,6 +17,7 @@ from tensorkiln.contract.spec import Precision
 from tensorkiln.targets import can_run, nvidia, vendor
 from tensorkiln_compiler.backends.base import DeviceCompiler
 from tensorkiln_compiler.backends.cuda import attention, source_kernel
+from tensorkiln_compiler.backends.cuda.cached_attention import CudaCachedAttention, accepts_depths
 from tensorkiln_compiler.backends.cuda.compiler import CudaCompiler
 from tensorkiln_compiler.backends.cuda.float_integers import float_integers
 from tensorkiln_compiler.backends.cuda.gemm import Gemm, is_tiling
@@ -34,6 +35,7 @@ from tensorkiln_compiler.backends.gpu import Gpu
 from tensorkiln_compiler.ir.graph import Rule
 from tensorkiln_compiler.ir.kernel import FusedKernel
 from tensorkiln_compiler.passes.fuse_attention import fuse_attention
+from tensorkiln_compiler.passes.fuse_cached_attention import fuse_cached_attention
 from tensorkiln_compiler.passes.rows import FLATTEN_VIEWS, TIDY, precision_rows
 from tensorkiln_compiler.passes.select_operators import SelectOperators
 from tensorkiln_compiler.passes.simplify_views import simplify_views
@@ -52,6 +54,7 @@ class Cuda(Gpu):
 
     def passes(self, precision: Precision) -> Iterator[Sequence[Rule]]:
         yield from precision_rows(precision)
+        yield (fuse_cached_attention(accepts_depths),)
         yield fuse_attention(partial(attention.accepts, self.target)), *TIDY
         yield float_integers, use_channels_last, *TIDY
         yield FLATTEN_VIEWS
@@ -66,6 +69,7 @@ class Cuda(Gpu):
             CublasLt(),
             Cudnn(),
             attention.FlashAttention(),
+            CudaCachedAttention(),
             CudaRows(),
             CudaWindow(),
             CudaMean(),

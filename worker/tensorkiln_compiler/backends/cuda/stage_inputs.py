@@ -32,7 +32,8 @@ def is_one_long_run(module: tvm.IRModule) -> bool:
 
 
 def stage_inputs(module: tvm.IRModule, input_count: int) -> tvm.IRModule:
-    """The tensors after the inputs are separate weights, which stay where they are."""
+    """The tensors after the inputs are separate weights. They stay where they are, as does a
+    cache that is written in place."""
     main = module["main"]
     blocks = main.body.blocks
     if len(blocks) != 1 or not isinstance(blocks[0], relax.DataflowBlock):
@@ -40,6 +41,7 @@ def stage_inputs(module: tvm.IRModule, input_count: int) -> tvm.IRModule:
     bindings = blocks[0].bindings
     builder = relax.BlockBuilder(module)
     weights = set([x for x in main.params if isinstance(x.ty, relax.TensorType)][input_count:])
+    weights |= {operands(b.value)[0] for b in bindings if op_name(b.value) == "call_tir_inplace"}
     external, key = set(main.params) - weights, key_parameter(main)
     front: list[relax.VarBinding] = []
     rest: list[relax.VarBinding] = []

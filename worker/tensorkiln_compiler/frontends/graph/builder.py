@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
 import tvm
@@ -51,6 +52,16 @@ class PendingChecks(Protocol):
         """Makes them, waits for the result, and raises if one failed."""
 
 
+@dataclass
+class CacheSlot:
+    """One tensor of a language model's cache: see `cache.py`."""
+
+    tensor: Value
+    # The same memory after the new rows are in, and that as the model sees it.
+    written: Value | None = None
+    present: Value | None = None
+
+
 class GraphBuilder:
     def __init__(
         self,
@@ -65,6 +76,8 @@ class GraphBuilder:
         self.checks = checks
         self.weights = weights
         self.limiter = limiter
+        # What `weight_precision` rounds to, or 0.
+        self.weight_bits = 0
         self.traits = Traits()
         self.node, self.converted = "", itertools.count(1)
         self.bound_to_threads = False
@@ -95,6 +108,8 @@ class GraphBuilder:
         # As in the signature.
         self.optional_outputs: list[str] = []
         self.squeezed: dict[str, list[int]] = {}
+        # By the value that the model gets for each.
+        self.caches: dict[Value, CacheSlot] = {}
         self.diagnostics: list[Diagnostic] = []
         self.blocks = relax.BlockBuilder()
         self._symbols: dict[tirx.Var, Symbol] = {}

@@ -68,6 +68,11 @@ class KernelWriter:
         given = {dims.atom_of(size) for tensor in tensors for size in tensor.shape}
         return [var for symbol, var in self._symbols.items() if symbol not in given]
 
+    def passed(self, tensors: Sequence[Value]) -> list[tirx.Var]:
+        """What the caller gives for `scalars`."""
+        own = self.scalars(tensors)
+        return [s.var for s, var in self._symbols.items() if any(map(var.same_as, own))]
+
     def folds(self, inputs: Sequence[Value], outputs: Sequence[Value]) -> bool:
         """Whether the kernel is run now, on the CPU, for a constant result."""
         known = not self._symbols and all(value.is_constant for value in inputs)
@@ -80,10 +85,8 @@ class KernelWriter:
         func = func.without_attr("global_symbol")
         if self.folds(inputs, outputs):
             return _evaluate(func, inputs, outputs)
-        passed = self.scalars([*inputs, *outputs])
-        scalars = [s.var for s, var in self._symbols.items() if any(var.same_as(p) for p in passed)]
         types = [tensor_type(output.shape, output.dtype) for output in outputs]
-        arguments = [*map(as_expr, inputs), *scalars]
+        arguments = [*map(as_expr, inputs), *self.passed([*inputs, *outputs])]
         result = graph.bind(
             relax.call_tir(graph.blocks.add_func(func, self.name), arguments, types)
         )

@@ -24,7 +24,8 @@ from tensorkiln_compiler.frontends.graph.elementwise import (
 )
 from tensorkiln_compiler.frontends.graph.indexing import require_elements
 from tensorkiln_compiler.frontends.graph.movement import swap_axes
-from tensorkiln_compiler.frontends.graph.reductions import Axes, matmul, reduce
+from tensorkiln_compiler.frontends.graph.packed import weight_product
+from tensorkiln_compiler.frontends.graph.reductions import Axes, reduce
 from tensorkiln_compiler.frontends.graph.value import Unsupported, Value, constant
 from tensorkiln_compiler.frontends.onnx.table import choice, convert_all, converts, dtype_of
 from tensorkiln_compiler.ir.dtypes import DTYPES
@@ -83,7 +84,7 @@ convert_all(
         "Gelu": lambda x, *, approximate="none": unary(
             choice("approximate", approximate, {"none": "gelu", "tanh": "gelu_tanh"}), x
         ),
-        "MatMul": lambda a, b: matmul(a, b),
+        "MatMul": lambda a, b: weight_product(a, b),
         "Einsum": lambda *operands, equation: reductions.einsum(equation, operands),
         "Det": lambda x: matrices.determinant(x),
         "com.microsoft::Inverse": lambda x: matrices.inverse(x, strict=False),
@@ -134,7 +135,8 @@ def gemm(
             x * factor if x.is_float or factor % 1 == 0 else (x.to("float64") * factor).to(x.dtype)
         )
 
-    product = scaled(matmul(swap_axes(a) if transA else a, swap_axes(b) if transB else b), alpha)
+    a, b = swap_axes(a) if transA else a, swap_axes(b) if transB else b
+    product = scaled(weight_product(a, b), alpha)
     return product if c is None or beta == 0 else product + scaled(c, beta)
 
 

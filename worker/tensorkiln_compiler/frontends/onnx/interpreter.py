@@ -264,9 +264,14 @@ class OnnxInterpreter:
         attributes = {**{a.name: a for a in function.attribute_proto}, **attributes}
         inner = _Scope({**scope.opsets, **opsets_of(function)}, values, attributes, scope.owner)
         made = {name for node in function.node for name in node.output} | set(function.input)
-        return self._nodes(
-            function.node, [name if name in made else "" for name in function.output], inner
-        )
+        outputs = [name if name in made else "" for name in function.output]
+        # Its nodes serve every call, so the reference could not give each its rounded weights.
+        graph = current()
+        bits, graph.weight_bits = graph.weight_bits, 0
+        try:
+            return self._nodes(function.node, outputs, inner)
+        finally:
+            graph.weight_bits = bits
 
     def _attribute(self, attribute: onnx.AttributeProto, scope: _Scope) -> Any:
         value = onnx.helper.get_attribute_value(attribute)

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from tensorkiln_compiler.frontends.graph import attention, dims
+from tensorkiln_compiler.frontends.graph import attention, cache, dims
 from tensorkiln_compiler.frontends.graph.attention import merge_heads, split_heads
+from tensorkiln_compiler.frontends.graph.builder import current
 from tensorkiln_compiler.frontends.graph.constraints import expect
 from tensorkiln_compiler.frontends.graph.dims import Dim
 from tensorkiln_compiler.frontends.graph.elementwise import clip, maximum, minimum, where
@@ -54,7 +55,7 @@ def _attend(
 ) -> tuple[Value, Value, Value]:
     query = heads[0]
     key, value = (
-        concat([old, new], 2) if old else new for old, new in zip(past, heads[1:], strict=True)
+        cache.join([old, new], 2) if old else new for old, new in zip(past, heads[1:], strict=True)
     )
     queries, keys = query.shape[2], key.shape[2]
     masks = [bias] if bias else []
@@ -90,9 +91,9 @@ def packed_attention(
 ) -> tuple[Value, Value]:
     parts = split(packed, 2, qkv_hidden_sizes) if qkv_hidden_sizes else chunk(packed, 2, 3)
     heads = [split_heads(part, num_heads) for part in parts]
-    cache = [past and select(past, 0, side) for side in range(2)]
+    sides = [past and select(past, 0, side) for side in range(2)]
     result, key, value = _attend(
-        heads, cache, mask, extra, unidirectional, scale, mask_filter_value
+        heads, sides, mask, extra, unidirectional, scale, mask_filter_value
     )
     return result, stack([key, value], 0) if key.shape == value.shape else key
 
@@ -157,11 +158,11 @@ def _appended(past: Maybe, new: Value, starts: Value, room: Dim) -> Value:
     """A cache of `room` places: each item's past up to its start, the new rows, then zeros."""
     offsets = along(iota(room), 2, 4) - starts
     rows = expand(clip(offsets, 0, new.shape[2] - 1), [*new.shape[:2], room, new.shape[3]])
-    cache = where(offsets < new.shape[2], gather(new, rows, 2), 0)
+    added = where(offsets < new.shape[2], gather(new, rows, 2), 0)
     if past is None:
-        return cache
+        return added
     spare = full([*past.shape[:2], room - past.shape[2], past.shape[3]], 0, past.dtype)
-    return where(offsets < 0, concat([past, spare], 2), cache)
+    return where(offsets < 0, concat([past, spare], 2), added)
 
 
 @converts(
@@ -205,35 +206,62 @@ def _group_query_attention(
     if key is None or value is None:
         query, key, value = split(split_heads(query, sum(counts)), 1, counts)
     query, key, value = map(split_heads, (query, key, value), counts)
-    length, (longest,) = query.shape[2], read_sizes(total)
-    held = past_key.shape[2] if past_key else 0
-    expect(longest, held + length)
-    room = dims.maximum(longest, held)
+    length, in_place = query.shape[2], cache.is_cache(past_key) and cache.is_cache(past_value)
+    if in_place:
+        assert past_key
+        room = cache.room_of(past_key)
+    else:
+        (longest,), held = read_sizes(total), past_key.shape[2] if past_key else 0
+        expect(longest, held + length)
+        room = dims.maximum(longest, held)
 
-    ends = reshape(last_places.to("int64") + 1, [-1, 1, 1, 1])
-    check_lengths(ends, room)
-    starts = maximum(ends - length, 0)
+    # The layers share what they can, which with a cache in place is also their mask.
+    memo = current().memo if in_place else {}
+    if ("ends", last_places, length) not in memo:
+        ends = reshape(last_places.to("int64") + 1, [-1, 1, 1, 1])
+        check_lengths(ends, room)
+        memo["ends", last_places, length] = ends, maximum(ends - length, 0)
+    ends, starts = memo["ends", last_places, length]
     if do_rotary:
         assert cos and sin
         places = select(starts, 3, 0) + iota(length)
         if positions:  # In a first prompt, every item counts on from the very first position.
             counted = narrow(flatten(positions), 0, 0, 1) + iota(length)
-            places = unsqueeze(where(constant(longest).equals(length), counted, positions), 1)
+            is_first = flatten(starts).equals(0) if in_place else constant(longest).equals(length)
+            places = unsqueeze(where(is_first, counted, positions), 1)
         check_range(places, cos.shape[0], wraps=False)
         cos, sin = take(cos, places, 0), take(sin, places, 0)
         query, key = (attention.rotate(x, cos, sin, bool(rotary_interleaved)) for x in (query, key))
-    key, value = _appended(past_key, key, starts, room), _appended(past_value, value, starts, room)
+    if in_place:
+        assert past_key and past_value
+        key, value = (
+            cache.write_from(past_key, key, starts),
+            cache.write_from(past_value, value, starts),
+        )
+    else:
+        key, value = (
+            _appended(past_key, key, starts, room),
+            _appended(past_value, value, starts, room),
+        )
 
     # The heads that share keys become further rows of one head, so the cache is not repeated.
+    # The kernel for a cache in place shares them itself.
+    group = 1 if in_place else num_heads // kv_num_heads
+
     def grouped(x: Value) -> Value:
+        if in_place:
+            return x
         spread = expand(x, [x.shape[0], num_heads, length, x.shape[3]])
         return reshape(spread, [x.shape[0], kv_num_heads, -1, x.shape[3]])
 
-    rows = along(iota(num_heads // kv_num_heads * length) % length, 2, 4)
-    newest = minimum(rows + starts, ends - 1)  # A row of padding sees what the last real one does.
-    visible = iota(room) <= newest
-    if local_window_size >= 0:
-        visible = visible & (iota(room) > newest - local_window_size)
+    if ("visible", ends, local_window_size) not in memo:
+        rows = along(iota(group * length) % length, 2, 4)
+        newest = minimum(rows + starts, ends - 1)  # Padding sees what the last real row does.
+        visible = iota(room) <= newest
+        if local_window_size >= 0:
+            visible = visible & (iota(room) > newest - local_window_size)
+        memo["visible", ends, local_window_size] = visible
+    visible = memo["visible", ends, local_window_size]
     masks = [grouped(take(bias, minimum(iota(room), bias.shape[3] - 1), 3))] if bias else []
     if sinks is None and smooth_softmax == 1:
         sinks = full([num_heads], 0, query.dtype)

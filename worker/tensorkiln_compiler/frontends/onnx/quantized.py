@@ -26,12 +26,14 @@ from tensorkiln_compiler.frontends.graph.movement import (
     reshape,
     swap_axes,
 )
+from tensorkiln_compiler.frontends.graph.packed import can_pack, packed_product
 from tensorkiln_compiler.frontends.graph.reductions import linear, matmul, reduce, softmax
 from tensorkiln_compiler.frontends.graph.value import Unsupported, Value, constant
 from tensorkiln_compiler.frontends.onnx.layers import SLIDING, average_pool, conv
-from tensorkiln_compiler.frontends.onnx.microsoft import channels_first
+from tensorkiln_compiler.frontends.onnx.microsoft import channels_first, total_of
 from tensorkiln_compiler.frontends.onnx.table import choice, convert_all, converts, dtype_of, one_of
 from tensorkiln_compiler.ir.dtypes import DTYPES
+from tensorkiln_compiler.operators.packed import BlockWeights
 
 Maybe = Value | None
 
@@ -226,16 +228,22 @@ def _matmul_n_bits(
 ) -> Value:
     # accuracy_level permits a runtime less precision than this, and demands nothing.
     bits = one_of("bits", bits, 2, 4, 8)
-    # In NumPy, since conversion would leave a large matrix to be worked out in every call.
-    blocks = groups.array("its groups") if groups else np.arange(K) // block_size
-    weight = unpack_bits(reshape(packed, [N, -1]), bits)[:, :K].astype(np.float32)
+    codes, factors = unpack_bits(reshape(packed, [N, -1]), bits), scales.array("its scales")
+    factors, centres = factors.reshape(N, -1), None
     if zeros:
         rows = reshape(zeros, [N, -1])
         centres = rows.array("its zero points") if rows.is_float else unpack_bits(rows, bits)
-        weight -= centres[:, blocks].astype(np.float32)
-    else:
-        weight -= 2 ** (bits - 1)
-    weight *= scales.array("its scales").reshape(N, -1).astype(np.float32)[:, blocks]
+        centres = centres[:, : factors.shape[1]]
+    is_whole = codes.shape[1] == factors.shape[1] * block_size and block_size * bits % 32 == 0
+    if is_whole and not groups and can_pack(a):
+        offsets = None if centres is None else centres.T
+        weights = BlockWeights(bits, K, a.dtype, codes.T, factors.T, offsets)
+        return total_of(packed_product(a, weights), bias)
+    # In NumPy, since conversion would leave a large matrix to be worked out in every call.
+    blocks = groups.array("its groups") if groups else np.arange(K) // block_size
+    weight = codes[:, :K].astype(np.float32)
+    weight -= 2 ** (bits - 1) if centres is None else centres[:, blocks].astype(np.float32)
+    weight *= factors.astype(np.float32)[:, blocks]
     return linear(a, constant(weight, a.dtype), bias)
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any
 
@@ -19,6 +19,7 @@ from tensorkiln_compiler.frontends.onnx.file import (
     every_node,
     every_tensor,
     item_type,
+    node_name,
 )
 from tensorkiln_compiler.frontends.onnx.rounding import (
     INPUTS,
@@ -28,6 +29,7 @@ from tensorkiln_compiler.frontends.onnx.rounding import (
 )
 from tensorkiln_compiler.frontends.rounding import Rounding
 from tensorkiln_compiler.ir.dtypes import HALVES
+from tensorkiln_compiler.operators.packed import BlockWeights
 
 _TYPE_ATTRIBUTES = (
     "to",
@@ -87,6 +89,24 @@ def forget_shapes(model: onnx.ModelProto) -> None:
             dim.Clear()
     for value in model.graph.output:
         item_type(value).tensor_type.ClearField("shape")
+
+
+def use_rounded_weights(rounded: Mapping[str, BlockWeights], model: onnx.ModelProto) -> None:
+    """Those of a library that was built with `weight_precision`."""
+    for graph in every_graph(model) if rounded else ():
+        for place, node in reversed(list(enumerate(graph.node))):
+            if node.op_type in ("MatMul", "Gemm", "FusedGemm") and node_name(node) in rounded:
+                weights, name = rounded[node_name(node)], f"{node.output[0]}:rounded"
+                is_transposed = any(each.name == "transB" and each.i for each in node.attribute)
+                matrix = weights.widened().T if is_transposed else weights.widened()
+                graph.initializer.append(onnx.numpy_helper.from_array(matrix, f"{name}:wide"))
+                # `widen` makes this cast do nothing, as the library does not round them again.
+                to = onnx.helper.np_dtype_to_tensor_dtype(np.dtype(weights.dtype))
+                node.input[1] = name
+                graph.node.insert(
+                    place, onnx.helper.make_node("Cast", [f"{name}:wide"], [name], to=to)
+                )
+                model.ir_version = max(model.ir_version, 4)
 
 
 # For each integer product: the places of its input's zero point, its weights and theirs.

@@ -122,6 +122,7 @@ class OnnxSource:
         edits: list[reference.Edit] = [
             *([use_library_noise] if traits.random else []),
             keep_scores_as_tensors,
+            partial(reference.use_rounded_weights, traits.rounded),
         ]
         edits += [reference.forget_shapes, *last]
         return list(reference.references(self.file, edits, outputs, added_inputs))

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorkiln_compiler.frontends.graph import dims, faults, indexing, movement, ordering
+from tensorkiln_compiler.frontends.graph import cache, dims, faults, indexing, movement, ordering
 from tensorkiln_compiler.frontends.graph.constraints import require
 from tensorkiln_compiler.frontends.graph.dims import Dim
 from tensorkiln_compiler.frontends.graph.elementwise import maximum, minimum, where
@@ -71,7 +71,7 @@ convert_all(
             x, [dims.product(x.shape[:axis]), dims.product(x.shape[axis:])]
         ),
         "Unsqueeze": lambda x, given=None, *, axes=None: unsqueeze(x, *_axes(given, axes) or ()),
-        "Concat": lambda *parts, axis: concat(parts, axis),
+        "Concat": lambda *parts, axis: cache.join(parts, axis),
         "Expand": lambda x, shape: movement.expand(x, read_sizes(shape)),
         "Tile": lambda x, repeats: movement.tile(x, read_sizes(repeats)),
         "Trilu": lambda x, k=None, *, upper=1: movement.triangle(
@@ -225,24 +225,26 @@ def _scatter(
 
 @converts("TensorScatter")
 def _tensor_scatter(
-    cache: Value,
+    past: Value,
     update: Value,
     starts: Value | None = None,
     *,
     axis: int = -2,
     mode: str = "linear",
 ) -> Value:
-    offset = positions(cache, axis) - (along(starts, 0, cache.rank) if starts else 0)
+    if mode == "linear" and cache.is_cache(past, axis):
+        return cache.write_from(past, update, starts or 0)
+    offset = positions(past, axis) - (along(starts, 0, past.rank) if starts else 0)
     if one_of("mode", mode, "linear", "circular") == "circular":
-        offset = offset % cache.shape[axis]
+        offset = offset % past.shape[axis]
     else:
-        last = cache.shape[axis] - update.shape[axis]
+        last = past.shape[axis] - update.shape[axis]
         problem = f"writes from place {NUMBER}, but its rows fit only from 0 to {NUMBER}"
         require(0, last, problem, 0, last)
         if starts:
             faults.check_between(starts, last, problem)
-    moved = indexing.gather(update, movement.expand(offset, cache.shape) % update.shape[axis], axis)
-    return where((offset >= 0) & (offset < update.shape[axis]), moved, cache)
+    moved = indexing.gather(update, movement.expand(offset, past.shape) % update.shape[axis], axis)
+    return where((offset >= 0) & (offset < update.shape[axis]), moved, past)
 
 
 @converts("Compress")

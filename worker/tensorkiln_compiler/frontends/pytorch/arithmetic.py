@@ -23,9 +23,11 @@ from tensorkiln_compiler.frontends.graph.movement import (
     positions,
     reshape,
     squeeze,
+    swap_axes,
     unsqueeze,
 )
-from tensorkiln_compiler.frontends.graph.reductions import matmul, reduce
+from tensorkiln_compiler.frontends.graph.packed import weight_product
+from tensorkiln_compiler.frontends.graph.reductions import reduce
 from tensorkiln_compiler.frontends.graph.value import Value, as_value, constant
 from tensorkiln_compiler.frontends.pytorch.table import convert_all, converts
 from tensorkiln_compiler.ir.dtypes import HALVES
@@ -160,16 +162,21 @@ convert_all(
         "hardsigmoid": lambda x: hard_sigmoid(x),
         "hardswish": lambda x: x * hard_sigmoid(x),
         "softplus": _softplus,
-        "mm.default bmm.default matmul mv dot": matmul,
-        "linear": reductions.linear,
+        "mm.default bmm.default matmul mv dot": weight_product,
         "einsum": lambda equation, operands, *, path=None: reductions.einsum(equation, operands),
     }
 )
 
 
+@converts("linear")
+def _linear(x: Value, weight: Value, bias: Value | None) -> Value:
+    product = weight_product(x, swap_axes(weight))
+    return product if bias is None else product + bias
+
+
 @converts("addmm.default baddbmm.default")
 def _add_product(bias: Value, a: Value, b: Value, *, beta: float = 1, alpha: float = 1) -> Value:
-    product = matmul(a, b) * alpha
+    product = weight_product(a, b) * alpha
     return product + bias * beta if beta else product
 
 

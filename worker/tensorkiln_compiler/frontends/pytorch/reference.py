@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -18,6 +18,7 @@ from tensorkiln_compiler.frontends.pytorch.randomness import is_random, library_
 from tensorkiln_compiler.frontends.pytorch.rounding import TORCH_HALVES, Rounder
 from tensorkiln_compiler.frontends.rounding import Rounding
 from tensorkiln_compiler.ir.dtypes import HALVES
+from tensorkiln_compiler.operators.packed import BlockWeights
 
 
 def stored_tensors(program: ExportedProgram) -> dict[str, torch.Tensor]:
@@ -54,6 +55,15 @@ class _ReferenceRun(fx.Interpreter):
         self.widen, self.seen = widen, dict.fromkeys(watched)
         self.rounding, self.rounder = rounding, Rounder(rounding) if rounding else None
         self.pinned: dict[str, torch.Tensor] = {}
+        self.matrices: Mapping[str, torch.Tensor] = {}
+
+    def fetch_args_kwargs_from_env(self, node: fx.Node) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        args, kwargs = super().fetch_args_kwargs_from_env(node)
+        if (matrix := self.matrices.get(node.name)) is not None:
+            place = 2 if "addmm" in str(node.target) else 1
+            matrix = matrix.T if "linear" in str(node.target) else matrix
+            args = (*args[:place], matrix.to(args[place].dtype), *args[place + 1 :])
+        return args, kwargs
 
     def run_node(self, node: fx.Node) -> Any:
         if self.rounder and node.op == "call_function":
@@ -136,6 +146,8 @@ class TorchReference:
     watched: Sequence[str] = ()
     # Whether those follow the outputs instead, and later nodes read further inputs in their place.
     pinned: bool = False
+    # By node, the matrices to multiply by in place of the model's own.
+    rounded: Mapping[str, BlockWeights] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.name = f"PyTorch {torch.__version__}{' in float32' * self.widen}"
@@ -151,6 +163,10 @@ class TorchReference:
         return {
             name: self._widened(tensor) for name, tensor in stored_tensors(self.program).items()
         }
+
+    @cached_property
+    def _matrices(self) -> dict[str, torch.Tensor]:
+        return {node: torch.from_numpy(each.widened()) for node, each in self.rounded.items()}
 
     def _tensor(self, array: np.ndarray) -> torch.Tensor:
         if array.dtype.name == "bfloat16":
@@ -168,6 +184,7 @@ class TorchReference:
             given[key] = torch.view_as_complex(tensor) if key in self.complex_inputs else tensor
         walker = _ReferenceRun(self.program.graph_module, self.widen, rounding, self.watched)
         walker.pinned = dict(zip(self.watched if self.pinned else (), tensors, strict=True))
+        walker.matrices = self._matrices
         with torch.no_grad():
             results = walker.run(
                 *[given[key] for key in input_keys(self.program)], enable_io_processing=False

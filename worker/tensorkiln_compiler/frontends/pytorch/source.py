@@ -266,12 +266,13 @@ class TorchSource:
             example = stored.get(key, next(iter(self.archive.examples[place:]), None))
             if isinstance(example, torch.Tensor):
                 traits.examples[self._name(key)] = to_numpy(example)
-        # The noise is seeded by the names of the converted nodes. An error inside vmap would leave
-        # PyTorch in that state for the next run.
+        # Noise and rounded weights go by the names of the converted nodes. An error inside vmap
+        # would leave PyTorch in that state for the next run.
+        by_names = traits.random or traits.rounded
         has_vmap = any(target in VMAP_CALLS for target, _ in self.document.nodes)
         return [
             TorchReference(
-                self.program if traced or traits.random or has_vmap else self.original,
+                self.program if traced or by_names or has_vmap else self.original,
                 list(self.examples),
                 {key for key, example in self.examples.items() if example.is_complex()},
                 self.changed,
@@ -279,6 +280,7 @@ class TorchSource:
                 widen,
                 self.traced if traced else (),
                 pinned,
+                traits.rounded,
             )
             for widen in ((True, False) if traits.float_types.intersection(HALVES) else (False,))
         ]

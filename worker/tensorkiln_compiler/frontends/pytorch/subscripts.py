@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from tensorkiln_compiler.frontends.graph import bags, faults, indexing, movement, ordering
+from tensorkiln_compiler.frontends.graph import bags, cache, faults, indexing, movement, ordering
 from tensorkiln_compiler.frontends.graph.calls import conform
 from tensorkiln_compiler.frontends.graph.constraints import unify
 from tensorkiln_compiler.frontends.graph.dims import Dim
@@ -126,6 +126,8 @@ def _index_reduce(
 @converts("index_copy.default", by_parts=True)
 def _index_copy(x: Value, axis: int, index: Value, source: Value, add: bool = False) -> Value:
     """PyTorch's decomposition would let a negative index count from the end."""
+    if not add and cache.is_cache(x, axis):
+        return cache.write(x, source, index)
     rows, source = (each if each.rank else flatten(each) for each in (x, source))
     places = [None] * x.axis(axis) + [flatten(checked(x, index, axis, wraps=False))]
     return reshape(indexing.assign(rows, places, source, "add" if add else "set"), x.shape)

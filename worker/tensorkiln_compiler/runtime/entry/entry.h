@@ -150,6 +150,8 @@ int end_waited_work(TkModel* model, int status);
 void point_slot(Slot* slot, const int64_t* like, char* data);
 // Makes the spare buffer the slot's value.
 int keep_spare(TkModel* model, int parameter, const int64_t* shape);
+// For state that a call has left where it was, as a cache that kernels write in place.
+void keep_in_place(TkModel* model, int parameter, const int64_t* shape);
 int reset_state(TkModel* model);
 
 // gpu/

@@ -8,19 +8,37 @@ void point_slot(Slot* slot, const int64_t* like, char* data) {
   view->data = data;
 }
 
+// From then on a graph may hold its address.
+void keep_in_place(TkModel* model, int parameter, const int64_t* shape) {
+  Slot* slot = model->slots + parameter;
+  point_slot(slot, shape, slot->own.data);
+  slot->held.origin = FIXED;
+}
+
+static bool is_in_place(const TkModel* model, int parameter) {
+  return PROGRAM.parameters[parameter].role == ROLE_STATE && model->slots[parameter].held.origin == FIXED;
+}
+
+// Before its address changes.
+static void let_move(TkModel* model, int parameter) {
+  if (ON_GPU && is_in_place(model, parameter)) replays_forget(&model->machine);
+  if (is_in_place(model, parameter)) model->slots[parameter].held.origin = from_parameter(parameter);
+}
+
 int keep_spare(TkModel* model, int parameter, const int64_t* shape) {
   Slot* slot = model->slots + parameter;
   Device* device = model->machine.team.device;
   DLTensor next = slot->held.view;
   next.shape = (int64_t*)shape;
-  // A graph of the caller's reads it where it is now.
-  if (ON_GPU && device->was_captured && slot->own.data) {
+  // A graph, ours or the caller's, reads it where it is now.
+  if (ON_GPU && (device->was_captured || is_in_place(model, parameter)) && slot->own.data) {
     if (!memcmp(shape, slot->held.view.shape, bytes_of_sizes(next.ndim)))
       return device_copy(device, slot->own.data, slot->spare.data, bytes_of(&next), WITHIN_DEVICE);
     if (device->is_captured)
       return refuse(TK_BAD_ARGUMENT, "The state '%s' changes its shape, so the call cannot be captured "
                     "into a graph.", PROGRAM.parameters[parameter].name);
   }
+  let_move(model, parameter);
   const Buffer old = slot->own;
   slot->own = slot->spare;
   slot->spare = old;
@@ -47,6 +65,7 @@ int reset_state(TkModel* model) {
     point_slot(slot, parameter->first_shape, NULL);
     DLTensor first = slot->held.view;
     first.data = (void*)parameter->first_data, first.device = (DLDevice){kDLCPU, 0};
+    if (bytes_of(&first) > slot->own.size) let_move(model, i);
     if (buffer_fit(&slot->own, bytes_of(&first)) ||
         (first.data ? transfer(&model->machine, slot->own.data, !ON_GPU, &first)
                     : fill_with_zeros(&model->machine, slot->own.data, bytes_of(&first))))
@@ -87,7 +106,7 @@ static int set_kept(TkModel* model, const char* name, const DLTensor* value) {
   const int number = find_kept(name, value);
   if (number < 0) return TK_BAD_ARGUMENT;
   const Parameter* parameter = PROGRAM.parameters + number;
-  const bool is_weight = parameter->role == ROLE_WEIGHT;
+  const bool is_weight = parameter->role == ROLE_WEIGHT, needs_no_spare = is_in_place(model, number);
   const int refusal = is_weight ? TK_BAD_WEIGHTS : TK_BAD_INPUT;
   Slot* slot = model->slots + number;
   memset(model->bindings, 0, (size_t)PROGRAM.symbol_count * sizeof *model->bindings);
@@ -100,6 +119,9 @@ static int set_kept(TkModel* model, const char* name, const DLTensor* value) {
     if (ON_GPU) replays_forget(&model->machine);
     buffer_free(&slot->spare);
     drop_file_if_replaced(model);
+  } else if (needs_no_spare) {
+    if (ON_GPU && device_wait(model->machine.team.device)) return last_error.status;
+    buffer_free(&slot->spare);
   }
   return TK_OK;
 }

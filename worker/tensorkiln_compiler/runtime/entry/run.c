@@ -140,7 +140,9 @@ static int make_room_for_results(const Call* call) {
   for (int i = 0; i < PROGRAM.result_count; ++i) {
     const DLTensor* result = call->model->results[i].pointer;
     Destination* place = machine->destinations + i;
-    if (place->buffer) {
+    if (place->buffer && result->data == call->model->slots[PROGRAM.results[i].state].own.data) {
+      place->data = result->data;
+    } else if (place->buffer) {
       if (buffer_fit(place->buffer, bytes_of(result))) return last_error.status;
       place->data = place->buffer->data;
     } else if (place->given) {
@@ -188,7 +190,10 @@ static int settle(const Call* call) {
 static int keep_state(TkModel* model) {
   for (int i = 0; i < PROGRAM.result_count; ++i) {
     const Destination* place = model->machine.destinations + i;
-    if (place->buffer && keep_spare(model, PROGRAM.results[i].state, place->shape)) return last_error.status;
+    const int parameter = PROGRAM.results[i].state;
+    if (!place->buffer) continue;
+    if (place->data == model->slots[parameter].own.data) keep_in_place(model, parameter, place->shape);
+    else if (keep_spare(model, parameter, place->shape)) return last_error.status;
   }
   return TK_OK;
 }

@@ -1,0 +1,139 @@
+"""Imports a language model with `kv_cache`: its keys and values become state of a fixed length.
+
+Every input of real numbers and rank 4 is taken for a part of the cache. The model must write each
+with an operator that `graph/cache.py` serves, and return the result.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import tvm
+
+from tensorkiln.contract.problem import KilnError
+from tensorkiln.contract.report import CacheInfo, Signature
+from tensorkiln.contract.spec import KvCache
+from tensorkiln.loading.steps import MASK, POSITIONAL, TOKENS, USES_CACHE, logits_of
+from tensorkiln_compiler.frontends.conversion import Body
+from tensorkiln_compiler.frontends.graph.builder import CacheSlot, current
+from tensorkiln_compiler.frontends.graph.cache import LENGTH_AXIS, first_rows
+from tensorkiln_compiler.frontends.graph.movement import full
+from tensorkiln_compiler.frontends.graph.value import Value
+from tensorkiln_compiler.frontends.inputs import Inputs, bad_shape
+from tensorkiln_compiler.frontends.model import Traits
+from tensorkiln_compiler.ir.dtypes import SINGLE_AND_HALVES
+from tensorkiln_compiler.ir.relax_code import bindings, operands
+
+
+def _unfit(detail: str) -> KilnError:
+    fix = (
+        "Give `compile` the transformers model itself, export it in a form that "
+        "docs/generation.md lists, or leave out `kv_cache`."
+    )
+    return KilnError("unsupported_cache", detail, fix)
+
+
+class Decoder:
+    def __init__(self, inputs: Inputs, state: Mapping[str, str], wanted: KvCache) -> None:
+        """Fixes the sizes of `inputs`. `state` is what the model itself changes in place."""
+        self._inputs, self._length = inputs, wanted.max_length
+        self._shapes = shapes = {each.name: each.shape or [] for each in inputs.tensors}
+        cached = [
+            each.name
+            for each in inputs.tensors
+            if len(shapes[each.name]) == 4 and each.dtype in SINGLE_AND_HALVES
+        ]
+        if not cached:
+            raise _unfit("The spec has `kv_cache`, but the model takes no keys and values.")
+        if len(shapes.get(TOKENS, ())) != 2:
+            raise _unfit(f"The model has no input {TOKENS!r} of the shape [batch, tokens].")
+        for name in shapes.keys() - {TOKENS, *POSITIONAL, *cached, *state}:
+            known = ", ".join([TOKENS, *POSITIONAL])
+            raise _unfit(f"No step could give the input {name!r}. Those that it can are {known}.")
+        stops = wanted.stop_tokens or []
+        self._info = CacheInfo(max_length=self._length, tensors=cached, stop_tokens=stops)
+        self._grows = isinstance(shapes[cached[0]][LENGTH_AXIS], str) and isinstance(
+            shapes.get(MASK, [0])[-1], str
+        )
+        self._outputs: dict[str, str] = {}
+        self._fix_sizes(cached, state)
+
+    def _fix_sizes(self, cached: Sequence[str], state: Mapping[str, str]) -> None:
+        shapes, fixed = self._shapes, dict[str, int]()
+        for name, shape in shapes.items():
+            if len(shape) > 1 and (name in cached or name not in state):
+                if isinstance(shape[0], str):
+                    fixed[shape[0]] = 1
+                elif shape[0] != 1:
+                    raise _unfit(f"{name!r} has a batch of {shape[0]}, but a cache holds one text.")
+            elif shape and name not in ("cache_position", *state) and isinstance(shape[0], str):
+                fixed[shape[0]] = 1
+        for name in cached:
+            _, heads, length, depth = shapes[name]
+            if isinstance(heads, str) or isinstance(depth, str):
+                raise bad_shape(
+                    f"The cache {name!r} is {shapes[name]}, with open heads or depth.",
+                    "Give those sizes in the spec's `shapes`.",
+                )
+            if isinstance(length, str):
+                fixed[length] = self._length
+            elif length != self._length:
+                raise bad_shape(
+                    f"The cache {name!r} has room for {length} tokens, not {self._length}.",
+                    f"Set `kv_cache.max_length` to {length}, or export the model again.",
+                )
+        tokens = shapes[TOKENS][1]
+        if isinstance(tokens, int) and tokens != 1:
+            raise _unfit(f"{TOKENS!r} always has {tokens} tokens, but a step may have one.")
+        mask = shapes.get(MASK, [self._length])[-1]
+        if mask == tokens or (isinstance(mask, int) and mask != self._length) or mask in fixed:
+            raise bad_shape(
+                f"The last size of {MASK!r} is {mask}, but it must count all tokens so far.",
+                f'Give it a symbol of its own in `shapes`: "{MASK}": [1, "total"].',
+            )
+        self._inputs.fix(fixed)
+        for symbol, typical in ((tokens, 1), (mask, self._length // 2)):
+            if isinstance(symbol, str):
+                self._inputs.bound(symbol, typical, self._length)
+
+    def converting(self, body: Body) -> Body:
+        def convert(values: list[Value]) -> list[tuple[str, Value]]:
+            given = dict(zip(self._shapes, values, strict=True))
+            caches, slots = current().caches, {}
+            for name in self._info.tensors:
+                slots[name] = CacheSlot(given[name])
+                if self._grows:
+                    held = given[MASK].shape[-1] - given[TOKENS].shape[-1]
+                    given[name] = first_rows(given[name], held)
+                caches[given[name]] = slots[name]
+            if USES_CACHE in given:
+                given[USES_CACHE] = full(given[USES_CACHE].shape, True, "bool")
+            results = dict(body(list(given.values())))
+            returned = {value.expr: name for name, value in results.items()}
+            for name, slot in slots.items():
+                if slot.written is None or slot.present is None:
+                    raise _unfit(f"No operator that can work in place writes the cache {name!r}.")
+                if slot.present.expr not in returned:
+                    raise _unfit(f"The model does not return the cache {name!r} as it wrote it.")
+                self._outputs[name] = returned[slot.present.expr]
+                results[self._outputs[name]] = slot.written
+            return list(results.items())
+
+        return convert
+
+    def describe(self, module: tvm.IRModule, signature: Signature, traits: Traits) -> None:
+        """Completes the last two, once the model has been converted."""
+        signature.kv_cache, traits.cache_grows = self._info, self._grows
+        signature.state |= self._outputs
+        if logits_of(signature) is None:
+            raise _unfit("The model has no output called 'logits'.")
+        read = [
+            each for binding in bindings(module["main"].body) for each in operands(binding.value)
+        ]
+        for tensor, param in zip(signature.inputs, module["main"].params, strict=False):
+            if tensor.name in self._outputs:
+                if sum(map(param.same_as, read)) > 1:
+                    raise _unfit(f"The model reads {tensor.name!r} as it was before its new rows.")
+                shape = signature.typical_shape(tensor)
+                traits.examples[tensor.name] = np.zeros(shape, tensor.dtype)
