@@ -7,7 +7,7 @@ INSTALLED := .venv/.installed
 # Tests and benchmarks import ONNX Runtime themselves.
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: conformance detector zoo zoo-tiny bench-cpu bench-gpu bench-load bench-operators bench-builds bench-serving demo serve test test-integrations test-lowest lint format openapi install-check chaos bench-service
+.PHONY: conformance detector zoo zoo-tiny bench-cpu bench-decode bench-gpu bench-load bench-operators bench-builds bench-serving demo serve test test-integrations test-lowest lint format openapi install-check chaos bench-service
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/demo.py
@@ -86,6 +86,9 @@ bench-cpu: $(INSTALLED)
 	$(PIP) --editable ".[torch,bench-cpu]"
 	$(BIN)/python -m benchmarks.cpu $(ARGS)
 	$(if $(ARGS),,$(BIN)/python -m benchmarks.operators --workloads)
+
+bench-decode: $(INSTALLED)
+	$(BIN)/python -m benchmarks.decode $(ARGS)
 
 bench-operators: $(INSTALLED)
 	$(PIP) --editable ".[torch,bench-cpu]"

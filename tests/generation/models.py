@@ -70,3 +70,7 @@ def built(path, target="native", room=ROOM, **spec):
 def tokens_of(library, count, prompt=PROMPT, **options):
     with tensorkiln.load(library) as model:
         return list(model.generate(prompt, count, **options))
+
+
+def sources_of(report):
+    return {kernel.source for kernel in report.kernels}

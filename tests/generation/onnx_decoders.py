@@ -70,10 +70,10 @@ FORMS = {
 }
 
 
-def save_decoder(folder, form, inputs=None, edit=lambda text: text):
+def save_decoder(folder, form, edit=lambda text: text):
     own, attention = FORMS[form]
     text = f"""<ir_version: 10, opset_import: ["": 24, "com.microsoft": 1]>
-    decoder (int64[batch, tokens] input_ids, int64[batch, tokens] position_ids, {inputs or own})
+    decoder (int64[batch, tokens] input_ids, int64[batch, tokens] position_ids, {own})
         => (float[batch, tokens, {VOCABULARY}] logits,
             float[?, ?, ?, ?] present_key, float[?, ?, ?, ?] present_value) {{
         words = Gather(table, input_ids)  order = Gather(positions, position_ids)

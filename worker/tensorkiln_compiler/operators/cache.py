@@ -69,11 +69,13 @@ class CachedAttention(Operator):
         d, zero = reduce_axis(key.shape[3], "d"), tirx.const(0, "float32")
         j1, j2, j3 = (reduce_axis(keys, "j") for _ in range(3))
 
-        def is_read(i: Any, j: Any) -> tirx.Expr:
-            low, high = first[i], end[i]
-            return tirx.any(low >= high, tirx.all(low <= j, j < high))
+        low = tensor([queries], lambda i: first[i].astype("int64"), "first", {ROLE: "first"})
+        high = tensor([queries], lambda i: end[i].astype("int64"), "end", {ROLE: "end"})
 
-        read = tensor([queries, keys], is_read, "read", {ROLE: "read"})
+        def is_read(i: Any, j: Any) -> tirx.Expr:
+            return tirx.any(low[i] >= high[i], tirx.all(low[i] <= j, j < high[i]))
+
+        read = tensor([queries, keys], is_read, "read")
 
         def dot(b: Any, h: Any, i: Any, j: Any) -> tirx.Expr:
             product = wide(query[b, h, i, d]) * wide(key[b, h // group, j, d])
@@ -102,5 +104,5 @@ class CachedAttention(Operator):
 
 def cache_operands(anchor: Anchor) -> list[tirx.Var]:
     """In a fused kernel: the queries, keys, values, and the two edges."""
-    edges = list(dict.fromkeys(anchor.operands("read")))
+    edges = [*anchor.operands("first"), *anchor.operands("end")]
     return [*anchor.operands("dots")[-2:], anchor.operands("mixed")[-1], *edges]

@@ -12,6 +12,7 @@ from torch import fx
 from torch._decomp import decomposition_table
 from torch.export import ExportedProgram
 from torch.export._remove_effect_tokens_pass import _remove_effect_tokens
+from torch.export.graph_signature import InputKind
 
 from tensorkiln.contract.problem import KilnError
 from tensorkiln_compiler.frontends.conversion import Obstacle
@@ -123,9 +124,24 @@ def _has_visible_writes(program: ExportedProgram) -> bool:
     )
 
 
+def _make_buffers_of_written_constants(program: ExportedProgram) -> None:
+    """Export takes a buffer for a constant where the model reaches it by another way, as through
+    a cache of transformers. It would then refuse to rewrite the writes."""
+    written = {node.args[0].name for node in program.graph.nodes if _writes_tensor(node)}
+    for spec in program.graph_signature.input_specs:
+        if spec.kind == InputKind.CONSTANT_TENSOR and spec.arg.name in written:
+            spec.kind, spec.persistent = InputKind.BUFFER, False
+
+
+def _writes_tensor(node: fx.Node) -> bool:
+    is_write = _writes(node) and "detach_" not in str(node.target)
+    return is_write and bool(node.args) and isinstance(node.args[0], fx.Node)
+
+
 def make_explicit(program: ExportedProgram) -> ExportedProgram:
     """The same program with no autocast regions and no effect tokens, so that it runs anywhere."""
     write_casts(program.graph_module)
+    _make_buffers_of_written_constants(program)
     return _without_tokens(program)
 
 

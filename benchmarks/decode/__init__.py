@@ -1,0 +1,1 @@
+"""Text generation on the CPU, beside ONNX Runtime and llama.cpp."""

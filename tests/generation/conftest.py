@@ -1,0 +1,18 @@
+import pytest
+
+from tests.generation.models import built, causal_lm, exported
+
+
+@pytest.fixture(scope="session")
+def llama():
+    return causal_lm("llama")
+
+
+@pytest.fixture(scope="session")
+def llama_file(llama, tmp_path_factory):
+    return exported(llama, tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(scope="session")
+def llama_library(llama_file):
+    return built(llama_file)[1]
