@@ -77,6 +77,7 @@ def test_a_full_cache_is_an_error_after_the_tokens_that_fit(llama, model):
     assert made == own_tokens(llama, PROMPT, ROOM - len(PROMPT) + 1)
     assert code_of(lambda: model.generate([1] * (ROOM + 1), 1)) == "cache_full"
     assert list(model.generate(PROMPT, 5)) == made[:5]
+    assert list(model.generate(PROMPT + made[:-1], 1)) == made[-1:]
 
 
 @pytest.mark.parametrize("position", [ROOM - 2, -1, 2**63 - 1])

@@ -33,8 +33,8 @@ def save_product(folder, bits, block, zeros):
 
     model = onnx.parser.parse_model(f"""<ir_version: 10, opset_import: ["": 21, "com.microsoft": 1]>
     product (float[n, {DEPTH}] x) => (float[n, {COLUMNS}] y) {{
-        p = com.microsoft.MatMulNBits<K = {DEPTH}, N = {COLUMNS}, bits = {bits}, block_size = {block}>
-            (x, codes, scales{", zeros" * bool(zeros)})
+        p = com.microsoft.MatMulNBits<K = {DEPTH}, N = {COLUMNS}, bits = {bits},
+            block_size = {block}>(x, codes, scales{", zeros" * bool(zeros)})
         y = Neg(p)
     }}""")
     arrays = {"codes": packed(codes), "scales": scales}

@@ -37,7 +37,7 @@ def export_step(torch: Any, model: Any, max_length: int) -> Any:
         raise KilnError("export_failed", f"{name} is not a causal language model.", fix)
     _check_positions(torch, model, max_length)
     ids = torch.zeros(1, _EXAMPLE_TOKENS, dtype=torch.int64, device=model.device)
-    tokens = torch.export.Dim.DYNAMIC(max=max_length) if max_length > _EXAMPLE_TOKENS else None
+    tokens = torch.export.Dim.DYNAMIC if max_length > _EXAMPLE_TOKENS else None
     try:
         with _evaluating(model), torch.no_grad():
             cache = _empty_cache(model, ids, max_length)

@@ -33,6 +33,7 @@ class Executor:
         library, weights = Library(path), path.parent / FILES_FOLDER / WEIGHTS_FILE
         signature = library.fields["signature"]
         self._state: dict[str, str] = signature["state"]
+        self._cached: list[str] = (signature.get("kv_cache") or {}).get("tensors", [])
         self._inputs, self._outputs = (
             [each["name"] for each in signature[side]] for side in ("inputs", "outputs")
         )
@@ -84,7 +85,7 @@ class Executor:
 
         def once() -> float:
             # State that went on from call to call could outgrow its bounds.
-            return timing.once(partial(run, self._set_state(entry, placed)))
+            return timing.once(partial(run, self._set_state(entry, placed, self._cached)))
 
         for _ in range(_WARMING_CALLS if memory else 1):
             once()
@@ -93,9 +94,13 @@ class Executor:
             times.append(once())
         return times
 
-    def _set_state(self, entry: CEntry, tensors: Sequence[Any]) -> list[Any]:
-        """Gives the other inputs."""
+    def _set_state(
+        self, entry: CEntry, tensors: Sequence[Any], kept: Sequence[str] = ()
+    ) -> list[Any]:
+        """Gives the other inputs. The state that is named in `kept` stays as it is."""
         named = dict(zip(self._inputs, tensors, strict=True))
         for name in self._state:
-            entry.set(name, named.pop(name))
+            value = named.pop(name)
+            if name not in kept:
+                entry.set(name, value)
         return list(named.values())
