@@ -53,7 +53,8 @@ class Options(ctypes.Structure):
         ("on_kernel", _ON_KERNEL),
         ("context", c_void_p),
         ("key", ctypes.c_uint64),
-        ("host_tensors", ctypes.c_uint64),
+        ("host_tensors", ctypes.c_int32),
+        ("level", ctypes.c_int32),
     )
 
 
@@ -83,7 +84,8 @@ class Library(SharedObject):
                 f"{path} does not load: {str(error).strip()[-500:]}",
                 "Compare its SHA-256 with the report's, and see `tensorkiln inspect`.",
             ) from error
-        self.takes_gpu_tensors = bool(self.fields["cuda"])
+        self.kind: str = self.fields["target"]["resolved"]["kind"]
+        self.takes_gpu_tensors = self.kind == "cuda"
 
     def check(self, status: int) -> None:
         if status:
@@ -102,11 +104,12 @@ class CEntry:
         threads: int = 0,
         seed: int = 0,
         key: int = 0,
+        level: int = 0,
         on_kernel: OnKernel | None = None,
     ) -> None:
         self.library, self.handle, functions = library, c_void_p(), library.functions
-        self._options = Options(ctypes.sizeof(Options), device, threads, seed, key=key)
-        self._options.host_tensors = library.takes_gpu_tensors
+        self._options = Options(ctypes.sizeof(Options), device, threads, seed, key=key, level=level)
+        self._options.host_tensors = library.kind != "llvm"
         self._options.weights_file = os.fsencode(weights_file or "")
         if on_kernel:
             self._options.on_kernel = _ON_KERNEL(lambda _, name, x: on_kernel(name.decode(), x))

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -11,11 +12,13 @@ import torch
 
 import tensorkiln
 from tensorkiln import KilnError
+from tensorkiln.cli import main
 from tensorkiln.loading.model import Opening
 from tensorkiln.loading.opening import open_model
 from tests.compiler.entry.models import deep, running_total
 from tests.compiler.entry.programs import run_script
 from tests.compiler.frontends.models import loaded, save_program
+from tests.tiny_models import linear
 
 pytestmark = pytest.mark.gpu
 # About a second of a card's clock.
@@ -121,6 +124,13 @@ def test_a_callers_graph_outlasts_larger_calls(library, warmed):
         assert right(y, x)
 
 
+def test_calls_that_come_back_to_the_same_addresses(library):
+    model, pairs = tensorkiln.load(library), [(rows(8), rows(8)) for _ in range(3)]
+    for x, y in pairs[:2] * 8 + pairs * 4:
+        model.run({"h0": x.normal_()}, out={"h6": y})
+        assert right(y, x)
+
+
 def test_odd_tensors(library):
     model, x = tensorkiln.load(library), rows(9)
     shifted = torch.cat([x[0, :1], x.flatten()])[1:].view(9, 256)
@@ -165,7 +175,7 @@ def test_memory_is_flat_over_many_shapes_and_is_given_back(library):
 def test_state_weights_and_faults(total):
     model, good, bad = tensorkiln.load(total), *(torch.tensor([1, n]).cuda() for n in (2, 5000))
     wanted = np.float32([10, 20, 30, 40])
-    for _ in range(5):
+    for _ in range(12):
         np.testing.assert_array_equal(model(good)[1].numpy(), wanted)
         wanted += [12, 14, 16, 18]
         with pytest.raises(KilnError, match="index 5000"):
@@ -224,3 +234,15 @@ def test_each_kernel_is_timed_within_a_call(library):
     model = open_model(Path(library), Opening(on_kernel=lambda _, seconds: times.append(seconds)))
     x = rows(512)
     assert right(model(x), x) and len(times) == 6 and min(times) > 0
+
+
+def test_the_bundle_is_checked_and_profiled_on_this_host(service, tmp_path, capsys):
+    job = service.compile(linear().model, "cuda", output=tmp_path / "model.so").job
+    (tmp_path / "bundle.zip").write_bytes(service.http.get(f"/v1/jobs/{job.id}/bundle").content)
+    assert main(["verify", str(tmp_path / "bundle.zip")]) == 0
+    assert main(["run", str(tmp_path / "model.so"), "--profile"]) == 0
+    assert "dense" in capsys.readouterr().out
+    shutil.unpack_archive(tmp_path / "bundle.zip", folder := tmp_path / "bundle")
+    subprocess.run(["cc", "example.c", "-o", "example", "./model.so"], cwd=folder, check=True)
+    done = subprocess.run("./example", cwd=folder, capture_output=True, text=True, check=True)
+    assert "matches the original" in done.stderr

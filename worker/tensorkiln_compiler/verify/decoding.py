@@ -90,7 +90,7 @@ def verify_steps(
     library: Executor,
     model: ImportedModel,
     request: Request,
-    on_success: Callable[[Comparison], None] = lambda comparison: None,
+    on_success: Callable[[Comparison], None],
 ) -> Verification:
     step, state = _Step(model.signature), library.state()
 
