@@ -19,13 +19,14 @@ import numpy as np
 
 CONTEXTS, PROMPT, TOKENS = (32, 2048), 256, 32
 ROOM = max(CONTEXTS) + TOKENS
+THREADS = len(os.sched_getaffinity(0))
 
 
 def tensorkiln_step(path):
     import tensorkiln
     from tensorkiln.loading.steps import step_inputs
 
-    model = tensorkiln.load(path)
+    model = tensorkiln.load(path, threads=THREADS)
     return lambda tokens, start: model.run(step_inputs(model.signature, tokens, start))["logits"]
 
 
@@ -33,7 +34,9 @@ def onnx_runtime_step(path):
     """Each past and present is one buffer, as in onnxruntime-genai."""
     import onnxruntime
 
-    session = onnxruntime.InferenceSession(path)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = THREADS
+    session = onnxruntime.InferenceSession(path, options)
     binding, kept = session.io_binding(), []
     binding.bind_output("logits")
     for past, present in zip(session.get_inputs()[2:], session.get_outputs()[1:], strict=True):
@@ -72,15 +75,14 @@ def time_llama_cpp(path):
     """By its own benchmark, with the better of its two kinds of attention."""
 
     def best(*options):
-        threads = str(len(os.sched_getaffinity(0)))
-        command = ["llama-bench", "-m", path, "-t", threads, "-r", "3", "-fa", "0,1", "-o", "json"]
+        command = ["llama-bench", "-m", path, "-t", str(THREADS), "-fa", "0,1", "-o", "json"]
         found = subprocess.run([*command, *map(str, options)], capture_output=True, check=True)
         return min(statistics.median(row["samples_ns"]) for row in json.loads(found.stdout)) / 1e6
 
-    times = [best("-p", 0, "-n", TOKENS, "-d", context) / TOKENS for context in CONTEXTS]
+    times = [best("-p", 0, "-n", 1, "-r", TOKENS, "-d", context) for context in CONTEXTS]
     return (
         *times,
-        best("-p", PROMPT, "-n", 0),
+        best("-p", PROMPT, "-n", 0, "-r", 1),
         resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss,
     )
 

@@ -64,9 +64,9 @@ def test_one_graph_serves_every_token_and_the_cache_is_never_copied(llama_file, 
     model = tensorkiln.load(sys.argv[2])
     step = lambda position: model(np.array([[1]]), np.array([position]))
     names = "graphs", "graph_launches", "allocations", "kernels_run", "kernel_launches"
-    for position in range(4):
+    for position in range(12):
         step(position)
-    usual = during(lambda: step(4), *names)
+    usual = during(lambda: step(12), *names)
     assert usual[:3] == [0, 1, 0] and usual[3] > 30 and usual[4] <= 5, usual
     held = count("bytes")
     model.run({"input_ids": np.array([[1]]), "position": np.array([5]), **model.state})
