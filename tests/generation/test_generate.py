@@ -10,6 +10,8 @@ import transformers
 
 import tensorkiln
 from tensorkiln import KilnError
+from tensorkiln.cli import build_parser
+from tensorkiln.cli.compile_flags import specs_of
 from tensorkiln.contract.manifest_file import HEADER
 from tensorkiln.loading.sampling import Sampler
 from tests.compiler.building import save_model
@@ -164,3 +166,11 @@ def test_samples_follow_the_distribution_of_transformers(temperature, top_k, top
 def test_logits_that_are_not_numbers():
     with pytest.raises(KilnError, match="nan"):
         Sampler(None, None, None, None).pick(np.array([1, np.nan, 2], "float32"))
+
+
+def test_the_flags_of_compile_add_to_a_spec_file(tmp_path):
+    (tmp_path / "spec.yaml").write_text("kv_cache: {max_length: 8, stop_tokens: [2]}")
+    words = f"compile m.onnx --target native --spec {tmp_path}/spec.yaml --kv-cache 64"
+    (spec,) = specs_of(build_parser().parse_args([*words.split(), "--weight-precision=int8"]))
+    assert spec.kv_cache.model_dump() == {"max_length": 64, "stop_tokens": [2]}
+    assert spec.weight_precision == "int8"
