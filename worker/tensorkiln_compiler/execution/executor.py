@@ -34,6 +34,7 @@ class Executor:
         library, weights = Library(path), path.parent / FILES_FOLDER / WEIGHTS_FILE
         signature = library.fields["signature"]
         self._state: dict[str, str] = signature["state"]
+        self._cached: list[str] = (signature.get("kv_cache") or {}).get("tensors", [])
         self._inputs, self._outputs = (
             [each["name"] for each in signature[side]] for side in ("inputs", "outputs")
         )
@@ -45,6 +46,17 @@ class Executor:
     def run(self, arrays: Arrays) -> list[np.ndarray]:
         """With the random numbers that the references get, and state as inputs and outputs."""
         given = self._set_state(self._entry, list(map(np.asarray, arrays)))
+        return self._results(given)
+
+    def run_on(self, arrays: Arrays) -> list[np.ndarray]:
+        """As `run`, but from the state that the last call left, whatever `arrays` has for it."""
+        pairs = zip(self._inputs, arrays, strict=True)
+        return self._results([array for name, array in pairs if name not in self._state])
+
+    def state(self) -> dict[str, np.ndarray]:
+        return {name: self._entry.get(name) for name in self._state}
+
+    def _results(self, given: Arrays) -> list[np.ndarray]:
         returned = iter(self._entry.run(given))
         kept = {output: self._entry.get(name) for name, output in self._state.items()}
         return [kept[name] if name in kept else next(returned) for name in self._outputs]
@@ -74,7 +86,7 @@ class Executor:
 
         def once() -> float:
             # State that went on from call to call could outgrow its bounds.
-            return timing.once(partial(run, self._set_state(entry, placed)))
+            return timing.once(partial(run, self._set_state(entry, placed, self._cached)))
 
         for _ in range(_WARMING_CALLS if memory else 1):
             once()
@@ -83,9 +95,13 @@ class Executor:
             times.append(once())
         return times
 
-    def _set_state(self, entry: CEntry, tensors: Sequence[Any]) -> list[Any]:
-        """Gives the other inputs."""
+    def _set_state(
+        self, entry: CEntry, tensors: Sequence[Any], kept: Sequence[str] = ()
+    ) -> list[Any]:
+        """Gives the other inputs. The state that is named in `kept` stays as it is."""
         named = dict(zip(self._inputs, tensors, strict=True))
         for name in self._state:
-            entry.set(name, named.pop(name))
+            value = named.pop(name)
+            if name not in kept:
+                entry.set(name, value)
         return list(named.values())

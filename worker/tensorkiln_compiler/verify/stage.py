@@ -16,6 +16,8 @@ from tensorkiln_compiler.stages.values import Built
 from tensorkiln_compiler.stages.variants import variant, variant_runner
 from tensorkiln_compiler.tuning.blame import tuned_choices
 from tensorkiln_compiler.verify.compare import tolerance_for
+from tensorkiln_compiler.verify.comparison import Comparison
+from tensorkiln_compiler.verify.decoding import verify_steps
 from tensorkiln_compiler.verify.departure import first_departure
 from tensorkiln_compiler.verify.host_check import write_check
 from tensorkiln_compiler.verify.library import verify_runner
@@ -41,7 +43,7 @@ def verify(context: Context, built: Built) -> Built:
         report.verification = _graph_only(context, built, absent, mismatches.append)
     if report.verification.status == "failed":
         context.listener.snapshot(report)
-        found = _locate_fault(context, built, mismatches[-1])
+        found = _locate_fault(context, built, mismatches[-1]) if built.model.trace else []
         findings = " ".join([str(report.verification.reason), *[each.message for each in found]])
         raise KilnError(
             "verification_failed",
@@ -91,12 +93,22 @@ def _on_device(
             partial(variant_runner, context, built, for_cpu, True),
             tolerance_for(model.traits, request.spec.precision),
         )
-    keep = partial(write_check, job)
-    result = verify_runner(library.run, model, request, built.kernels, stepwise, on_failure, keep)
+
+    def compare(executor: Executor, on_success: Callable[[Comparison], None]) -> Verification:
+        if model.signature.kv_cache:
+            return verify_steps(executor, model, request, on_success)
+        run, kernels = executor.run, built.kernels
+        return verify_runner(run, model, request, kernels, stepwise, on_failure, on_success)
+
+    def keep(comparison: Comparison) -> None:
+        write_check(job, comparison)
+        if comparison.loss:
+            job.report.diagnostics.append(comparison.loss.describe(request.spec.weight_precision))
+
+    result = compare(library, keep)
     for number, level in enumerate(older_levels(request.target), 1):
         if result.status == "passed":
-            run = Executor(context.library, number).run
-            other = verify_runner(run, model, request, built.kernels, stepwise, on_failure)
+            other = compare(Executor(context.library, number), lambda comparison: None)
             if other.status != "passed":
                 result, other.reason = other, f"With the kernels for {level.name}: {other.reason}"
     result.device = context.device_name
