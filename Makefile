@@ -7,7 +7,7 @@ INSTALLED := .venv/.installed
 # Tests and benchmarks import ONNX Runtime themselves.
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: conformance detector zoo zoo-tiny bench-cpu bench-decode bench-gpu bench-load bench-operators bench-builds bench-serving demo serve test test-integrations test-lowest lint format openapi install-check chaos bench-service
+.PHONY: bench-portable test-portable conformance detector zoo zoo-tiny bench-cpu bench-decode bench-gpu bench-load bench-operators bench-builds bench-serving demo serve test test-integrations test-lowest lint format openapi install-check chaos bench-service
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/demo.py
@@ -68,6 +68,9 @@ zoo: .venv/vision
 zoo-tiny: .venv/vision
 	PYTHONPATH=.venv/vision $(BIN)/python -m tests.zoo.tiny $(ARGS)
 
+test-portable: $(INSTALLED)
+	$(BIN)/python -m pytest -p tests.other_targets --targets opencl,vulkan tests/compiler/frontends/test_cases.py $(ARGS)
+
 detector: $(INSTALLED)
 	$(BIN)/python -m tests.detector $(ARGS)
 
@@ -81,6 +84,9 @@ bench-service: $(INSTALLED)
 
 bench-gpu: $(INSTALLED)
 	$(BIN)/python -m benchmarks.gpu $(ARGS)
+
+bench-portable: $(INSTALLED)
+	$(BIN)/python -m benchmarks.gpu.portable $(ARGS)
 
 bench-cpu: $(INSTALLED)
 	$(PIP) --editable ".[torch,bench-cpu]"

@@ -21,7 +21,7 @@ from tensorkiln.contract.problem import KilnError, validated
 from tensorkiln.contract.protocol import CHECK, LIBRARY
 from tensorkiln.contract.report import Inspection, Report
 from tensorkiln.contract.sources import SOURCES
-from tensorkiln.contract.spec import KvCache, Spec
+from tensorkiln.contract.spec import Spec
 from tensorkiln.files.destinations import (
     beside,
     check_apart,
@@ -133,7 +133,10 @@ class Operations:
     def checks(self, job: Job | str) -> Plan[list[ReceivedCheck]]:
         return self.fetch(list[ReceivedCheck], Call("GET", job_path(job, "checks")))
 
-    def upload(self, file: BinaryIO, progress: Progress | None = None) -> Plan[str]:
+    def upload(
+        self, file: BinaryIO, progress: Progress | None = None, spec: Spec | None = None
+    ) -> Plan[str]:
+        """With the spec of a model, nothing is sent for a target that the service would refuse."""
         with file:
             digest: str = yield lambda: digest_of_file(file)
             path = f"/v1/blobs/{digest}"
@@ -145,17 +148,25 @@ class Operations:
                 raise
             except KilnError as error:
                 self._met = self._met or isinstance(error, NotFoundError)
+            if spec:
+                yield from self._check_target(spec)
             yield from self.send(Call("PUT", path, upload=file, progress=progress))
             return digest
 
+    def _check_target(self, spec: Spec) -> Plan[None]:
+        # An older service lacks the route, and refuses the job itself.
+        with suppress(NotFoundError):
+            yield from self.send(Call("POST", "/v1/targets/resolve", json={"target": spec.target}))
+
     def _name_model(
-        self, model: Any, options: JobOptions, cache: KvCache | None = None
+        self, model: Any, options: JobOptions, spec: Spec | None = None
     ) -> Plan[dict[str, Any]]:
         if model_files.is_url(model):
             return {"model_url": model, "name": options.get("name") or "model"}
         examples = (options.get("example_inputs"), options.get("dynamic_shapes"))
+        cache = spec.kv_cache if spec else None
         file, name = yield lambda: model_files.open_model(model, *examples, cache)
-        digest = yield from self.upload(file, options.get("on_upload"))
+        digest = yield from self.upload(file, options.get("on_upload"), spec)
         return {"model": digest, "name": options.get("name") or name}
 
     def inspect(self, model: Any, options: JobOptions) -> Plan[Inspection]:
@@ -169,7 +180,7 @@ class Operations:
                 f"{min(unknown)!r} is not an option. A field of the spec goes in `spec`."
             )
         checked = model_files.completed(_checked(spec), model)
-        request = yield from self._name_model(model, options, checked.kv_cache)
+        request = yield from self._name_model(model, options, checked)
         digests = []
         for each in _sets_of(options):
             digests.append((yield from self.upload(model_files.open_inputs(each))))

@@ -7,10 +7,13 @@ from typing import Annotated
 from fastapi import APIRouter, Query, Request
 from sqlalchemy import select, union
 
+from tensorkiln.contract.hardware import Target
 from tensorkiln.contract.job import Worker, WorkerId, WorkerStatus
 from tensorkiln.contract.protocol import Welcome
+from tensorkiln.contract.spec import Spec
 from tensorkiln.hosting.broker import LOCAL_SCHEME
 from tensorkiln.targets import TargetEntry, catalogue
+from tensorkiln_service.jobs import submission
 from tensorkiln_service.records import SHARED
 from tensorkiln_service.routes.context import Stores, caller_of
 from tensorkiln_service.tables import JobRow, RecordRow, TokenRow
@@ -21,6 +24,12 @@ router = APIRouter(prefix="/v1")
 @router.get("/targets", tags=["fleet"])
 def list_targets(service: Stores) -> list[TargetEntry]:
     return catalogue(service.fleet.hardware())
+
+
+@router.post("/targets/resolve", tags=["fleet"])
+def resolve_target(service: Stores, spec: Spec) -> Target:
+    """What a job with this spec would be built for, or why it would be refused."""
+    return submission.check_spec(service, spec)[0]
 
 
 @router.get("/workers", tags=["fleet"])

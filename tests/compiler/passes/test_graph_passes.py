@@ -161,6 +161,25 @@ def test_no_long_reduction_is_left_to_one_thread_nor_a_large_one_to_one_block(tm
     assert max(kernel.flops for kernel in to_one_number) < 1000
 
 
+LONG_AXES = """(T[n, 90, 70, 6] x, T[3, 20000] rows) => (T[n, 1, 1, 6] a, T[3, 1] b, T[3, 1] c) {
+    squares = Mul(x, x)  a = ReduceSum(squares, middle)  b = ReduceMean(rows, one)
+    c = ReduceMin(rows, one) }"""
+
+
+def test_a_long_axis_with_few_results_is_shared_out(tmp_path):
+    _, build = checked_kernels(tmp_path, LONG_AXES, AXES | {"middle": [1, 2]})
+    reduced = [block for k in build.kernels for block in k.blocks if block.init is not None]
+    lengths = [int(block.iter_vars[-1].dom.extent) for block in reduced]
+    assert len(lengths) == 6 and max(lengths) < 1024
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_long_axes_on_a_gpu(tmp_path, dtype):
+    report = compile_ok(save_model(tmp_path, LONG_AXES, dtype, **AXES, middle=[1, 2]), "cuda")
+    assert report.verification.status == "passed"
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 def test_reductions_of_whole_tensors_on_a_gpu(tmp_path, dtype):

@@ -10,7 +10,9 @@ from tensorkiln.contract.manifest import Origin
 from tensorkiln.contract.recipe import Recipe
 from tensorkiln.contract.records import TuningRecord
 from tensorkiln.contract.report import Artifact, Signature
+from tensorkiln.targets.levels import for_weights
 from tensorkiln_compiler import frontends
+from tensorkiln_compiler.backends.registry import backend_for
 from tensorkiln_compiler.frontends.samples import given_samples
 from tensorkiln_compiler.ir.kernel import find_kernels
 from tensorkiln_compiler.ir.replaceable import Replaceable
@@ -67,7 +69,8 @@ def normalize(context: Context, imported: Imported) -> Rewritten:
 
 
 def optimize(context: Context, rewritten: Rewritten) -> Rewritten:
-    for row in context.backend.passes(context.request.spec.precision):
+    request = context.request
+    for row in backend_for(for_weights(request.target)).passes(request.spec.precision):
         rewritten.program.rewrite(*row)
     return rewritten
 
@@ -141,6 +144,9 @@ def build(context: Context, scheduled: Scheduled) -> Built:
 def _origin(context: Context, fused: Fused) -> Origin:
     """Without how it was tuned or verified, so that a build from its records has the same bytes."""
     deciding = {"shapes", "dims", "precision", "libraries", "weights"}
+    deciding |= context.request.spec.model_dump(
+        include={"kv_cache", "weight_precision"}, exclude_defaults=True
+    ).keys()
     spec = json.dumps(context.request.spec.model_dump(include=deciding), sort_keys=True)
     digest = context.report.model.sha256
     return Origin(sha256=digest, spec=json.loads(spec), metadata=fused.model.metadata)
