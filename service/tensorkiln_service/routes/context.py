@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import asyncio
 import re
+import time
 from typing import Annotated, Any
 
 from fastapi import Depends, Path, Query, Request, Response
@@ -38,6 +40,13 @@ def base_of(request: Request) -> str:
     """The path prefix under which a proxy shows the service. Mostly it is empty."""
     prefix: str = request.scope.get("root_path", "")
     return prefix.rstrip("/")
+
+
+async def await_local_workers(service: Service) -> None:
+    """Targets and cached builds depend on the workers, which register just after the start."""
+    patience = time.monotonic() + 60
+    while service.unheard and time.monotonic() < patience:
+        await asyncio.sleep(0.05)
 
 
 def require_admin(request: Request) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Annotated
 
+from anyio import to_thread
 from fastapi import APIRouter, Query, Request
 from sqlalchemy import select, union
 
@@ -15,7 +16,7 @@ from tensorkiln.hosting.broker import LOCAL_SCHEME
 from tensorkiln.targets import TargetEntry, catalogue
 from tensorkiln_service.jobs import submission
 from tensorkiln_service.records import SHARED
-from tensorkiln_service.routes.context import Stores, caller_of
+from tensorkiln_service.routes.context import Stores, await_local_workers, caller_of
 from tensorkiln_service.tables import JobRow, RecordRow, TokenRow
 
 router = APIRouter(prefix="/v1")
@@ -27,9 +28,10 @@ def list_targets(service: Stores) -> list[TargetEntry]:
 
 
 @router.post("/targets/resolve", tags=["fleet"])
-def resolve_target(service: Stores, spec: Spec) -> Target:
+async def resolve_target(service: Stores, spec: Spec) -> Target:
     """What a job with this spec would be built for, or why it would be refused."""
-    return submission.check_spec(service, spec)[0]
+    await await_local_workers(service)
+    return (await to_thread.run_sync(submission.check_spec, service, spec))[0]
 
 
 @router.get("/workers", tags=["fleet"])

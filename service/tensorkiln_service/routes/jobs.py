@@ -36,6 +36,7 @@ from tensorkiln_service.routes.context import (
     Project,
     Projects,
     Stores,
+    await_local_workers,
     base_of,
     caller_of,
     find_job,
@@ -44,7 +45,6 @@ from tensorkiln_service.routes.context import (
 )
 from tensorkiln_service.routes.submitted import SUBMISSION_BODY, receive_request
 from tensorkiln_service.search import holds, target_terms
-from tensorkiln_service.state import Service
 from tensorkiln_service.tables import EventRow, FileRow, JobRow
 
 router = APIRouter(prefix="/v1/jobs", tags=["jobs"])
@@ -59,13 +59,6 @@ IdempotencyKey = Annotated[
     ),
 ]
 _LabelFilter = Annotated[str, Field(pattern=rf"^{LABEL_KEY}(=[^\x00-\x1f]*)?$")]
-
-
-async def await_local_workers(service: Service) -> None:
-    """Targets and cached builds depend on the workers, which register just after the start."""
-    patience = time.monotonic() + 60
-    while service.unheard and time.monotonic() < patience:
-        await asyncio.sleep(0.05)
 
 
 @router.post(

@@ -96,7 +96,8 @@ class Builder:
             name, words = "Constant", _unpack(struct.pack("<" + kind[0], value))
         else:
             name, words = "Constant", (int(value) % 2**32,)
-        if (key := (name, self.type(kind), *words)) not in self._known:
+        key: tuple[str | int, ...] = (name, self.type(kind), *words)
+        if key not in self._known:
             self._known[key] = self.new_id()
             self._declarations += _words(name, self.type(kind), self._known[key], *words)
         return self._known[key]
