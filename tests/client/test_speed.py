@@ -111,3 +111,11 @@ def test_refresh_builds_again_and_then_answers_for_the_cache(service, build):
     assert {each.artifact.sha256 for each in reports} == {build.report.artifact.sha256}
     later = service.compile(LAYER.model, "native")
     assert later.job.cached and later.report.stages == reports[1].stages
+
+
+@pytest.mark.parametrize(
+    ("operator", "depends"), [("NonZero", True), ("aten.nonzero.default", True), ("Relu", False)]
+)
+def test_an_operator_whose_work_depends_on_the_data_is_noticed(build, operator, depends):
+    model = build.report.model.model_copy(update={"operators": {operator: 1}})
+    assert build.report.model_copy(update={"model": model}).depends_on_data() == depends

@@ -267,7 +267,8 @@ class Report(BaseModel):
         given = {size for each in signature.inputs for size in each.shape or ()}
         shapes = [["?"] if each.shape is None else each.shape for each in signature.outputs]
         sizes = {size for shape in shapes for size in shape if isinstance(size, str)}
-        return bool(sizes - given or _STEERED & {x.split(".")[-1] for x in self.model.operators})
+        names = {part for operator in self.model.operators for part in operator.split(".")}
+        return bool(sizes - given or _STEERED & names)
 
 
 class Inspection(BaseModel):

@@ -32,6 +32,7 @@ def at_sizes(name, function, *sizes):
 @each_target
 def test_running_sums(tmp_path, target):
     # Pieces have 256 elements and are used beyond 2,048, so pieces of pieces beyond 524,288.
+    # A GPU's have 32.
     lengths = (2048, 2049, 2304, 524_288, 524_289, 1_048_577)
     table = at_sizes("cumsum", lambda x: x.cumsum(-1), *lengths, (3, 2049), (257, 5))
     table |= at_sizes("cumsum of columns", lambda x: x.long().cumsum(0), (2049, 3))

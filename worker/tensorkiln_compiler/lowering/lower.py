@@ -7,12 +7,12 @@ from tvm import tirx
 from tvm.tirx.build import codegen_build, split_host_device_mods
 
 from tensorkiln_compiler.lowering.dialect import Dialect, Llvm
-from tensorkiln_compiler.lowering.divisions import call_divisions
-from tensorkiln_compiler.lowering.falling_indices import (
+from tensorkiln_compiler.lowering.divided_indices import (
     hide_divided_indices,
-    hide_falling_indices,
+    hide_risky_indices,
     reveal_indices,
 )
+from tensorkiln_compiler.lowering.divisions import call_divisions
 from tensorkiln_compiler.lowering.non_finite import lower_non_finite, protect_non_finite
 from tensorkiln_compiler.lowering.plain_loops import has_plain_loops, plain_pipeline
 
@@ -24,9 +24,7 @@ def lower(unit: tvm.IRModule, target: tvm.target.Target, dialect: Dialect) -> Lo
     pipeline, finish_host, finish_device = tirx.get_tir_pipeline("default")
     if has_plain_loops(unit):
         pipeline = plain_pipeline()
-    unit = protect_non_finite(
-        hide_falling_indices(tirx.transform.BindTarget(target)(unit)), dialect
-    )
+    unit = protect_non_finite(hide_risky_indices(tirx.transform.BindTarget(target)(unit)), dialect)
     try:
         lowered = split_host_device_mods(reveal_indices(pipeline(unit)))
     except tvm.error.InternalError:

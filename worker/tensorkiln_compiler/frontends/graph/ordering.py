@@ -47,8 +47,8 @@ _STEPS: dict[str, Callable[[Any, Any], Any]] = {
     "min": tirx.min,
     "logsumexp": _log_add_exp,
 }
-# A longer line is scanned in pieces of this length, so that a GPU has many threads at work.
-_PIECE = 256
+# A long line is scanned in pieces, a thread each. A GPU wants many more than a CPU.
+_PIECE, _GPU_PIECE = 256, 32
 _FEW_COLUMNS, _COMPACTED = 15, 4096
 
 
@@ -84,9 +84,9 @@ def cumulate(
                 out[row, i + 1] = total[0]
 
     def scan(rows: Value) -> Value:
-        count, length = rows.shape
-        if name == "sum" and isinstance(length, int) and length > 8 * _PIECE:
-            pieces = reshape(pad(rows, [(0, -length % _PIECE)]), [count, -1, _PIECE])
+        (count, length), piece = rows.shape, _GPU_PIECE if current().on_gpu else _PIECE
+        if name == "sum" and isinstance(length, int) and length > 8 * piece:
+            pieces = reshape(pad(rows, [(0, -length % piece)]), [count, -1, piece])
             earlier = cumulate(name, reduce(name, pieces, [2], True), 1, exclusive=True)
             return narrow(flatten(cumulate(name, pieces, 2) + earlier, 1), 1, 0, length)
         if rows.is_constant and name in ("sum", "prod"):

@@ -11,7 +11,6 @@ from typing import Any
 from tvm import te, tirx
 
 from tensorkiln_compiler.frontends.graph import dims
-from tensorkiln_compiler.frontends.graph.builder import current
 from tensorkiln_compiler.frontends.graph.dims import Dim
 from tensorkiln_compiler.frontends.graph.elementwise import clip, maximum, minimum, unary, where
 from tensorkiln_compiler.frontends.graph.indexing import check_range, floor_index, subscript, take
@@ -121,12 +120,10 @@ def _taps(
         yield [tap for tap, _ in chosen], fold_left(operator.mul, [weight for _, weight in chosen])
 
 
-def _weighted_pixels(
-    x: Value, images: Value, places: Sequence[Value], mode: str, padding: str, corners: bool = True
-) -> list[Value]:
+def _weighted_pixels(x: Value, images: Value, places: Sequence[Value], padding: str) -> list[Value]:
     return [
         _read(x, images, taps, padding == "zeros") * unsqueeze(weight.to(x.dtype), -1)
-        for taps, weight in _taps(x.shape[1:-1], places, mode, padding, corners)
+        for taps, weight in _taps(x.shape[1:-1], places, "linear", padding, corners=True)
     ]
 
 
@@ -137,7 +134,7 @@ def _borders(size: Dim, corners: bool, dtype: str) -> tuple[Value, Value]:
 
 def sample_points(x: Value, images: Value, places: Sequence[Value]) -> Value:
     """Linear, with zeros outside. The channels become the last axis."""
-    terms = _weighted_pixels(move_axis(x, 1, -1), images, places, "linear", "zeros")
+    terms = _weighted_pixels(move_axis(x, 1, -1), images, places, "zeros")
     return fold_left(operator.add, terms)
 
 
@@ -153,16 +150,12 @@ def grid_sample(x: Value, grid: Value, mode: str, padding: str, corners: bool) -
                 _mirror(place, low, high) if padding == "reflection" else place, 0, size - 1
             )
         places.append(settled(place))
-    if not current().on_gpu:
-        taps = _taps(x.shape[2:], places, mode, padding, corners)
-        return _mix_stored_taps(source, taps, padding == "zeros").to(x.dtype)
-    images = positions(places[0], 0)
-    terms = _weighted_pixels(move_axis(source, 1, -1), images, places, mode, padding, corners)
-    return move_axis(fold_left(operator.add, terms), -1, 1).to(x.dtype)
+    taps = _taps(x.shape[2:], places, mode, padding, corners)
+    return _mix_stored_taps(source, taps, padding == "zeros").to(x.dtype)
 
 
 def _mix_stored_taps(x: Value, taps: Iterable[_Tap], zero_outside: bool) -> Value:
-    """For a CPU, which finds each point's pixels once for all channels.
+    """Finds each point's pixels once for all channels.
 
     Many channels are read in vectors, from a channels-last copy.
     """
@@ -224,7 +217,7 @@ def roi_align(
         places.append(clip(place, 0, length - 1))
         totals.append(maximum(each, 1))
     images = reshape(images, [count, 1, 1, 1, 1])
-    terms = _weighted_pixels(move_axis(wide, 1, -1), images, places, "linear", "border")
+    terms = _weighted_pixels(move_axis(wide, 1, -1), images, places, "border")
     values = fold_left(maximum if largest else operator.add, terms)
     values = where(unsqueeze(valid[0] & valid[1], -1), values, 0)
     if not largest:

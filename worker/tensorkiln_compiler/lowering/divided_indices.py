@@ -1,9 +1,13 @@
-"""Keeps TVM from miscompiling an index that falls as a loop runs and is then divided.
+"""Keeps TVM from miscompiling some divided indices. It leaves alone a dividend that it
+cannot read.
 
 FlattenBuffer takes a negative stride for a positive one: it turns `(4 - i) % 5` into `-(i % -5)`,
 and `-(-i // 256) - 2` into `-((i - 257) // -256)`. Both read other elements. Such indices arise
-when a flip or a reversed slice is fused with a reshape. It leaves alone a dividend that it cannot
-read.
+when a flip or a reversed slice is fused with a reshape.
+
+And of two offsets with a division between them it drops one: `((i + 3) // 8 + 1) // 4` becomes
+`(i + 8) // 32`. It also moves an offset into a remainder: `(i % 8 + 1) // 4` becomes
+`(i + 1) % 8 // 4`. Those arise when pads or slices take turns with reshapes.
 """
 
 from __future__ import annotations
@@ -20,7 +24,7 @@ from tensorkiln_compiler.lowering.opaque import Expr, Opaque, map_bodies, rewrit
 _DIVIDEND = Opaque("dividend")
 
 
-def hide_falling_indices(module: tvm.IRModule) -> tvm.IRModule:
+def hide_risky_indices(module: tvm.IRModule) -> tvm.IRModule:
     return map_bodies(module, _hidden)
 
 
@@ -49,6 +53,7 @@ def reveal_indices(module: tvm.IRModule) -> tvm.IRModule:
 def _hidden(func: tirx.PrimFunc) -> tirx.Stmt:
     running: set[tirx.Var] = set()
     falling: set[tirx.Var] = set()
+    remainders: set[tirx.Var] = set()
 
     def may_fall(index: Expr) -> bool:
         if isinstance(index, tirx.Var):
@@ -58,14 +63,41 @@ def _hidden(func: tirx.PrimFunc) -> tirx.Stmt:
         negated = (var for term in terms for var in extents.symbols(_negated(term)))
         return not running.isdisjoint(negated) or not falling.isdisjoint(extents.symbols(index))
 
+    def offsets_in(index: Expr) -> list[Any]:
+        """Its sums of something that runs and something that does not."""
+        sums: list[Any] = []
+        tvm_ffi.structural_walk(index, ((tirx.Add, tirx.Sub), sums.append))
+        return [x for x in sums if runs(x.a) != runs(x.b) and not _is_zero(x.a, x.b)]
+
+    def runs(term: Expr) -> bool:
+        return not running.isdisjoint(extents.symbols(term))
+
+    def has_two_offsets(dividend: Expr) -> bool:
+        inner: list[Any] = []
+        tvm_ffi.structural_walk(dividend, ((tirx.FloorDiv, tirx.FloorMod), inner.append))
+        below = [offset for each in inner for offset in offsets_in(each.a)]
+        return bool(below) and any(not any(map(x.same_as, below)) for x in offsets_in(dividend))
+
+    def is_offset_remainder(dividend: Expr) -> bool:
+        return any(
+            isinstance(term, tirx.FloorMod) or (isinstance(term, tirx.Var) and term in remainders)
+            for offset in offsets_in(dividend)
+            if offset.same_as(dividend)
+            for term in (offset.a, offset.b)
+            if runs(term)
+        )
+
     def enter(block: s_tir.SBlockRealize) -> None:
         for axis, value in zip(block.block.iter_vars, block.iter_values, strict=True):
             running.add(axis.var)
             if may_fall(value):
                 falling.add(axis.var)
+            if isinstance(value, tirx.FloorMod):
+                remainders.add(axis.var)
 
     def hide(division: Any) -> Expr:
-        if _is_negative(division.b) or may_fall(division.a):
+        risks = (may_fall, has_two_offsets, is_offset_remainder)
+        if _is_negative(division.b) or any(risk(division.a) for risk in risks):
             return type(division)(_DIVIDEND(division.a), division.b)
         return division
 
@@ -79,6 +111,10 @@ def _negated(term: Any) -> Any:
     if isinstance(term, tirx.Sub):
         return term.b
     return term if _is_negative(term.a) or _is_negative(term.b) else 0
+
+
+def _is_zero(*terms: Expr) -> bool:
+    return any(isinstance(term, tirx.IntImm) and term.value == 0 for term in terms)
 
 
 def _is_negative(factor: Expr) -> bool:
