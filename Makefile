@@ -7,7 +7,7 @@ INSTALLED := .venv/.installed
 # Tests and benchmarks import ONNX Runtime themselves.
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: bench-portable test-portable conformance detector zoo zoo-tiny bench-cpu bench-decode bench-gpu bench-load bench-operators bench-builds bench-serving demo serve test test-integrations test-lowest lint format openapi install-check chaos bench-service
+.PHONY: test-long bench-portable test-portable conformance detector zoo zoo-tiny bench-cpu bench-decode bench-gpu bench-load bench-operators bench-builds bench-serving demo serve test test-integrations test-lowest lint format openapi install-check chaos bench-service
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/demo.py
@@ -16,7 +16,10 @@ serve: $(INSTALLED)
 	$(BIN)/tensorkiln serve $(ARGS)
 
 test: $(INSTALLED)
-	$(BIN)/pytest -ra -n $(TEST_JOBS) --dist loadfile $(ARGS)
+	$(BIN)/pytest -ra -n $(TEST_JOBS) --dist loadfile -m "not long" $(ARGS)
+
+test-long: $(INSTALLED)
+	$(BIN)/pytest -ra -n $(TEST_JOBS) -m long $(ARGS)
 
 # These tools pin other versions than ours, so they get an environment of their own.
 test-integrations: .venv/triton

@@ -1,4 +1,5 @@
 import onnx
+import pytest
 from onnxruntime.capi.onnxruntime_pybind11_state import get_all_operator_schema
 
 from tensorkiln.contract.problem import KilnError
@@ -8,6 +9,7 @@ from tests.conformance.cases import all_cases, judge, outcome_of
 REFUSED = {"DequantizePacked", "TfIdfVectorizer"}
 
 
+@pytest.mark.long
 def test_a_sample_of_onnxs_operator_tests_passes(service, tmp_path):
     outcomes = {}
     for case in all_cases()[7::30]:

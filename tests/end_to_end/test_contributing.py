@@ -5,6 +5,8 @@ import shutil
 import subprocess
 import sys
 
+import pytest
+
 from tests.end_to_end.pages import blocks
 from tests.workspace import REPOSITORY
 
@@ -22,6 +24,7 @@ def apply_diff(path, diff):
     path.write_text(text)
 
 
+@pytest.mark.long
 def test_the_worked_examples_pass_their_own_tests(tmp_path):
     for folder in (*SOURCES, "tests/compiler"):
         shutil.copytree(REPOSITORY / folder, tmp_path / folder)

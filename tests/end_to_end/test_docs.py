@@ -49,7 +49,11 @@ def runs_here(language, text):
 
 @pytest.mark.parametrize(
     "page",
-    [page for page in MANUAL if any(runs_here(kind, text) for kind, _, text in blocks(page))],
+    [
+        pytest.param(page, marks=[pytest.mark.long] * (page.stem == "generation"))
+        for page in MANUAL
+        if any(runs_here(kind, text) for kind, _, text in blocks(page))
+    ],
     ids=lambda page: page.name,
 )
 def test_a_page_works_from_top_to_bottom(service, tmp_path, page):

@@ -101,6 +101,7 @@ def test_resnet18_for_an_absent_card_with_one_trial(service, resnet18, target):
         pytest.param("cuda -arch=sm_90", marks=pytest.mark.gpu),
     ],
 )
+@pytest.mark.long
 def test_resnet18_runs_after_one_trial(service, resnet18, target, tmp_path):
     model, image, expected = resnet18
     service.http.delete("/v1/tuning").raise_for_status()

@@ -27,6 +27,7 @@ ALL = ROOM - len(PROMPT) + 1
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.long
 def test_greedy_tokens_until_the_cache_is_full(family, tmp_path):
     model = causal_lm(family)
     report, library = built(exported(model, tmp_path))
@@ -43,6 +44,7 @@ def test_a_prompt_that_takes_several_calls(llama, llama_file):
     assert tokens_of(library, 9) == own_tokens(llama, PROMPT, 9)
 
 
+@pytest.mark.long
 def test_bfloat16_has_a_cache_of_that_type(tmp_path):
     report, library = built(exported(causal_lm("llama").bfloat16(), tmp_path))
     assert report.verification.status == "passed"

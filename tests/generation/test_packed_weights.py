@@ -101,6 +101,7 @@ def test_rounding_keeps_zeros_and_stays_within_a_step():
     assert (np.abs(weights.widened() - matrix) <= 1.05 * steps).all() and not steps[:32, 0].any()
 
 
+@pytest.mark.long
 def test_where_weights_cannot_be_rounded(tmp_path):
     path = save_model(tmp_path, "(T[4] x) => (T[4] y) { y = Relu(x) }")
     report = compile_ok(path, weight_precision="int4", verify="off")

@@ -18,6 +18,7 @@ SCHEMA = schemathesis.openapi.from_path(Path(__file__).parents[2] / "openapi/ope
 
 
 @pytest.mark.parametrize("database", ["postgresql"], indirect=True)  # It refuses more than SQLite.
+@pytest.mark.long
 def test_requests_drawn_from_the_openapi_file(database, start):
     api = start(max_requests_per_minute=10**6)
     api.join()

@@ -44,6 +44,7 @@ def check_stall(server, api, store):
     assert user.submit(b"after")["status"] == "queued"
 
 
+@pytest.mark.long
 def test_a_paused_postgresql(tmp_path):
     with (
         Postgres() as server,
@@ -63,6 +64,7 @@ def use(monkeypatch, variables):
         monkeypatch.setenv(name, value)
 
 
+@pytest.mark.long
 def test_a_stalled_s3(s3, tmp_path, monkeypatch):
     use(monkeypatch, s3.variables)
     with Api(tmp_path, blob_url=s3.url, store_timeout_seconds=2) as api:

@@ -48,6 +48,7 @@ def test_the_gpu_works_at_each_level_of_confinement(level, tmp_path, monkeypatch
 
 
 @pytest.mark.parametrize("level", ["namespaces", "landlock"])
+@pytest.mark.long
 def test_each_layer_of_confinement_alone_lets_a_job_tune(level, tmp_path, monkeypatch):
     monkeypatch.setenv("TENSORKILN_SANDBOX", level)
     model = linear(seed=104, rows=64, inputs=64, outputs=64).model

@@ -126,6 +126,7 @@ def test_a_short_build_passes_a_tuning_job_and_cancel_keeps_its_records(api, wor
     assert (tuning.reused, tuning.trials) == (1, 0)
 
 
+@pytest.mark.long
 def test_two_workers_share_one_jobs_kernels(api, broker, worker, tmp_path):
     graph = "(T[32, 48] x) => (T[32, 24] y) { h = MatMul(x, a)  y = MatMul(h, b) }"
     model = save_model(tmp_path, graph, a=(48, 40), b=(40, 24))

@@ -48,6 +48,7 @@ _EXAMPLES = {
     "put_blob": f'CURL -T model.onnx "URL/v1/blobs/{_DIGEST}"',
     "check_blob": f'CURL -I "URL/v1/blobs/{_DIGEST}"',
     "list_targets": 'CURL "URL/v1/targets"',
+    "resolve_target": f"""CURL {_JSON} '{{"target": "native"}}' "URL/v1/targets/resolve\"""",
     "list_workers": 'CURL "URL/v1/workers"',
     "list_projects": 'CURL "URL/v1/projects"',
     "list_records": 'CURL -o records.json "URL/v1/tuning?target=cuda/sm_90"',

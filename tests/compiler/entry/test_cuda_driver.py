@@ -160,6 +160,7 @@ def test_tensors_on_the_wrong_device_are_refused_by_name(driver, library):
 
 
 @pytest.mark.parametrize("sanitizer", ["address,undefined", "thread"])
+@pytest.mark.long
 def test_the_sanitizers_find_nothing(tmp_path, monkeypatch, sanitizer):
     checks = sanitized_runtime(tmp_path, monkeypatch, sanitizer, "cuda")
     compile_driver(tmp_path, *checks)

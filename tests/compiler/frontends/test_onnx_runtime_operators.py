@@ -55,6 +55,7 @@ def save_decoder(folder, settings, operands, more):
 
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.long
 def test_grouped_attention_through_a_whole_generation(tmp_path, variant, target):
     path = save_decoder(tmp_path, *VARIANTS[variant])
     report, run = verified(path, target=target)

@@ -143,6 +143,7 @@ def test_other_float_types(tmp_path, target):
 
 
 @pytest.mark.parametrize("target", ["opencl", "vulkan", "webgpu"])
+@pytest.mark.long
 def test_other_gpus(tmp_path, target):
     table = CLAMPS | {
         name: lambda x, y, function=function: function(x) for name, function in REDUCTIONS.items()

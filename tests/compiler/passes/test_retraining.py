@@ -56,6 +56,7 @@ def test_the_next_export_the_checkpoint_and_the_first_file_all_fit(tmp_path):
         np.testing.assert_allclose(library(X.numpy()), wanted, atol=1e-4)
 
 
+@pytest.mark.long
 def test_a_folded_batch_norm_is_refused_with_the_export_that_avoids_it(tmp_path):
     model = fresh(nn.BatchNorm1d(4))
     _, folded = loaded(exported(model, tmp_path / "a.onnx"), weights="separate")
@@ -67,6 +68,7 @@ def test_a_folded_batch_norm_is_refused_with_the_export_that_avoids_it(tmp_path)
     np.testing.assert_allclose(whole(X.numpy()), model(X).detach(), atol=1e-4)
 
 
+@pytest.mark.long
 def test_weights_of_another_target_are_not_told_to_be_reshaped(tmp_path):
     model = save_onnx(tmp_path, "(float[4, 64] x) => (float y) { y = MatMul(x, w) }", w=(64, 64))
     _, library = loaded(model, weights="separate")

@@ -48,6 +48,7 @@ def test_our_kernels_are_chosen_and_verify(tmp_path, kind, name):
 
 
 @pytest.mark.parametrize("name", ["dense with a residual", "padded convolution"])
+@pytest.mark.long
 def test_every_tile_and_a_split_depth(tmp_path, name):
     text, weights = MODELS[name]
     build = legalized(save_model(tmp_path, text, **weights), need("vulkan"))

@@ -7,7 +7,7 @@ import pytest
 import tvm
 from tvm import relax, te, tirx
 
-from tensorkiln.contract.report import Signature
+from tensorkiln.contract.report import Signature, TensorInfo
 from tensorkiln.targets import resolve
 from tensorkiln_compiler.backends.cuda.source_kernel import Launch, launcher
 from tensorkiln_compiler.backends.lift_workspaces import lift_workspaces
@@ -107,8 +107,10 @@ def test_a_schedule_that_does_not_compile_is_replaced(tmp_path):
     (choice,) = [Choice(kernel, backend_for(H100)) for kernel in find_kernels(module, {}, {})]
     source = 'extern "C" __global__ void broken() { not C++ }'
     choice.func = launcher(choice.kernel.func, [Launch("broken", source, [], [1], [1])])
-    signature = Signature(inputs=[], outputs=[])
-    Assembly(module, signature, H100, tmp_path / "model.so", None).build([choice])
+    x, y = (TensorInfo(name=name, dtype="float32", shape=[n]) for name, n in (("x", 70), ("y", 20)))
+    Assembly(module, Signature(inputs=[x], outputs=[y]), H100, tmp_path / "model.so", None).build(
+        [choice]
+    )
     assert (tmp_path / "model.so").exists()
     assert [option.source for option, _ in choice.demoted] == ["generic"]
 

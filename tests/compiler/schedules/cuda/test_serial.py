@@ -80,6 +80,7 @@ def test_selection_is_stable_with_nan_last(tmp_path, on_gpu, dtype, length, k, l
         ("RNN", 'activations = ["Elu"]', 532, 1),
     ],
 )
+@pytest.mark.long
 def test_a_recurrence_matches_onnx_runtime(tmp_path, on_gpu, kind, attributes, size, batch):
     is_lstm, width = kind == "LSTM", GATES[kind] * size
     outputs = ["y", "last", "cell"][: 2 + is_lstm]
