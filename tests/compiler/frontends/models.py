@@ -87,6 +87,9 @@ def operators(model):
 def _passed(request):
     report = pipeline.compile_model(request)
     assert report.error is None, report.error.detail
+    for each in report.diagnostics:
+        if each.code == "beyond_device":  # In `make test-portable`, for float16 on PoCL.
+            pytest.skip(each.message)
     assert report.verification.status == "passed", report.verification.reason
     return report
 
