@@ -156,7 +156,8 @@ class Fleet:
         ]
 
     def is_own(self, job: JobRow) -> bool:
-        return all(digest in self.own_files for digest in (job.model, job.inputs) if digest)
+        files = (job.model, job.inputs, job.calibration)
+        return all(digest in self.own_files for digest in files if digest)
 
     def route(self, job: JobRow) -> Route:
         """Tuning and verification go to the target's hardware if any is here; the rest anywhere."""

@@ -37,6 +37,7 @@ class JobRow(Table):
     name: Mapped[str]
     model: Mapped[str]
     inputs: Mapped[str | None]
+    calibration: Mapped[str | None]
     spec: Mapped[Json]
     target: Mapped[Json]
     # Resolved with no worker connected, and again when one claims the job.

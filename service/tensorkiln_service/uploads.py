@@ -19,7 +19,8 @@ from tensorkiln_service.jobs.retention import make_room
 from tensorkiln_service.state import Service
 from tensorkiln_service.storage import CHUNK_BYTES
 
-_FILES, _TEXTS = ("model", "inputs"), ("spec", "target", "model_url", "label", "webhook")
+_FILES = ("model", "inputs", "calibration")
+_TEXTS = ("spec", "target", "model_url", "label", "webhook")
 _MAX_HEADER_BYTES = 8 << 10
 # Each is an open file until the form has been read.
 _MAX_MODEL_FILES = 256
@@ -82,6 +83,7 @@ class Form:
     # By file name: the model, and the files in which it keeps its weights.
     models: dict[str, Upload] = field(default_factory=dict)
     inputs: list[tuple[str, Upload]] = field(default_factory=list)
+    calibration: tuple[str, Upload] | None = None
     texts: dict[str, bytearray] = field(default_factory=dict)
 
 
@@ -124,7 +126,7 @@ class _FormReader:
         if name == "label" and name in self.form.texts:
             self.form.texts[name] += b"\n"
             return
-        if name in self.form.texts:
+        if name in self.form.texts or (name == "calibration" and self.form.calibration):
             raise malformed(f"The form has {name!r} twice.")
         if name in _FILES:
             if b"filename" not in options and b"content-type" not in self._headers.lower():
@@ -141,6 +143,8 @@ class _FormReader:
             if len(form.inputs) == MOST_SETS:
                 raise malformed(f"The form has over {MOST_SETS} `inputs` files.")
             form.inputs.append((file_name, self._upload))
+        elif self._name == "calibration":
+            form.calibration = file_name, self._upload
         elif file_name in form.models:
             raise malformed(f"The form has the file {file_name[:80]!r} twice.")
         elif len(form.models) == _MAX_MODEL_FILES:

@@ -118,7 +118,8 @@ class Attempt:
 
     def _fetch(self, folder: JobFolder) -> None:
         lease, wanted = self._lease, self._keep_trying
-        for name, digest in (("model", lease.model), ("inputs", lease.inputs)):
+        files = {"model": lease.model, "inputs": lease.inputs, "calibration": lease.calibration}
+        for name, digest in files.items():
             if digest:
                 fetch = partial(self._uplink.fetch, lease, digest, folder.given / name, wanted)
                 persist(fetch, wanted)
@@ -130,6 +131,7 @@ class Attempt:
             model=folder.given / "model",
             model_name=lease.name,
             inputs=folder.given / "inputs" if lease.inputs else None,
+            calibration=folder.given / "calibration" if lease.calibration else None,
             spec=lease.spec,
             target=lease.target,
             hardware=slot.worker.hardware,

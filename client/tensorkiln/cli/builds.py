@@ -72,7 +72,8 @@ def run_builds(options: argparse.Namespace, specs: list[Spec]) -> int:
     by_name = dict(zip(_folder_names(specs), specs, strict=True))
     folders = {name: name if len(specs) > 1 else "" for name in by_name}
     baseline = baseline_file(options, len(specs))
-    sources = [*files_of(options.model), *options.inputs, *filter(None, (options.spec, baseline))]
+    others = filter(None, (options.calibration, options.spec, baseline))
+    sources = [*files_of(options.model), *options.inputs, *others]
     _check_paths(options, sources, {folders[name]: spec for name, spec in by_name.items()})
     libraries = [_within(folder, options.output or Path(LIBRARY)) for folder in folders.values()]
     rule = b""
@@ -165,6 +166,7 @@ def _submit(
         options.model,
         spec,
         inputs=options.inputs,
+        calibration=options.calibration,
         labels=dict(options.label),
         webhook=options.webhook,
         on_upload=on_upload,

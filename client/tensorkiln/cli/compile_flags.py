@@ -15,6 +15,8 @@ from tensorkiln.contract.spec import Precision, Spec, WeightPrecision
 
 _PLAIN_FIELDS = (
     "precision",
+    "keep_precision",
+    "accuracy",
     "weight_precision",
     "verify",
     "weights",
@@ -36,8 +38,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--shape", type=_shape, **many, metavar="NAME=1x3x224x224", help="a word stays symbolic")
     add("--dim", type=_dim, **many, metavar="SYMBOL=MIN:TYPICAL:MAX", help="a part may be empty")
     add("--precision", choices=get_args(Precision))
+    add("--calibration", type=Path, metavar="FILE.npz", help="real samples, for int8 and fp8")
+    add("--accuracy", type=_accuracy, metavar="METRIC=LIMIT", help="cosine, top1 or relative_l2")
+    add("--keep-precision", **many, metavar="PATTERN", help="nodes not to lower; may be repeated")
     add("--weight-precision", choices=get_args(WeightPrecision), help="round and pack the weights")
     add("--kv-cache", type=int, metavar="MAX_LENGTH", help="keep a language model's cache as state")
+    add("--kv-batch", type=int, metavar="TEXTS", help="how many texts that cache holds (1)")
+    add("--kv-precision", choices=("model", "fp16"), help="round that cache's keys and values")
     add("--tune", type=float, metavar="SECONDS", help="search this long for faster kernels")
     add("--trials", type=int, metavar="N", help="search for this many trials")
     add("--tuning-workers", type=int, metavar="N", help="share the search among up to this many")
@@ -104,7 +111,12 @@ def specs_of(options: argparse.Namespace) -> list[Spec]:
         tuning = {"mode": "off", "seconds": None, "trials": None}
     if options.tuning_workers is not None:
         tuning["workers"] = options.tuning_workers
-    cache = {} if options.kv_cache is None else {"max_length": options.kv_cache}
+    flags = {
+        "max_length": options.kv_cache,
+        "batch": options.kv_batch,
+        "precision": options.kv_precision,
+    }
+    cache = {name: value for name, value in flags.items() if value is not None}
     nested = {"shapes": options.shape, "dims": options.dim, "tuning": tuning, "kv_cache": cache}
     for name, given in nested.items():
         if given and isinstance(fields.get(name, {}), dict | None):
@@ -143,6 +155,14 @@ def _dim(text: str) -> tuple[str, dict[str, int]]:
         raise argparse.ArgumentTypeError(f"{text!r} is not like batch=1:8:32 or batch=::32")
     named = zip(("min", "typical", "max"), sizes, strict=True)
     return name, {bound: int(size) for bound, size in named if size}
+
+
+def _accuracy(text: str) -> dict[str, str | float]:
+    metric, _, limit = text.partition("=")
+    try:
+        return {"metric": metric.strip(), "limit": float(limit)}
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not like cosine=0.99") from None
 
 
 def _label(text: str) -> tuple[str, str]:

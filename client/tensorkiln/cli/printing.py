@@ -42,12 +42,31 @@ def summary(report: Report) -> str:
     lines.append(f"Verification: {check.status}")
     lines[-1] += f" ({check.reference})" if check.reference else ""
     lines[-1] += f". {' '.join(check.reason.split())}" if check.reason else ""
+    lines += _beside_float(report)
     if latency := report.latency:
         lines.append(f"Latency: {latency.spell()} on {latency.device}")
         if latency.reference_ms:
-            lines[-1] += f" ({check.reference} on the CPU: {latency.reference_ms:.4g} ms)"
+            original = "the float model" if report.quantization else check.reference
+            lines[-1] += f" ({original} on the CPU: {latency.reference_ms:.4g} ms)"
         if latency.inputs:
             lines.append(f"Timed {latency.circumstances()}")
     for number, each in enumerate(report.latencies[1:], 2):
         lines.append(f"Set {number}: {each.spell()} {each.circumstances()}")
     return "\n".join(map(one_line, lines))
+
+
+def _beside_float(report: Report) -> list[str]:
+    if (found := report.quantization) is None:
+        return []
+    lines = [f"Layers: {found.spell_layers()}"] if found.layers else []
+    if worst := found.worst_output:
+        lines.append(
+            f"Accuracy on {found.held_out_samples} held-out samples: cosine {worst.cosine:.5f}, "
+            f"top1 {worst.top1:.3f}, relative_l2 {worst.relative_l2:.3g} (output {worst.name!r})"
+        )
+    if (other := found.baseline) and report.artifact:
+        gains = [f"{report.artifact.size / other.size:.2f} of the size"]
+        if other.ms and other.library_ms:
+            gains.append(f"{other.library_ms / other.ms:.2f} of the time")
+        lines.append(f"Beside a build {other.spell()}: {', '.join(gains)}")
+    return lines

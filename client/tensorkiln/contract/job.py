@@ -65,6 +65,9 @@ class JobRequest(InspectionRequest):
         max_length=MOST_SETS - 1,
         description="Further sets of sample inputs. The job's `inputs` is then a tar file of all",
     )
+    calibration: Digest | None = Field(
+        None, description="An .npz file whose arrays hold many samples along their first axis"
+    )
     labels: Labels = Field(default_factory=dict, description="To find the job by")
     webhook: Url | None = Field(None, description="Is told when the job ends")
 
@@ -90,6 +93,7 @@ class Job(BaseModel):
     name: str
     model: Digest
     inputs: Digest | None = None
+    calibration: Digest | None = None
     spec: Spec
     labels: dict[str, str] = Field(default_factory=dict)
     webhook: Webhook | None = None

@@ -49,6 +49,7 @@ class Lease(BaseModel):
     name: str
     model: Digest
     inputs: Digest | None
+    calibration: Digest | None = None
     spec: Spec
     target: Target
     part: tuple[int, int]

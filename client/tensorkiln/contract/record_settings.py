@@ -25,18 +25,28 @@ CANDIDATES: dict[str, Allowed] = {
     "cpu.reduction": {},
     "cpu.transpose": {},
     "cpu.copy": {},
+    "cpu.flat_functions": {},
     "cpu.attention": {"shares": range(1, 4097), "vectors": _POWERS[:3]},
     "cpu.cached_attention": {"shares": range(1, 4097)},
     "cpu.packed_product": {},
     "cuda.gemm": {
-        "math": ("fma", "mma", "wgmma"),
-        "rows": (16, 32, 64, 128),
-        "columns": (16, 32, 48, 64, 96, 128, 192, 256),
+        "math": ("fma", "mma", "wgmma", "persistent"),
+        "rows": (16, 32, 64, 128, 256),
+        "columns": (16, 32, 48, 64, 96, 128, 144, 160, 192, 256),
         "stages": range(2, 9),
         "split": (1, 2, 3, 4, 6, 8),
         "tma": _EITHER,
         "slices": _POWERS[:4],
+        "turns": _EITHER,
+        "cluster": (1, 2),
+        "staged": _EITHER,
     },
+    "cuda.few_rows": {"tiles": _POWERS[:4]},
+    "cuda.dots": {"lanes": (32, 128)},
+    "cuda.span_attention": {"teams": (1, 2, 3), "keys": range(32, 129, 16), "turns": _EITHER},
+    "cuda.mask_spans": {},
+    "cuda.fourier": {},
+    "cuda.group_norm": {"threads": range(32, 1025, 32), "parts": range(1, 1 << 20)},
     "cuda.attention": {"warps": _POWERS[:4], "keys": (32, 64, 128)},
     "cuda.cached_attention": {"threads": _THREADS},
     "cuda.rows": {"lanes": _POWERS, "threads": _THREADS},
@@ -56,13 +66,15 @@ CANDIDATES: dict[str, Allowed] = {
     "dlight.Reduction": {},
     "dlight.GeneralReduction": {},
     "block_reduction": {"threads": _THREADS},
+    "thread_reduction": {"threads": _THREADS},
     "generic": {"threads": range(1, 1025)},
     "single_thread": {},
     "serial": {},
 }
 TRACE = "metaschedule"
-# A CPU's generic schedule has no threads to set, and a single slice is left unsaid.
-_OPTIONAL = {("generic", "threads"), ("cuda.gemm", "slices")}
+# A CPU's generic schedule has no threads to set, and a tiling leaves its defaults unsaid.
+_OPTIONAL = {("generic", "threads")}
+_OPTIONAL |= {("cuda.gemm", name) for name in ("slices", "turns", "cluster", "staged")}
 
 
 def fault_in(source: str, settings: Mapping[str, Any]) -> str | None:

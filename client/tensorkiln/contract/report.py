@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
@@ -10,7 +11,7 @@ from pydantic import BaseModel, Field
 from tensorkiln.contract.hardware import Target
 from tensorkiln.contract.problem import Diagnostic, Problem
 from tensorkiln.contract.records import TuningRecord
-from tensorkiln.contract.spec import DimRange
+from tensorkiln.contract.spec import Accuracy, DimRange, Precision
 
 REPORT_FORMAT = 1
 _STEERED = {"If", "Loop", "NonZero", "NonMaxSuppression", "cond", "while_loop", "nonzero"}
@@ -44,6 +45,7 @@ class CacheInfo(BaseModel):
     """The keys and values of a language model."""
 
     max_length: int
+    batch: int = 1
     tensors: list[str] = Field(description="The state that calls write in place, by its inputs")
     stop_tokens: list[int] = Field(default_factory=list)
 
@@ -120,7 +122,10 @@ class Signature(BaseModel):
         ]
         lines += [f"state   {x} becomes {y}" for x, y in self.state.items() if x not in hidden]
         if self.kv_cache:
-            lines.append(f"cache   {self.kv_cache.max_length} tokens, in {len(cached)} tensors")
+            texts = f"{self.kv_cache.batch} texts of " * (self.kv_cache.batch > 1)
+            lines.append(
+                f"cache   {texts}{self.kv_cache.max_length} tokens, in {len(cached)} tensors"
+            )
         for name, size in self.dims.items():
             low = 1 if size.min is None else size.min
             lines.append(f"size    {name}: {low} to {size.max or 'any'}")
@@ -203,6 +208,65 @@ class Verification(BaseModel):
     runs: list[VerificationRun] = Field(default_factory=list)
 
 
+Reason = Literal["asked", "no_gain", "overflow", "accuracy"]
+
+
+class LayerPrecision(BaseModel):
+    name: str
+    precision: str
+    reason: Reason | None = Field(None, description="Why it is not lowered")
+    error: float | None = Field(
+        None, description="The relative L2 error of its result, with that of the layers before it"
+    )
+    sensitivity: float | None = Field(
+        None, description="That of the outputs when it alone is lowered, if `accuracy` needed it"
+    )
+
+
+class OutputAccuracy(BaseModel):
+    name: str
+    is_real: bool = True
+    cosine: float = Field(description="The mean over the samples")
+    top1: float = Field(description="The share of rows whose largest entry is in the same place")
+    relative_l2: float
+
+
+class Baseline(BaseModel):
+    """The same model, built in the precision that eight or sixteen bits replace."""
+
+    precision: Precision
+    size: int
+    ms: float | None = None
+    library_ms: float | None = Field(None, description="This library's, in turns with it")
+    unreliable: bool = False
+
+    def spell(self) -> str:
+        return "in the model's precision" if self.precision == "model" else f"in {self.precision}"
+
+
+class Quantization(BaseModel):
+    """How far the library is from the float model. `verification` says whether it is right."""
+
+    precision: Precision
+    calibration_samples: int
+    held_out_samples: int
+    on_target: bool = Field(False, description="Otherwise a CPU build of the same graph was run")
+    outputs: list[OutputAccuracy] = Field(default_factory=list)
+    guard: Accuracy | None = None
+    achieved: float | None = Field(None, description="The guard's metric")
+    layers: list[LayerPrecision] = Field(default_factory=list)
+    baseline: Baseline | None = None
+
+    @property
+    def worst_output(self) -> OutputAccuracy | None:
+        judged = [each for each in self.outputs if each.is_real] or self.outputs
+        return max(judged, key=lambda each: each.relative_l2, default=None)
+
+    def spell_layers(self) -> str:
+        counts = Counter(layer.precision for layer in self.layers)
+        return ", ".join(f"{count} in {name}" for name, count in counts.most_common())
+
+
 class Latency(BaseModel):
     median_ms: float
     min_ms: float
@@ -251,6 +315,7 @@ class Report(BaseModel):
     kernels: list[Kernel] = Field(default_factory=list)
     tuning: TuningSummary = Field(default_factory=TuningSummary)
     verification: Verification = Field(default_factory=Verification)
+    quantization: Quantization | None = None
     latency: Latency | None = None
     latencies: list[Latency] = Field(
         default_factory=list, description="For each set of sample inputs, if there are several"

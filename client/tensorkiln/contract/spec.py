@@ -7,7 +7,10 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
-Precision = Literal["model", "tf32", "fp16", "bf16"]
+from tensorkiln.contract.problem import KilnError
+
+Precision = Literal["model", "tf32", "fp16", "bf16", "int8", "fp8"]
+EIGHT_BIT_PRECISIONS = ("int8", "fp8")
 WeightPrecision = Literal["model", "int8", "int4"]
 # In a shape, each of these is a size of its own, as -1 is.
 UNNAMED = ("?", "-1", "None", "*")
@@ -80,9 +83,47 @@ class KvCache(Strict):
     """Makes a language model's keys and values state of the library, which is written in place."""
 
     max_length: int = Field(ge=2, le=1 << 24, description="In tokens, the prompt's among them")
+    batch: int = Field(
+        1,
+        ge=1,
+        le=256,
+        description="The texts that it holds, each of that length",
+        exclude_if=lambda batch: batch == 1,  # So that it changes no other spec's digest.
+    )
+    precision: Literal["model", "fp16"] = Field(
+        "model",
+        description="`fp16` rounds a float32 model's keys and values, which halves the cache",
+        exclude_if=lambda precision: precision == "model",
+    )
     stop_tokens: list[Annotated[int, Field(ge=0)]] | None = Field(
         None, max_length=256, description="Those that end a text. By default, the module's own"
     )
+
+
+class Accuracy(Strict):
+    """What a build in lower precision must keep of the float model, on held-out samples."""
+
+    metric: Literal["cosine", "top1", "relative_l2"]
+    limit: float = Field(
+        ge=0, allow_inf_nan=False, description="The least cosine or top1, or the most relative_l2"
+    )
+
+    @model_validator(mode="after")
+    def _check_limit(self) -> Self:
+        if self.metric != "relative_l2" and self.limit > 1:
+            raise ValueError(f"{self.metric} is at most 1, so write a limit such as 0.99")
+        return self
+
+    def error(self, value: float) -> float:
+        """A value of the metric as a distance from the float model."""
+        return value if self.metric == "relative_l2" else 1 - value
+
+    def holds(self, value: float) -> bool:
+        return self.error(value) <= self.error(self.limit)
+
+    def spell(self) -> str:
+        bound = "at most" if self.metric == "relative_l2" else "at least"
+        return f"a {self.metric} of {bound} {self.limit:.10g}"
 
 
 class Spec(Strict):
@@ -100,6 +141,14 @@ class Spec(Strict):
         default_factory=dict, description="For each symbol, its range"
     )
     precision: Precision = Field("model", description="Inputs and outputs keep their types")
+    keep_precision: list[Annotated[str, Field(min_length=1, max_length=500)]] = Field(
+        default_factory=list,
+        max_length=256,
+        description="Patterns of node names, with * and ?, that stay in the model's own precision",
+    )
+    accuracy: Accuracy | None = Field(
+        None, description="Layers go back to float until this holds, or the job fails"
+    )
     weight_precision: WeightPrecision = Field(
         "model", description="Rounds the weights of matrix products, and keeps them packed"
     )
@@ -125,6 +174,21 @@ class Spec(Strict):
             )
         return self
 
+    @model_validator(mode="after")
+    def _check_eight_bits(self) -> Self:
+        if self.kv_cache and (self.accuracy or self.precision in EIGHT_BIT_PRECISIONS):
+            raise ValueError(
+                "kv_cache goes with neither accuracy nor an eight-bit precision: "
+                "use weight_precision"
+            )
+        if self.precision in EIGHT_BIT_PRECISIONS and self.weights == "separate":
+            raise ValueError(
+                f"{self.precision} rounds weights in the build, so they must be embedded"
+            )
+        if self.precision in EIGHT_BIT_PRECISIONS and self.weight_precision != "model":
+            raise ValueError(f"{self.precision} rounds the weights too: leave out weight_precision")
+        return self
+
     @field_validator("shapes", mode="before")
     @classmethod
     def _mark_unnamed_sizes(cls, shapes: Any) -> Any:
@@ -133,3 +197,17 @@ class Spec(Strict):
             return ["?" if size in (-1, None) else size for size in shape] if is_list else shape
 
         return {n: marked(s) for n, s in shapes.items()} if isinstance(shapes, dict) else shapes
+
+
+def check_samples(spec: Spec, has_calibration: bool, has_inputs: bool) -> None:
+    """Nothing is calibrated or measured on made-up inputs."""
+    fix = "Give an .npz file of real samples as `calibration` (--calibration FILE)."
+    if spec.precision in EIGHT_BIT_PRECISIONS and not has_calibration:
+        detail = f"`precision` is {spec.precision}, which needs calibration samples."
+    elif spec.accuracy and not (has_calibration or has_inputs):
+        detail = "`accuracy` needs samples to be measured on."
+    elif spec.kv_cache and has_calibration:
+        detail, fix = "A model with `kv_cache` takes no calibration samples.", "Leave them out."
+    else:
+        return
+    raise KilnError("invalid_calibration", detail, fix)

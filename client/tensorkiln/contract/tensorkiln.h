@@ -48,7 +48,8 @@ typedef enum {
   TK_WRONG_HARDWARE = 5,  // The library needs instructions, a GPU or a driver that this machine lacks.
   TK_NO_MEMORY = 6,
   TK_FAULT = 7,           // The original model raises an error too, as for an index out of range.
-  TK_DEVICE_ERROR = 8     // The GPU's driver has failed.
+  TK_DEVICE_ERROR = 8,    // The GPU's driver has failed.
+  TK_BAD_LOGITS = 9       // They hold NaN, or the largest is infinite.
 } TkStatus;
 
 // One caller at a time: make one for each thread. Models of one library share its weights.
@@ -72,6 +73,15 @@ typedef struct TkOptions {
   // In a library for several levels of x86-64, the newest to use, from 1. 0: the newest that runs.
   int32_t level;
 } TkOptions;
+
+// How a language model's next token is picked. Zero is each member's default, as in TkOptions.
+// A token that is as likely as the last one that `top_k` or `top_p` keeps is kept too.
+typedef struct TkSampling {
+  size_t size;
+  double temperature;  // Divides the logits. 0: the first of the likeliest tokens.
+  int64_t top_k;       // Keeps this many of the likeliest. 0: all.
+  double top_p;        // Then the fewest whose probabilities add up to this. 0: all.
+} TkSampling;
 
 TK_EXPORT int tk_abi_version(void);
 
@@ -99,6 +109,21 @@ TK_EXPORT int tk_create(const TkOptions* options, TkModel** model);
 // or by a later tk_run, which then does nothing else. A CPU library ignores `stream`.
 TK_EXPORT int tk_run(TkModel* model, const DLTensor* inputs, int input_count, DLTensor* outputs,
                      int output_count, void* stream);
+
+// Picks the next token of each of `count` texts, up to 256, and waits for them. `logits` is
+// row-major float32, float16 or bfloat16, with the vocabulary as its last axis. The texts have
+// equally many of its rows, in turn, and each uses its last.
+//
+// `sampling` may be NULL. With a temperature, `uniforms` has a random number from 0 to 1 for each
+// text. Both, and `tokens`, are on the host. A CUDA library with a cache picks from logits that are
+// on the card where they are, as the model's next work on `stream`. Any other picks on the host.
+TK_EXPORT int tk_pick(TkModel* model, const DLTensor* logits, const TkSampling* sampling,
+                      const double* uniforms, int64_t* tokens, int count, void* stream);
+
+// tk_run, and then tk_pick from the output called "logits", or the only one. It waits only once.
+TK_EXPORT int tk_step(TkModel* model, const DLTensor* inputs, int input_count,
+                      const TkSampling* sampling, const double* uniforms, int64_t* tokens,
+                      int count, void* stream);
 
 // Returns once the model's calls have ended. On a CPU they end before tk_run returns. Replays of a
 // graph that you have captured are yours to wait for; it then returns any fault that they found.

@@ -35,6 +35,7 @@ class Status(IntEnum):
     NO_MEMORY = 6
     FAULT = 7
     DEVICE_ERROR = 8
+    BAD_LOGITS = 9
 
 
 class EntryError(RuntimeError):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +12,11 @@ import numpy as np
 
 from tensorkiln.contract.late_error import kiln_error
 from tensorkiln.loading.c_entry import CEntry, EntryError, Library, Status
+from tensorkiln.loading.c_step import CStep
 from tensorkiln.loading.c_tensors import Tensor
 from tensorkiln.loading.dlpack import CPU, HostTensor, as_array, dtype_named, is_dlpack
 from tensorkiln.loading.model import Model, Opening, Weights, run_failed
+from tensorkiln.loading.sampling import WIDER_TYPE, Sampling, Step
 from tensorkiln.loading.seeding import whole_seed
 
 _ERRORS = {
@@ -26,6 +29,7 @@ _ERRORS = {
     Status.WRONG_HARDWARE: ("gpu_mismatch", "See docs/targets.md for the limits of devices."),
     Status.NO_MEMORY: ("out_of_memory", "Give smaller inputs, or give the process more memory."),
     Status.BAD_ARGUMENT: ("invalid_option", "See docs/deploying.md for what a call can do."),
+    Status.BAD_LOGITS: ("run_failed", WIDER_TYPE),
     Status.DEVICE_ERROR: ("device_failed", "Start the process again, and check the GPU's driver."),
 }
 
@@ -96,6 +100,9 @@ class CModel(Model):
                 except EntryError as error:
                     raise self._explain(error, given) from None
         return self._run_any(given, out or {})
+
+    def _stepper(self, sampling: Sampling, texts: int) -> Step:
+        return partial(explained, CStep(self._entry, sampling, texts))
 
     def _run_any(self, given: Mapping[str, Any], out: Mapping[str, Any]) -> list[Any]:
         """With inputs of any kind, and with all that a signature may have."""

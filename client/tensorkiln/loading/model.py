@@ -6,12 +6,13 @@ import os
 import threading
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import cached_property
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from tensorkiln.contract.late_error import kiln_error
+from tensorkiln.loading.sampling import Sampling, Step
 
 if TYPE_CHECKING:
     from tensorkiln.contract.manifest import Manifest
@@ -123,24 +124,31 @@ class Model(ABC):
         Each is the likeliest, unless `temperature`, `top_k` or `top_p` is given. A stop token is
         the last that it yields; by default they are those that the library was built with.
         """
-        from tensorkiln.loading.generation import generate
-        from tensorkiln.loading.sampling import Sampler
+        from tensorkiln.loading.generation import Generation
 
-        changes = None
+        sampling = Sampling.checked(temperature, top_k, top_p)
+        steps = partial(self._steps_of_a_text, sampling)
+        return Generation(self.signature, steps, max_new_tokens, stop_tokens).of_one(prompt, seed)
 
-        def run(inputs: Mapping[str, Any]) -> dict[str, Any]:
-            nonlocal changes
-            with self._lock:
-                if changes not in (None, self._changes):
-                    detail = "The model was used for something else since this text's last token."
-                    fix = "It has one cache. Load it again for each text that is in progress."
-                    raise kiln_error("cache_replaced", detail, fix)
-                outputs = self.run(inputs)
-                changes = self._changes
-                return outputs
+    def generate_batch(
+        self,
+        prompts: Iterable[Any],
+        max_new_tokens: int,
+        *,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        seed: int | Sequence[int] | None = None,
+        stop_tokens: Iterable[int] | None = None,
+    ) -> Iterator[tuple[int, int]]:
+        """Yields pairs of a prompt's number and its next token, which is the one that `generate`
+        gives it. They go `kv_cache.batch` at a time. `seed` is for all, or has one for each.
+        """
+        from tensorkiln.loading.generation import Generation
 
-        sampler = Sampler(temperature, top_k, top_p, seed)
-        return generate(self.signature, run, prompt, max_new_tokens, sampler, stop_tokens)
+        sampling = Sampling.checked(temperature, top_k, top_p)
+        steps = partial(self._steps_of_a_text, sampling)
+        return Generation(self.signature, steps, max_new_tokens, stop_tokens).of_many(prompts, seed)
 
     @property
     def state(self) -> dict[str, Any]:
@@ -187,6 +195,28 @@ class Model(ABC):
 
     @abstractmethod
     def _close(self) -> None: ...
+
+    @abstractmethod
+    def _stepper(self, sampling: Sampling, texts: int) -> Step: ...
+
+    def _steps_of_a_text(self, sampling: Sampling, texts: int) -> Step:
+        """They fail once anything else has used the cache."""
+        with self._lock:
+            self._check_open()
+            step, changes = self._stepper(sampling, texts), None
+
+        def guarded(inputs: Sequence[Any], uniforms: Sequence[float]) -> list[int]:
+            nonlocal changes
+            with self._lock:
+                self._check_open()
+                if changes not in (None, self._changes):
+                    detail = "The model was used for something else since this text's last token."
+                    fix = "It has one cache. Use `generate_batch`, or load it again for each text."
+                    raise kiln_error("cache_replaced", detail, fix)
+                changes = self._changes = self._changes + 1
+                return step(inputs, uniforms)
+
+        return guarded
 
     def _call(self, given: Mapping[str, Any], out: Mapping[str, Any] | None) -> list[Any]:
         if given.keys() != self._needed:

@@ -54,14 +54,14 @@ def read_samples(
         for tensor, array in pairs:
             with _reading(f"The sample for {tensor.name!r}"):
                 shape = list(array.shape())
-            _fit_shape(shape, tensor, dims)
+            fit_shape(shape, tensor, dims)
             size += math.prod(shape) * np.dtype(tensor.dtype).itemsize
-        _check_ranges(dims, signature)
+        within_ranges(dims, signature)
         admit(len(stored), size)
         arrays = {}
         for tensor, array in pairs:
             with _reading(f"The sample for {tensor.name!r}"):
-                arrays[tensor.name] = _convert(array.read(), tensor)
+                arrays[tensor.name] = converted(array.read(), tensor)
     return arrays, dims
 
 
@@ -131,7 +131,7 @@ def _pair(
     raise KilnError("inputs_mismatch", detail, _SAVE)
 
 
-def _fit_shape(shape: list[int], tensor: TensorInfo, dims: dict[str, int]) -> None:
+def fit_shape(shape: list[int], tensor: TensorInfo, dims: dict[str, int]) -> None:
     wanted = shape if tensor.shape is None else tensor.shape
     if len(shape) != len(wanted) or any(
         size != (dims.setdefault(want, size) if isinstance(want, str) else want)
@@ -143,7 +143,7 @@ def _fit_shape(shape: list[int], tensor: TensorInfo, dims: dict[str, int]) -> No
         raise KilnError("inputs_mismatch", f"{detail}{tensor.spell()}{bound}.", fix)
 
 
-def _check_ranges(dims: dict[str, int], signature: Signature) -> None:
+def within_ranges(dims: dict[str, int], signature: Signature) -> None:
     for name, allowed in signature.dims.items():
         low = 1 if allowed.min is None else allowed.min
         size = dims.get(name, low)
@@ -156,14 +156,14 @@ def _check_ranges(dims: dict[str, int], signature: Signature) -> None:
             )
 
 
-def _convert(array: np.ndarray, tensor: TensorInfo) -> np.ndarray:
+def converted(array: np.ndarray, tensor: TensorInfo) -> np.ndarray:
     """A float may be rounded to the input's type. An integer must keep its value."""
     if array.dtype == np.dtype("V2"):
         array = array.view("bfloat16")
     with np.errstate(invalid="ignore"):
-        converted = np.asarray(array, tensor.dtype, order="C")
-    if "float" not in tensor.dtype and not np.array_equal(converted, array):
+        result = np.asarray(array, tensor.dtype, order="C")
+    if "float" not in tensor.dtype and not np.array_equal(result, array):
         detail = f"The sample for {tensor.name!r} is {array.dtype}, with values that do not fit "
         fix = "Give an array of that type."
         raise KilnError("inputs_mismatch", f"{detail}the model's {tensor.dtype}.", fix)
-    return converted
+    return result

@@ -16,7 +16,9 @@ from tensorkiln.contract.report import TensorInfo
 from tensorkiln.loading import fit
 from tensorkiln.loading.dlpack import CUDA, is_dlpack
 from tensorkiln.loading.model import Model, Opening, Weights, run_failed
+from tensorkiln.loading.sampling import Sampling, Step
 from tensorkiln.loading.seeding import Keys
+from tensorkiln.loading.steps import logits_of
 from tensorkiln.loading.tensors import Checker
 from tensorkiln.loading.tvm_entry import TvmEntry, open_library
 from tensorkiln.loading.weights import Preparation, file_beside
@@ -91,6 +93,18 @@ class TvmModel(Model):
             out[name] if name in out else self._as_returned(name, by_name[name], on_device)
             for name in self._output_names
         ]
+
+    def _stepper(self, sampling: Sampling, texts: int) -> Step:
+        logits = logits_of(self.signature)
+        assert logits is not None
+        place = self._output_names.index(logits.name)
+
+        def step(inputs: Sequence[np.ndarray], uniforms: Sequence[float]) -> list[int]:
+            scores = self._run(dict(zip(self._input_names, inputs, strict=True)), None)[place]
+            rows = scores.reshape(texts, -1, scores.shape[-1])[:, -1]
+            return list(map(sampling.pick, rows, uniforms))
+
+        return step
 
     def _bound_memory(self, tensors: Sequence[Any]) -> None:
         if not self.manifest.target.is_cpu:

@@ -52,7 +52,7 @@ def open_model(
         if example_inputs is not None or dynamic_shapes is not None:
             detail = "With `kv_cache`, a model of transformers is exported without examples."
             raise KilnError("invalid_request", detail, "Leave out `example_inputs` and its shapes.")
-        name, model = type(model).__name__, export_step(torch, model, cache.max_length)
+        name, model = type(model).__name__, export_step(torch, model, cache.max_length, cache.batch)
     elif torch and isinstance(model, torch.nn.Module):
         name, model = type(model).__name__, export(torch, model, example_inputs, dynamic_shapes)
     elif example_inputs is not None or dynamic_shapes is not None:

@@ -21,7 +21,7 @@ from tensorkiln.contract.problem import KilnError, validated
 from tensorkiln.contract.protocol import CHECK, LIBRARY
 from tensorkiln.contract.report import Inspection, Report
 from tensorkiln.contract.sources import SOURCES
-from tensorkiln.contract.spec import Spec
+from tensorkiln.contract.spec import Spec, check_samples
 from tensorkiln.files.destinations import (
     beside,
     check_apart,
@@ -48,6 +48,7 @@ SpecLike = Spec | Mapping[str, Any] | str
 
 class JobOptions(TypedDict, total=False):
     inputs: Inputs | list[Inputs] | None
+    calibration: Inputs | None
     name: str | None
     labels: Mapping[str, str]
     webhook: str | None
@@ -180,7 +181,11 @@ class Operations:
                 f"{min(unknown)!r} is not an option. A field of the spec goes in `spec`."
             )
         checked = model_files.completed(_checked(spec), model)
+        calibration = options.get("calibration")
+        check_samples(checked, calibration is not None, bool(_sets_of(options)))
         request = yield from self._name_model(model, options, checked)
+        if calibration is not None:
+            request["calibration"] = yield from self.upload(model_files.open_inputs(calibration))
         digests = []
         for each in _sets_of(options):
             digests.append((yield from self.upload(model_files.open_inputs(each))))
@@ -241,7 +246,7 @@ class Operations:
         options: JobOptions,
     ) -> Plan[Build]:
         if output is not None:
-            given = (*model_files.files_of(model), *_sets_of(options))
+            given = (*model_files.files_of(model), *_sets_of(options), options.get("calibration"))
             inputs = [each for each in given if isinstance(each, str | os.PathLike)]
             check_writable(Path(output))
             check_apart(claim_places(Path(output), _checked(spec)), inputs)

@@ -17,8 +17,11 @@ def request_key(job: JobRow) -> str:
     """Equal for requests that differ only in the file's name or in how they spell the target."""
     facts = {name: fact for name, fact in job.target.items() if name not in ("given", "repairs")}
     target = [job.spec["target"]] if job.provisional else facts
-    spec = {name: value for name, value in job.spec.items() if name != "cache"}
-    return digest_of([job.project, job.model, job.inputs, spec | {"target": target}])
+    # What a request does not use is left out, so that the keys of stored jobs stay true.
+    unused = {"cache", *(name for name in ("keep_precision", "accuracy") if not job.spec.get(name))}
+    spec = {name: value for name, value in job.spec.items() if name not in unused}
+    parts = [job.project, job.model, job.inputs, spec | {"target": target}]
+    return digest_of([*parts, job.calibration] if job.calibration else parts)
 
 
 def fresh_build(service: Service, job: JobRow) -> JobRow | None:

@@ -32,6 +32,7 @@ class Key:
         unused -= request.spec.model_dump(exclude_defaults=True).keys()
         # The first two have become part of `model` and `inputs` by now.
         left_out: Any = {"model_data": True, "more_inputs": True, "spec": unused}
+        left_out |= {} if request.calibration else {"calibration": True}
         return Key(name, digest_of(request.model_dump(mode="json", exclude=left_out)))
 
 

@@ -86,6 +86,7 @@ def claim(service: Service, identifier: str, claim: Claim) -> Lease:
         name=job.name,
         model=job.model,
         inputs=job.inputs,
+        calibration=job.calibration,
         spec=spec,
         target=target,
         part=(job.part, job.parts) if job.parent else (0, 1),

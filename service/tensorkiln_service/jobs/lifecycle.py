@@ -13,7 +13,8 @@ from tensorkiln.contract.problem import KilnError, Problem
 from tensorkiln_service.tables import EventRow, FileRow, JobRow
 
 # The files that a job is given. All its others are its results.
-GIVEN = MODEL, INPUTS, EARLIER_REPORT = ".model", ".inputs", ".earlier-report"
+MODEL, INPUTS, CALIBRATION, EARLIER_REPORT = ".model", ".inputs", ".calibration", ".earlier-report"
+GIVEN = MODEL, INPUTS, CALIBRATION, EARLIER_REPORT
 _SHOWN = Job.model_fields.keys() - {"target", "attempts", "waiting", "waits_for"}
 _RESULT = (
     *("target", "verification", "toolchain", "tuning_toolchain"),

@@ -14,7 +14,7 @@ from sqlalchemy.orm import Session
 from tensorkiln.contract.hardware import Hardware, Target
 from tensorkiln.contract.job import JobRequest, Webhook
 from tensorkiln.contract.problem import KilnError
-from tensorkiln.contract.spec import Spec
+from tensorkiln.contract.spec import Spec, check_samples
 from tensorkiln.targets import resolve
 from tensorkiln.targets.probe import probe
 from tensorkiln_service import model_urls, webhooks
@@ -76,19 +76,21 @@ def submit(
     if earlier := idempotency.earlier_job(service, project, key):
         return earlier
     target, provisional = check_spec(service, request.spec)
+    check_samples(request.spec, bool(request.calibration), bool(request.inputs))
     if request.webhook:
         webhooks.check_url(service.settings, request.webhook)
     model, name = request.model, request.name
     if request.model_url:
         model, last = model_urls.fetch(service, project, request.model_url)
         name = last if name == "model" else name
-    _accept_files(service, caller, project, model=model, inputs=request.inputs)
+    samples = {"inputs": request.inputs, "calibration": request.calibration}
+    _accept_files(service, caller, project, model=model, **samples)
     while True:
         job = _new_row(
             project=project,
             name=_plain_name(name),
             model=model,
-            inputs=request.inputs,
+            **samples,
             spec=request.spec.model_dump(mode="json"),
             target=target.model_dump(mode="json"),
             provisional=provisional,
@@ -176,7 +178,8 @@ def _split(session: Session, job: JobRow, parts: int) -> None:
         tuning = dict(job.spec["tuning"])
         if tuning["trials"]:
             tuning["trials"] = len(range(index, tuning["trials"], parts))
-        same = {name: getattr(job, name) for name in ("project", "name", "model", "inputs")}
+        shared = ("project", "name", "model", "inputs", "calibration")
+        same = {name: getattr(job, name) for name in shared}
         spec = job.spec | {"tuning": tuning, "verify": "off"}
         part = _new_row(**same, spec=spec, target=job.target, parent=job.id, part=index)
         part.parts = parts
@@ -196,7 +199,11 @@ def _insert(session: Session, job: JobRow) -> None:
     job.words = job_words(job.name, job.labels or {}, job.target)
     session.add(job)
     session.flush()
-    files = {lifecycle.MODEL: job.model, lifecycle.INPUTS: job.inputs}
+    files = {
+        lifecycle.MODEL: job.model,
+        lifecycle.INPUTS: job.inputs,
+        lifecycle.CALIBRATION: job.calibration,
+    }
     for name, digest in files.items():
         if digest:
             hold(session, job.id, job.project, name, digest)

@@ -29,7 +29,7 @@ def claim_job(service: Stores, job: JobId, claim: Claim) -> Lease:
     "/{attempt}/files/{name}", response_class=Response, responses={200: {"content": {BINARY: {}}}}
 )
 def fetch_file(
-    service: Stores, job: JobId, attempt: int, name: Literal["model", "inputs"]
+    service: Stores, job: JobId, attempt: int, name: Literal["model", "inputs", "calibration"]
 ) -> Response:
     file = results.files_of(service, leases.leased(service, job, attempt)).get(f".{name}")
     if file is None:

@@ -66,10 +66,20 @@ def get_log(service: Stores, job: FoundJob) -> str:
 @router.get("/inputs", response_class=Response, responses=BINARY_ANSWER)
 def get_inputs(request: Request, service: Stores, job: FoundJob) -> Response:
     """The sample inputs that the job was given."""
-    file = results.files_of(service, job).get(lifecycle.INPUTS)
+    return _send_given(request, service, job, lifecycle.INPUTS, "sample inputs")
+
+
+@router.get("/calibration", response_class=Response, responses=BINARY_ANSWER)
+def get_calibration(request: Request, service: Stores, job: FoundJob) -> Response:
+    """The calibration samples that the job was given."""
+    return _send_given(request, service, job, lifecycle.CALIBRATION, "calibration samples")
+
+
+def _send_given(request: Request, service: Service, job: JobRow, name: str, what: str) -> Response:
+    file = results.files_of(service, job).get(name)
     if file is None:
-        fix = "Its `inputs` field says whether a job has any."
-        raise KilnError("not_found", "The job was given no sample inputs.", fix, status=404)
+        fix = f"Its `{name.removeprefix('.')}` field says whether a job has any."
+        raise KilnError("not_found", f"The job was given no {what}.", fix, status=404)
     return send_download(service, file, request.headers)
 
 

@@ -37,6 +37,7 @@ _FORM = {
         },
         "inputs": _FILE
         | {"description": "An .npz file, for verification and timing. May be repeated"},
+        "calibration": _FILE | {"description": JobRequest.model_fields["calibration"].description},
         "model_url": {"type": "string", "description": "In place of `model`: where to fetch it"},
         "label": {"type": "string", "description": "KEY=VALUE. It may be repeated"},
         "webhook": {"type": "string", "description": "A URL that is told when the job ends"},
@@ -102,6 +103,9 @@ def _store_form(service: Service, project: str, form: uploads.Form) -> JobReques
         for upload in sets:
             uploads.store(service, project, upload)
         fields["inputs"] = model_data.joined_inputs(service, project, [x.digest for x in sets])
+    if form.calibration and (form.calibration[0] or form.calibration[1].size):
+        uploads.store(service, project, form.calibration[1])
+        fields["calibration"] = form.calibration[1].digest
     texts = {name: text.decode(errors="replace") for name, text in form.texts.items()}
     labels = dict(line.partition("=")[::2] for line in texts.get("label", "").split("\n") if line)
     urls = {name: texts[name].strip() for name in ("model_url", "webhook") if texts.get(name)}

@@ -4,20 +4,27 @@ import { get, guarded, post, session } from "./api.js";
 import { asCli, asCurl } from "./commands.js";
 import { $ } from "./elements.js";
 import { forForm } from "./form-words.js";
-import { readModel, takeFiles, takeSamples, withFiles } from "./model-files.js";
+import { readModel, takeCalibration, takeFiles, takeSamples, withFiles } from "./model-files.js";
 import { within } from "./project.js";
-import { CHOICES, SWITCHES, USUAL_SECONDS, change, check, isRestored, labelsOf, onChange, request, specOf, startFrom } from "./request.js";
+import { CHOICES, SWITCHES, USUAL_SECONDS, change, check, isLowered, isRestored, labelsOf, onChange, request, specOf, startFrom } from "./request.js";
 import { showSignature } from "./signature.js";
 import { offerTargets } from "./target-list.js";
 
 const BUDGET = ["seconds", "trials", "workers"];
-const FIELDS = ["target", "mode", "labels", ...BUDGET, ...Object.keys(CHOICES), ...SWITCHES];
+const LOWERING = ["metric", "limit", "keep_precision"];
+const FIELDS = ["target", "mode", "labels", ...BUDGET, ...LOWERING, ...Object.keys(CHOICES), ...SWITCHES];
 const property = (field) => (SWITCHES.includes(field) ? "checked" : "value");
 
 function draw() {
   const { model, samples, project } = request;
   for (const field of FIELDS) if ($(field)[property(field)] !== request[field]) $(field)[property(field)] = request[field];
   for (const field of BUDGET) $(field).parentElement.hidden = $(field).disabled = request.mode !== "tune";
+  for (const field of ["calibration", ...LOWERING]) {
+    $(field).parentElement.hidden = $(field).disabled = !isLowered() || (field === "limit" && !request.metric);
+  }
+  const calibration = isLowered() ? request.calibration : null;
+  $("calibrated").hidden = !calibration;
+  $("calibration-name").textContent = calibration?.job ? "those of the earlier job" : calibration?.name;
   $("seconds").placeholder = request.trials ? "no limit" : USUAL_SECONDS;
   $("drop").classList.toggle("filled", Boolean(model));
   if (model) $("model-name").textContent = [model.name, ...model.dataNames].join(", ");
@@ -25,7 +32,7 @@ function draw() {
   $("samples-name").textContent = samples?.job ? "those of the earlier job" : samples?.names.join(", ");
   $("submit").textContent = project === session.project ? "Compile" : `Compile in ${project}`;
   const shown = {
-    name: model?.name ?? "model.onnx", dataNames: model?.dataNames ?? [], samples, spec: specOf(), labels: labelsOf(),
+    name: model?.name ?? "model.onnx", dataNames: model?.dataNames ?? [], samples, calibration, spec: specOf(), labels: labelsOf(),
     project: project !== session.project && project, needsToken: session.tokens,
   };
   $("cli").textContent = asCli(shown);
@@ -72,10 +79,12 @@ function onFiles(input, take) {
 for (const field of FIELDS) $(field).addEventListener("input", () => change({ [field]: $(field)[property(field)] }));
 onFiles($("model"), takeFiles);
 onFiles($("inputs"), takeSamples);
+onFiles($("calibration"), takeCalibration);
+$("calibration-remove").onclick = () => takeCalibration([]);
 $("samples-remove").onclick = () => takeSamples([]);
 for (const type of ["dragover", "dragleave", "drop"]) {
   document.addEventListener(type, (event) => {
-    if (event.target === $("inputs") || !event.dataTransfer.types.includes("Files")) return;
+    if ([$("inputs"), $("calibration")].includes(event.target) || !event.dataTransfer.types.includes("Files")) return;
     event.preventDefault();
     $("drop").classList.toggle("over", type === "dragover");
     if (type === "drop") takeFiles([...event.dataTransfer.files]);
@@ -92,7 +101,7 @@ onChange(draw);
 // What a quick hand gave before this script ran.
 for (const field of isRestored ? [] : FIELDS) request[field] = $(field)[property(field)];
 showSignature(null);
-for (const id of ["model", "inputs"]) $(id).onchange();
+for (const id of ["model", "inputs", "calibration"]) $(id).onchange();
 guarded(async () => {
   const earlier = new URLSearchParams(location.search).get("from");
   if (earlier && !(isRestored && request.model)) startFrom(await get(`/v1/jobs/${encodeURIComponent(earlier)}`));

@@ -8,14 +8,16 @@ const command = (lines) => lines.filter(Boolean).map(line).join(" \\\n  ");
 const pairs = (labels) => Object.entries(labels).map(([key, value]) => `${key}=${value}`);
 const authorization = (needsToken) => needsToken && '-H "Authorization: Bearer $TENSORKILN_TOKEN"';
 
-// The user may never have had the sample inputs of an earlier job.
-function preamble({ samples, needsToken }) {
-  const fetching = samples?.job && command([["curl", "-fsS", "-o", samples.names[0]], authorization(needsToken), [at(`/v1/jobs/${samples.job}/inputs`)]]);
-  return (needsToken ? "# With your token in TENSORKILN_TOKEN\n" : "") + (fetching ? `${fetching}\n` : "");
+// The user may never have had the samples of an earlier job.
+function preamble({ samples, calibration, needsToken }) {
+  const fetching = (job, route, name) =>
+    job ? `${command([["curl", "-fsS", "-o", name], authorization(needsToken), [at(`/v1/jobs/${job}/${route}`)]])}\n` : "";
+  return (needsToken ? "# With your token in TENSORKILN_TOKEN\n" : "")
+    + fetching(samples?.job, "inputs", samples?.names[0]) + fetching(calibration?.job, "calibration", calibration?.name);
 }
 
 export function asCli(request) {
-  const { name, samples, spec, labels, project } = request, { target, shapes = {}, dims = {}, tuning = {} } = spec;
+  const { name, samples, calibration, spec, labels, project } = request, { target, shapes = {}, dims = {}, tuning = {} } = spec;
   // With a comma, an x in a symbol's name is not taken for a separator.
   const spelled = (shape) => (shape.some((size) => /x/.test(size)) ? `${shape.join(",")},` : shape.join("x"));
   const path = (file) => (file.startsWith("-") ? `./${file}` : file);
@@ -27,8 +29,13 @@ export function asCli(request) {
     ...Object.entries(shapes).map(([input, shape]) => ["--shape", `${input}=${spelled(shape)}`]),
     ...Object.entries(dims).map(([symbol, d]) => ["--dim", `${symbol}=${[d.min, d.typical, d.max].join(":")}`]),
     ...["precision", "verify", "weights"].map((field) => spec[field] && [`--${field}`, spec[field]]),
+    calibration && ["--calibration", path(calibration.name)],
+    spec.accuracy && ["--accuracy", `${spec.accuracy.metric}=${spec.accuracy.limit}`],
+    ...(spec.keep_precision ?? []).map((pattern) => [`--keep-precision=${pattern}`]),
     spec.weight_precision && ["--weight-precision", spec.weight_precision],
     spec.kv_cache && ["--kv-cache", String(spec.kv_cache.max_length)],
+    spec.kv_cache?.batch > 1 && ["--kv-batch", String(spec.kv_cache.batch)],
+    spec.kv_cache?.precision === "fp16" && ["--kv-precision", "fp16"],
     tuning.seconds && ["--tune", String(tuning.seconds)],
     tuning.trials && ["--trials", String(tuning.trials)],
     tuning.workers && ["--tuning-workers", String(tuning.workers)],
@@ -42,7 +49,7 @@ export function asCli(request) {
 
 // The answer is the library or the reason why there is none, so it gets its name only on success.
 export function asCurl(request) {
-  const { name, dataNames, samples, spec, labels, project, needsToken } = request;
+  const { name, dataNames, samples, calibration, spec, labels, project, needsToken } = request;
   // curl reads a comma or a semicolon in a file's name as its own syntax, unless it is quoted.
   const file = (path) => (/[,;"\\]/.test(path) ? `@${JSON.stringify(path)}` : `@${path}`);
   const isSeparate = spec.weights === "separate";
@@ -50,6 +57,7 @@ export function asCurl(request) {
     ["curl", "-sS", "--fail-with-body", "-o", "model.so.part", ...(isSeparate ? ["-D", "-"] : [])],
     ...[name, ...dataNames].map((each) => ["-F", `model=${file(each)}`]),
     ...(samples?.names ?? []).map((each) => ["-F", `inputs=${file(each)}`]),
+    calibration && ["-F", `calibration=${file(calibration.name)}`],
     ["--form-string", `spec=${JSON.stringify(spec)}`],
     ...pairs(labels).map((label) => ["--form-string", `label=${label}`]),
     authorization(needsToken),

@@ -24,6 +24,7 @@ const FACTS = {
   Target: ({ job }) => job.target,
   Precision: ({ job }) => job.spec.precision,
   "Sample inputs": ({ job }) => job.inputs?.slice(7, 19) ?? "-",
+  "Calibration samples": ({ job }) => job.calibration?.slice(7, 19) ?? "-",
   Weights: ({ job }) => job.spec.weights,
   "Vendor libraries": ({ job }) => (job.spec.libraries ? "allowed" : "-"),
   "Size limits": ({ job }) => sizes(Object.fromEntries(Object.entries(job.spec.dims).map(([name, d]) => [name, [d.min, d.typical, d.max].join(":")]))),

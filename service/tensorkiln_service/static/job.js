@@ -23,7 +23,11 @@ function showStages(job, event) {
   if (event.status === "queued") [began, curve] = [new Map(), []];
   if (event.stage && !began.has(event.stage)) began.set(event.stage, event.time);
   const tunes = job.spec.tuning.mode === "tune" && !began.has("schedule");
-  const stages = ["import", "normalize", "optimize", "legalize", tunes ? "tune" : "schedule", "build", "verify", "profile"];
+  const assesses = job.calibration || job.spec.accuracy, quantizes = assesses || job.spec.keep_precision.length;
+  const stages = [
+    "import", quantizes && "quantize", "normalize", "optimize", "legalize", tunes ? "tune" : "schedule",
+    "build", "verify", assesses && "assess", "profile",
+  ].filter(Boolean);
   const now = stages.indexOf(event.stage);
   fill($("steps"), stages.map((stage, index) => {
     const [start, end] = [began.get(stage), began.get(stages[index + 1])];
@@ -105,8 +109,8 @@ function reword(report) {
   return report;
 }
 
-async function measureAgain({ name, model, inputs, spec, labels, project }) {
-  const request = { name, model, inputs, labels, spec: { ...spec, cache: "refresh" } };
+async function measureAgain({ name, model, inputs, calibration, spec, labels, project }) {
+  const request = { name, model, inputs, calibration, labels, spec: { ...spec, cache: "refresh" } };
   location.assign(at(`/jobs/${(await post(within("/v1/jobs", {}, project), request)).id}`));
 }
 

@@ -3,13 +3,13 @@ import { post, upload } from "./api.js";
 import { $, counted, fill, notice, size } from "./elements.js";
 import { forForm } from "./form-words.js";
 import { within } from "./project.js";
-import { change, request } from "./request.js";
+import { change, isLowered, request } from "./request.js";
 import { showSignature } from "./signature.js";
 
 const isOnnx = ({ name }) => /\.onnx$/i.test(name);
 const isSamples = ({ name }) => /\.np[yz]$/i.test(name);
-// The files chosen on this page: the model's, with its graph first, and the samples'.
-let chosen = [], samples = [];
+// The files chosen on this page: the model's, with its graph first, and those of both kinds of samples.
+let chosen = [], samples = [], calibration = [];
 // For each of them, its upload.
 const uploads = new Map();
 let reading = Promise.resolve(), lacking = "";
@@ -91,6 +91,18 @@ export function takeSamples(files) {
   if (mine) Promise.all(files.map(store)).then((digests) => ((mine.digests = digests), change()), () => {});
 }
 
+export function takeCalibration(files) {
+  const mine = files.length ? { name: files[0].name, digest: null } : null;
+  calibration = files;
+  change({ calibration: mine });
+  if (mine) store(files[0]).then((digest) => ((mine.digest = digest), change()), () => {});
+}
+
+async function storeCalibration() {
+  if (!isLowered()) return undefined;
+  return calibration.length ? store(calibration[0]) : request.calibration?.digest;
+}
+
 export function takeFiles(files) {
   const others = files.filter((file) => !isSamples(file));
   if (others.length < files.length) takeSamples(files.filter(isSamples));
@@ -106,11 +118,11 @@ async function checkUnchanged(file) {
 
 // Calls `send` with the part of a job's request that names the files.
 export async function withFiles(send) {
-  await Promise.all([...chosen, ...samples].map(checkUnchanged));
+  await Promise.all([...chosen, ...samples, ...calibration].map(checkUnchanged));
   if (request.shapes.size || request.dims.size) await reading; // It drops those that no longer suit.
   const attempt = async () => {
     const [inputs, ...more] = samples.length ? await Promise.all(samples.map(store)) : request.samples?.digests ?? [];
-    return send({ ...(await storeModel()), inputs, more_inputs: more });
+    return send({ ...(await storeModel()), inputs, more_inputs: more, calibration: await storeCalibration() });
   };
   // The service drops an upload that no job has used for some minutes.
   const isGone = (problem) => problem.code === "blob_missing";

@@ -13,6 +13,8 @@ const blank = {
   model: null,
   // {names, digests, job}. `job` is the earlier one that they come from.
   samples: null,
+  // {name, digest, job}, likewise.
+  calibration: null, metric: "", limit: "", keep_precision: "",
   shapes: new Map(), dims: new Map(),
   target: "native", ...CHOICES, libraries: false, dump_ir: false,
   mode: "reuse", seconds: String(USUAL_SECONDS), trials: "", workers: "", labels: "",
@@ -23,6 +25,7 @@ export const isRestored = history.state?.session === session.id;
 export const request = isRestored ? history.state.request : blank;
 if (!request.model?.stored) request.model = null;
 if (!request.samples?.digests) request.samples = null;
+if (!request.calibration?.digest) request.calibration = null;
 const listeners = [];
 
 export const onChange = (listener) => listeners.push(listener);
@@ -33,12 +36,14 @@ export function change(fields = {}) {
   for (const listener of listeners) listener();
 }
 
-export function startFrom({ id, project, name, model, inputs, spec, labels }) {
+export function startFrom({ id, project, name, model, inputs, calibration, spec, labels }) {
   const { mode, seconds, trials, workers } = spec.tuning;
   change({
     project, mode,
     model: { name, dataNames: [], stored: { model } },
     samples: inputs && { names: [`inputs-${id}.npz`], digests: [inputs], job: id },
+    calibration: calibration && { name: `calibration-${id}.npz`, digest: calibration, job: id },
+    metric: spec.accuracy?.metric ?? "", limit: String(spec.accuracy?.limit ?? ""), keep_precision: spec.keep_precision.join(", "),
     shapes: new Map(Object.entries(spec.shapes)), dims: new Map(Object.entries(spec.dims)),
     target: typeof spec.target === "string" ? spec.target : JSON.stringify(spec.target),
     ...Object.fromEntries([...Object.keys(CHOICES), ...SWITCHES].map((field) => [field, spec[field]])),
@@ -60,6 +65,9 @@ function readTarget() {
 
 const given = (object) => Object.fromEntries(Object.entries(object).filter(([, value]) => value != null));
 
+// Otherwise the controls for samples and accuracy are out of sight, and count for nothing.
+export const isLowered = () => request.precision !== "model" || (request.weight_precision ?? "model") !== "model";
+
 export function specOf() {
   const spec = { target: readTarget() };
   if (request.shapes.size) spec.shapes = Object.fromEntries(request.shapes);
@@ -67,6 +75,9 @@ export function specOf() {
   if (dims.length) spec.dims = Object.fromEntries(dims);
   for (const [field, usual] of Object.entries(CHOICES)) if (request[field] !== usual) spec[field] = request[field];
   for (const field of SWITCHES) if (request[field]) spec[field] = true;
+  const patterns = request.keep_precision.split(",").map((each) => each.trim()).filter(Boolean);
+  if (isLowered() && patterns.length) spec.keep_precision = patterns;
+  if (isLowered() && request.metric && request.limit) spec.accuracy = { metric: request.metric, limit: Number(request.limit) };
   if (request.keptFor && request.keptFor === request.model?.stored?.model) {
     if (request.weight_precision && request.weight_precision !== "model") spec.weight_precision = request.weight_precision;
     if (request.kv_cache) spec.kv_cache = given(request.kv_cache);

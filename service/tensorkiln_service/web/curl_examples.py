@@ -40,6 +40,7 @@ _EXAMPLES = {
     "attach_check": f'CURL {_body(_CHECK)} "{_JOB}/checks"'.replace("HEX", f"'{_LIBRARY_HEX}'"),
     "list_checks": f'CURL "{_JOB}/checks"',
     "get_log": f'CURL "{_JOB}/log"',
+    "get_calibration": f'CURL -o "calibration-$JOB.npz" "{_JOB}/calibration"',
     "get_inputs": f'CURL -o "inputs-$JOB.npz" "{_JOB}/inputs"',
     "list_files": f'CURL "{_JOB}/files"',
     "get_file": f'CURL -O "{_JOB}/files/model.so"',

@@ -121,8 +121,12 @@ def _asked(spec: Spec, has_inputs: bool) -> dict[str, str]:
     facts = {
         "Target": spec.target if isinstance(spec.target, str) else json.dumps(spec.target),
         "Precision": "As in the model" if spec.precision == "model" else spec.precision,
+        "Accuracy": spec.accuracy.spell().removeprefix("a ") if spec.accuracy else "",
+        "Nodes that keep their precision": ", ".join(spec.keep_precision),
         "Weight precision": spec.weight_precision * (spec.weight_precision != "model"),
         "Cache": f"{spec.kv_cache.max_length} tokens" if spec.kv_cache else "",
+        "Cache precision": "fp16" if spec.kv_cache and spec.kv_cache.precision == "fp16" else "",
+        "Texts in the cache": str(spec.kv_cache.batch) if spec.kv_cache else "",
         "Shapes": "; ".join(f"{name}: {', '.join(map(str, s))}" for name, s in spec.shapes.items()),
         "Size limits": "; ".join(limits),
         "Tuning": modes[tuning.mode],

@@ -1,0 +1,19 @@
+"""The operators that only some back ends have a kernel for. Importers do without elsewhere."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from tensorkiln.contract.hardware import Target
+from tensorkiln.targets.nvidia import arch_number
+
+Whole = Literal["packed_product", "log_softmax", "scan", "sort", "fourier"]
+ON_CPUS: frozenset[Whole] = frozenset(("packed_product", "log_softmax"))
+_ON_CUDA: frozenset[Whole] = frozenset(("log_softmax", "scan", "sort", "fourier"))
+
+
+def kept_whole(target: Target) -> frozenset[Whole]:
+    if target.kind != "cuda":
+        return ON_CPUS if target.is_cpu else frozenset()
+    has_tensor_cores = arch_number(target.resolved["arch"]) >= 80
+    return _ON_CUDA | {"packed_product"} if has_tensor_cores else _ON_CUDA
