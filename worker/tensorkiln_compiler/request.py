@@ -14,7 +14,7 @@ from tensorkiln.contract.hardware import Hardware, Target
 from tensorkiln.contract.limits import Limits
 from tensorkiln.contract.records import TuningRecord
 from tensorkiln.contract.report import Report
-from tensorkiln.contract.spec import Spec
+from tensorkiln.contract.spec import EIGHT_BIT_PRECISIONS, Spec
 
 LIBRARY_NAME = "model.so"
 # The files in this folder of `Request.folder` reach the user beside the library.
@@ -30,6 +30,7 @@ class Request(BaseModel):
     hardware: Hardware
     folder: Path = Field(description="Empty; receives the library, and holds scratch files")
     inputs: Path | None = None
+    calibration: Path | None = None
     records: list[TuningRecord] = Field(default_factory=list)
     cache: Path | None = Field(None, description="Keeps compiled device code across builds")
     limits: Limits = Field(default_factory=Limits)
@@ -39,6 +40,16 @@ class Request(BaseModel):
     inspect: bool = Field(False, description="Only read the model, and build no library")
     device_lock: Path | None = Field(None, description="Shared by the jobs on one device")
     cpu_lock: Path | None = Field(None, description="Shared by the jobs on one machine")
+
+    @property
+    def measures_accuracy(self) -> bool:
+        is_eight = self.spec.precision in EIGHT_BIT_PRECISIONS
+        return bool(is_eight or self.spec.accuracy or self.calibration)
+
+    @property
+    def chooses_layers(self) -> bool:
+        """Whether some may get another precision than the others."""
+        return self.measures_accuracy or bool(self.spec.keep_precision)
 
     @contextmanager
     def measuring(self) -> Iterator[None]:

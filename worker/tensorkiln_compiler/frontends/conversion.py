@@ -15,6 +15,7 @@ from tvm import relax
 from tensorkiln.contract.problem import Diagnostic, KilnError
 from tensorkiln.contract.report import Signature, TensorInfo
 from tensorkiln.contract.spec import DimRange
+from tensorkiln.targets.operators import ON_CPUS, kept_whole
 from tensorkiln_compiler.frontends.admission import Admission
 from tensorkiln_compiler.frontends.graph import dims, elementwise
 from tensorkiln_compiler.frontends.graph.broadcasting import stretched_size
@@ -36,6 +37,8 @@ from tensorkiln_compiler.frontends.graph.wrapping import wrap
 from tensorkiln_compiler.frontends.inputs import Inputs, bad_shape, check_type
 from tensorkiln_compiler.frontends.limits import Limiter
 from tensorkiln_compiler.frontends.model import SeparateWeights, Traits
+from tensorkiln_compiler.frontends.outline import Outline
+from tensorkiln_compiler.frontends.plan import Plan
 from tensorkiln_compiler.frontends.samples import given_samples
 from tensorkiln_compiler.ir.host_calls import FINDINGS, NUMBER, REQUIREMENTS
 from tensorkiln_compiler.request import Request
@@ -88,7 +91,8 @@ def converting(
     graph = current()
     # A loop that is written out has its nodes converted once for each step.
     graph.limiter.check_nodes(next(graph.converted))
-    outer, graph.node = graph.node, node
+    outer = graph.node
+    graph.enter(node)
     try:
         yield
     except Unsupported as error:
@@ -120,19 +124,28 @@ class Converted:
     bound_to_threads: bool
     weights: SeparateWeights | None
     diagnostics: list[Diagnostic]
+    outline: Outline | None
 
 
 def convert(
-    inputs: Inputs, body: Body, request: Request, on_gpu: bool, separate: bool = False
+    inputs: Inputs,
+    body: Body,
+    request: Request,
+    on_gpu: bool,
+    separate: bool = False,
+    plan: Plan | None = None,
 ) -> Converted:
     """Runs `body` on the inputs, again whenever it finds that their symbols are tied together or
-    that it draws random numbers."""
+    that it draws random numbers. Before there is a plan, the outline for one is made."""
     random = False
     while True:
         checks, weights = Checks(), SeparateWeights() if separate else None
         graph = GraphBuilder(on_gpu, Limiter(request.limits), elementwise, checks, weights)
-        graph.traits.random = random
+        graph.traits.random, graph.traits.plan = random, plan or {}
+        graph.keep_precision = request.spec.keep_precision
+        graph.outline = {} if plan is None and request.chooses_layers else None
         graph.weight_bits = _WEIGHT_BITS[request.spec.weight_precision]
+        graph.whole = kept_whole(request.target) if on_gpu else ON_CPUS
         with graph.active():
             try:
                 module, outputs = _write_module(graph, checks, inputs, body)
@@ -153,6 +166,7 @@ def convert(
                     graph.bound_to_threads,
                     weights,
                     [*inputs.diagnostics, *graph.diagnostics],
+                    graph.outline,
                 )
 
 

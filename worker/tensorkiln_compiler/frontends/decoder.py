@@ -14,7 +14,7 @@ import tvm
 from tensorkiln.contract.problem import KilnError
 from tensorkiln.contract.report import CacheInfo, Signature
 from tensorkiln.contract.spec import KvCache
-from tensorkiln.loading.steps import MASK, POSITIONAL, TOKENS, USES_CACHE, logits_of
+from tensorkiln.loading.steps import COMMON, MASK, POSITIONAL, TOKENS, USES_CACHE, logits_of
 from tensorkiln_compiler.frontends.conversion import Body
 from tensorkiln_compiler.frontends.graph.builder import CacheSlot, current
 from tensorkiln_compiler.frontends.graph.cache import LENGTH_AXIS, first_rows
@@ -37,7 +37,7 @@ def _unfit(detail: str) -> KilnError:
 class Decoder:
     def __init__(self, inputs: Inputs, state: Mapping[str, str], wanted: KvCache) -> None:
         """Fixes the sizes of `inputs`. `state` is what the model itself changes in place."""
-        self._inputs, self._length = inputs, wanted.max_length
+        self._inputs, self._length, self._batch = inputs, wanted.max_length, wanted.batch
         self._shapes = shapes = {each.name: each.shape or [] for each in inputs.tensors}
         cached = [
             each.name
@@ -52,23 +52,34 @@ class Decoder:
             known = ", ".join([TOKENS, *POSITIONAL])
             raise _unfit(f"No step could give the input {name!r}. Those that it can are {known}.")
         stops = wanted.stop_tokens or []
-        self._info = CacheInfo(max_length=self._length, tensors=cached, stop_tokens=stops)
+        self._info = CacheInfo(
+            max_length=self._length, batch=self._batch, tensors=cached, stop_tokens=stops
+        )
         self._grows = isinstance(shapes[cached[0]][LENGTH_AXIS], str) and isinstance(
             shapes.get(MASK, [0])[-1], str
         )
         self._outputs: dict[str, str] = {}
         self._fix_sizes(cached, state)
+        self._rounded = []
+        for each in inputs.tensors if wanted.precision == "fp16" else ():
+            if each.name in cached and each.dtype == "float32":
+                each.dtype = "float16"
+                self._rounded.append(each.name)
 
     def _fix_sizes(self, cached: Sequence[str], state: Mapping[str, str]) -> None:
         shapes, fixed = self._shapes, dict[str, int]()
         for name, shape in shapes.items():
-            if len(shape) > 1 and (name in cached or name not in state):
-                if isinstance(shape[0], str):
-                    fixed[shape[0]] = 1
-                elif shape[0] != 1:
-                    raise _unfit(f"{name!r} has a batch of {shape[0]}, but a cache holds one text.")
-            elif shape and name not in ("cache_position", *state) and isinstance(shape[0], str):
-                fixed[shape[0]] = 1
+            if not shape or name == "cache_position" or (name in state and name not in cached):
+                continue
+            texts = 1 if name in COMMON else self._batch
+            if isinstance(shape[0], str):
+                fixed[shape[0]] = texts
+            elif shape[0] != texts and (len(shape) > 1 or name != "position_ids"):
+                raise bad_shape(
+                    f"{name!r} has a batch of {shape[0]}, but `kv_cache.batch` is {self._batch}.",
+                    "Make the two equal, or export the model with a symbolic batch.",
+                )
+        self._check_each_text_has_its_position()
         for name in cached:
             _, heads, length, depth = shapes[name]
             if isinstance(heads, str) or isinstance(depth, str):
@@ -97,15 +108,25 @@ class Decoder:
             if isinstance(symbol, str):
                 self._inputs.bound(symbol, typical, self._length)
 
+    def _check_each_text_has_its_position(self) -> None:
+        for name, shape in self._shapes.items() if self._batch > 1 else ():
+            least_rank = 2 if name in ("position_ids", MASK) else 1
+            is_short = name in POSITIONAL and name not in COMMON and len(shape) < least_rank
+            if is_short or name == "cache_position":
+                detail = f"{name!r} is the same for all texts, so they cannot differ in length."
+                raise KilnError("unsupported_cache", detail, "Leave out `kv_cache.batch`.")
+
     def converting(self, body: Body) -> Body:
         def convert(values: list[Value]) -> list[tuple[str, Value]]:
             given = dict(zip(self._shapes, values, strict=True))
             caches, slots = current().caches, {}
             for name in self._info.tensors:
-                slots[name] = CacheSlot(given[name])
+                slots[name] = CacheSlot(given[name], self._grows)
                 if self._grows:
                     held = given[MASK].shape[-1] - given[TOKENS].shape[-1]
                     given[name] = first_rows(given[name], held)
+                if name in self._rounded:
+                    given[name] = given[name].to("float32")
                 caches[given[name]] = slots[name]
             if USES_CACHE in given:
                 given[USES_CACHE] = full(given[USES_CACHE].shape, True, "bool")
@@ -126,6 +147,7 @@ class Decoder:
         """Completes the last two, once the model has been converted."""
         signature.kv_cache, traits.cache_grows = self._info, self._grows
         signature.state |= self._outputs
+        traits.cache_rounded = self._rounded
         if logits_of(signature) is None:
             raise _unfit("The model has no output called 'logits'.")
         read = [

@@ -4,23 +4,31 @@ from __future__ import annotations
 
 import importlib.util
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from tensorkiln.contract.limits import Limits
 from tensorkiln.contract.manifest import Metadata
 from tensorkiln.contract.problem import Diagnostic, KilnError
 from tensorkiln.contract.report import Inspection, ModelInfo, TensorInfo
+from tensorkiln.targets.operators import kept_whole
 from tensorkiln_compiler.frontends.conversion import Body, Obstacle, convert, refusal
 from tensorkiln_compiler.frontends.decoder import Decoder
 from tensorkiln_compiler.frontends.files import find_model
 from tensorkiln_compiler.frontends.graph.value import Value
 from tensorkiln_compiler.frontends.inputs import Inputs
 from tensorkiln_compiler.frontends.limits import Limiter
-from tensorkiln_compiler.frontends.model import ImportedModel, Reference, TracedModel, Traits
+from tensorkiln_compiler.frontends.model import (
+    ImportedModel,
+    Reference,
+    Runner,
+    TracedModel,
+    Traits,
+)
 from tensorkiln_compiler.frontends.onnx.source import OnnxSource
+from tensorkiln_compiler.frontends.plan import Part, Plan
 from tensorkiln_compiler.request import Request
 
 _UNPACKED = "unpacked"
@@ -70,6 +78,9 @@ class ModelSource(Protocol):
         """Runtimes that give what the last `trace_pins` did. After the inputs they take a
         value for each of those places, and go on from that in place of their own."""
 
+    def watching(self, values: Sequence[str], traits: Traits, part: Part) -> Runner:
+        """Gives that part of each of these values of the outline, in float32."""
+
 
 def _open(path: Path, info: ModelInfo, folder: Path, limits: Limits) -> ModelSource:
     limiter = Limiter(limits)
@@ -106,8 +117,8 @@ def inspect_model(
 def import_model(request: Request, info: ModelInfo) -> ImportedModel:
     """Fills in `info`, as far as the file could be read. Raises KilnError."""
     precision = request.spec.weight_precision
-    if precision != "model" and not request.target.is_cpu:
-        detail = f"`weight_precision` is {precision}, but only CPUs have kernels for such weights."
+    if precision != "model" and "packed_product" not in kept_whole(request.target):
+        detail = f"`weight_precision` is {precision}, which needs a CPU or CUDA from sm_80."
         fix = 'Leave it out. On a GPU, "precision": "bf16" halves the weights of a float32 model.'
         raise KilnError("invalid_spec", detail, fix)
     source = _open(request.model, info, request.folder, request.limits)
@@ -115,45 +126,71 @@ def import_model(request: Request, info: ModelInfo) -> ImportedModel:
         raise refusal(obstacles)
     inputs = source.inputs()
     inputs.apply(request, source.resizable)
-    on_gpu = not request.target.is_cpu
-    separate = request.spec.weights == "separate"
     cache = request.spec.kv_cache
     decoder = Decoder(inputs, source.state(), cache) if cache else None
-    whole = decoder.converting(source.convert) if decoder else source.convert
-    converted = convert(inputs, whole, request, on_gpu, separate)
-    converted.signature.state = source.state()
-    first, *others = source.references(converted.signature.outputs, converted.traits, False)
-
-    if decoder:
-        decoder.describe(converted.module, converted.signature, converted.traits)
-
-    def trace(body: Body, references: Callable[..., list[Reference]], for_cpu: bool) -> TracedModel:
-        traced = convert(inputs, body, request, on_gpu and not for_cpu)
-        outputs = traced.signature.outputs
-        return TracedModel(
-            traced.module, [o.name for o in outputs], references(outputs, traced.traits)
-        )
-
-    model = ImportedModel(
-        converted.module,
-        converted.signature,
-        first,
-        converted.diagnostics,
-        converted.traits,
-        others,
-        weights=converted.weights,
-        metadata=source.metadata(),
-    )
-    if converted.traits.rounded:
-        exact = replace(converted.traits, rounded={})
-        model.unrounded = source.references(converted.signature.outputs, exact, False)[0]
-    elif precision != "model":
+    model = _Conversion(source, inputs, request, decoder).model(None, False)
+    if precision != "model" and not model.unrounded:
         model.diagnostics.append(_NOTHING_ROUNDED)
-    # A cache that is written in place has no values before and after to compare.
-    if not decoder:
-        model.trace = partial(trace, source.trace, partial(source.references, traced=True))
-    if not decoder and (converted.traits.quantized or converted.traits.takes_phase):
-        model.trace_pins = partial(trace, source.trace_pins, source.pinned_references)
-    if converted.bound_to_threads or separate:
-        model.convert_for_cpu = lambda: convert(inputs, whole, request, False).module
     return model
+
+
+@dataclass(frozen=True)
+class _Conversion:
+    source: ModelSource
+    inputs: Inputs
+    request: Request
+    decoder: Decoder | None
+
+    def model(self, plan: Plan | None, for_cpu: bool) -> ImportedModel:
+        """Only the first conversion, which has no plan, leaves weights separate."""
+        source, inputs, request, decoder = self.source, self.inputs, self.request, self.decoder
+        on_gpu = not (request.target.is_cpu or for_cpu)
+        separate = request.spec.weights == "separate" and plan is None
+        whole = decoder.converting(source.convert) if decoder else source.convert
+        converted = convert(inputs, whole, request, on_gpu, separate, plan)
+        signature, traits, plan = converted.signature, converted.traits, plan or {}
+        signature.state = source.state()
+        first, *others = source.references(signature.outputs, traits, False)
+        if decoder:
+            decoder.describe(converted.module, signature, traits)
+
+        def reference(**changes: Any) -> Reference:
+            return source.references(signature.outputs, replace(traits, **changes), False)[0]
+
+        def trace(
+            body: Body, references: Callable[..., list[Reference]], for_cpu: bool
+        ) -> TracedModel:
+            traced = convert(inputs, body, request, on_gpu and not for_cpu, plan=plan)
+            outputs = traced.signature.outputs
+            return TracedModel(
+                traced.module, [o.name for o in outputs], references(outputs, traced.traits)
+            )
+
+        model = ImportedModel(
+            converted.module,
+            signature,
+            first,
+            self.model,
+            lambda other: reference(plan=other).run,
+            lambda values, other, part: source.watching(values, replace(traits, plan=other), part),
+            converted.diagnostics,
+            traits,
+            others,
+            outline=converted.outline,
+            weights=converted.weights,
+            metadata=source.metadata(),
+        )
+        if traits.rounded:
+            model.unrounded = reference(rounded={})
+        if plan:
+            model.original = reference(plan={})
+            for each in (first, *others):
+                each.name += " with the same quantizers"
+        # A cache that is written in place has no values before and after to compare.
+        if not decoder:
+            model.trace = partial(trace, source.trace, partial(source.references, traced=True))
+        if not decoder and (traits.quantized or traits.takes_phase):
+            model.trace_pins = partial(trace, source.trace_pins, source.pinned_references)
+        if converted.bound_to_threads or separate:
+            model.convert_for_cpu = lambda: convert(inputs, whole, request, False, plan=plan).module
+        return model

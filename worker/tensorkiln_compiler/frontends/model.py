@@ -14,6 +14,8 @@ from tensorkiln.contract.manifest import Metadata
 from tensorkiln.contract.problem import Diagnostic
 from tensorkiln.contract.recipe import StandIn
 from tensorkiln.contract.report import Signature
+from tensorkiln_compiler.frontends.outline import Outline
+from tensorkiln_compiler.frontends.plan import Part, Plan
 from tensorkiln_compiler.frontends.rounding import Rounding
 from tensorkiln_compiler.operators.packed import BlockWeights
 
@@ -58,8 +60,14 @@ class Traits:
     random: bool = False
     # The original takes only the rows of its cache that hold something, and returns more.
     cache_grows: bool = False
+    # The inputs of the cache that the library holds in float16, and the original in float32.
+    cache_rounded: list[str] = field(default_factory=list)
     # For each node whose matrix `weight_precision` has rounded, what it multiplies by instead.
     rounded: dict[str, BlockWeights] = field(default_factory=dict)
+    # For each pattern of `keep_precision`, the nodes that it matches.
+    kept: dict[str, set[str]] = field(default_factory=dict)
+    # How the model is quantized, in conversion and in its references alike.
+    plan: Plan = field(default_factory=dict)
 
     def complete(self, sizes: Mapping[str, int]) -> dict[str, int]:
         """The sizes, with each derived symbol set to what the others make it."""
@@ -103,6 +111,12 @@ class ImportedModel:
     module: tvm.IRModule
     signature: Signature
     reference: Reference
+    # The same model, converted again to follow a plan; the flag says whether for a CPU.
+    planned: Callable[[Plan, bool], ImportedModel]
+    # The original when it follows a plan.
+    following: Callable[[Plan], Runner]
+    # The same, giving a part of each of the named values instead, in float32.
+    watching: Callable[[Sequence[str], Plan, Part], Runner]
     diagnostics: list[Diagnostic] = field(default_factory=list)
     traits: Traits = field(default_factory=Traits)
     # Asked in turn when `reference` cannot run the model or disagrees with the library.
@@ -115,8 +129,18 @@ class ImportedModel:
     trace_pins: Callable[[bool], TracedModel] | None = None
     # With `weight_precision`, the references have the library's weights, and this the model's own.
     unrounded: Reference | None = None
+    # With a plan, the references follow it, and this is the float model.
+    original: Reference | None = None
+    # Until the layers' precisions are chosen, if they are; then the nodes that are not lowered.
+    outline: Outline | None = None
+    kept: frozenset[str] = frozenset()
     weights: SeparateWeights | None = None
     metadata: Metadata = field(default_factory=Metadata)
+
+    @property
+    def float_reference(self) -> Reference:
+        """The model as it came."""
+        return self.original or self.unrounded or self.reference
 
     def module_for_cpu(self) -> tvm.IRModule:
         """The same graph, fit to be built for a CPU whatever the request's target is."""

@@ -58,6 +58,10 @@ def ceil_div(extent: Extent, divisor: int) -> Extent:
     return simplify((extent + (divisor - 1)) // divisor)
 
 
+def upper_bound(extent: Extent) -> int:
+    return int(_analyzer.const_int_bound(as_expression(extent)).max_value)
+
+
 def symbols(expression: Any) -> list[tirx.Var]:
     """The variables in an expression, in order of appearance."""
     found: dict[tirx.Var, None] = {}

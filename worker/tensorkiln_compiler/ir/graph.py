@@ -14,9 +14,9 @@ import numpy as np
 from tvm import relax
 
 from tensorkiln_compiler.ir import extents
+from tensorkiln_compiler.ir.arrays import as_array
 from tensorkiln_compiler.ir.extents import Extent
 from tensorkiln_compiler.ir.relax_code import (
-    as_array,
     is_tensor_constant,
     map_operands,
     op_name,
@@ -87,6 +87,8 @@ class Graph:
         """`weights` are the parameters that passes may treat as constants."""
         self.builder, self._weights = builder, weights
         self.outputs: list[Node] = []
+        self.kept: frozenset[str] = frozenset()
+        """The model's nodes that stay in its own precision."""
         self._by_var: dict[Any, Node] = {}
         self._created: list[Node] = []
 
@@ -104,6 +106,9 @@ class Graph:
     def keep(self, var: relax.Var) -> None:
         """Mark a value that code outside this graph uses."""
         self.outputs.append(self._add(Node("output", var, [self._operand(var)]), index=False))
+
+    def is_kept(self, node: Node) -> bool:
+        return not self.kept.isdisjoint(node.origins)
 
     def call(self, make: Callable[..., Any], *arguments: Any, **options: Any) -> Node:
         """A call of a function of `relax.op`, with nodes in place of tensors."""
@@ -194,7 +199,7 @@ class Graph:
             for rule in rules:
                 result = rule(self, node)
                 if result is not None and result is not node:
-                    self._replace(node, result)
+                    self.replace(node, result)
                     pending.extend(reversed(self.prune()))
                     steps -= 1
                     break
@@ -207,7 +212,8 @@ class Graph:
             self._release(node)
         return [node for node in created if node.users]
 
-    def _replace(self, old: Node, new: Node) -> None:
+    def replace(self, old: Node, new: Node) -> None:
+        """For a rule that stands in for more nodes than the one that it was given."""
         for user in old.users:
             user.inputs = [new if source is old else source for source in user.inputs]
         new.users.extend(old.users)
@@ -280,6 +286,6 @@ ELEMENTWISE = frozenset(
         "logical_or", "maximum", "minimum", "multiply", "negative", "nn.gelu", "nn.gelu_tanh",
         "nn.leakyrelu", "nn.relu", "nn.selu", "nn.silu", "nn.softplus", "not_equal", "power",
         "round", "rsqrt", "sigmoid", "sign", "sin", "sinh", "sqrt", "square", "subtract", "tan",
-        "tanh", "where",
+        "tanh", "where", "quantize", "dequantize",
     }
 )  # fmt: skip

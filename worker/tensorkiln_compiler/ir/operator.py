@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 from tvm import te, tirx
 
 from tensorkiln_compiler.ir import extents
+from tensorkiln_compiler.ir.dtypes import accumulator
 from tensorkiln_compiler.ir.extents import Extent
 
 ANCHOR = "tensorkiln.anchor"
@@ -18,7 +19,7 @@ ROLE = "tensorkiln.role"
 STORED = "tensorkiln.stored"
 
 # Values of TVM's OpPatternKind, which decide what FuseOps joins.
-INJECTIVE, TAKES_EPILOGUE, OPAQUE = 2, 4, 8
+ELEMENTWISE, INJECTIVE, TAKES_EPILOGUE, OPAQUE = 0, 2, 4, 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,6 +95,12 @@ def reduce_axis(extent: Extent, name: str) -> tirx.IterVar:
 
 def wide(value: Any) -> tirx.Expr:
     return value.astype("float32")
+
+
+def times(left: Any, right: Any) -> tirx.Expr:
+    """One term of a product's sum. Each operand has its own type."""
+    dtype = accumulator(left.ty.dtype)
+    return left.astype(dtype) * right.astype(dtype)
 
 
 def tensor(shape: Sequence[Extent], value: Any, name: str, attrs: Any = None) -> te.Tensor:

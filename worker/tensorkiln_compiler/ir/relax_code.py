@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import numpy as np
 import tvm
 from tvm import relax
 
@@ -61,13 +60,6 @@ def op_name(expression: Any) -> str:
 def returned_types(function: relax.Function) -> list[Any]:
     whole = function.ret_ty
     return list(whole.fields) if isinstance(whole, relax.TupleType) else [whole]
-
-
-def as_array(tensor: tvm.runtime.Tensor) -> np.ndarray:
-    try:
-        return np.from_dlpack(tensor)
-    except (BufferError, RuntimeError):  # NumPy shares no bfloat16 or float8 memory
-        return np.asarray(tensor.numpy())
 
 
 def bindings(body: relax.SeqExpr) -> Iterator[relax.Binding]:

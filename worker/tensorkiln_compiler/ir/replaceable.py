@@ -87,6 +87,12 @@ def is_uniform(array: Array, number: float) -> bool:
     return bool(array.flat[0] == number and np.all(array == number))
 
 
+def take_rows(array: Array, start: int, count: int) -> Array:
+    if isinstance(array, Replaceable):
+        return derive("slice", [array], [[start, start + count]])
+    return array[start : start + count]
+
+
 def derive(operation: str, operands: Sequence[Array], *options: Any) -> Replaceable:
     result = perform(operation, [values(each) for each in operands], list(options))
     formulas = [

@@ -19,9 +19,9 @@ FIRST_ROWS = "first_rows"
 
 @dataclass(frozen=True)
 class MaskEdge(Operator):
-    """For each query, the first key that any head may see, or the place after the last.
+    """For each text and query, the first key that any head may see, or the place after the last.
 
-    The mask broadcasts to `[1, heads, queries, keys]`. If it is of numbers, one that is at most
+    The mask broadcasts to `[texts, heads, queries, keys]`. If it is of numbers, one that is at most
     `floor` hides a key.
     """
 
@@ -32,58 +32,68 @@ class MaskEdge(Operator):
 
     def compute(self, *inputs: te.Tensor) -> te.Tensor:
         (mask,) = inputs
-        heads, queries, keys = [*map(extents.as_expression, (1, 1)), *mask.shape][-3:]
+        texts, heads, queries, keys = [*map(extents.as_expression, (1, 1, 1)), *mask.shape][-4:]
         h, j = reduce_axis(heads, "h"), reduce_axis(keys, "j")
 
-        def edge(i: Any) -> tirx.Expr:
-            entry = mask(*(0, h, i, j)[-len(mask.shape) :])
+        def edge(b: Any, i: Any) -> tirx.Expr:
+            entry = mask(*(b, h, i, j)[-len(mask.shape) :])
             hides = tirx.Not(entry) if str(mask.dtype) == "bool" else wide(entry) <= self.floor
             hides, place = tirx.Not(hides) if self.inverted else hides, j.var.astype("int32")
             if self.end:
                 return te.max(tirx.Select(hides, 0, place + 1), [h, j])
             return te.min(tirx.Select(hides, keys.astype("int32"), place), [h, j])
 
-        return tensor([queries], edge, self.name)
+        return tensor([texts, queries], edge, self.name)
 
 
 @dataclass(frozen=True)
 class CachedAttention(Operator):
-    """Gives `[1, queries, heads * depth]` in fp32, and reads no row of the cache that is hidden
-    before or after those that a query sees.
+    """Gives `[texts, queries, heads * depth]` in fp32, and reads no row of the cache that is
+    hidden before or after those that a query sees.
 
-    It takes the queries `[1, heads, queries, depth]`; the keys and values `[1, shared heads,
-    max_length, depth]`; the two `MaskEdge`s; and the operands of `steps`, as `Attention` does.
-    The input `mask` has one column for each key. A query that sees no key reads them all.
+    It takes the queries `[texts, heads, queries, depth]`; the keys and values `[texts, shared
+    heads, max_length, depth]`; the two `MaskEdge`s; and the operands of `steps`, as `Attention`
+    does. The input `mask` has one column for each key. A query that sees no key reads them all.
+    With `heads`, the queries are that many heads of `[texts, queries, columns]`, from `first`.
     """
 
     name: ClassVar[str] = "cached_attention"
     steps: Sequence[ScoreStep]
     mask: int
     safe: Safety
+    heads: int = 0
+    first: int = 0
 
     def compute(self, *inputs: te.Tensor) -> te.Tensor:
         query, key, value, first, end = inputs[:5]
-        batch, heads, queries, _ = query.shape
+        batch, heads, queries = query.shape[0], self.heads or query.shape[1], query.shape[-2]
         keys, depth = inputs[self.mask].shape[-1], extents.plain(value.shape[3])
         rows, group = [batch, heads, queries], extents.plain(heads) // extents.plain(key.shape[1])
         d, zero = reduce_axis(key.shape[3], "d"), tirx.const(0, "float32")
         j1, j2, j3 = (reduce_axis(keys, "j") for _ in range(3))
 
-        low = tensor([queries], lambda i: first[i].astype("int64"), "first", {ROLE: "first"})
-        high = tensor([queries], lambda i: end[i].astype("int64"), "end", {ROLE: "end"})
+        low = tensor(
+            [batch, queries], lambda *i: first(*i).astype("int64"), "first", {ROLE: "first"}
+        )
+        high = tensor([batch, queries], lambda *i: end(*i).astype("int64"), "end", {ROLE: "end"})
 
-        def is_read(i: Any, j: Any) -> tirx.Expr:
-            return tirx.any(low[i] >= high[i], tirx.all(low[i] <= j, j < high[i]))
+        def is_read(b: Any, i: Any, j: Any) -> tirx.Expr:
+            return tirx.any(low[b, i] >= high[b, i], tirx.all(low[b, i] <= j, j < high[b, i]))
 
-        read = tensor([queries, keys], is_read, "read")
+        read = tensor([batch, queries, keys], is_read, "read")
 
         def dot(b: Any, h: Any, i: Any, j: Any) -> tirx.Expr:
-            product = wide(query[b, h, i, d]) * wide(key[b, h // group, j, d])
-            return te.sum(tirx.if_then_else(read[i, j], product, zero), d)
+            own = (
+                query[b, i, (self.first + h) * key.shape[3] + d]
+                if self.heads
+                else query[b, h, i, d]
+            )
+            product = wide(own) * wide(key[b, h // group, j, d])
+            return te.sum(tirx.if_then_else(read[b, i, j], product, zero), d)
 
         def mix(b: Any, h: Any, i: Any, c: Any) -> tirx.Expr:
             product = weights[b, h, i, j3] * wide(value[b, h // group, j3, c])
-            return te.sum(tirx.if_then_else(read[i, j3], product, zero), j3)
+            return te.sum(tirx.if_then_else(read[b, i, j3], product, zero), j3)
 
         def score(*index: Any) -> tirx.Expr:
             return change_score(self.steps, dots(*index), inputs, index)
@@ -100,6 +110,15 @@ class CachedAttention(Operator):
             return normalized(mixed(*row, c % depth), total(*row), peak(*row), self.safe)
 
         return tensor([batch, queries, heads * depth], element, self.name, self.annotation())
+
+
+@dataclass(frozen=True)
+class CacheWrite(Operator):
+    """Writes rows into several caches in place, each from the columns of an input that start at its
+    entry of `firsts`. Its buffers are the caches, each one's input, and the rows' places."""
+
+    name: ClassVar[str] = "write_caches"
+    firsts: Sequence[int]
 
 
 def cache_operands(anchor: Anchor) -> list[tirx.Var]:

@@ -1,4 +1,8 @@
-"""Matrix products and convolutions. Each gives fp32; bias and the final cast are its epilogue."""
+"""Matrix products and convolutions.
+
+Each gives fp32, or int32 if its operands are integers. Scales, bias and the final cast or
+requantization are its epilogue.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +11,7 @@ from typing import Any, ClassVar
 
 from tvm import te, tirx
 
-from tensorkiln_compiler.ir.operator import Operator, Windowed, reduce_axis, tensor, wide
+from tensorkiln_compiler.ir.operator import Operator, Windowed, reduce_axis, tensor, times, wide
 
 
 @dataclass(frozen=True)
@@ -30,7 +34,7 @@ class Matmul(Operator):
             *row, n = index
             batch = row[: len(right.shape) - 2]
             weight = right(*batch, n, k) if self.transposed else right(*batch, k, n)
-            return te.sum(wide(left(*row, k)) * wide(weight), axis=k)
+            return te.sum(times(left(*row, k), weight), axis=k)
 
         shape = [*left.shape[:-1], right.shape[-2 if self.transposed else -1]]
         return tensor(shape, element, self.name, self.annotation())
@@ -58,7 +62,7 @@ class Conv(Windowed):
             channel = k if self.groups == 1 else c // (filters // self.groups) * depth + k
             pixel = padded(n, *self.position(y, x, ky, kx), channel)
             weight = weights[c, ky, kx, k] if self.transposed else weights[ky, kx, k, c]
-            return te.sum(wide(pixel) * wide(weight), axis=[ky, kx, k])
+            return te.sum(times(pixel, weight), axis=[ky, kx, k])
 
         shape = [image.shape[0], *self.output_size(*image.shape[1:3]), filters]
         return tensor(shape, element, self.name, self.annotation())
@@ -78,7 +82,26 @@ class Depthwise(Windowed):
 
         def element(n: Any, y: Any, x: Any, c: Any) -> tirx.Expr:
             pixel = padded(n, *self.position(y, x, ky, kx), c)
-            return te.sum(wide(pixel) * wide(weights[ky, kx, c]), axis=[ky, kx])
+            return te.sum(times(pixel, weights[ky, kx, c]), axis=[ky, kx])
+
+        shape = [image.shape[0], *self.output_size(*image.shape[1:3]), image.shape[3]]
+        return tensor(shape, element, self.name, self.annotation())
+
+
+@dataclass(frozen=True, kw_only=True)
+class CentredDepthwise(Depthwise):
+    """Of steps less their `zero` point, which the border holds. fp32 has its sums exactly."""
+
+    name: ClassVar[str] = "centred_depthwise"
+    zero: int
+
+    def compute(self, *inputs: te.Tensor) -> te.Tensor:
+        image, weights = inputs
+        padded, (ky, kx) = self.padded(image, tirx.const(self.zero, image.dtype)), self.taps()
+
+        def element(n: Any, y: Any, x: Any, c: Any) -> tirx.Expr:
+            pixel = wide(padded(n, *self.position(y, x, ky, kx), c)) - float(self.zero)
+            return te.sum(times(pixel, weights[ky, kx, c]), axis=[ky, kx])
 
         shape = [image.shape[0], *self.output_size(*image.shape[1:3]), image.shape[3]]
         return tensor(shape, element, self.name, self.annotation())

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
 from tvm import te, tirx
 
+from tensorkiln_compiler.ir.arrays import in_bands
 from tensorkiln_compiler.ir.operator import Operator, reduce_axis, tensor, wide
 
 # The columns of a panel. Every CPU's register tile divides it.
@@ -44,11 +46,20 @@ class BlockWeights:
         """Those of `PackedMatmul`, after the first."""
         run, columns = 32 // self.bits, self.codes.shape[1]
         words = np.zeros((len(self.codes) // run, columns), np.uint32)
-        for field in range(run):
-            words |= self.codes[field::run].astype(np.uint32) << np.uint32(field * self.bits)
+
+        def pack(band: slice) -> None:
+            fields = self.codes.reshape(len(words), run, columns)[band]
+            for field in range(run):
+                words[band] |= fields[:, field].astype(np.uint32) << np.uint32(field * self.bits)
+
+        in_bands(pack, len(words), 16)
         matrices = [words, self.scales, *([] if self.zeros is None else [self.zeros])]
-        padded = (np.pad(each, [(0, 0), (0, -columns % PANEL)]) for each in matrices)
-        return [each.reshape(len(each), -1, PANEL).swapaxes(0, 1) for each in padded]
+        return list(map(in_panels, matrices))
+
+
+def in_panels(matrix: np.ndarray) -> np.ndarray:
+    padded = np.pad(matrix, [(0, 0), (0, -matrix.shape[1] % PANEL)])
+    return padded.reshape(len(padded), -1, PANEL).swapaxes(0, 1)
 
 
 @dataclass(frozen=True)
@@ -65,15 +76,19 @@ class PackedMatmul(Operator):
     columns: int
 
     def compute(self, *inputs: te.Tensor) -> te.Tensor:
-        left, words, scales, *zeros = inputs
-        k, run = reduce_axis(left.shape[-1], "k"), 32 // self.bits
+        left, *weights = inputs
+        k = reduce_axis(left.shape[-1], "k")
 
         def element(*index: Any) -> tirx.Expr:
             *row, n = index
-            shift = (k % run * self.bits).astype("uint32")
-            code = words[n // PANEL, k // run, n % PANEL] >> shift & (2**self.bits - 1)
-            shared = n // PANEL, k // self.block, n % PANEL
-            zero = wide(zeros[0](*shared)) if zeros else float(2 ** (self.bits - 1))
-            return te.sum(wide(left(*row, k)) * ((wide(code) - zero) * wide(scales(*shared))), k)
+            return te.sum(wide(left(*row, k)) * self.weight(weights, n, k), k)
 
         return tensor([*left.shape[:-1], self.columns], element, self.name, self.annotation())
+
+    def weight(self, weights: Sequence[te.Tensor], n: Any, k: Any) -> tirx.Expr:
+        (words, scales, *zeros), run = weights, 32 // self.bits
+        shift = (k % run * self.bits).astype("uint32")
+        code = words[n // PANEL, k // run, n % PANEL] >> shift & (2**self.bits - 1)
+        shared = n // PANEL, k // self.block, n % PANEL
+        zero = wide(zeros[0](*shared)) if zeros else float(2 ** (self.bits - 1))
+        return (wide(code) - zero) * wide(scales(*shared))

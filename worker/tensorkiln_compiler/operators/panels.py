@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 from tvm import te, tirx
 
-from tensorkiln_compiler.ir.operator import reduce_axis, tensor, wide
+from tensorkiln_compiler.ir.operator import reduce_axis, tensor, times, wide
 from tensorkiln_compiler.operators.contraction import Conv, Matmul
 
 
@@ -30,13 +30,13 @@ class PanelMatmul(Matmul):
 
 
 @dataclass(frozen=True, kw_only=True)
-class IntegerMatmul(PanelMatmul):
-    """int16 or uint8 rows times int8 or int16 weights, summed exactly in int32.
+class DotMatmul(PanelMatmul):
+    """Of integers, which are summed exactly in int32, or of bfloat16, which is summed in fp32.
 
     Weights are `[panels, K / run, width, run]`: one instruction multiplies and adds a run of them.
     """
 
-    name: ClassVar[str] = "integer_dense"
+    name: ClassVar[str] = "dot_dense"
 
     def compute(self, *inputs: te.Tensor) -> te.Tensor:
         left, panels = inputs
@@ -45,7 +45,7 @@ class IntegerMatmul(PanelMatmul):
         def element(*index: Any) -> tirx.Expr:
             *row, n = index
             weight = panels[n // width, k // run, n % width, k % run]
-            return te.sum(left(*row, k).astype("int32") * weight.astype("int32"), axis=k)
+            return te.sum(times(left(*row, k), weight), axis=k)
 
         return tensor([*left.shape[:-1], self.columns], element, self.name, self.annotation())
 
@@ -75,20 +75,25 @@ class PanelConv(Conv):
 
 
 @dataclass(frozen=True, kw_only=True)
-class IntegerConv(PanelConv):
-    """As `IntegerMatmul`, of one group. Weights are `[panels, H, W, I / run, width, run]`."""
+class DotConv(PanelConv):
+    """As `DotMatmul`. Weights are `[groups, panels, H, W, I / run, width, run]`."""
 
-    name: ClassVar[str] = "integer_conv"
+    name: ClassVar[str] = "dot_conv"
+    fill: int = 0
+    """What the border of the image reads as."""
 
     def compute(self, *inputs: te.Tensor) -> te.Tensor:
         image, panels = inputs
-        padded, (width, run) = self.padded(image, tirx.const(0, image.dtype)), panels.shape[-2:]
-        (ky, kx), k = self.taps(), reduce_axis(image.shape[-1], "k")
+        padded = self.padded(image, tirx.const(self.fill, image.dtype))
+        runs, width, run = panels.shape[-3:]
+        (ky, kx), k = self.taps(), reduce_axis(runs * run, "k")
+        each = self.filters // self.groups
 
         def element(n: Any, y: Any, x: Any, c: Any) -> tirx.Expr:
-            pixel = padded(n, *self.position(y, x, ky, kx), k)
-            weight = panels[c // width, ky, kx, k // run, c % width, k % run]
-            return te.sum(pixel.astype("int32") * weight.astype("int32"), axis=[ky, kx, k])
+            group, own = c // each, c % each
+            pixel = padded(n, *self.position(y, x, ky, kx), group * runs * run + k)
+            weight = panels[group, own // width, ky, kx, k // run, own % width, k % run]
+            return te.sum(times(pixel, weight), axis=[ky, kx, k])
 
         shape = [image.shape[0], *self.output_size(*image.shape[1:3]), self.filters]
         return tensor(shape, element, self.name, self.annotation())

@@ -8,6 +8,8 @@ from typing import Any, ClassVar
 
 from tvm import te, tirx
 
+from tensorkiln_compiler.ir import extents
+from tensorkiln_compiler.ir.dtypes import lowest
 from tensorkiln_compiler.ir.operator import ROLE, Operator, Windowed, reduce_axis, tensor, wide
 
 _FIRST = {ROLE: "first"}
@@ -22,7 +24,8 @@ class Pool(Windowed):
 
     def compute(self, *inputs: te.Tensor) -> te.Tensor:
         (image,) = inputs
-        padded = self.padded(image, tirx.const(-math.inf if self.maximum else 0, image.dtype))
+        border = lowest(str(image.dtype)) if self.maximum else 0
+        padded = self.padded(image, tirx.const(border, image.dtype))
         ky, kx = self.taps()
         reduce = te.max if self.maximum else te.sum
 
@@ -61,7 +64,9 @@ class Normalize(Operator):
     centred: bool
 
     def compute(self, *inputs: te.Tensor) -> te.Tensor:
-        (rows,) = inputs
+        return self.standardized(inputs[0], self.annotation())
+
+    def standardized(self, rows: te.Tensor, annotation: dict[str, str]) -> te.Tensor:
         width = wide(rows.shape[-1])
         total = None
         if self.centred:
@@ -80,7 +85,43 @@ class Normalize(Operator):
         def element(*index: Any) -> tirx.Expr:
             return deviation(*index) * tirx.rsqrt(squares(*index[:-1]) / width + self.epsilon)
 
-        return tensor(rows.shape, element, self.name, self.annotation())
+        return tensor(rows.shape, element, self.name, annotation)
+
+
+@dataclass(frozen=True)
+class GroupNormalize(Operator):
+    """Standardizes each of `groups` runs of channels, over all pixels of a channels-last image."""
+
+    name: ClassVar[str] = "group_normalize"
+    groups: int
+    epsilon: float
+
+    def compute(self, *inputs: te.Tensor) -> te.Tensor:
+        (image,) = inputs
+        batch, *sizes, channels = image.shape
+        run = extents.plain(channels) // self.groups
+        count = wide(extents.as_expression(extents.product([*sizes, run])))
+
+        def over_group(value: Any, name: str, attrs: Any = None) -> te.Tensor:
+            axes = [reduce_axis(size, f"k{axis}") for axis, size in enumerate([*sizes, run])]
+
+            def element(n: Any, g: Any) -> tirx.Expr:
+                return te.sum(value(wide(image(n, *axes[:-1], g * run + axes[-1])), n, g), axes)
+
+            return tensor([batch, self.groups], element, name, attrs)
+
+        def square(value: tirx.Expr, n: Any, g: Any) -> tirx.Expr:
+            return (value - total[n, g] / count) * (value - total[n, g] / count)
+
+        total = over_group(lambda value, *_: value, "total", _FIRST)
+        squares = over_group(square, "squares")
+
+        def element(*index: Any) -> tirx.Expr:
+            group = index[0], index[-1] // run
+            deviation = wide(image(*index)) - total(*group) / count
+            return deviation * tirx.rsqrt(squares(*group) / count + self.epsilon)
+
+        return tensor(image.shape, element, self.name, self.annotation())
 
 
 @dataclass(frozen=True)

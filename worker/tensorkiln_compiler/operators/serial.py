@@ -26,6 +26,14 @@ class Selection(Operator):
     descending: bool
 
 
+@dataclass(frozen=True)
+class Scan(Operator):
+    """The running sum, prod, max, min or logsumexp of each row."""
+
+    name: ClassVar[str] = "scan"
+    kind: str
+
+
 # For each activation of a recurrent layer: its formula, and its parameters' defaults.
 ACTIVATIONS: dict[str, tuple[Callable[..., Any], tuple[float, ...]]] = {
     "relu": (lambda x: tirx.max(x, 0), ()),
@@ -84,6 +92,8 @@ class Recurrence(Operator):
     resets_product: bool
     # Whether an LSTM's forget gate is one minus its input gate.
     coupled: bool
+    # The model's own type. The kernel's tensors have at least 32 bits.
+    dtype: str
 
     @property
     def resets_hidden(self) -> bool:

@@ -10,11 +10,9 @@ import tvm_ffi
 from tvm import relax, s_tir, tirx
 
 from tensorkiln_compiler.ir import extents
-from tensorkiln_compiler.ir.operator import INJECTIVE, OPAQUE, STORED, TAKES_EPILOGUE
+from tensorkiln_compiler.ir.operator import ELEMENTWISE, INJECTIVE, OPAQUE, STORED, TAKES_EPILOGUE
 from tensorkiln_compiler.ir.relax_code import op_name, operands
 from tensorkiln_compiler.ir.tir_code import is_spatial
-
-_ELEMENTWISE = 0
 
 
 def correct_fusion_patterns(module: tvm.IRModule, bindings: Iterable[relax.Binding]) -> None:
@@ -29,10 +27,10 @@ def correct_fusion_patterns(module: tvm.IRModule, bindings: Iterable[relax.Bindi
         func = module[call.args[0]]
         pattern = int(func.attrs.get("op_pattern", OPAQUE))
         fed = [value for value in operands(call) if value in epilogues]
-        follows = pattern == _ELEMENTWISE and fed and all(_same_shape(v, call) for v in fed)
+        follows = pattern == ELEMENTWISE and fed and all(_same_shape(v, call) for v in fed)
         if follows or pattern == TAKES_EPILOGUE:
             epilogues.add(binding.var)
-        elif (pattern == _ELEMENTWISE and fed) or (pattern == OPAQUE and _is_gather(func)):
+        elif (pattern == ELEMENTWISE and fed) or (pattern == OPAQUE and _is_gather(func)):
             module[call.args[0]] = func.with_attr("op_pattern", INJECTIVE)
 
 

@@ -43,7 +43,7 @@ def find_layer(node: Node) -> Layer | None:
     if (
         (is_conv or is_dense)
         and node.inputs[1].array is not None
-        and node.dtype in SINGLE_AND_HALVES
+        and all(each.dtype in SINGLE_AND_HALVES for each in (node, node.inputs[1]))
     ):
         return Layer(node, bias)
     return None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 
 import numpy as np
@@ -15,6 +15,7 @@ from tensorkiln_compiler.ir.graph import Graph, Node, Rule, reduced_axes
 from tensorkiln_compiler.ir.replaceable import Array, is_uniform
 from tensorkiln_compiler.operators import Attention, ScoreStep, Softmax
 from tensorkiln_compiler.operators.attention import SCORE_OPS, Safety
+from tensorkiln_compiler.operators.spans import HIDDEN
 from tensorkiln_compiler.passes.fold_scales import find_layer, with_bias
 from tensorkiln_compiler.passes.views import trace_view
 
@@ -117,7 +118,7 @@ def _build(graph: Graph, node: Node, chain: list[Node], heads: int, safe: Safety
     scale = located[0][2] * located[1][2]
     places = [(source, first) for source, first, _ in located]
     if all(source.shape[2] == heads * depth for source, _ in places):
-        places = _merge_projections(graph, [source for source, _ in places]) or places
+        places = merge_projections(graph, [source for source, _ in places]) or places
     inputs = list(dict.fromkeys(source for source, _ in places))
     steps = [ScoreStep("multiply", [None, scale])] if scale != 1 else []
     steps += score_steps(graph, chain, inputs)
@@ -153,6 +154,22 @@ def score_steps(graph: Graph, chain: list[Node], inputs: list[Node]) -> list[Sco
     ]
 
 
+def last_mask(steps: Sequence[ScoreStep]) -> tuple[int | None, bool]:
+    """The input with which the last step hides keys, and whether it is true for those."""
+
+    def hides(operand: int | float | None) -> bool:
+        return isinstance(operand, float) and operand <= HIDDEN
+
+    match steps[-1] if steps else None:
+        case ("add", [int() as mask, None] | [None, int() as mask]):
+            return mask, False
+        case ("where", [int() as mask, None, fill]) if hides(fill):
+            return mask, False
+        case ("where", [int() as mask, fill, None]) if hides(fill):
+            return mask, True
+    return None, False
+
+
 def _by_position(graph: Graph, node: Node, heads: int) -> Node:
     """`[batch, heads, length, depth]` as `[batch, length, heads * depth]`."""
     if node.rank == 3:
@@ -179,7 +196,7 @@ def _locate(graph: Graph, node: Node, scalable: bool) -> tuple[Node, int, float]
     return source or graph.reshape(base, whole), view.offset, view.scale
 
 
-def _merge_projections(graph: Graph, operands: list[Node]) -> list[tuple[Node, int]] | None:
+def merge_projections(graph: Graph, operands: list[Node]) -> list[tuple[Node, int]] | None:
     results = [item.inputs[0] if item.op == "reshape" else item for item in operands]
     found = [layer for layer in map(find_layer, results) if layer and layer.product.op == "matmul"]
     if len(found) < 3 or len(set(results)) < 3:

@@ -6,8 +6,7 @@ size changes from one token to the next.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Callable
 
 import numpy as np
 from tvm import relax
@@ -18,11 +17,15 @@ from tensorkiln_compiler.ir.graph import Graph, Node, Rule
 from tensorkiln_compiler.ir.replaceable import is_uniform
 from tensorkiln_compiler.operators import CachedAttention, MaskEdge, ScoreStep
 from tensorkiln_compiler.operators.cache import FIRST_ROWS
-from tensorkiln_compiler.passes.fuse_attention import before_casts, find_scores, score_steps
-from tensorkiln_compiler.passes.views import View, merged_runs, sliced, trace_view
+from tensorkiln_compiler.operators.spans import HIDDEN
+from tensorkiln_compiler.passes.fuse_attention import (
+    before_casts,
+    find_scores,
+    last_mask,
+    score_steps,
+)
+from tensorkiln_compiler.passes.views import View, merged_runs, repeated, sliced, trace_view
 
-# Masks hide a key with the lowest number of their type. After any as low as this, its weight is 0.
-_HIDDEN = -60000.0
 # The places of the two edges among the operator's inputs.
 _EDGES = slice(3, 5)
 
@@ -38,28 +41,28 @@ def fuse_cached_attention(accepts: Callable[[int, int], bool]) -> Rule:
             (chain, safe), blank = find_scores(weights.inputs[2]), weights.inputs[0]
         if chain is None:
             return None
-        query, (_, heads, queries, depth) = before_casts(chain[0].inputs[0]), node.shape
+        query, (texts, heads, queries, depth) = before_casts(chain[0].inputs[0]), node.shape
         keys = _cache_behind(chain[0].inputs[1], heads, transposed=True)
         values = _cache_behind(node.inputs[1], heads, transposed=False)
         if keys is None or values is None or values.scale != 1:
             return None
         if keys.base.shape[1] != values.base.shape[1] or not accepts(keys.base.shape[3], depth):
             return None
-        if not extents.same_shape(query.shape[:-1], [1, heads, queries]):
+        if not extents.same_shape(query.shape[:-1], [texts, heads, queries]):
             return None
         inputs = [query, keys.base, values.base, query, query]
         steps = [ScoreStep("multiply", [None, keys.scale])] * (keys.scale != 1)
         steps += score_steps(graph, chain, inputs)
-        place, inverted = _last_mask(steps)
+        place, inverted = last_mask(steps)
         if place is None or not extents.same_shape(inputs[place].shape[-1:], chain[0].shape[-1:]):
             return None
         inputs[_EDGES] = [
-            _edge(graph, inputs[place], MaskEdge(end, _HIDDEN, inverted), queries)
+            _edge(graph, inputs[place], MaskEdge(end, HIDDEN, inverted), [texts, queries])
             for end in (False, True)
         ]
         attention = CachedAttention(steps, place, safe)
-        result = graph.apply(attention, inputs, [1, queries, heads * depth], "float32")
-        result = graph.reshape(graph.cast(result, node.dtype), [1, queries, heads, depth])
+        result = graph.apply(attention, inputs, [texts, queries, heads * depth], "float32")
+        result = graph.reshape(graph.cast(result, node.dtype), [texts, queries, heads, depth])
         result = graph.permute(result, [0, 2, 1, 3])
         if blank is None:
             return result
@@ -84,15 +87,17 @@ def _cache_behind(node: Node, heads: extents.Extent, transposed: bool) -> View |
     view = trace_view(node, _further)
     if view.base.op != "call_tir_inplace" or node.rank != 4 or not extents.is_static(heads):
         return None
-    _, shared, room, depth = view.base.shape
+    texts, shared, room, depth = view.base.shape
     length_axis, depth_axis = (3, 2) if transposed else (2, 3)
-    repeated = [(shared, room * depth), (heads // shared, 0)]
+    shares = [(shared, room * depth), (heads // shared, 0)]
     is_plain = (
         extents.equal(view.offset, 0)
         and extents.equal(node.shape[depth_axis], depth)
+        and extents.equal(node.shape[0], texts)
+        and view.stride(0, shared * room * depth)
         and view.stride(depth_axis, 1)
         and view.stride(length_axis, depth)
-        and merged_runs(view.axes[1]) in (merged_runs(repeated), [] if shared == 1 else None)
+        and merged_runs(view.axes[1]) in (merged_runs(shares), [] if shared == 1 else None)
     )
     return view if is_plain else None
 
@@ -102,37 +107,14 @@ def _further(node: Node) -> View | None:
     is_cast = node.op == "astype" and node.dtype in SINGLE_AND_HALVES
     if not (is_first_rows or is_cast or node.op == "broadcast_to"):
         return None
-    source = node.inputs[0]
-    view = trace_view(source, _further)
-    if is_first_rows:
-        return sliced(view, 2, 0, node.shape[2])
-    if source.rank != node.rank:
-        return None
-    sizes = zip(view.axes, source.shape, node.shape, strict=True)
-    axes = [runs if extents.equal(old, new) else [(new, 0)] for runs, old, new in sizes]
-    return replace(view, axes=axes)
+    view = trace_view(node.inputs[0], _further)
+    return sliced(view, 2, 0, node.shape[2]) if is_first_rows else repeated(node, view)
 
 
-def _last_mask(steps: Sequence[ScoreStep]) -> tuple[int | None, bool]:
-    """The input with which the last step hides keys, and whether it is true for those."""
-
-    def hides(operand: int | float | None) -> bool:
-        return isinstance(operand, float) and operand <= _HIDDEN
-
-    match steps[-1] if steps else None:
-        case ("add", [int() as mask, None] | [None, int() as mask]):
-            return mask, False
-        case ("where", [int() as mask, None, fill]) if hides(fill):
-            return mask, False
-        case ("where", [int() as mask, fill, None]) if hides(fill):
-            return mask, True
-    return None, False
-
-
-def _edge(graph: Graph, mask: Node, edge: MaskEdge, queries: extents.Extent) -> Node:
+def _edge(graph: Graph, mask: Node, edge: MaskEdge, shape: list[extents.Extent]) -> Node:
     """The layers that share a mask share this too."""
     for user in mask.users:
         if user.operator == edge:
-            return graph.expand(user, [queries])
-    rows = mask.shape[-2] if mask.rank > 1 else 1
-    return graph.expand(graph.apply(edge, [mask], [rows], "int32"), [queries])
+            return graph.expand(user, shape)
+    texts, _, rows, _ = [1, 1, 1, *mask.shape][-4:]
+    return graph.expand(graph.apply(edge, [mask], [texts, rows], "int32"), shape)

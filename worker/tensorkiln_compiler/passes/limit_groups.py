@@ -29,8 +29,11 @@ from tensorkiln_compiler.ir.tir_code import function_name
 MOST_BUFFERS, PIECE_BUFFERS = 96, 32
 _MOST_OPERATORS, _PIECE_OPERATORS = 160, 48
 # Of the whole formula, written out. A CPU spells each of these functions with many uses of x.
-_MOST_TERMS, _USES_IN_A_FUNCTION = 1 << 14, 12
-_FUNCTIONS = {"tirx.exp", "tirx.erf", "tirx.tanh", "tirx.sigmoid", "tirx.log", "log1pf"}
+_MOST_TERMS = 1 << 14
+_USES = dict.fromkeys(
+    ("tirx.exp", "tirx.erf", "tirx.tanh", "tirx.sigmoid", "tirx.log", "log1pf"), 12
+)
+_USES |= dict.fromkeys(("tirx.sin", "tirx.cos"), 256)
 # It does nothing, and FuseOps cannot see through it.
 _BARRIER = "builtin.stop_lift_params"
 
@@ -62,8 +65,7 @@ def _uses(module: tvm.IRModule) -> Callable[[Any], int]:
     def of_kernel(name: str) -> int:
         calls: list[tvm.ir.Call] = []
         tvm_ffi.structural_walk(module[name].body, (tvm.ir.Call, calls.append))
-        spelled = any(function_name(call) in _FUNCTIONS for call in calls)
-        return _USES_IN_A_FUNCTION if spelled else 1
+        return max((_USES.get(function_name(call), 1) for call in calls), default=1)
 
     return lambda call: of_kernel(call.args[0].name_hint) if op_name(call) == "call_tir" else 1
 

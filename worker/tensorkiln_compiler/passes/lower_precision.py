@@ -25,7 +25,8 @@ _FOLLOWERS = frozenset(
 _NORMS = ("nn.layer_norm", "nn.rms_norm")
 
 
-def lower_precision(dtype: str) -> Rule:
+def lower_precision(dtype: str, beside_steps: bool = False) -> Rule:
+    """`beside_steps` is for a quantized model, whose ranges have been seen to fit the type."""
     limits = ml_dtypes.finfo(dtype)
 
     def fits(node: Node) -> bool:
@@ -45,6 +46,10 @@ def lower_precision(dtype: str) -> Rule:
     def rule(graph: Graph, node: Node) -> Node | None:
         if node.dtype != "float32" or any(item.dtype != "float32" for item in node.inputs):
             return None
+        # A quantizer's factor is applied in fp32, or it would move values by a part of a step.
+        is_factor = node.op == "multiply" and all(user.op == "quantize" for user in node.users)
+        if is_factor or graph.is_kept(node):
+            return None
         if not all(fits(item) for item in node.inputs if item.array is not None):
             return None
         if node.op == "matmul" and extents.is_one(node.inputs[0].shape[-1]):
@@ -53,7 +58,9 @@ def lower_precision(dtype: str) -> Rule:
             left, right = (narrow(graph, item) for item in node.inputs)
             return rounded(graph, widened(graph, node, left, right))
         if node.op in _NORMS and all(user.op != "astype" for user in node.users):
-            if is_narrow(node.inputs[0]):
+            source = node.inputs[0]
+            is_residual = source.op == "add" and source.only_user and not graph.is_kept(source)
+            if is_narrow(source) or (beside_steps and is_residual):
                 return graph.cast(
                     graph.like(node, [narrow(graph, n) for n in node.inputs]), "float32"
                 )

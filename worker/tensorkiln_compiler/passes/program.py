@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
 import tvm
 from tvm import relax
 
+from tensorkiln_compiler.ir.arrays import as_tensor
 from tensorkiln_compiler.ir.graph import Graph, Node, Rule
 from tensorkiln_compiler.ir.operator import OPAQUE, STORED
 from tensorkiln_compiler.ir.relax_code import map_operands, op_name, operands
@@ -37,6 +37,10 @@ class Program:
             for name, function in module.functions_items()
             if isinstance(function, relax.Function)
         ]
+
+    def keep_precision(self, nodes: frozenset[str]) -> None:
+        for graph in self.graphs:
+            graph.kept = nodes
 
     def rewrite(self, *rules: Rule) -> None:
         for graph in self.graphs:
@@ -110,7 +114,7 @@ class Program:
                 new = relax.Var(f"weight_{len(self._made)}", node.var.ty), node.array
                 values[node] = self._made.setdefault(node.array.formula, new)[0]
             elif node.array is not None:
-                values[node] = relax.const(tvm.runtime.tensor(np.asarray(node.array, order="C")))
+                values[node] = relax.const(as_tensor(node.array))
             elif node.op == "output":
                 bindings.append(relax.VarBinding(node.var, values[node.inputs[0]]))
             else:

@@ -24,6 +24,15 @@ def expand_batches(graph: Graph, node: Node) -> Node | None:
     return graph.like(node, operands)
 
 
+def multiply_outer(graph: Graph, node: Node) -> Node | None:
+    """A product that sums nothing, as rotary embeddings make their angles with, is elementwise."""
+    if node.op != "matmul" or min(each.rank for each in node.inputs) < 2:
+        return None
+    if not extents.is_one(node.inputs[0].shape[-1]) or node.dtype not in SINGLE_AND_HALVES:
+        return None
+    return graph.call(relax.op.multiply, *(graph.cast(each, node.dtype) for each in node.inputs))
+
+
 def unfold_depth(graph: Graph, node: Node) -> Node | None:
     """A 3-D convolution as a 2-D one of each output slice, whose input slices become channels."""
     if node.op != "nn.conv3d" or node.dtype not in SINGLE_AND_HALVES:

@@ -8,7 +8,14 @@ import numpy as np
 from tvm import relax
 
 from tensorkiln_compiler.ir import extents
-from tensorkiln_compiler.ir.dtypes import HALVES, SINGLE_AND_HALVES, is_float
+from tensorkiln_compiler.ir.dtypes import (
+    BYTES,
+    EIGHT_BITS,
+    HALVES,
+    SINGLE_AND_HALVES,
+    accumulator,
+    is_float,
+)
 from tensorkiln_compiler.ir.graph import Graph, Node, reduced_axes
 from tensorkiln_compiler.operators import (
     Conv,
@@ -24,7 +31,7 @@ from tensorkiln_compiler.operators import (
 )
 from tensorkiln_compiler.passes.fuse_attention import find_softmax
 
-_LOAD_BYTES = 16
+_LOAD_BYTES, _LARGE_SIDE = 16, 512
 _ACCUMULATING = frozenset(
     {
         "sum", "mean", "variance", "std", "prod", "cumsum", "nn.softmax", "nn.log_softmax",
@@ -40,19 +47,23 @@ class SelectOperators:
     transposed: bool
     """Keep the reduced axis of weights last, and a multiple of 16 bytes long, for CUDA kernels."""
     tf32: bool = False
+    halves_in_place: bool = False
+    """Tensor cores can read a 16-bit `[K, N]` too, in a kernel that suits only large products."""
 
     def __call__(self, graph: Graph, node: Node) -> Node | None:
         if node.op == "where":
             return _safe_softmax(graph, node)
         if node.op in ("multiply", "divide") and is_float(node.dtype):
             return _keep_zero(graph, node)
-        if not all(value.dtype in SINGLE_AND_HALVES for value in (node, *node.inputs)):
+        is_real = all(value.dtype in SINGLE_AND_HALVES for value in (node, *node.inputs))
+        if not (is_real or (self.transposed and _is_of_steps(node))):
             return None
         if any(extents.equal(size, 0) for value in node.inputs for size in value.shape):
             return None
+        products = dataclasses.replace(self, tf32=False) if graph.is_kept(node) else self
         rules = {
-            "matmul": self._matmul,
-            "nn.conv2d": self._conv,
+            "matmul": products._matmul,
+            "nn.conv2d": products._conv,
             "nn.layer_norm": _norm,
             "nn.rms_norm": _norm,
             "nn.softmax": _softmax,
@@ -66,20 +77,23 @@ class SelectOperators:
 
     def _matmul(self, graph: Graph, node: Node) -> Node | None:
         left, right = node.inputs
-        if min(left.rank, right.rank) < 2 or left.dtype != right.dtype:
+        if min(left.rank, right.rank) < 2 or not _go_together(left, right):
             return None
         if right.rank > 2 and not extents.same_shape(left.shape[:-2], right.shape[:-2]):
             return None
-        transposed = self.transposed and not self._is_read_in_place(right)
+        transposed = self.transposed and not self._is_read_in_place(left, right)
         if transposed:
             swapped = graph.permute(right, [*range(right.rank - 2), right.rank - 1, right.rank - 2])
             left, right = _aligned(graph, left), _aligned(graph, swapped)
         matmul = Matmul(transposed, right.array is not None, self.tf32)
-        return graph.apply(matmul, [left, right], node.shape, "float32")
+        return graph.apply(matmul, [left, right], node.shape, accumulator(left.dtype))
 
-    def _is_read_in_place(self, right: Node) -> bool:
+    def _is_read_in_place(self, left: Node, right: Node) -> bool:
         """Without tensor cores a product reads `[K, N]` as well, which saves a transpose."""
-        if right.dtype != "float32" or self.tf32 or right.op in ("constant", "permute_dims"):
+        sizes = [left.shape[-2], *right.shape[-2:]]
+        is_large = extents.is_static(*sizes) and min(sizes) >= _LARGE_SIDE
+        fits = not self.tf32 if right.dtype == "float32" else self.halves_in_place and is_large
+        if not fits or right.op in ("constant", "permute_dims"):
             return False
         return all(
             extents.is_static(n) and _aligned_length(right, n) == n for n in right.shape[-2:]
@@ -90,7 +104,7 @@ class SelectOperators:
         attrs = node.attrs
         if (attrs.data_layout, attrs.kernel_layout) != ("NHWC", "OHWI"):
             return None
-        if not extents.is_static(*weights.shape) or image.dtype != weights.dtype:
+        if not extents.is_static(*weights.shape) or not _go_together(image, weights):
             return None
         filters, *window, depth = weights.shape
         geometry = (attrs.strides, attrs.padding, attrs.dilation)
@@ -111,10 +125,23 @@ class SelectOperators:
             matrix = graph.reshape(weights, [filters, weights.shape[3]])
             matrix = matrix if self.transposed else graph.permute(matrix, [1, 0])
             matmul = Matmul(self.transposed, constant, self.tf32)
-            return graph.apply(matmul, [image, matrix], node.shape, "float32")
+            return graph.apply(matmul, [image, matrix], node.shape, accumulator(image.dtype))
         if not self.transposed:
             weights = graph.permute(weights, [1, 2, 3, 0])
-        return graph.apply(conv, [image, weights], node.shape, "float32")
+        return graph.apply(conv, [image, weights], node.shape, accumulator(image.dtype))
+
+
+def _is_of_steps(node: Node) -> bool:
+    """A product that a back end has left for its eight-bit kernels."""
+    return node.op in ("matmul", "nn.conv2d") and (
+        node.inputs[0].dtype in EIGHT_BITS
+        and node.inputs[1].array is not None
+        and node.dtype == accumulator(node.inputs[0].dtype)
+    )
+
+
+def _go_together(left: Node, right: Node) -> bool:
+    return left.dtype == right.dtype or (left.dtype in BYTES and right.dtype in BYTES)
 
 
 def _aligned_length(node: Node, length: int) -> int:

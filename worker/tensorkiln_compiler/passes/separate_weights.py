@@ -16,7 +16,8 @@ from tensorkiln.contract.recipe import Recipe
 from tensorkiln.contract.report import TensorInfo
 from tensorkiln.contract.weights_file import Stamp, digest_of_tensors, write_stamped
 from tensorkiln_compiler.frontends.model import SeparateWeights
-from tensorkiln_compiler.ir.relax_code import as_array, is_tensor_constant
+from tensorkiln_compiler.ir.arrays import as_array
+from tensorkiln_compiler.ir.relax_code import is_tensor_constant
 from tensorkiln_compiler.ir.replaceable import Array, Replaceable, values, write_recipe
 
 # Smaller constants stay in the library.

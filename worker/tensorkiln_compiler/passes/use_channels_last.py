@@ -8,19 +8,20 @@ import numpy as np
 from tvm import relax
 
 from tensorkiln_compiler.ir import extents
-from tensorkiln_compiler.ir.dtypes import SINGLE_AND_HALVES
+from tensorkiln_compiler.ir.dtypes import BYTES, EIGHT_BITS, SINGLE_AND_HALVES
 from tensorkiln_compiler.ir.graph import Graph, Node, permutation
 from tensorkiln_compiler.operators import Pool
 from tensorkiln_compiler.passes.sink_layouts import TO_NCHW, TO_NHWC
 
+_STEPS = {"nn.conv2d": (*EIGHT_BITS, "int16", "int32"), "nn.max_pool2d": BYTES}
+
 
 def use_channels_last(graph: Graph, node: Node) -> Node | None:
     rule = _RULES.get(node.op)
-    if rule is None or not all(
-        value.dtype in SINGLE_AND_HALVES for value in (node, node.inputs[0])
-    ):
+    if rule is None:
         return None
-    return rule(graph, node)
+    is_real = all(value.dtype in SINGLE_AND_HALVES for value in (node, node.inputs[0]))
+    return rule(graph, node) if is_real or node.inputs[0].dtype in _STEPS.get(node.op, ()) else None
 
 
 def _conv1d(graph: Graph, node: Node) -> Node | None:

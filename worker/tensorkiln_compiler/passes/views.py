@@ -63,6 +63,15 @@ def _step(node: Node, trace: Callable[[Node], View]) -> View | None:
     return None
 
 
+def repeated(node: Node, source: View) -> View | None:
+    """The view of a node that is its input, or that broadcast."""
+    if node.inputs[0].rank != node.rank:
+        return None
+    sizes = zip(source.axes, node.inputs[0].shape, node.shape, strict=True)
+    axes = [runs if extents.equal(old, new) else [(new, 0)] for runs, old, new in sizes]
+    return replace(source, axes=axes)
+
+
 def sliced(view: View, axis: int, start: Extent, length: Extent) -> View | None:
     runs = merged_runs(view.axes[axis])
     if len(runs) != 1 or not extents.is_static(start) or start < 0:

@@ -57,7 +57,7 @@ def profile(context: Context, built: Built) -> Built:
             samples or [typical_inputs(built.model, request)], names, strict=True
         ):
             with cpu_lock.alone(request.cpu_lock, _QUIET_PATIENCE_SECONDS), request.measuring():
-                latency = _measure(context, built.model.reference, inputs)
+                latency = _measure(context, built.model.float_reference, inputs)
             latency.dims, latency.inputs = dims, name
             latency.input_values = sum(array.size for array in inputs)
             latency.depends_on_data = report.depends_on_data()

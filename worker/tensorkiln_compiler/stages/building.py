@@ -10,6 +10,7 @@ from tensorkiln.contract.manifest import Origin
 from tensorkiln.contract.recipe import Recipe
 from tensorkiln.contract.records import TuningRecord
 from tensorkiln.contract.report import Artifact, Signature
+from tensorkiln.contract.spec import EIGHT_BIT_PRECISIONS
 from tensorkiln.targets.levels import for_weights
 from tensorkiln_compiler import frontends
 from tensorkiln_compiler.backends.registry import backend_for
@@ -46,7 +47,10 @@ def inspect(context: Context, _: StageValue) -> StageValue:
 
 
 def import_model(context: Context, _: StageValue) -> Imported:
-    report = context.report
+    report, precision = context.report, context.request.spec.precision
+    if precision in EIGHT_BIT_PRECISIONS:
+        context.backend.eight_bits(precision)  # Refuses the target before the long work.
+    report.diagnostics += context.backend.remarks_on(precision)
     model = frontends.import_model(context.request, report.model)
     report.signature = model.signature
     report.diagnostics += model.diagnostics
@@ -63,6 +67,7 @@ def import_model(context: Context, _: StageValue) -> Imported:
 def normalize(context: Context, imported: Imported) -> Rewritten:
     named = imported.weights.params.values() if imported.weights else ()
     program = Program(imported.module, [Replaceable.weight(*each) for each in named])
+    program.keep_precision(imported.model.kept)
     for row in NORMALIZE:
         program.rewrite(*row)
     return Rewritten(imported.model, program, imported.weights)
@@ -145,7 +150,8 @@ def _origin(context: Context, fused: Fused) -> Origin:
     """Without how it was tuned or verified, so that a build from its records has the same bytes."""
     deciding = {"shapes", "dims", "precision", "libraries", "weights"}
     deciding |= context.request.spec.model_dump(
-        include={"kv_cache", "weight_precision"}, exclude_defaults=True
+        include={"kv_cache", "weight_precision", "keep_precision", "accuracy"},
+        exclude_defaults=True,
     ).keys()
     spec = json.dumps(context.request.spec.model_dump(include=deciding), sort_keys=True)
     digest = context.report.model.sha256

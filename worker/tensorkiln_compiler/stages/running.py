@@ -112,7 +112,8 @@ def _run_stage(
     context.advance(0, "")
     try:
         # These take the lock themselves, for each build and each measurement.
-        with cpu_lock.compiling(None if name in ("tune", "profile") else context.request.cpu_lock):
+        has_own_lock = name in ("tune", "assess", "profile")
+        with cpu_lock.compiling(None if has_own_lock else context.request.cpu_lock):
             value = stage.run(context, value)
     except KilnError as error:
         report.error = error.problem

@@ -34,13 +34,20 @@ def typical_inputs(
     return sample.arrays, sample.dims
 
 
-def seeded_tokens(model: ImportedModel, count: int, seed: int) -> list[int]:
+def seeded_tokens(model: ImportedModel, count: int, seed: int) -> np.ndarray:
+    """Others for each text."""
+    assert model.signature.kv_cache
     vocabulary = model.traits.index_limits.get(TOKENS, 8)
-    return np.random.default_rng(seed).integers(vocabulary, size=count).tolist()
+    return np.random.default_rng(seed).integers(
+        vocabulary, size=(model.signature.kv_cache.batch, count)
+    )
 
 
 def step_sample(
-    model: ImportedModel, tokens: Sequence[int], start: int, state: Mapping[str, np.ndarray]
+    model: ImportedModel,
+    tokens: np.ndarray,
+    start: int | Sequence[int],
+    state: Mapping[str, np.ndarray],
 ) -> Sample:
     """The inputs of a language model, for tokens at the positions from `start` on."""
     tensors, arrays = (

@@ -48,13 +48,15 @@ def verify(context: Context, built: Built) -> Built:
         raise KilnError(
             "verification_failed",
             f"The library does not match the original model. {findings}",
-            'If "precision" is lowered, build without it. Otherwise this is a fault in '
+            'If "precision" is lowered, set `accuracy`, which keeps the layers at fault in float, '
+            "or build without it. Otherwise this is a fault in "
             "TensorKiln: report it with this job's report.",
             diagnostics=found,
         )
     if report.verification.status == "not_run" and request.spec.verify != "off":
         report.diagnostics.append(not_verified(report.verification))
-    report.diagnostics += precision_cost(report.verification, request.spec.precision)
+    if not request.measures_accuracy:
+        report.diagnostics += precision_cost(report.verification, request.spec.precision)
     return built
 
 

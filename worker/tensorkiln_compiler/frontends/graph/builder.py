@@ -8,18 +8,21 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from typing import Any, Protocol, TypeVar
 
 import tvm
 from tvm import relax, tirx
 
 from tensorkiln.contract.problem import Diagnostic
+from tensorkiln.targets.operators import ON_CPUS
 from tensorkiln_compiler.frontends.graph import dims
 from tensorkiln_compiler.frontends.graph.dims import Dim, Symbol
 from tensorkiln_compiler.frontends.graph.requirements import Requirement
 from tensorkiln_compiler.frontends.graph.value import Arithmetic, Value, computing_with
 from tensorkiln_compiler.frontends.limits import Limiter
 from tensorkiln_compiler.frontends.model import SeparateWeights, Traits
+from tensorkiln_compiler.frontends.outline import Outline
 
 T = TypeVar("T")
 _current: ContextVar[GraphBuilder] = ContextVar("graph")
@@ -57,6 +60,8 @@ class CacheSlot:
     """One tensor of a language model's cache: see `cache.py`."""
 
     tensor: Value
+    # Whether the model sees only its first rows, and appends to them.
+    grows: bool
     # The same memory after the new rows are in, and that as the model sees it.
     written: Value | None = None
     present: Value | None = None
@@ -78,7 +83,10 @@ class GraphBuilder:
         self.limiter = limiter
         # What `weight_precision` rounds to, or 0.
         self.weight_bits = 0
+        self.keep_precision: Sequence[str] = ()
+        self.whole = ON_CPUS
         self.traits = Traits()
+        self.outline: Outline | None = None
         self.node, self.converted = "", itertools.count(1)
         self.bound_to_threads = False
         self.input_symbols: set[Symbol] = set()
@@ -124,6 +132,17 @@ class GraphBuilder:
     def is_outermost(self) -> bool:
         """Whether the point being emitted is in no branch and no loop."""
         return self._depth == 1
+
+    def enter(self, node: str) -> None:
+        """Notes a node, and whether the spec's `keep_precision` means it."""
+        self.node = node
+        for pattern in self.keep_precision:
+            if node == pattern or fnmatchcase(node, pattern):
+                self.traits.kept.setdefault(pattern, set()).add(node)
+
+    @property
+    def is_kept(self) -> bool:
+        return any(self.node in nodes for nodes in self.traits.kept.values())
 
     @contextmanager
     def active(self) -> Iterator[None]:

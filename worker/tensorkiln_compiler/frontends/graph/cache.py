@@ -21,7 +21,7 @@ from tensorkiln_compiler.frontends.graph.kernels import (
     compute,
     finished_kernel,
 )
-from tensorkiln_compiler.frontends.graph.movement import concat, flatten, iota
+from tensorkiln_compiler.frontends.graph.movement import concat, iota, reshape
 from tensorkiln_compiler.frontends.graph.reductions import reduce
 from tensorkiln_compiler.frontends.graph.team_kernel import Array, TeamKernel
 from tensorkiln_compiler.frontends.graph.value import Unsupported, Value
@@ -52,7 +52,7 @@ def join(parts: Sequence[Value], axis: int) -> Value:
         return concat(parts, axis)
     past, rows = parts
     held, count = past.shape[LENGTH_AXIS], rows.shape[LENGTH_AXIS]
-    if past is current().caches[past].tensor:
+    if not current().caches[past].grows:
         raise Unsupported("makes a cache longer, but no `attention_mask` says how long it is")
     whole = write_from(past, rows, held)
     present = current().caches[past].present = first_rows(whole, held + count)
@@ -62,20 +62,34 @@ def join(parts: Sequence[Value], axis: int) -> Value:
 def write_from(past: Value, rows: Value, start: Value | Dim) -> Value:
     memo, count = current().memo, rows.shape[LENGTH_AXIS]
     if ("places", start, count) not in memo:
-        first = flatten(start).to("int64") if isinstance(start, Value) else start
-        memo["places", start, count] = iota(count) + first
+        first = reshape(start.to("int64"), [-1, 1]) if isinstance(start, Value) else start
+        memo["places", start, count] = reshape(iota(count), [1, count]) + first
     return write(past, rows, memo["places", start, count])
 
 
+def scattered_places(index: Value, rows: Value) -> Value | None:
+    """For `write`, if a scatter's index is the same for all heads and columns of each row."""
+    kind, *sources = index.origin or (None,)
+    if kind != "expand" or index.shape != rows.shape:
+        return None
+    (places,) = sources
+    is_by_row = places.rank == 4 and places.shape[1:] == (1, rows.shape[LENGTH_AXIS], 1)
+    return places if is_by_row else None
+
+
 def write(past: Value, rows: Value, places: Value) -> Value:
-    """Gives the whole cache. If a place lies outside it, the call fails and writes nothing."""
+    """Gives the whole cache. `places` has a row for each text, or is one text's. If a place lies
+    outside the cache, the call fails and writes nothing."""
     graph = current()
     slot = graph.caches[past]
     if slot.written is not None or not graph.is_outermost:
         raise Unsupported("writes a cache a second time, or in a branch or a loop")
     cache, writer = slot.tensor, KernelWriter("write_cache")
-    rows = conform(rows.to(cache.dtype), [*cache.shape[:2], places.size, cache.shape[-1]])
-    tensors = [cache, rows, _checked(places, cache.shape[LENGTH_AXIS])]
+    places = _checked(places, cache.shape[LENGTH_AXIS])
+    if places.shape[0] != cache.shape[0]:
+        raise Unsupported("writes all texts at the same positions, so `kv_cache.batch` must be 1")
+    rows = conform(rows.to(cache.dtype), [*cache.shape[:2], places.shape[1], cache.shape[-1]])
+    tensors = [cache, rows, places]
     kernel = TeamKernel(writer, graph.on_gpu)
     graph.bound_to_threads |= graph.on_gpu
     buffers = [tirx.decl_buffer(writer.shape(t.shape), t.dtype, "x", layout=None) for t in tensors]
@@ -84,35 +98,41 @@ def write(past: Value, rows: Value, places: Value) -> Value:
     func = graph.blocks.add_func(finished_kernel([*buffers, *scalars], kernel.body()), writer.name)
     arguments = [*map(as_expr, tensors), *writer.passed(tensors)]
     call = relax.call_tir_inplace(func, arguments, [0], tensor_type(cache.shape, cache.dtype))
-    slot.written = slot.present = wrap(graph.bind(call), cache.shape)
-    return slot.written
+    slot.written = wrap(graph.bind(call), cache.shape)
+    slot.present = slot.written.to(past.dtype)
+    return slot.present
 
 
 def _checked(places: Value, length: Dim) -> Value:
-    """The places, or -1 for each if any is out of range."""
+    """The places as `[texts, rows]`, or -1 for each if any is out of range."""
     memo = current().memo
     if ("cache_places", places) not in memo:
-        flat = flatten(places).to("int64")
+        texts = [places.shape[0]] if places.rank > 1 else []
+        wide = reshape(places, [*texts, -1]).to("int64")
         problem = f"writes at position {NUMBER}, but the cache has only those from 0 to {NUMBER}"
-        faults.check_between(flat, length - 1, problem)
-        outside = reduce("max", ((flat < 0) | (flat >= length)).to("int32"), [0], True)
-        memo["cache_places", places] = where(outside.equals(0), flat, -1)
+        faults.check_between(wide, length - 1, problem)
+        outside = reduce("max", ((wide < 0) | (wide >= length)).to("int32"), range(wide.rank), True)
+        memo["cache_places", places] = reshape(
+            where(outside.equals(0), wide, -1), [*(texts or [1]), -1]
+        )
     return memo["cache_places", places]
 
 
 def _copy_rows(kernel: TeamKernel, cache: Array, rows: Array, places: Array) -> None:
-    _, heads, count, depth = rows.shape
+    texts, heads, count, depth = rows.shape
     if kernel.on_gpu:
-        with kernel.each(heads * count * depth) as item:
-            head, row, column = item // depth // count, item // depth % count, item % depth
-            with kernel.when(places[row] >= 0):
-                cache[0, head, places[row], column] = rows[0, head, row, column]
+        with kernel.each(texts * heads * count * depth) as item:
+            outer, row, column = item // depth // count, item // depth % count, item % depth
+            text, head = outer // heads, outer % heads
+            with kernel.when(places[text, row] >= 0):
+                cache[text, head, places[text, row], column] = rows[text, head, row, column]
         return
     # One token's rows are copied sooner than another thread wakes.
     with (
+        kernel.serial(texts) as text,
         kernel.serial(heads) as head,
         kernel.serial(count) as row,
-        kernel.when(places[row] >= 0),
+        kernel.when(places[text, row] >= 0),
         kernel.serial(depth) as column,
     ):
-        cache[0, head, places[row], column] = rows[0, head, row, column]
+        cache[text, head, places[text, row], column] = rows[text, head, row, column]

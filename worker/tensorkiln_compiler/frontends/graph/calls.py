@@ -13,6 +13,7 @@ from tensorkiln_compiler.frontends.graph.dims import Dim, Symbol
 from tensorkiln_compiler.frontends.graph.kernels import as_expr
 from tensorkiln_compiler.frontends.graph.value import Value, is_static
 from tensorkiln_compiler.frontends.graph.wrapping import inherit_sources, wrap
+from tensorkiln_compiler.ir.operator import Operator
 
 
 def emit(make: Callable[..., relax.Expr], *arguments: Any, **attributes: Any) -> Value:
@@ -36,6 +37,18 @@ def emit(make: Callable[..., relax.Expr], *arguments: Any, **attributes: Any) ->
 
         call = make(*map(respell, arguments), **attributes)
     return inherit_sources(wrap(graph.bind(call)), operands)
+
+
+def apply(operator: Operator, operands: Sequence[Value], shape: Sequence[Dim]) -> Value:
+    """Calls one of our own operators."""
+    graph = current()
+    call = graph.blocks.call_te(
+        operator.compute,
+        *map(as_expr, operands),
+        primfunc_name_hint=operator.name,
+        primfunc_attrs={"op_pattern": operator.fusion},
+    )
+    return wrap(graph.bind(call), shape)
 
 
 def conform(value: Value, shape: Sequence[Dim]) -> Value:

@@ -34,9 +34,10 @@ from tensorkiln_compiler.frontends.graph.value import (
     Value,
     as_value,
     constant,
+    derived,
     may_fold,
 )
-from tensorkiln_compiler.ir.dtypes import DTYPES, FLOATS, HALVES
+from tensorkiln_compiler.ir.dtypes import DTYPES, FLOAT8, FLOATS, HALVES
 
 _COMPARISONS = {"equal", "not_equal", "less", "greater", "less_equal", "greater_equal"}
 _ON_BOOLEANS = {
@@ -212,9 +213,10 @@ def cast(x: Value, dtype: str) -> Value:
     if x.dtype == dtype:
         return x
     if x.is_constant:
-        return constant(x.data, dtype)
-    if dtype not in DTYPES:
-        raise Unsupported(f"computes in {dtype}, which is supported only for weights")
+        return derived(constant(x.data, dtype), "cast", x)
+    if dtype not in DTYPES or x.dtype == FLOAT8:
+        odd = dtype if x.dtype in DTYPES else x.dtype
+        raise Unsupported(f"computes in {odd}, which is supported only for weights")
     if dtype == "bool":
         return x.differs(0)
     if x.data is not None and dtype in ("int32", "int64", "float32", "float64"):

@@ -29,7 +29,7 @@ from tensorkiln_compiler.ir.host_calls import KERNEL_ROW
 
 # WebGPU binds eight buffers, and one is the table.
 _CHECKS_A_KERNEL = 7
-_ITEMS_A_TEAM, _ITEMS_A_CPU_TEAM, _MOST_TEAMS = 1024, 32_768, 64
+_ITEMS_A_TEAM, _ITEMS_A_CPU_TEAM, _MOST_TEAMS = 1024, 32_768, 256
 
 # From an element and the check's limit: whether the element is wrong.
 Rule = Callable[[tirx.Expr, tirx.Expr], tirx.Expr]

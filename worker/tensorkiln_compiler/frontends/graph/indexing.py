@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from tvm import relax, tirx
 
 from tensorkiln_compiler.frontends.graph import dims, faults, team_kernel
 from tensorkiln_compiler.frontends.graph.broadcasting import broadcast_shape
+from tensorkiln_compiler.frontends.graph.builder import current
 from tensorkiln_compiler.frontends.graph.calls import emit
 from tensorkiln_compiler.frontends.graph.constraints import note_index, require, require_below
 from tensorkiln_compiler.frontends.graph.dims import Dim
@@ -37,9 +39,12 @@ from tensorkiln_compiler.frontends.graph.movement import (
     select,
     unsqueeze,
 )
+from tensorkiln_compiler.frontends.graph.sorting import argsort
 from tensorkiln_compiler.frontends.graph.spans import note_picked, span
+from tensorkiln_compiler.frontends.graph.steps import Steps, dequantize, steps_of
 from tensorkiln_compiler.frontends.graph.team_kernel import Array, TeamKernel
 from tensorkiln_compiler.frontends.graph.value import Invalid, Value, constant, may_fold
+from tensorkiln_compiler.ir.dtypes import BYTES
 from tensorkiln_compiler.ir.host_calls import NUMBER
 
 _COMBINE: dict[str, Callable[[Any, Any], Any]] = {
@@ -49,6 +54,8 @@ _COMBINE: dict[str, Callable[[Any, Any], Any]] = {
     "max": tirx.max,
     "min": tirx.min,
 }
+# A GPU thread takes a third of a microsecond for each update of a line. More are sorted first.
+_FEW_UPDATES = 128
 
 
 def check_range(indices: Value, size: Dim, wraps: bool = True) -> None:
@@ -64,9 +71,12 @@ def check_range(indices: Value, size: Dim, wraps: bool = True) -> None:
         require(first, known.low, OUT_OF_RANGE, known.low, size)
         require(known.high + 1, size, OUT_OF_RANGE, known.high, size)
     elif wraps:
-        faults.check(indices, lambda i, n: tirx.any(i < -n, i >= n), OUT_OF_RANGE, size)
+        faults.check(
+            _unexpanded(indices), lambda i, n: tirx.any(i < -n, i >= n), OUT_OF_RANGE, size
+        )
     else:
-        faults.check_between(indices, size - 1, f"has the index {NUMBER}, outside 0 to {NUMBER}")
+        problem = f"has the index {NUMBER}, outside 0 to {NUMBER}"
+        faults.check_between(_unexpanded(indices), size - 1, problem)
 
 
 def checked(x: Value, indices: Value, axis: int, wraps: bool = True) -> Value:
@@ -116,10 +126,26 @@ def take(x: Value, indices: Value, axis: int, wraps: bool = True) -> Value:
     indices = from_start(indices, x.shape[axis]) if wraps else indices
     if indices.is_constant and may_fold(shape, x):
         return fold(x, lambda data: np.take(data, indices.array(), axis, mode="clip"))
+    if x.is_constant and (table := steps_of(x)) and table.codes.dtype in BYTES:
+        return _take_steps(table, indices, axis).to(x.dtype)
     result = emit(relax.op.take, x, settled(indices), axis, mode="clip")
     result.sources = x.sources
     note_picked(result, x)
     return result
+
+
+def _take_steps(table: Steps, indices: Value, axis: int) -> Value:
+    """Rows are picked first, so that the table stays at a byte a number."""
+
+    def picked(part: Value) -> Value:
+        if not part.rank:
+            return part
+        shape = [1] * (table.codes.rank - part.rank) + list(part.shape)
+        if shape[axis] == 1 and part is not table.codes:
+            return reshape(part, replaced(shape, axis, *[1] * indices.rank))
+        return take(reshape(part, shape), indices, axis, wraps=False)
+
+    return dequantize(*map(picked, table))
 
 
 def gather(x: Value, indices: Value, axis: int) -> Value:
@@ -162,14 +188,38 @@ def take_points(x: Value, indices: Sequence[Value]) -> Value:
     return take(flatten(x, 0, len(indices)), _flat_indices(x, indices, True), 0, wraps=False)
 
 
-def _write_rows(
-    kernel: TeamKernel, combine: str, x: Array, at: Array, new: Array, out: Array
-) -> None:
-    """Lines that cannot collide run in parallel; a line's updates run in order."""
+def _copy(kernel: TeamKernel, x: Array, out: Array) -> None:
     outer, size, inner = x.shape
     with kernel.each(outer * size * inner) as n:
         place = (n // inner // size, n // inner % size, n % inner)
         out[place] = x[place]
+
+
+def _write_runs(combine: str, kernel: TeamKernel, *arrays: Array) -> None:
+    """The updates come sorted by place, and the first of each place's applies them all in order."""
+    x, places, order, new, out = arrays
+    (outer, size, inner), count = x.shape, new.shape[1]
+    _copy(kernel, x, out)
+    with kernel.each(outer * count * inner) as n:
+        a, first, b = n // inner // count, n // inner % count, n % inner
+        line = b % places.shape[2]
+        target = places[a, first, line]
+        starts = tirx.any(first < 1, places[a, tirx.max(first - 1, 0), line] != target)
+        with kernel.when(tirx.all(starts, target >= 0, target < size)):
+            value, k = kernel.variable(x[a, target, b], x.dtype), kernel.variable(first)
+            goes_on = places[a, tirx.min(k[0], count - 1), line] == target
+            with kernel.repeat_while(tirx.all(k[0] < count, goes_on)):
+                value[0] = _COMBINE[combine](value[0], new[a, order[a, k[0], line], b])
+                k[0] = k[0] + 1
+            out[a, target, b] = value[0]
+
+
+def _write_rows(
+    combine: str, kernel: TeamKernel, x: Array, at: Array, new: Array, out: Array
+) -> None:
+    """Lines that cannot collide run in parallel; a line's updates run in order."""
+    outer, size, inner = x.shape
+    _copy(kernel, x, out)
     with kernel.each(outer * inner) as n, kernel.serial(new.shape[1]) as k:
         a, b = n // inner, n % inner
         target = at[a, k, b % at.shape[2]]
@@ -196,12 +246,21 @@ def _scatter(x: Value, at: Value, new: Value, combine: str) -> Value:
         chosen = constant(np.maximum(source, 0))
         moved = take(new, flatten(chosen), 1) if at.shape[::2] == (1, 1) else gather(new, chosen, 1)
         return where(constant(source >= 0), moved, x)
-    return team_kernel.run(
-        f"scatter_{combine}",
-        lambda kernel, *arrays: _write_rows(kernel, combine, *arrays),
-        [x, at, new],
-        [(x.shape, x.dtype)],
-    )[0]
+    write, operands = partial(_write_rows, combine), [x, at, new]
+    if "sort" in current().whole and not dims.at_most(at.shape[1], _FEW_UPDATES):
+        keys = clip(at, -1, x.shape[1]).to("int32") if dims.at_most(x.shape[1], 2**31 - 1) else at
+        order = argsort(keys, 1)
+        write, operands = partial(_write_runs, combine), [x, gather(keys, order, 1), order, new]
+    return team_kernel.run(f"scatter_{combine}", write, operands, [(x.shape, x.dtype)])[0]
+
+
+def _unexpanded(indices: Value) -> Value:
+    """Indices as they were before a broadcast, with the same rank. They have the same values."""
+    kind, *sources = indices.origin or (None,)
+    if kind != "expand" or not dims.at_most(1, indices.size):
+        return indices
+    (source,) = sources
+    return reshape(source, [1] * (indices.rank - source.rank) + list(source.shape))
 
 
 def scatter(x: Value, indices: Value, updates: Value, axis: int, combine: str = "set") -> Value:
@@ -222,6 +281,9 @@ def scatter(x: Value, indices: Value, updates: Value, axis: int, combine: str = 
             [dims.product(before), dims.product(value.shape[axis : axis + 1]), dims.product(after)],
         )
 
+    of_rows = _unexpanded(indices)
+    if of_rows.shape == (*indices.shape[: axis + 1], *[1] * (indices.rank - axis - 1)):
+        indices = of_rows
     at = from_start(indices, x.shape[axis] if x.rank else 1)
     return reshape(_scatter(three_axes(x), three_axes(at), three_axes(updates), combine), x.shape)
 

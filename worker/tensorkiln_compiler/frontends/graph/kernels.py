@@ -24,7 +24,8 @@ from tensorkiln_compiler.frontends.graph.value import (
     may_fold,
 )
 from tensorkiln_compiler.frontends.graph.wrapping import inherit_sources, wrap
-from tensorkiln_compiler.ir.dtypes import DTYPES
+from tensorkiln_compiler.ir.arrays import as_tensor
+from tensorkiln_compiler.ir.dtypes import TYPES
 from tensorkiln_compiler.ir.operator import OPAQUE, STORED
 from tensorkiln_compiler.lowering.lower import compile_here
 
@@ -173,7 +174,7 @@ def as_expr(value: Value) -> relax.Expr:
     if value.expr is not None:
         return value.expr
     assert value.data is not None
-    if value.dtype not in DTYPES:
+    if value.dtype not in TYPES:
         raise Unsupported(f"computes in {value.dtype}, which is supported only for weights")
     if value.size == 0:
         return _empty(value)
@@ -183,7 +184,7 @@ def as_expr(value: Value) -> relax.Expr:
         return graph.memo[value]
     if value not in graph.constants:
         graph.limiter.check_tensor(graph.node, value.shape, value.dtype)
-        tensor = tvm.runtime.tensor(np.asarray(value.data, order="C"))
+        tensor = as_tensor(np.asarray(value.data))
         graph.constants[value] = relax.const(tensor, value.dtype)
     return graph.constants[value]
 

@@ -24,6 +24,7 @@ from tensorkiln_compiler.frontends.graph.value import (
     Value,
     as_value,
     constant,
+    derived,
     exact_entries,
     is_static,
     may_fold,
@@ -59,7 +60,7 @@ def reshape(x: Value, shape: Sequence[Dim]) -> Value:
         if x.size != dims.product(shape):
             raise Invalid(f"{x} cannot be reshaped to {shape}")
         if x.data is not None:
-            return fold(x, lambda data: data.reshape(shape))
+            return derived(fold(x, lambda data: data.reshape(shape)), "reshape", x)
     if x.origin[:1] == ("reshape",):
         return reshape(x.origin[1], shape)
     if x.size != dims.product(shape):
@@ -102,7 +103,7 @@ def permute(x: Value, axes: Sequence[int]) -> Value:
     if order == sorted(order):
         return x
     if x.data is not None:
-        return fold(x, lambda data: data.transpose(order))
+        return derived(fold(x, lambda data: data.transpose(order)), "permute", x, order)
     if x.origin[:1] == ("permute",):
         return permute(x.origin[1], [x.origin[2][axis] for axis in order])
     result = emit(relax.op.permute_dims, x, order)

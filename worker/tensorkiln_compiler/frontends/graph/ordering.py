@@ -1,4 +1,4 @@
-"""Running totals, sorting, and selections whose size depends on the data."""
+"""Running totals, top-k, and selections whose size depends on the data."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from tensorkiln_compiler.frontends.graph.builder import current
 from tensorkiln_compiler.frontends.graph.dims import Dim
 from tensorkiln_compiler.frontends.graph.elementwise import unary
 from tensorkiln_compiler.frontends.graph.indexing import gather, put_points, take
+from tensorkiln_compiler.frontends.graph.kernels import compute
 from tensorkiln_compiler.frontends.graph.movement import (
     flatten,
     flip,
@@ -28,10 +29,10 @@ from tensorkiln_compiler.frontends.graph.movement import (
 )
 from tensorkiln_compiler.frontends.graph.reading import read_sizes
 from tensorkiln_compiler.frontends.graph.reductions import reduce
+from tensorkiln_compiler.frontends.graph.sorting import along_rows, argsort, is_below, merge_sort
 from tensorkiln_compiler.frontends.graph.team_kernel import Array, TeamKernel, index
 from tensorkiln_compiler.frontends.graph.value import Value, constant
-from tensorkiln_compiler.ir.dtypes import is_float
-from tensorkiln_compiler.operators.serial import Selection
+from tensorkiln_compiler.operators.serial import Scan
 
 
 def _log_add_exp(a: Any, b: Any) -> Any:
@@ -50,13 +51,6 @@ _STEPS: dict[str, Callable[[Any, Any], Any]] = {
 # A long line is scanned in pieces, a thread each. A GPU wants many more than a CPU.
 _PIECE, _GPU_PIECE = 256, 32
 _FEW_COLUMNS, _COMPACTED = 15, 4096
-
-
-def _rows(x: Value, axis: int, work: Callable[[Value], Value]) -> Value:
-    """Applies `work` to a matrix whose rows are the lines of `x` along an axis."""
-    moved = move_axis(x, axis, -1)
-    result = work(reshape(moved, [dims.product(moved.shape[:-1]), moved.shape[-1]]))
-    return move_axis(reshape(result, [*moved.shape[:-1], result.shape[-1]]), -1, axis)
 
 
 def cumulate(
@@ -85,18 +79,19 @@ def cumulate(
 
     def scan(rows: Value) -> Value:
         (count, length), piece = rows.shape, _GPU_PIECE if current().on_gpu else _PIECE
-        if name == "sum" and isinstance(length, int) and length > 8 * piece:
+        operator = Scan(name) if "scan" in current().whole else None
+        if name == "sum" and isinstance(length, int) and length > 8 * piece and not operator:
             pieces = reshape(pad(rows, [(0, -length % piece)]), [count, -1, piece])
             earlier = cumulate(name, reduce(name, pieces, [2], True), 1, exclusive=True)
             return narrow(flatten(cumulate(name, pieces, 2) + earlier, 1), 1, 0, length)
         if rows.is_constant and name in ("sum", "prod"):
             return constant(getattr(np, f"cum{name}")(rows.data, 1), rows.dtype)
-        return team_kernel.run(f"cum{name}", write, [rows], [(rows.shape, rows.dtype)])[0]
+        return team_kernel.run(f"cum{name}", write, [rows], [(rows.shape, rows.dtype)], operator)[0]
 
     def shifted(rows: Value) -> Value:
         return pad(scan(rows), [(1, -1)], fill=int(name == "prod"))
 
-    return _rows(x.widened(), axis, shifted if exclusive else scan).to(x.dtype)
+    return along_rows(x.widened(), axis, shifted if exclusive else scan).to(x.dtype)
 
 
 def _scan_columns(name: str, axis: int, kernel: TeamKernel, x: Array, out: Array) -> None:
@@ -114,69 +109,6 @@ def _scan_columns(name: str, axis: int, kernel: TeamKernel, x: Array, out: Array
         with kernel.serial(length - 1) as i, kernel.shared(width) as j:
             above, here = (x.flat(start + (i + step) * inner + j) for step in (0, 1))
             out[here] = _STEPS[name](out[above], x[here])
-
-
-def _is_below(a: Any, b: Any) -> Any:
-    """A total order, in which NaN is above every number."""
-    if not is_float(a.ty.dtype):
-        return a < b
-    return tirx.all(tirx.Not(tirx.isnan(a)), tirx.any(tirx.isnan(b), a < b))
-
-
-def _merge_sort(
-    kernel: TeamKernel, precedes: Callable[..., Any], count: Any, out: Array, work: Array
-) -> None:
-    """Stable. In each round, every element finds its rank in the neighbouring run by bisection."""
-    length = work.shape[2]
-    with kernel.teams(count) as row:
-        with kernel.shared(length) as i:
-            work[row, 0, i] = i
-        width, side = kernel.variable(1), kernel.variable(0)
-        with kernel.repeat_while(width[0] < length):
-            with kernel.shared(length) as i:
-                run, item = i // width[0], work[row, side[0], i]
-                is_left = run % 2 == 0
-                start = tirx.min(tirx.Select(is_left, run + 1, run - 1) * width[0], length)
-                low, high = (
-                    kernel.variable(start),
-                    kernel.variable(tirx.min(start + width[0], length)),
-                )
-                with kernel.repeat_while(low[0] < high[0]):
-                    middle = kernel.variable((low[0] + high[0]) // 2)
-                    other = work[row, side[0], middle[0]]
-                    before, after = precedes(row, other, item), precedes(row, item, other)
-                    ahead = kernel.variable(tirx.Select(is_left, before, tirx.Not(after)), "int32")
-                    low[0] = tirx.Select(ahead[0] != 0, middle[0] + 1, low[0])
-                    high[0] = tirx.Select(ahead[0] != 0, high[0], middle[0])
-                place = run // 2 * 2 * width[0] + i % width[0] + low[0] - start
-                work[row, 1 - side[0], place] = item
-            width[0], side[0] = width[0] * 2, 1 - side[0]
-        with kernel.shared(out.shape[1]) as i:
-            out[row, i] = work[row, side[0], i]
-
-
-def argsort(x: Value, axis: int, descending: bool = False, first: Dim | None = None) -> Value:
-    """Stable. A NaN counts as the largest number. With `first`, no more places than that."""
-    if x.rank == 0:
-        return full([], 0, "int64")
-    wanted = x.shape[axis] if first is None else dims.minimum(first, x.shape[axis])
-    if x.size == 0 or wanted == 0:
-        return narrow(full(x.shape, 0, "int64"), axis, 0, wanted)
-    keys = x.to("int32") if x.dtype == "bool" else x.widened()
-
-    def write(kernel: TeamKernel, rows: Array, out: Array, work: Array) -> None:
-        def precedes(row: Any, a: Any, b: Any) -> Any:
-            a, b = (b, a) if descending else (a, b)
-            return _is_below(rows[row, a], rows[row, b])
-
-        _merge_sort(kernel, precedes, rows.shape[0], out, work)
-
-    def sort(rows: Value) -> Value:
-        count, length = rows.shape
-        outputs = [([count, wanted], "int64"), ([count, 2, length], "int64")]
-        return team_kernel.run("argsort", write, [rows], outputs, Selection(descending))[0]
-
-    return _rows(keys, axis, sort)
 
 
 def top_k(x: Value, k: Dim, axis: int, largest: bool) -> list[Value]:
@@ -242,6 +174,28 @@ def unravel(flat: Value, x: Value) -> list[Value]:
     return [*steps[:1], *(steps[a] - steps[a - 1] * x.shape[a] for a in range(1, x.rank))]
 
 
+def nonzero_matrix(x: Value, axis: int) -> Value:
+    """`nonzero` as one matrix, in which `axis` goes through the axes of `x`."""
+    flat = true_positions(x)
+    # A narrow division is several times as fast, and can be done in vectors.
+    dtype = "uint32" if dims.at_most(x.size, 2**32 - 1) else "uint64"
+
+    def element(place: list[Any], given: Any, sizes: list[Any]) -> tirx.Expr:
+        rest, found = given(place[1 - axis]).astype(dtype), []
+        for size in sizes[:0:-1]:
+            divisor = tirx.max(size, 1).astype(dtype)
+            found.append(tirx.truncmod(rest, divisor))
+            rest = tirx.truncdiv(rest, divisor)
+        for number, each in enumerate(reversed(found), 1):
+            rest = tirx.Select(place[axis].equal(number), each, rest)
+        return rest.astype("int64")
+
+    if flat.is_constant or x.rank < 2 or current().on_gpu:
+        return stack(unravel(flat, x), axis)
+    shape = [x.rank, flat.size] if axis == 0 else [flat.size, x.rank]
+    return compute("coordinates", shape, element, flat, list(x.shape))
+
+
 def unique(x: Value, axis: int | None, in_order: bool = True) -> list[Value]:
     """The distinct slices, where each first occurs, which each slice is, and how often."""
     x, axis = (flatten(x), 0) if axis is None else (x, x.axis(axis))
@@ -253,12 +207,12 @@ def unique(x: Value, axis: int | None, in_order: bool = True) -> list[Value]:
         def precedes(_: Any, a: Any, b: Any) -> Any:
             column = kernel.variable(0)
             left, right = table[a, column[0]], table[b, column[0]]
-            tied = tirx.Not(tirx.any(_is_below(left, right), _is_below(right, left)))
+            tied = tirx.Not(tirx.any(is_below(left, right), is_below(right, left)))
             with kernel.repeat_while(tirx.all(column[0] < table.shape[1] - 1, tied)):
                 column[0] = column[0] + 1
-            return _is_below(left, right)
+            return is_below(left, right)
 
-        _merge_sort(kernel, precedes, 1, out, work)
+        merge_sort(kernel, precedes, 1, out, work)
 
     outputs = [([1, length], "int64"), ([1, 2, length], "int64")]
     order = flatten(team_kernel.run("sort_rows", write, [rows], outputs)[0])

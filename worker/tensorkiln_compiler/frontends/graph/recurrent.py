@@ -80,7 +80,14 @@ def run_cell(
     def write(kernel: TeamKernel, *arrays: Array) -> None:
         _RecurrenceKernel(kernel, operator, *arrays).write()
 
-    operator = Recurrence(cell.kind, cell.activations, reverse, cell.resets_product, cell.coupled)
+    operator = Recurrence(
+        cell.kind,
+        cell.activations,
+        reverse,
+        cell.resets_product,
+        cell.coupled,
+        cell.hidden_weights.dtype,
+    )
     outputs = [(shape, dtype) for shape in shapes]
     results = team_kernel.run(cell.kind, write, inputs, outputs, operator)
     return [result.to(x.dtype) for result in results[:3]]

@@ -28,8 +28,9 @@ from tensorkiln_compiler.frontends.graph.movement import (
     select,
     swap_axes,
 )
+from tensorkiln_compiler.frontends.graph.steps import eight_bit_operands
 from tensorkiln_compiler.frontends.graph.value import Invalid, Value, constant, may_fold
-from tensorkiln_compiler.ir.dtypes import TYPES, highest, lowest
+from tensorkiln_compiler.ir.dtypes import TYPES, accumulator, highest, lowest
 
 Axes = Sequence[int] | None
 _POSITION_BITS, _INFINITY_BITS = 32, 0x7F800000
@@ -143,8 +144,7 @@ def variance(x: Value, axes: Axes, keep: bool, correction: float = 0) -> Value:
 def softmax(x: Value, axis: int, log: bool = False) -> Value:
     if x.rank == 0:
         return reshape(softmax(reshape(x, [1]), 0, log), [])
-    # Only CPUs have a kernel for it.
-    if log and x.axis(axis) == x.rank - 1 > 0 and _is_plain(x) and not current().on_gpu:
+    if log and x.axis(axis) == x.rank - 1 > 0 and _is_plain(x) and "log_softmax" in current().whole:
         return emit(relax.op.nn.log_softmax, x, x.rank - 1)
     if log or x.is_constant:
         shifted = x.widened() - reduce("max", x.widened(), [axis], True)
@@ -163,6 +163,9 @@ def matmul(a: Value, b: Value, dtype: str | None = None) -> Value:
     if a.rank == 1:
         product = matmul(reshape(a, [1, a.size]), b, dtype)
         return reshape(product, replaced(product.shape, product.rank - 2))
+    if b.rank == 2 and (in_steps := eight_bit_operands(a, b, -1)):
+        rows, columns, factor = in_steps
+        return (matmul(rows, columns, accumulator(rows.dtype)).to("float32") * factor).to(a.dtype)
     inner = unify(a.shape[-1], b.shape[-2])
     batch = broadcast_shape([a.shape[:-2], b.shape[:-2]])
     shape = [*batch, a.shape[-2], b.shape[-1]]

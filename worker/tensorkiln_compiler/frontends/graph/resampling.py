@@ -11,6 +11,7 @@ from typing import Any
 from tvm import te, tirx
 
 from tensorkiln_compiler.frontends.graph import dims
+from tensorkiln_compiler.frontends.graph.builder import current
 from tensorkiln_compiler.frontends.graph.dims import Dim
 from tensorkiln_compiler.frontends.graph.elementwise import clip, maximum, minimum, unary, where
 from tensorkiln_compiler.frontends.graph.indexing import check_range, floor_index, subscript, take
@@ -150,8 +151,44 @@ def grid_sample(x: Value, grid: Value, mode: str, padding: str, corners: bool) -
                 _mirror(place, low, high) if padding == "reflection" else place, 0, size - 1
             )
         places.append(settled(place))
+    if mode == "linear" and x.rank == 4 and _is_shallow_on_cpu(x):
+        return _mix_in_one_pass(source, places, padding == "zeros").to(x.dtype)
     taps = _taps(x.shape[2:], places, mode, padding, corners)
     return _mix_stored_taps(source, taps, padding == "zeros").to(x.dtype)
+
+
+def _is_shallow_on_cpu(x: Value) -> bool:
+    is_small = is_static(x.shape[2:]) and all(0 < dims.bounds(n)[1] <= 1 << 15 for n in x.shape[2:])
+    return is_small and dims.at_most(x.shape[1], _FEW_CHANNELS) and not current().on_gpu
+
+
+def _mix_in_one_pass(x: Value, places: Sequence[Value], zero_outside: bool) -> Value:
+    """Bilinear. For a few channels, finding a point's pixels again costs less than storing them."""
+    _, _, height, width = x.shape
+
+    def mixed(index: list[Any], data: te.Tensor, *reals: te.Tensor) -> tirx.Expr:
+        options, terms = [], []
+        for real, size in zip(reals, (height, width), strict=True):
+            place = real(index[0], *index[2:])
+            options.append([_tap(place, tirx.floor(place) + n, size) for n in (0, 1)])
+        for (row, down, has_row), (column, across, has_column) in itertools.product(*options):
+            pixel = data(index[0], index[1], (row * width + column).astype("int64"))
+            if zero_outside:
+                # As a number, or TVM would drop the clamps but still load both sides.
+                is_inside = has_row.astype("int32") & has_column.astype("int32")
+                pixel = tirx.Select(is_inside > 0, pixel, tirx.const(0, x.dtype))
+            terms.append(pixel * (down * across))
+        return fold_left(operator.add, terms)
+
+    shape, planes = [*x.shape[:2], *places[0].shape[1:]], reshape(x, [*x.shape[:2], height * width])
+    return compute("bilinear", shape, mixed, planes, *places, fuse=False)
+
+
+def _tap(place: tirx.Expr, tap: tirx.Expr, size: Any) -> tuple[tirx.Expr, tirx.Expr, tirx.Expr]:
+    """The nearest index that exists, the weight, and whether the tap is that index."""
+    zero, last = (tirx.const(n, str(tap.ty.dtype)) for n in (0, size - 1))
+    nearest = tirx.Select(tap > zero, tirx.Select(tap < last, tap, last), zero)
+    return nearest.astype("int32"), tirx.max(1 - tirx.abs(tap - place), zero), nearest.equal(tap)
 
 
 def _mix_stored_taps(x: Value, taps: Iterable[_Tap], zero_outside: bool) -> Value:

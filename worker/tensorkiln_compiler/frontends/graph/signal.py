@@ -7,6 +7,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from tensorkiln_compiler.frontends.graph import dims
+from tensorkiln_compiler.frontends.graph.builder import current
+from tensorkiln_compiler.frontends.graph.calls import apply
 from tensorkiln_compiler.frontends.graph.dims import Dim
 from tensorkiln_compiler.frontends.graph.elementwise import unary, where
 from tensorkiln_compiler.frontends.graph.indexing import take
@@ -25,8 +27,9 @@ from tensorkiln_compiler.frontends.graph.movement import (
 )
 from tensorkiln_compiler.frontends.graph.reductions import matmul
 from tensorkiln_compiler.frontends.graph.value import Value
+from tensorkiln_compiler.operators.fourier import Fourier, fast_steps
 
-# Up to this length a transform is one product with a constant matrix, which suits a GPU well.
+# Up to this length a transform that has no kernel is one product with a constant matrix.
 _DIRECT = 512
 
 
@@ -71,10 +74,27 @@ def _roots(rows: Dim, columns: Dim, length: Dim, inverse: bool, dtype: str) -> C
     return Complex(unary("cos", angle).to(dtype), sine.to(dtype))
 
 
+def _fast_transform(x: Value | Complex, bins: Dim, inverse: bool) -> Complex | None:
+    parts = [x] if isinstance(x, Value) else [x.real, x.imag]
+    (*leading, length), graph = parts[0].shape, current()
+    if "fourier" not in graph.whole or parts[0].dtype != "float32" or parts[0].is_constant:
+        return None
+    if not (
+        isinstance(length, int) and isinstance(bins, int) and fast_steps(length, len(parts) == 1)
+    ):
+        return None
+    roots = _roots(2, length, length, inverse, "float32").map(lambda part: select(part, 0, 1))
+    rows = [reshape(part, [dims.product(leading), length]) for part in parts]
+    result = apply(Fourier(bins), [roots.pairs(), *rows], [2, rows[0].shape[0], bins])
+    return Complex(*(reshape(select(result, 0, part), [*leading, bins]) for part in range(2)))
+
+
 def _transform(x: Value | Complex, bins: Dim, inverse: bool) -> Complex:
     """The first `bins` terms along the last axis, unscaled."""
     first = x if isinstance(x, Value) else x.real
     length = first.shape[-1]
+    if (fast := _fast_transform(x, bins, inverse)) is not None:
+        return fast
     factors = (
         range(math.isqrt(length), 1, -1) if isinstance(length, int) and length > _DIRECT else ()
     )

@@ -161,6 +161,13 @@ def constant(data: Any, dtype: str | None = None) -> Value:
     return Value(array.shape, array.dtype.name, array)
 
 
+def derived(result: Value, name: str, source: Value, *options: Any) -> Value:
+    """A constant keeps its origin only if it comes from quantized weights: see `steps.py`."""
+    if source.origin:
+        result.origin = (name, source, *options)
+    return result
+
+
 def as_value(operand: Operand, dtype: str) -> Value:
     return operand if isinstance(operand, Value) else constant(operand, dtype)
 

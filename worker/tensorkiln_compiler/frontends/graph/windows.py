@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -33,6 +34,7 @@ from tensorkiln_compiler.frontends.graph.movement import (
     unsqueeze,
 )
 from tensorkiln_compiler.frontends.graph.reductions import arg_extreme, reduce
+from tensorkiln_compiler.frontends.graph.steps import eight_bit_operands, rearranged_filters
 from tensorkiln_compiler.frontends.graph.value import (
     Invalid,
     Unsupported,
@@ -40,7 +42,7 @@ from tensorkiln_compiler.frontends.graph.value import (
     constant,
     is_static,
 )
-from tensorkiln_compiler.ir.dtypes import lowest
+from tensorkiln_compiler.ir.dtypes import accumulator, lowest
 from tensorkiln_compiler.ir.host_calls import NUMBER
 
 
@@ -136,12 +138,18 @@ def convolve(
         pairs = zip(windows, x.origin[2][2:], strict=True)
         windows = [replace(w, before=w.before + a, after=w.after + b) for w, (a, b) in pairs]
         x = x.origin[1]
+    dtype, factor = x.dtype, None
+    if len(windows) == 2 and (in_steps := eight_bit_operands(x, weight, 0)):
+        x, weight, factor = in_steps
     if not _has_plain_padding(windows):
         x, windows = _pad_ahead(x, windows)
     for window, length in zip(windows, x.shape[2:], strict=True):
         window.steps(length)
     operator = getattr(relax.op.nn, f"conv{len(windows)}d")
-    result = emit(operator, x, weight, groups=groups, **_attributes(windows))
+    sums = accumulator(x.dtype) if factor else None
+    result = emit(operator, x, weight, groups=groups, out_dtype=sums, **_attributes(windows))
+    if factor:
+        result = (result.to("float32") * along(factor, 1, x.rank)).to(dtype)
     return result if bias is None else result + along(bias, 1, x.rank)
 
 
@@ -155,22 +163,10 @@ def convolve_transposed(
     """
     if x.rank != weight.rank or not is_static(weight.shape):
         raise Invalid(f"an input of {x} does not fit a kernel of {weight}")
-    rank = len(windows)
-    kernel = reshape(weight, [groups, weight.shape[0] // groups, *weight.shape[1:]])
-    kernel = flatten(swap_axes(kernel, 1, 2), 0, 2)
-    channels = kernel.shape[0]
-    taps = [-(-window.span // window.stride) for window in windows]
-    for place, (window, count) in enumerate(zip(windows, taps, strict=True)):
-        axis = 2 + 2 * place
-        tap, gap = np.divmod(np.arange(count * window.stride), window.dilation)
-        spread = take(kernel, constant(np.minimum(tap, window.size - 1)), axis)
-        spread = where(
-            along(constant((gap == 0) & (tap < window.size)), axis, spread.rank), spread, 0
-        )
-        kernel = flip(reshape(spread, replaced(spread.shape, axis, count, window.stride)), axis)
-    kernel = permute(kernel, [0, *range(3, kernel.rank, 2), 1, *range(2, kernel.rank, 2)])
-    full = [Window(count, before=count - 1, after=count - 1) for count in taps]
-    phases = convolve(x, flatten(kernel, 0, rank + 1), None, full, groups)
+    kernel = rearranged_filters(weight, partial(_by_phase, windows=windows, groups=groups))
+    channels = weight.shape[1] * groups
+    full = [Window(count, before=count - 1, after=count - 1) for count in map(_phase_taps, windows)]
+    phases = convolve(x, kernel, None, full, groups)
     spans = zip(windows, x.shape[2:], strict=True)
     sizes = [(length - 1) * w.stride + w.span - w.before - w.after for w, length in spans]
 
@@ -192,6 +188,26 @@ def convolve_transposed(
     shape, phases = [x.shape[0], *sizes, channels], move_axis(phases, 1, -1)
     result = move_axis(compute("interleave", shape, element, phases, offsets), -1, 1)
     return result if bias is None else result + along(bias, 1, x.rank)
+
+
+def _phase_taps(window: Window) -> int:
+    return -(-window.span // window.stride)
+
+
+def _by_phase(weight: Value, windows: Sequence[Window], groups: int) -> Value:
+    """A transposed convolution's kernel, as one filter for each phase of each channel."""
+    kernel = reshape(weight, [groups, weight.shape[0] // groups, *weight.shape[1:]])
+    kernel = flatten(swap_axes(kernel, 1, 2), 0, 2)
+    for place, window in enumerate(windows):
+        axis, count = 2 + 2 * place, _phase_taps(window)
+        tap, gap = np.divmod(np.arange(count * window.stride), window.dilation)
+        spread = take(kernel, constant(np.minimum(tap, window.size - 1)), axis)
+        spread = where(
+            along(constant((gap == 0) & (tap < window.size)), axis, spread.rank), spread, 0
+        )
+        kernel = flip(reshape(spread, replaced(spread.shape, axis, count, window.stride)), axis)
+    kernel = permute(kernel, [0, *range(3, kernel.rank, 2), 1, *range(2, kernel.rank, 2)])
+    return flatten(kernel, 0, len(windows) + 1)
 
 
 def _cover(x: Value, windows: Sequence[Window], ceil: bool) -> list[Window]:

@@ -7,7 +7,7 @@ from collections import ChainMap
 from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -50,9 +50,12 @@ from tensorkiln_compiler.frontends.onnx.file import (
 )
 from tensorkiln_compiler.frontends.onnx.forks import Abandoned, Values, Walk
 from tensorkiln_compiler.frontends.onnx.pins import phase_values
+from tensorkiln_compiler.frontends.onnx.planned import role_of
 from tensorkiln_compiler.frontends.onnx.replaceable import replaceable_weights
 from tensorkiln_compiler.frontends.onnx.squeezing import convert_reader
 from tensorkiln_compiler.frontends.onnx.table import CONVERTERS, OnnxNode, Subgraph
+from tensorkiln_compiler.frontends.outline import Role
+from tensorkiln_compiler.frontends.planned import convert_planned
 
 _WAYS_OUT = {
     "ai.onnx.ml": "Give the model numbers, and integer labels. Turn text into numbers before it.",
@@ -161,7 +164,10 @@ class OnnxInterpreter:
                 operands = [self._read(name, own) for name in node.input]
                 operator, name = scope.owner or (operator_name(node), node_name(node))
                 with converting(operator, name, operands, self.obstacles, Abandoned):
-                    results = convert_reader(node, operands, lambda xs: self._node(node, xs, own))
+                    convert_node = partial(
+                        self._planned if is_main else self._node, node, scope=own
+                    )
+                    results = convert_reader(node, operands, convert_node)
             for name, result in zip(node.output, results, strict=False):
                 # Stored, so that the build which verification reads it from fuses as this one does.
                 is_pinned = (
@@ -199,6 +205,11 @@ class OnnxInterpreter:
         if name:
             return named_tensor([name], array, name in self._replaceable)
         return constant(array)
+
+    def _planned(self, node: onnx.NodeProto, operands: list[Any], scope: _Scope) -> Sequence[Any]:
+        result, convert = next(iter(node.output), ""), partial(self._node, node, scope=scope)
+        role = (lambda: Role("other")) if self._local(node) else partial(role_of, node)
+        return convert_planned(result, role, node.input, operands, convert)
 
     def _node(self, node: onnx.NodeProto, operands: list[Any], scope: _Scope) -> Sequence[Any]:
         attributes = {}

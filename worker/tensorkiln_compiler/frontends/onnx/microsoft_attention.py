@@ -28,7 +28,7 @@ from tensorkiln_compiler.frontends.graph.movement import (
     unsqueeze,
 )
 from tensorkiln_compiler.frontends.graph.reading import read_sizes
-from tensorkiln_compiler.frontends.graph.reductions import matmul
+from tensorkiln_compiler.frontends.graph.reductions import matmul, reduce
 from tensorkiln_compiler.frontends.graph.value import Unsupported, Value, constant
 from tensorkiln_compiler.frontends.onnx.microsoft import Maybe, total_of
 from tensorkiln_compiler.frontends.onnx.table import converts
@@ -227,7 +227,7 @@ def _group_query_attention(
         places = select(starts, 3, 0) + iota(length)
         if positions:  # In a first prompt, every item counts on from the very first position.
             counted = narrow(flatten(positions), 0, 0, 1) + iota(length)
-            is_first = flatten(starts).equals(0) if in_place else constant(longest).equals(length)
+            is_first = (reduce("max", ends, None) if in_place else constant(longest)).equals(length)
             places = unsqueeze(where(is_first, counted, positions), 1)
         check_range(places, cos.shape[0], wraps=False)
         cos, sin = take(cos, places, 0), take(sin, places, 0)

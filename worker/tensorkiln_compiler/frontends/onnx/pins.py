@@ -3,7 +3,7 @@ original the library's values there."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 
 import numpy as np
 import onnx
@@ -51,15 +51,26 @@ def pinned_name(name: str) -> str:
     return f"{name}:pinned"
 
 
-def pin(dtypes: Mapping[str, str], model: onnx.ModelProto) -> None:
-    """Nodes read each of these values from a new input, and its own is a new output."""
-    for node in model.graph.node:
-        node.input[:] = [pinned_name(name) if name in dtypes else name for name in node.input]
+def pin(dtypes: Mapping[str, str], float8: Collection[str], model: onnx.ModelProto) -> None:
+    """Nodes read each of these values from a new input, and its own is a new output.
+
+    Those that the model holds in `float8` come and go as float32.
+    """
+    graph, make_node = model.graph, onnx.helper.make_node
+    for node in graph.node:
+        node.input[:] = [_read_name(n, float8) if n in dtypes else n for n in node.input]
     for name, dtype in dtypes.items():
         element = onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
         own = f"{name}:own"  # The value may be an output already.
-        model.graph.input.append(
-            onnx.helper.make_tensor_value_info(pinned_name(name), element, None)
-        )
-        model.graph.node.append(onnx.helper.make_node("Identity", [name], [own]))
-        model.graph.output.append(onnx.ValueInfoProto(name=own))
+        graph.input.append(onnx.helper.make_tensor_value_info(pinned_name(name), element, None))
+        graph.output.append(onnx.ValueInfoProto(name=own))
+        if name in float8:
+            narrow, read = onnx.TensorProto.FLOAT8E4M3FN, _read_name(name, float8)
+            graph.node.insert(0, make_node("Cast", [pinned_name(name)], [read], to=narrow))
+            graph.node.append(make_node("Cast", [name], [own], to=element))
+        else:
+            graph.node.append(make_node("Identity", [name], [own]))
+
+
+def _read_name(name: str, float8: Collection[str]) -> str:
+    return pinned_name(name) + ":narrow" * (name in float8)

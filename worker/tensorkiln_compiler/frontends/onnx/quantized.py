@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
-from tensorkiln_compiler.frontends.graph.builder import current
+from tensorkiln_compiler.frontends.graph import steps
 from tensorkiln_compiler.frontends.graph.elementwise import (
     clip,
     leaky_relu,
@@ -32,7 +31,7 @@ from tensorkiln_compiler.frontends.graph.value import Unsupported, Value, consta
 from tensorkiln_compiler.frontends.onnx.layers import SLIDING, average_pool, conv
 from tensorkiln_compiler.frontends.onnx.microsoft import channels_first, total_of
 from tensorkiln_compiler.frontends.onnx.table import choice, convert_all, converts, dtype_of, one_of
-from tensorkiln_compiler.ir.dtypes import DTYPES
+from tensorkiln_compiler.ir.dtypes import DTYPES, FLOAT8
 from tensorkiln_compiler.operators.packed import BlockWeights
 
 Maybe = Value | None
@@ -45,13 +44,15 @@ def _spread(parameter: Value, x: Value, axis: int, block: int = 0) -> Value:
     return along(parameter, x.axis(axis) if parameter.size != 1 else 0, x.rank)
 
 
-def _centred(x: Value, zero: Maybe, axis: int, block: int = 0, wide: str = "int32") -> Value:
-    wide = wide if "int" in x.dtype else "float32"
+def _zero_for(x: Value, zero: Maybe, axis: int, block: int = 0) -> Value:
     if zero is None:
-        return x.to(wide)
-    return x.to(wide) - (
-        zero.to(wide) if zero.rank > 1 and not block else _spread(zero.to(wide), x, axis, block)
-    )
+        return constant(0, "int32")
+    zero = zero.to("int32" if "int" in zero.dtype else "float32")
+    return zero if zero.rank > 1 and not block else _spread(zero, x, axis, block)
+
+
+def _centred(x: Value, zero: Maybe, axis: int, wide: str = "int32") -> Value:
+    return x.to(wide) - _zero_for(x, zero, axis).to(wide)
 
 
 @converts("DequantizeLinear", "com.microsoft::DequantizeLinear")
@@ -65,7 +66,7 @@ def dequantize(
     output_dtype: int = 0,
 ) -> Value:
     factor = _spread(scale.to("float32"), x, axis, block_size)
-    result = _centred(x, zero, axis, block_size).to("float32") * factor
+    result = steps.dequantize(x, factor, _zero_for(x, zero, axis, block_size))
     return result.to(dtype_of(output_dtype) if output_dtype else scale.dtype)
 
 
@@ -82,17 +83,15 @@ def quantize(
     saturate: int = 1,
 ) -> Value:
     dtype = zero.dtype if zero else dtype_of(output_dtype) if output_dtype else "uint8"
-    if "int" not in dtype or (dtype not in DTYPES and not x.is_constant):
-        raise Unsupported(f"quantizes to {dtype}, which is supported only for stored weights")
-    current().traits.quantized |= not x.is_constant
+    is_whole = "int" in dtype and (dtype in DTYPES or x.is_constant)
+    if not is_whole and not (dtype == FLOAT8 and saturate):
+        how = "" if saturate or "int" in dtype else " without saturation"
+        raise Unsupported(f"quantizes to {dtype}{how}, which is supported only for stored weights")
     divides_in = dtype_of(precision) if precision else scale.dtype
-    steps = unary(
-        "round", x.to(divides_in) / _spread(scale.to(divides_in), x, axis, block_size)
-    ).to("float32")
-    if zero:
-        steps = steps + _spread(zero.to("float32"), x, axis, block_size)
-    limits = ml_dtypes.iinfo(dtype)
-    return clip(steps, int(limits.min), int(limits.max)).to("int32").to(dtype)
+    x, scale = x.to(divides_in), _spread(scale.to(divides_in), x, axis, block_size)
+    if divides_in != "float32":
+        x, scale = (x / scale).to("float32"), constant(1, "float32")
+    return steps.quantize(x, scale, _zero_for(x, zero, axis, block_size), dtype)
 
 
 @converts("DynamicQuantizeLinear")
@@ -118,8 +117,8 @@ def _conv_integer(
 
 
 def _requantize(total: Value, factor: Value, scale: Value, zero: Maybe) -> Value:
-    steps = total.to("float32") * (factor / scale.to("float32"))
-    return quantize(steps, constant(1, "float32"), zero)
+    scaled = total.to("float32") * (factor / scale.to("float32"))
+    return quantize(scaled, constant(1, "float32"), zero)
 
 
 @converts("QLinearMatMul")
@@ -154,7 +153,8 @@ def _qlinear_conv(
     **rest: Any,
 ) -> Value:
     def convolve(image: Value) -> Value:
-        total = conv(_centred(image, x_zero, 1), _centred(w, w_zero, 0), bias, **rest)
+        total = _conv_integer(image, w, x_zero, w_zero, **rest).to("float32")
+        total = total + along(bias.to("float32"), 1, x.rank) if bias else total
         return _requantize(total, x_scale * along(w_scale, 1, x.rank), scale, zero)
 
     return channels_first(convolve, x, channels_last)
@@ -179,8 +179,8 @@ def matmul_integer_to_float(
 def dynamic_quantize_matmul(
     a: Value, b: Value, b_scale: Value, b_zero: Maybe = None, bias: Maybe = None
 ) -> Value:
-    steps, scale, zero = _dynamic_quantize(a)
-    return matmul_integer_to_float(steps, b, scale, b_scale, zero, b_zero, bias)
+    codes, scale, zero = _dynamic_quantize(a)
+    return matmul_integer_to_float(codes, b, scale, b_scale, zero, b_zero, bias)
 
 
 @converts("com.microsoft::QGemm")
@@ -235,7 +235,7 @@ def _matmul_n_bits(
         centres = rows.array("its zero points") if rows.is_float else unpack_bits(rows, bits)
         centres = centres[:, : factors.shape[1]]
     is_whole = codes.shape[1] == factors.shape[1] * block_size and block_size * bits % 32 == 0
-    if is_whole and not groups and can_pack(a):
+    if is_whole and not groups and can_pack(a, bits, block_size):
         offsets = None if centres is None else centres.T
         weights = BlockWeights(bits, K, a.dtype, codes.T, factors.T, offsets)
         return total_of(packed_product(a, weights), bias)

@@ -16,7 +16,7 @@ from tensorkiln_compiler.frontends.files import ModelFile
 from tensorkiln_compiler.frontends.graph.value import Value
 from tensorkiln_compiler.frontends.inputs import Inputs
 from tensorkiln_compiler.frontends.limits import Limiter
-from tensorkiln_compiler.frontends.model import Reference, Traits
+from tensorkiln_compiler.frontends.model import Reference, Runner, Traits
 from tensorkiln_compiler.frontends.onnx import pins, reference
 from tensorkiln_compiler.frontends.onnx.classical import keep_scores_as_tensors
 from tensorkiln_compiler.frontends.onnx.file import (
@@ -27,8 +27,11 @@ from tensorkiln_compiler.frontends.onnx.file import (
     operator_name,
 )
 from tensorkiln_compiler.frontends.onnx.interpreter import OnnxInterpreter
+from tensorkiln_compiler.frontends.onnx.planned import follow_plan, return_values
 from tensorkiln_compiler.frontends.onnx.randomness import use_library_noise
-from tensorkiln_compiler.ir.dtypes import DTYPES
+from tensorkiln_compiler.frontends.plan import Part
+from tensorkiln_compiler.frontends.planned import as_pin, pinned_steps
+from tensorkiln_compiler.ir.dtypes import DTYPES, FLOAT8
 
 
 class OnnxSource:
@@ -38,6 +41,7 @@ class OnnxSource:
         self.file = OnnxFile(source, name, limiter)
         self.interpreter = OnnxInterpreter(self.file)
         self.traced: list[str] = []
+        self._float8: set[str] = set()
 
     def survey(self, info: ModelInfo) -> list[Obstacle]:
         model, found = self.file.model, list(self.interpreter.survey())
@@ -89,12 +93,20 @@ class OnnxSource:
 
     def trace_pins(self, inputs: list[Value]) -> list[tuple[str, Value]]:
         outputs = self.interpreter.run(inputs)
-        return [*outputs, *self._watch(pins.pinned_values(self.file.model))]
+        own, planned = self._watch(pins.pinned_values(self.file.model), True), pinned_steps()
+        self.traced += planned
+        return [*outputs, *own, *planned.values()]
 
-    def _watch(self, places: Iterable[tuple[onnx.NodeProto, str]]) -> list[tuple[str, Value]]:
+    def _watch(
+        self, places: Iterable[tuple[onnx.NodeProto, str]], as_pins: bool = False
+    ) -> list[tuple[str, Value]]:
+        self._float8 = set()
         found: dict[str, tuple[str, Value]] = {}
         for node, name in places:
             value = self.interpreter.values.get(name)
+            if as_pins and isinstance(value, Value) and value.dtype == FLOAT8:
+                value = as_pin(value)
+                self._float8.add(name)
             if isinstance(value, Value) and value.data is None and value.dtype in DTYPES:
                 found.setdefault(name, (node_name(node), value))
         self.traced = list(found)
@@ -110,7 +122,11 @@ class OnnxSource:
         values = outputs[len(outputs) - len(self.traced) :]
         dtypes = {name: value.dtype for name, value in zip(self.traced, values, strict=True)}
         added = list(map(pins.pinned_name, dtypes))
-        return self._edited(outputs, traits, [partial(pins.pin, dtypes)], added)
+        return self._edited(outputs, traits, [partial(pins.pin, dtypes, self._float8)], added)
+
+    def watching(self, values: Sequence[str], traits: Traits, part: Part) -> Runner:
+        outputs = [TensorInfo(name=name, dtype="float32", shape=None) for name in values]
+        return self._edited(outputs, traits, [partial(return_values, values, part)])[0].run
 
     def _edited(
         self,
@@ -123,6 +139,7 @@ class OnnxSource:
             *([use_library_noise] if traits.random else []),
             keep_scores_as_tensors,
             partial(reference.use_rounded_weights, traits.rounded),
+            partial(follow_plan, traits.plan),
         ]
         edits += [reference.forget_shapes, *last]
         return list(reference.references(self.file, edits, outputs, added_inputs))

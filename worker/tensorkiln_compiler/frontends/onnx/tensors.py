@@ -20,7 +20,6 @@ from tensorkiln_compiler.frontends.graph.movement import (
     positions,
     reshape,
     select,
-    stack,
     unsqueeze,
 )
 from tensorkiln_compiler.frontends.graph.reading import read_signed, read_sizes
@@ -81,7 +80,7 @@ convert_all(
         "GatherElements": lambda x, indices, *, axis=0: indexing.gather(
             x, checked(x, indices, axis), axis
         ),
-        "NonZero": lambda x: stack(ordering.nonzero(x if x.rank else flatten(x)), 0),
+        "NonZero": lambda x: ordering.nonzero_matrix(x if x.rank else flatten(x), 0),
         "Unique": lambda x, *, axis=None, sorted=1: tuple(ordering.unique(x, axis, bool(sorted))),
     }
 )

@@ -19,6 +19,7 @@ from tensorkiln_compiler.frontends.graph.movement import concat, cut, select, un
 from tensorkiln_compiler.frontends.graph.reading import read_signed
 from tensorkiln_compiler.frontends.graph.signal import Complex
 from tensorkiln_compiler.frontends.graph.value import Unsupported, Value, constant
+from tensorkiln_compiler.frontends.planned import convert_planned
 from tensorkiln_compiler.frontends.pytorch import (  # noqa: F401  (each fills the table)
     experts,
     factories,
@@ -32,6 +33,7 @@ from tensorkiln_compiler.frontends.pytorch import (  # noqa: F401  (each fills t
 from tensorkiln_compiler.frontends.pytorch.arithmetic import typed
 from tensorkiln_compiler.frontends.pytorch.assertions import runs_for_effect
 from tensorkiln_compiler.frontends.pytorch.complex_numbers import ON_COMPLEX, TAKE_COMPLEX
+from tensorkiln_compiler.frontends.pytorch.planned import role_of
 from tensorkiln_compiler.frontends.pytorch.table import TorchConverter, converter_for
 from tensorkiln_compiler.frontends.pytorch.vision_reference import NAMESPACE
 
@@ -119,7 +121,8 @@ def is_supported(node: fx.Node) -> bool:
 
 
 class TorchInterpreter:
-    def __init__(self) -> None:
+    def __init__(self, main: fx.Graph) -> None:
+        self._main = main
         self.obstacles: list[Obstacle] = []
         self.values: dict[fx.Node, Any] = {}
 
@@ -137,7 +140,7 @@ class TorchInterpreter:
                     args, kwargs = self._read(node.args), self._read(node.kwargs)
                     name = operator_name(node.target).replace(NAMESPACE, "torchvision")
                     with converting(name, node.name, args, self.obstacles, Abandoned):
-                        self.values[node] = self._call(node, args, kwargs)
+                        self.values[node] = self._planned(node, args, kwargs)
                 except Abandoned:
                     pass
         results = self._read(node.args[0])
@@ -151,6 +154,13 @@ class TorchInterpreter:
         if isinstance(argument, fx.Node) and self.values[argument] is Abandoned:
             raise Abandoned
         return self.values[argument] if isinstance(argument, fx.Node) else argument
+
+    def _planned(self, node: fx.Node, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        convert = partial(self._call, node, kwargs=kwargs)
+        if node.graph is not self._main or not isinstance(node.meta.get("val"), torch.Tensor):
+            return convert(args)
+        names = [each.name if isinstance(each, fx.Node) else "" for each in node.args]
+        return convert_planned(node.name, partial(role_of, node), names, args, convert)
 
     def _call(self, node: fx.Node, args: list[Any], kwargs: dict[str, Any]) -> Any:
         name, example = functional_name(node.target), node.meta.get("val")

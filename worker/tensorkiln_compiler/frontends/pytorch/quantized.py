@@ -10,13 +10,14 @@ from typing import Any
 
 import torch
 
-from tensorkiln_compiler.frontends.graph.builder import current
+from tensorkiln_compiler.frontends.graph import steps
 from tensorkiln_compiler.frontends.graph.elementwise import clip, maximum, minimum, unary
 from tensorkiln_compiler.frontends.graph.movement import along, reshape
 from tensorkiln_compiler.frontends.graph.reductions import reduce
-from tensorkiln_compiler.frontends.graph.value import Value
+from tensorkiln_compiler.frontends.graph.value import Value, constant
 from tensorkiln_compiler.frontends.pytorch.arithmetic import typed
 from tensorkiln_compiler.frontends.pytorch.table import convert_all, converter_for, converts
+from tensorkiln_compiler.ir.dtypes import BYTES, EIGHT_BITS, highest, lowest
 
 NAMESPACE = "quantized_decomposed."
 
@@ -41,20 +42,30 @@ def _spread(parameter: Any, dtype: str, x: Value, axis: int | None) -> Value:
 
 @converts(f"{NAMESPACE}quantize_per_channel")
 def _quantize(
-    x: Value, scale: Any, zero: Any, axis: int | None, low: Any, high: Any, *_: Any
+    x: Value, scale: Any, zero: Any, axis: int | None, low: Any, high: Any, dtype: Any = None
 ) -> Value:
-    current().traits.quantized |= not x.is_constant
-    factor = (1 / _spread(scale, "float64", x, axis)).to("float32")
-    steps = unary("round", x.to("float32") * factor) + _spread(zero, "float32", x, axis)
-    return clip(steps, typed(low, "float32"), typed(high, "float32")).to("int32")
+    scaled = x.to("float32") * (1 / _spread(scale, "float64", x, axis)).to("float32")
+    centre, stored = _spread(zero, "float32", x, axis), _stored_as(dtype, low, high)
+    if (low, high) != (lowest(stored), highest(stored)):
+        scaled = clip(scaled, typed(low, "float32") - centre, typed(high, "float32") - centre)
+    return steps.quantize(scaled, constant(1, "float32"), centre, stored)
+
+
+def _stored_as(dtype: Any, low: Any, high: Any) -> str:
+    """Fake quantization names no type, so it gets a byte if one holds its range."""
+    if (name := str(dtype).removeprefix("torch.")) in EIGHT_BITS:
+        return name
+    is_known = dtype is None and isinstance(low, int) and isinstance(high, int)
+    fitting = (each for each in BYTES if is_known and lowest(each) <= low <= high <= highest(each))
+    return next(fitting, "int32")
 
 
 @converts(f"{NAMESPACE}dequantize_per_channel")
 def _dequantize(
     x: Value, scale: Any, zero: Any, axis: int | None, *_: Any, out_dtype: Any = None
 ) -> Value:
-    steps = x.to("int32") if zero is None else x.to("int32") - _spread(zero, "int32", x, axis)
-    return steps.to("float32") * _spread(scale, "float32", x, axis)
+    centre = constant(0, "int32") if zero is None else _spread(zero, "int32", x, axis)
+    return steps.dequantize(x, _spread(scale, "float32", x, axis), centre)
 
 
 @converts("fake_quantize_per_channel_affine")

@@ -13,7 +13,9 @@ from torch import fx
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
+from tensorkiln_compiler.frontends.plan import START, Part, Plan, Quantizer, Weights
 from tensorkiln_compiler.frontends.pytorch.interpreter import to_numpy
+from tensorkiln_compiler.frontends.pytorch.planned import steps_of
 from tensorkiln_compiler.frontends.pytorch.randomness import is_random, library_draw
 from tensorkiln_compiler.frontends.pytorch.rounding import TORCH_HALVES, Rounder
 from tensorkiln_compiler.frontends.rounding import Rounding
@@ -56,6 +58,8 @@ class _ReferenceRun(fx.Interpreter):
         self.rounding, self.rounder = rounding, Rounder(rounding) if rounding else None
         self.pinned: dict[str, torch.Tensor] = {}
         self.matrices: Mapping[str, torch.Tensor] = {}
+        self.plan: Plan = {}
+        self.part: Part = "whole"
 
     def fetch_args_kwargs_from_env(self, node: fx.Node) -> tuple[tuple[Any, ...], dict[str, Any]]:
         args, kwargs = super().fetch_args_kwargs_from_env(node)
@@ -63,7 +67,26 @@ class _ReferenceRun(fx.Interpreter):
             place = 2 if "addmm" in str(node.target) else 1
             matrix = matrix.T if "linear" in str(node.target) else matrix
             args = (*args[:place], matrix.to(args[place].dtype), *args[place + 1 :])
+        if change := self.plan.get(node.name):
+            args = tuple(
+                self._planned(change.operands[place], x) if place in change.operands else x
+                for place, x in enumerate(args)
+            )
         return args, kwargs
+
+    def _planned(self, how: Quantizer | Weights, operand: torch.Tensor) -> torch.Tensor:
+        if isinstance(how, Weights):
+            return torch.from_numpy(how.widened()).to(operand.dtype)
+        steps = steps_of(operand, how)
+        self._note(how.name, steps)
+        steps = self.pinned.get(how.name, steps)
+        return ((steps.float() - how.zero) * how.scale).to(operand.dtype)
+
+    def _note(self, name: str, value: Any) -> None:
+        if name in self.seen and self.part == "peak":
+            self.seen[name] = value.abs().max() if value.numel() else 0.0
+        elif name in self.seen:
+            self.seen[name] = (value.flatten()[:START] if self.part == "start" else value).clone()
 
     def run_node(self, node: fx.Node) -> Any:
         if self.rounder and node.op == "call_function":
@@ -74,8 +97,9 @@ class _ReferenceRun(fx.Interpreter):
             result = super().run_node(node)
         if is_random(node):
             result = library_draw(node, self.fetch_args_kwargs_from_env(node)[0], result)
-        if node.name in self.seen:
-            self.seen[node.name] = result.clone()
+        if (change := self.plan.get(node.name)) and change.shift is not None:
+            result = result + torch.from_numpy(change.shift).to(result.dtype)
+        self._note(node.name, result)
         return self.pinned.get(node.name, result)
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
@@ -148,6 +172,9 @@ class TorchReference:
     pinned: bool = False
     # By node, the matrices to multiply by in place of the model's own.
     rounded: Mapping[str, BlockWeights] = field(default_factory=dict)
+    plan: Plan = field(default_factory=dict)
+    # How much of each watched value is given.
+    part: Part = "whole"
 
     def __post_init__(self) -> None:
         self.name = f"PyTorch {torch.__version__}{' in float32' * self.widen}"
@@ -184,7 +211,7 @@ class TorchReference:
             given[key] = torch.view_as_complex(tensor) if key in self.complex_inputs else tensor
         walker = _ReferenceRun(self.program.graph_module, self.widen, rounding, self.watched)
         walker.pinned = dict(zip(self.watched if self.pinned else (), tensors, strict=True))
-        walker.matrices = self._matrices
+        walker.matrices, walker.plan, walker.part = self._matrices, self.plan, self.part
         with torch.no_grad():
             results = walker.run(
                 *[given[key] for key in input_keys(self.program)], enable_io_processing=False

@@ -6,6 +6,7 @@ import warnings
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +25,9 @@ from tensorkiln_compiler.frontends.graph.value import Value
 from tensorkiln_compiler.frontends.graph.wrapping import named_tensor
 from tensorkiln_compiler.frontends.inputs import Inputs, bad_shape
 from tensorkiln_compiler.frontends.limits import Limiter
-from tensorkiln_compiler.frontends.model import Reference, Traits
+from tensorkiln_compiler.frontends.model import Reference, Runner, Traits
+from tensorkiln_compiler.frontends.plan import Part
+from tensorkiln_compiler.frontends.planned import pinned_steps
 from tensorkiln_compiler.frontends.pytorch import lowering
 from tensorkiln_compiler.frontends.pytorch.archive import Archive
 from tensorkiln_compiler.frontends.pytorch.arithmetic import typed
@@ -191,7 +194,8 @@ class TorchSource:
         if weights := current().weights:
             weights.names = list(self.document.stored_names.values())
             given |= self._named_tensors()
-        stored, interpreter, results = stored_tensors(self.program), TorchInterpreter(), []
+        interpreter = TorchInterpreter(self.program.graph)
+        stored, results = stored_tensors(self.program), []
         operands = [
             given[key] if key in given else to_value(stored[key])
             for key in input_keys(self.program)
@@ -241,7 +245,9 @@ class TorchSource:
     def trace_pins(self, inputs: list[Value]) -> list[tuple[str, Value]]:
         interpreter, results = self._run(inputs)
         values = {n: v for n, v in interpreter.values.items() if is_quantizer(str(n.target))}
-        return [*self._outputs(results), *self._watch(values)]
+        own, planned = self._watch(values), pinned_steps()
+        self.traced += planned
+        return [*self._outputs(results), *own, *planned.values()]
 
     def _watch(self, values: dict[torch.fx.Node, Any]) -> list[tuple[str, Value]]:
         found = [
@@ -253,6 +259,12 @@ class TorchSource:
         ]  # fmt: skip
         self.traced = [name for name, _ in found]
         return found
+
+    def watching(self, values: Sequence[str], traits: Traits, part: Part) -> Runner:
+        outputs = [TensorInfo(name=name, dtype="float32", shape=None) for name in values]
+        first = self.references(outputs, traits, traced=True)[0]
+        assert isinstance(first, TorchReference)
+        return replace(first, watched=values, part=part).run
 
     def pinned_references(self, outputs: Sequence[TensorInfo], traits: Traits) -> list[Reference]:
         return self.references(outputs, traits, traced=True, pinned=True)
@@ -266,9 +278,9 @@ class TorchSource:
             example = stored.get(key, next(iter(self.archive.examples[place:]), None))
             if isinstance(example, torch.Tensor):
                 traits.examples[self._name(key)] = to_numpy(example)
-        # Noise and rounded weights go by the names of the converted nodes. An error inside vmap
-        # would leave PyTorch in that state for the next run.
-        by_names = traits.random or traits.rounded
+        # Noise, plans and rounded weights go by the names of the converted nodes. An error inside
+        # vmap would leave PyTorch in that state for the next run.
+        by_names = traits.random or traits.rounded or traits.plan
         has_vmap = any(target in VMAP_CALLS for target, _ in self.document.nodes)
         return [
             TorchReference(
@@ -281,6 +293,7 @@ class TorchSource:
                 self.traced if traced else (),
                 pinned,
                 traits.rounded,
+                traits.plan,
             )
             for widen in ((True, False) if traits.float_types.intersection(HALVES) else (False,))
         ]

@@ -97,6 +97,12 @@ def _scatter(x: Value, axis: int, index: Value, source: Any, *, reduce: str | No
     updates = (
         source if isinstance(source, Value) and source.rank else full(index.shape, source, x.dtype)
     )
+    if (
+        not reduce
+        and cache.is_cache(x, axis)
+        and (places := cache.scattered_places(index, updates))
+    ):
+        return cache.write(x, updates, places)
     index = checked(x, index, axis, wraps=False)
     return indexing.scatter(x, index, updates, axis, _COMBINE[reduce] if reduce else "set")
 
@@ -252,7 +258,7 @@ convert_all(
         "scatter_add": lambda x, axis, index, source: _scatter(
             x, axis, index, source, reduce="sum"
         ),
-        "nonzero": lambda x: stack(ordering.nonzero(x), 1),
+        "nonzero": lambda x: ordering.nonzero_matrix(x, 1),
         "masked_select": lambda x, mask: indexing.take(
             flatten(expand(x, mask.shape)), ordering.true_positions(expand(mask, x.shape)), 0
         ),
