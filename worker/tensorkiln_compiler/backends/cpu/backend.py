@@ -5,12 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from tensorkiln.contract.problem import Diagnostic
 from tensorkiln.contract.spec import Precision
 from tensorkiln_compiler.backends.base import Backend, DeviceCompiler
 from tensorkiln_compiler.backends.cpu.attention import FusedAttention
 from tensorkiln_compiler.backends.cpu.cached_attention import CpuCachedAttention
 from tensorkiln_compiler.backends.cpu.copy import Copy
+from tensorkiln_compiler.backends.cpu.eight_bits import eight_bits_on, missing_instructions
 from tensorkiln_compiler.backends.cpu.few_rows import FewRows
+from tensorkiln_compiler.backends.cpu.flat_functions import FlatFunctions
 from tensorkiln_compiler.backends.cpu.generic import ParallelVector, Serial
 from tensorkiln_compiler.backends.cpu.machine import Machine
 from tensorkiln_compiler.backends.cpu.pack_integers import PackIntegers
@@ -26,12 +29,19 @@ from tensorkiln_compiler.backends.cpu.selection import RadixSelection
 from tensorkiln_compiler.backends.cpu.transpose import Transpose
 from tensorkiln_compiler.backends.cpu.window import CpuWindow
 from tensorkiln_compiler.backends.cpu.winograd import Winograd
+from tensorkiln_compiler.backends.eight_bits import EightBits
 from tensorkiln_compiler.ir.graph import Rule
 from tensorkiln_compiler.lowering.dialect import Llvm
 from tensorkiln_compiler.passes.fuse_attention import fuse_attention
 from tensorkiln_compiler.passes.fuse_cached_attention import fuse_cached_attention
 from tensorkiln_compiler.passes.restate_products import expand_batches, unfold_depth
-from tensorkiln_compiler.passes.rows import FLATTEN_VIEWS, TIDY, precision_rows
+from tensorkiln_compiler.passes.rows import (
+    FLATTEN_VIEWS,
+    TIDY,
+    precision_rows,
+    product_rows,
+    quantizer_rows,
+)
 from tensorkiln_compiler.passes.select_operators import SelectOperators
 from tensorkiln_compiler.passes.simplify_views import simplify_views
 from tensorkiln_compiler.passes.use_channels_last import use_channels_last
@@ -46,15 +56,17 @@ class Cpu(Backend):
 
     def passes(self, precision: Precision) -> Iterator[Sequence[Rule]]:
         machine = Machine.of(self.target)
+        yield from product_rows(machine.byte_type, PackIntegers(machine))
         yield from precision_rows(precision)
         yield (fuse_cached_attention(lambda key_depth, value_depth: True),)
         yield fuse_attention(lambda dtype, depth: depth > 0), *TIDY
-        yield PackIntegers(machine), unfold_depth, use_channels_last, *TIDY
+        yield unfold_depth, use_channels_last, *TIDY
         yield split_volume_pool, pool_planes, *TIDY
         yield FLATTEN_VIEWS
         yield expand_batches, simplify_views
         yield SelectOperators(transposed=False, tf32=False), simplify_views
         yield (PackWeights(machine),)
+        yield from quantizer_rows(by_bits=True)
 
     @property
     def candidates(self) -> Sequence[Candidate]:
@@ -72,6 +84,7 @@ class Cpu(Backend):
             CpuCachedAttention(),
             Transpose(),
             Copy(),
+            FlatFunctions(),
             ParallelVector(),
             Serial(),
         ]
@@ -79,6 +92,12 @@ class Cpu(Backend):
     @property
     def replacements(self) -> Sequence[Candidate]:
         return [RadixSelection(), BlockedRecurrence()]
+
+    def eight_bits(self, precision: Precision) -> EightBits:
+        return eight_bits_on(self.target, precision)
+
+    def remarks_on(self, precision: Precision) -> list[Diagnostic]:
+        return missing_instructions(self.target, precision)
 
     def compiler(self, cache: Path | None, *, for_newer_devices: bool) -> DeviceCompiler:
         return DeviceCompiler(Llvm.of(to_tvm(self.target)))

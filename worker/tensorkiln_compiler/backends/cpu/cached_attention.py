@@ -7,7 +7,6 @@ With few queries the keys are split among tasks too, and a second loop merges th
 from __future__ import annotations
 
 import math
-import operator
 from collections.abc import Sequence
 
 import numpy as np
@@ -26,6 +25,8 @@ from tensorkiln_compiler.backends.cpu.code import (
     parts,
     quotient,
     shape_of,
+    shuffle,
+    vector,
 )
 from tensorkiln_compiler.backends.cpu.epilogue import Elementwise, Epilogue
 from tensorkiln_compiler.backends.cpu.functions import exp_of_negative
@@ -54,7 +55,8 @@ class CpuCachedAttention:
         if anchor is None or not isinstance(anchor.operator, CachedAttention):
             return []
         # Only one, as the tuner's made-up edges would say nothing of a real context.
-        return [{"shares": cores // math.gcd(cores, shape_of(cache_operands(anchor)[1])[1])}]
+        texts, shared, *_ = shape_of(cache_operands(anchor)[1])
+        return [{"shares": cores // math.gcd(cores, texts * shared)}]
 
     def apply(self, kernel: FusedKernel, target: Target, settings: Settings) -> tirx.PrimFunc:
         anchor = find_anchor(kernel)
@@ -72,7 +74,7 @@ class _Writer:
         self.query, self.key, self.value, self.first, self.end = cache_operands(anchor)
         self.scores = anchor.roles["scores"].body.buffer
         self.steps = Elementwise(kernel, anchor.roles["dots"].body.buffer)
-        _, self.heads, self.queries, self.keys = shape_of(self.scores)
+        self.texts, self.heads, self.queries, self.keys = shape_of(self.scores)
         _, self.shared, self.room, self.key_depth = shape_of(self.key)
         self.depth, self.group = shape_of(self.value)[3], self.heads // self.shared
         self.part_size = self.depth + _EXTRA
@@ -80,28 +82,35 @@ class _Writer:
     def write(self, most_shares: int) -> None:
         code, group = self.code, self.group
         shares = code.keep(quotient(self.queries + (most_shares - 1), self.queries))
-        tasks = self.shared * self.queries * shares
+        # Each text's heads count on from those of the one before it.
+        all_shared = self.texts * self.shared
+        tasks = all_shared * self.queries * shares
         results = code.workspace(tasks * group * self.part_size)
         with code.loop(tasks, parallel=True) as task:
-            shared, i, share = code.unravel(task, [self.shared, self.queries, shares])
-            begin, count = self._keys_of(i, share, shares)
-            weights, start = code.workspace(group * count), task * group * self.part_size
+            shared, i, share = code.unravel(task, [all_shared, self.queries, shares])
+            begin, count = self._keys_of(shared // self.shared * self.queries + i, share, shares)
+            weights, start = (
+                code.workspace(group * self._padded(count)),
+                task * group * self.part_size,
+            )
             self._dot(shared, i, begin, count, weights)
             with code.loop(group) as g:
                 extra = start + g * self.part_size + self.depth
-                found = self._weigh(shared * group + g, i, begin, count, weights, g * count)
+                found = self._weigh(
+                    shared * group + g, i, begin, count, weights, g * self._padded(count)
+                )
                 code.store(results, extra + _PEAK, found[0])
                 code.store(results, extra + _TOTAL, found[1])
             self._mix(shared, begin, count, weights, results, start)
-        with code.loop(self.queries) as i, code.loop(self.shared) as shared, code.loop(group) as g:
+        with code.loop(self.queries) as i, code.loop(all_shared) as shared, code.loop(group) as g:
             start = ((shared * self.queries + i) * shares * group + g) * self.part_size
             self._merge(shared * group + g, i, shares, results, code.keep(start))
 
-    def _keys_of(self, i: Value, share: Value, shares: Value) -> tuple[Value, Value]:
+    def _keys_of(self, row: Value, share: Value, shares: Value) -> tuple[Value, Value]:
         """The first of a task's keys, and their number."""
         code = self.code
-        low = code.keep(tirx.max(load(self.first, i).astype("int64"), 0))
-        high = code.keep(least(load(self.end, i).astype("int64"), self.keys))
+        low = code.keep(tirx.max(load(self.first, row).astype("int64"), 0))
+        high = code.keep(least(load(self.end, row).astype("int64"), self.keys))
         count = code.keep(tirx.Select(low < high, high - low, index(self.keys)))
         before = code.keep(quotient(count * share, shares))
         begin = code.keep(tirx.Select(low < high, low, index(0)) + before)
@@ -119,16 +128,39 @@ class _Writer:
             start = ((shared * self.group + g) * self.queries + i) * depth
             for column, _ in code.strips(depth, lanes):
                 code.store(query, g * depth + column, load_wide(self.query, start + column))
-        with code.loop(count) as j:
-            row = code.keep((shared * self.room + begin + j) * depth)
-            self._prefetch(self.key, row, depth)
-            with code.unrolled(self.group) as g:
-                sums = code.local(lanes)
-                code.fill(sums, lanes, 0)
-                for column, lane in code.strips(depth, lanes):
-                    factors = load(query, g * depth + column), load_wide(self.key, row + column)
-                    code.store(sums, lane, fma(*factors, load(sums, lane)))
-                code.store(dots, g * count + j, code.fold_lanes(sums, lanes, operator.add))
+        with code.loop(parts(count, lanes)) as block:
+            products = code.local(self.group * lanes * lanes)
+            with code.loop(lanes) as step:
+                j = least(block * lanes + step, count - 1)
+                row = code.keep((shared * self.room + begin + j) * depth)
+                self._prefetch(self.key, row, depth)
+                with code.unrolled(self.group) as g:
+                    sums = code.local(lanes)
+                    code.fill(sums, lanes, 0)
+                    for column, lane in code.strips(depth, lanes):
+                        factors = load(query, g * depth + column), load_wide(self.key, row + column)
+                        code.store(sums, lane, fma(*factors, load(sums, lane)))
+                    with code.lanes(lanes) as lane:
+                        code.store(products, (g * lanes + step) * lanes + lane, load(sums, lane))
+            with code.loop(self.group) as g:
+                start = g * self._padded(count) + block * lanes
+                code.store(dots, vector(start, lanes), self._totals(products, g * lanes, lanes))
+
+    def _totals(self, products: Buffer, first: Value, count: int) -> Value:
+        """Of `count` vectors, as one. Summing many together takes a third of the steps."""
+        lanes = self.machine.lanes
+        if count == 1:
+            return load(products, vector(first * lanes, lanes))
+        halves = self.code.local(2 * lanes)
+        for half in (0, 1):
+            own = self._totals(products, first + half * count // 2, count // 2)
+            self.code.store(halves, vector(half * lanes, lanes), own)
+        both = [load(halves, vector(half * lanes, lanes)) for half in (0, 1)]
+        return shuffle(both, range(0, 2 * lanes, 2)) + shuffle(both, range(1, 2 * lanes, 2))
+
+    def _padded(self, count: Value) -> Value:
+        """The room that each head's scores have."""
+        return parts(count, self.machine.lanes) * self.machine.lanes
 
     def _weigh(
         self, head: Value, i: Value, begin: Value, count: Value, weights: Buffer, start: Value
@@ -136,7 +168,8 @@ class _Writer:
         def score(j: Value) -> Value:
             position = (head * self.queries + i) * self.keys + begin + j
             dot = load(weights, start + j)
-            return self.steps.evaluate(self.scores, [0, head, i, begin + j], position, dot)
+            place = [head // self.heads, head % self.heads, i, begin + j]
+            return self.steps.evaluate(self.scores, place, position, dot)
 
         return peak_and_total(self.code, weights, start, count, self.machine.lanes, score)
 
@@ -167,7 +200,7 @@ class _Writer:
                 row = code.keep((shared * self.room + begin + j) * self.depth + strip * width)
                 self._prefetch(self.value, row, width)
                 with code.unrolled(heads) as g:
-                    weight = code.keep(load(weights, (turn * heads + g) * count + j))
+                    weight = code.keep(load(weights, (turn * heads + g) * self._padded(count) + j))
                     for first, size in spans:
                         with code.lanes(size) as lane:
                             value, at = load_wide(self.value, row + first + lane), g * width + first
@@ -201,5 +234,6 @@ class _Writer:
                 code.store(total, 0, 1)
                 for column, _ in code.strips(self.depth, lanes):
                     code.store(mixed, column, 0)
+        row, first = head // self.heads * self.queries + i, head % self.heads * self.depth
         for column, _ in code.strips(self.depth, lanes):
-            self.epilogue.store(i, head * self.depth + column, load(mixed, column) / divisor)
+            self.epilogue.store(row, first + column, load(mixed, column) / divisor)

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, TypeAlias
 
+import tvm
 from tvm import tirx
 
 from tensorkiln_compiler.backends.cpu.bindings import legalize_bindings
@@ -22,10 +23,13 @@ _PREFETCH_FOR_READING, _KEEP_IN_L2, _DATA_CACHE = 0, 2, 1
 class Code:
     def __init__(self) -> None:
         self._scopes: list[list[tirx.Stmt]] = [[]]
+        self._linked: set[str] = set()
 
     def finish(self, original: tirx.PrimFunc) -> tirx.PrimFunc:
         (statements,) = self._scopes
         body = legalize_bindings(_sequence(statements))
+        for definitions in sorted(self._linked):
+            body = tirx.AttrStmt(0, "pragma_import_llvm", tvm.ir.StringImm(definitions), body)
         return original.with_body(body).with_attr(PLAIN_LOOPS, True)
 
     def loop(self, extent: Extent, *, parallel: bool = False) -> AbstractContextManager[Value]:
@@ -83,6 +87,13 @@ class Code:
         self._emit(tirx.AllocBuffer(buffer, {"disable_lower_builtin": tirx.const(1, "int32")}))
         return buffer
 
+    def aligned_local(self, size: int, dtype: str, lanes: int) -> Buffer:
+        """One that stays in memory. TVM aligns scalars to 16 bytes, less than a vector."""
+        vectors = self.local(size // lanes, f"{dtype}x{lanes}")
+        buffer = tirx.decl_buffer([index(size)], dtype, "local", scope="local", layout=None)
+        self._emit(tirx.DeclBuffer(buffer, data=vectors.data))
+        return buffer
+
     def workspace(self, size: Extent, dtype: str = "float32") -> Buffer:
         """A buffer from the calling thread's pool."""
         size = index(size) if extents.is_static(size) else tirx.max(size, index(1))
@@ -128,6 +139,10 @@ class Code:
         hints = [tirx.const(h, "int32") for h in (_PREFETCH_FOR_READING, _KEEP_IN_L2, _DATA_CACHE)]
         address = tirx.address_of(load(buffer, position))
         self._emit(tirx.Evaluate(tirx.call_llvm_intrin("void", "llvm.prefetch", address, *hints)))
+
+    def link(self, definitions: str) -> None:
+        """Functions in LLVM's own language, which are inlined where the kernel calls them."""
+        self._linked.add(definitions)
 
     def _tail(self, count: Extent) -> AbstractContextManager[Value]:
         return self.lanes(count) if isinstance(count, int) else self.loop(count)

@@ -1,6 +1,6 @@
-"""exp, log, erf, tanh and sigmoid in plain arithmetic, which vectorizes where libm does not.
+"""exp, log, sin, cos, erf, tanh and sigmoid in plain arithmetic, which vectorizes unlike libm.
 
-The coefficients are minimax fits of the relative error, apart from those of log.
+The coefficients are minimax fits of the relative error, apart from those of log and sin.
 A NaN passes through each clamp.
 """
 
@@ -43,6 +43,11 @@ _LN2_LOW = math.log(2) - _LN2_HIGH
 # Adding this leaves the nearest integer in the low bits of the sum.
 _ROUNDER, _ROUNDER_BITS = 1.5 * 2**23, 0x4B400000
 _MANTISSA_BITS, _EXPONENT_BIAS = 23, 127
+# 2^192 / 2π. In float64, a float32 times any 26 of its bits is exact.
+_TURNS = 0x28BE60DB9391054A7F09D5F47D4D377036D8A5664F10E410
+_TURNS_BITS, _PART_BITS, _EXACT_PARTS = 192, 26, 5
+# sin(πr) = r P(r²) for |r| <= 1/2, by its series.
+_SINE = tuple((-1) ** n * math.pi ** (2 * n + 1) / math.factorial(2 * n + 1) for n in range(7))
 
 
 def exp(let: Bindings, x: Expr) -> Expr:
@@ -97,6 +102,44 @@ def _at_the_ends(x: Expr, logarithm: Expr) -> Expr:
     return tirx.Select(x < _number(math.inf), finite, x)
 
 
+def sin(let: Bindings, x: Expr) -> Expr:
+    return _sine(let, _turns(let, x))
+
+
+def cos(let: Bindings, x: Expr) -> Expr:
+    return _sine(let, _turns(let, x) + _wide(0.25))
+
+
+def _turns(let: Bindings, x: Expr) -> Expr:
+    """x / 2π in float64, less whole numbers. It takes no branch, however large x is."""
+    x, rest, total = let(x.astype("float64")), _TURNS, None
+    for number in range(1, _EXACT_PARTS + 1):
+        below = _TURNS_BITS - number * _PART_BITS
+        part, rest = divmod(rest, 1 << below)
+        product = let(x * _wide(math.ldexp(part, below - _TURNS_BITS)))
+        is_whole = tirx.abs(product) >= _wide(2.0**50)
+        fraction = tirx.Select(is_whole, _wide(0), product - _nearest(product))
+        total = fraction if total is None else total + fraction
+    return fma(x, _wide(math.ldexp(rest, -_TURNS_BITS)), total)
+
+
+def _sine(let: Bindings, turns: Expr) -> Expr:
+    halves = let(turns * _wide(2))
+    rounded = let(fma(halves, _wide(1), _wide(1.5 * 2**52)))
+    rest = let(halves - (rounded - _wide(1.5 * 2**52)))
+    square, series = let(rest * rest), _wide(_SINE[-1])
+    for coefficient in _SINE[-2::-1]:
+        series = fma(series, square, _wide(coefficient))
+    # An odd number of half turns changes the sign.
+    bits = tirx.reinterpret("int64", rest * series) ^ (tirx.reinterpret("int64", rounded) << 63)
+    return tirx.reinterpret("float64", bits).astype("float32")
+
+
+def _nearest(x: Expr) -> Expr:
+    """The whole number, for a float64 below 2^51. TVM would simplify (x + c) - c to x."""
+    return fma(x, _wide(1), _wide(1.5 * 2**52)) - _wide(1.5 * 2**52)
+
+
 def erf(let: Bindings, x: Expr) -> Expr:
     return _saturating(let, x, *_ERF)
 
@@ -115,16 +158,21 @@ def nearbyint(let: Bindings, x: Expr) -> Expr:
 
 
 _FUNCTIONS: dict[str, Callable[[Bindings, Expr], Expr]] = {
-    f"tirx.{function.__name__}": function for function in (exp, log, erf, tanh, sigmoid, nearbyint)
+    f"tirx.{function.__name__}": function
+    for function in (exp, log, sin, cos, erf, tanh, sigmoid, nearbyint)
 } | {"log1pf": log1p}
 _BRANCH = "if_then_else"
 
 
+def calls_functions(node: Any) -> bool:
+    return any(function_name(call) in _FUNCTIONS for call in _calls(node))
+
+
 def expand(let: Bindings, value: Expr) -> Expr:
     """Spells out the calls of these functions, but not in a branch: it may guard a load."""
-    calls = _calls(value)
-    if not any(function_name(call) in _FUNCTIONS for call in calls):
+    if not calls_functions(value):
         return value
+    calls = _calls(value)
     guarded = {
         inner for call in calls if function_name(call).endswith(_BRANCH) for inner in _calls(call)
     }
@@ -162,7 +210,7 @@ def expand_calls(func: tirx.PrimFunc) -> tirx.PrimFunc:
     def rewrite(store: tirx.BufferStore) -> tirx.BufferStore:
         return tirx.BufferStore(store.buffer, whole(store.value), store.indices)
 
-    if not any(function_name(call) in _FUNCTIONS for call in _calls(func.body)):
+    if not calls_functions(func.body):
         return func
     # TVM widens a function's own bfloat16 buffers, and would miss their uses in bound values.
     if any(str(buffer.dtype) == "bfloat16" for buffer in func.body.block.alloc_buffers):
@@ -212,3 +260,7 @@ def _clamp(x: Expr, low: float, high: float) -> Expr:
 
 def _number(value: float) -> Expr:
     return tirx.FloatImm("float32", value)
+
+
+def _wide(value: float) -> Expr:
+    return tirx.FloatImm("float64", value)

@@ -13,7 +13,6 @@ from tensorkiln.contract.hardware import Target
 from tensorkiln_compiler.backends.cpu.functions import expand_calls
 from tensorkiln_compiler.backends.cpu.machine import Machine
 from tensorkiln_compiler.ir import extents
-from tensorkiln_compiler.ir.extents import Extent
 from tensorkiln_compiler.ir.kernel import FusedKernel
 from tensorkiln_compiler.ir.tir_code import branches, is_spatial, loads
 from tensorkiln_compiler.schedules.blocks import (
@@ -118,8 +117,12 @@ def _schedule_block(
     widths = [4 * lanes, 2 * lanes, lanes, lanes // 2] if inner else [lanes, lanes // 2]
     width = next((w for w in widths if extents.is_static(last) and last % w == 0), None)
     regular = all(not _depends_on_loops(schedule, loop, kernel) for loop in inner)
-    runs = [] if inner or len(spatial) < 2 else _runs_between_branches(node, last)
-    row, width = (spatial.pop(), None) if runs else (None, width)
+    has_rows = not inner and len(spatial) > 1 and extents.is_static(last)
+    runs = _runs_between_branches(node, last) if has_rows else []
+    edges = _runs_of_padding(node, last) if has_rows and not runs else []
+    row, width = (spatial.pop(), None) if runs or edges else (None, width)
+    if has_rows and not (row or width) and _SHORT_LOOP < last < lanes and _gathers(node):
+        width = last  # LLVM would take several rows at once, with a gather for every load.
     if width and regular:
         spatial[-1], vector = schedule.split(spatial[-1], [None, width])
         schedule.reorder(*inner, vector)
@@ -138,6 +141,8 @@ def _schedule_block(
     if runs:
         for run in schedule.loop_partition(row, [*runs[:-1], None]):
             schedule.vectorize(run)
+    if edges:
+        schedule.loop_partition(row, [*edges[:-1], None])
 
 
 def _tasks(
@@ -153,9 +158,9 @@ def _tasks(
     return loops if math.prod(sizes[:-1]) < machine.cores else loops[:-1] or loops
 
 
-def _runs_between_branches(block: s_tir.SBlock, length: Extent) -> list[int]:
+def _runs_between_branches(block: s_tir.SBlock, length: int) -> list[int]:
     """Cuts a short row where a branch changes sides, as in a concatenation. Empty if none does."""
-    if not extents.is_static(length) or length > _SHORT_ROW:
+    if length > _SHORT_ROW:
         return []
     last = block.iter_vars[-1].var
     conditions = [call.args[0] for call in branches(block.body.value)]
@@ -169,6 +174,39 @@ def _runs_between_branches(block: s_tir.SBlock, length: Extent) -> list[int]:
 
     runs = [len(list(run)) for _, run in itertools.groupby(range(length), sides)]
     return runs if len(runs) > 1 and min(runs) > 1 else []
+
+
+def _runs_of_padding(block: s_tir.SBlock, length: int) -> list[int]:
+    """Cuts a row that is mirrored, repeated or wrapped at its ends, so that the rest is a copy."""
+    last = block.iter_vars[-1].var
+    for load in loads(block.body.value):
+        if not load.indices or set(extents.symbols(column := load.indices[-1])) != {last}:
+            continue
+        inner = extents.plain(load.source.shape[-1])
+        if loads(column) or not extents.is_static(inner) or not _SHORT_LOOP < inner < length:
+            continue
+
+        def read_at(place: int, column: tirx.Expr = column) -> extents.Extent:
+            at = {last: tirx.const(place, str(last.ty.dtype))}
+            return extents.simplify(extents.substitute(column, at))
+
+        if not extents.is_static(middle := read_at(length // 2)):
+            continue
+        before = length // 2 - middle
+        runs = [before, inner, length - before - inner]
+        # Behind a branch, as in a concatenation, the column goes on beyond the row.
+        stays_inside = min(read_at(0), inner - 1 - read_at(length - 1)) >= 0
+        if (
+            min(runs) >= 0
+            and stays_inside
+            and (read_at(before), read_at(before + inner - 1)) == (0, inner - 1)
+        ):
+            return [run for run in runs if run]
+    return []
+
+
+def _gathers(block: s_tir.SBlock) -> bool:
+    return any(loads(index) for load in loads(block.body.value) for index in load.indices)
 
 
 def _transposed_axis(block: s_tir.SBlock, least: int) -> int | None:

@@ -55,9 +55,22 @@ class Machine:
 
     @property
     def multiplies_bytes(self) -> bool:
-        """Whether one instruction sums four products of unsigned and signed bytes, exactly."""
+        """Whether one instruction sums four products of bytes, exactly."""
         needed = {16: "avx512vnni", 8: "avxvnni"}.get(self.for_integers().lanes)
-        return needed in self.features
+        return (needed if self.is_x86 else "dotprod") in self.features
+
+    @property
+    def multiplies_bfloat16(self) -> bool:
+        """Whether one instruction adds two products of bfloat16 to each sum in fp32."""
+        if self.is_x86:
+            return "avx512bf16" in self.features and self.lanes >= 8
+        return "bf16" in self.features and self.lanes == 4
+
+    def byte_type(self, dtype: str, zero: int) -> str:
+        """That of the steps which such an instruction multiplies by int8 weights."""
+        if not self.multiplies_bytes:
+            return dtype
+        return "uint8" if self.is_x86 else "int8"
 
     def widens_cheaply(self, dtype: str) -> bool:
         """Whether a vector of this type becomes fp32 without a call for each element."""

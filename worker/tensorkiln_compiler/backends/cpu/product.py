@@ -28,16 +28,23 @@ from tensorkiln_compiler.backends.cpu.code import (
 )
 from tensorkiln_compiler.backends.cpu.epilogue import Epilogue
 from tensorkiln_compiler.backends.cpu.machine import Machine
-from tensorkiln_compiler.backends.cpu.tile import IntegerTile, Panel, Rows, Tile, tile_heights
+from tensorkiln_compiler.backends.cpu.tile import (
+    IntegerTile,
+    PairTile,
+    Panel,
+    Rows,
+    Tile,
+    tile_heights,
+)
 from tensorkiln_compiler.ir import extents
 from tensorkiln_compiler.ir.anchor import Anchor, find_anchor
-from tensorkiln_compiler.ir.dtypes import HALVES
+from tensorkiln_compiler.ir.dtypes import BYTES, HALVES
 from tensorkiln_compiler.ir.extents import Extent
 from tensorkiln_compiler.ir.kernel import FusedKernel
 from tensorkiln_compiler.operators import (
     Conv,
-    IntegerConv,
-    IntegerMatmul,
+    DotConv,
+    DotMatmul,
     Matmul,
     PanelConv,
     PanelMatmul,
@@ -52,7 +59,9 @@ _PACKED_ROWS = 8
 # A narrow product does so little with each row that rows should stay with one core from layer to
 # layer, if each core then has tiles enough to be worth reading every weight.
 _NARROW, _SHARE_TILES = 256, 8
-_INTEGER = (IntegerMatmul, IntegerConv)
+# Fewer tiles do not fetch the whole of the next panel, at one line each time.
+_PREFETCHING_TILES = 15
+_IN_RUNS = (DotMatmul, DotConv)
 
 
 @dataclass(frozen=True)
@@ -82,7 +91,7 @@ class Product:
         anchor, machine = find_anchor(kernel), Machine.of(target)
         if anchor is None or not isinstance(anchor.operator, Matmul | Conv):
             return []
-        machine = machine.for_integers() if isinstance(anchor.operator, _INTEGER) else machine
+        machine = machine.for_integers() if isinstance(anchor.operator, _IN_RUNS) else machine
         sizes = product_sizes(anchor, kernel, machine)
         return tilings(machine, sizes.typical(kernel), extents.is_static(sizes.rows))
 
@@ -94,11 +103,11 @@ class Product:
         parallel = machine.is_worth_threads(kernel, kernel.flops / 2)
         if not isinstance(operator, PanelMatmul | PanelConv):
             right = _pack(code, right, sizes, isinstance(operator, Conv), parallel)
-        run = shape_of(right)[-1] if isinstance(operator, _INTEGER) else 1
+        run = shape_of(right)[-1] if isinstance(operator, _IN_RUNS) else 1
         if isinstance(operator, Conv):
             rows = _pixels(code, operator, left, sizes, run, parallel)
         else:
-            rows = _matrix_rows(code, left, sizes, parallel)
+            rows = _matrix_rows(code, left, sizes, run, parallel)
 
         def finish(batch: Value, row: Value, column: Value, value: Value) -> None:
             if isinstance(operator, Conv):
@@ -107,8 +116,11 @@ class Product:
                 epilogue.store(batch * sizes.rows + row, column, value)
 
         tile = Tile(settings["height"], sizes.width, machine.lanes)
-        if isinstance(operator, _INTEGER):
-            tile = IntegerTile(tile.height, tile.width, machine.for_integers().lanes, run)
+        if str(right.dtype) == "bfloat16" and run == 2:
+            tile = PairTile(tile.height, tile.width, machine.lanes, run)
+        elif isinstance(operator, _IN_RUNS):
+            lines = 2 if sizes.typical(kernel).rows < _PREFETCHING_TILES * tile.height else 1
+            tile = IntegerTile(tile.height, tile.width, machine.for_integers().lanes, run, lines)
         multiply(code, tile, sizes, settings, parallel, rows, right, finish)
         return epilogue.finish()
 
@@ -180,8 +192,10 @@ def multiply(
 def product_sizes(anchor: Anchor, kernel: FusedKernel, machine: Machine) -> Sizes:
     operator, (*outer, columns) = anchor.operator, shape_of(anchor.result)
     left, right = map(shape_of, anchor.operands())
-    if isinstance(operator, _INTEGER):
-        return Sizes(1, extents.product(outer), extents.product(right[1:-2]), columns, right[-2])
+    if isinstance(operator, _IN_RUNS):
+        groups, runs = (right[0], right[2:-2]) if isinstance(operator, Conv) else (1, right[1:-2])
+        rows, columns = extents.product(outer), quotient(columns, groups)
+        return Sizes(groups, rows, extents.product(runs), columns, right[-2])
     packed = isinstance(operator, PanelMatmul | PanelConv)
     if isinstance(operator, Conv):
         batches, columns = operator.groups, quotient(columns, operator.groups)
@@ -213,12 +227,23 @@ def _pack(code: Code, right: Buffer, sizes: Sizes, grouped: bool, parallel: bool
     return panels
 
 
-def _matrix_rows(code: Code, left: Buffer, sizes: Sizes, parallel: bool) -> Callable[[Value], Rows]:
-    if str(left.dtype) in HALVES:
-        narrow, left = left, code.workspace(sizes.batches * sizes.rows * sizes.depth)
+def _read_as(operand: Buffer, run: int) -> str:
+    """The type in which a tile reads the left operand."""
+    dtype = str(operand.dtype)
+    if run == 2 and dtype in BYTES:
+        return "int16"
+    return "float32" if run == 1 and dtype in HALVES else dtype
+
+
+def _matrix_rows(
+    code: Code, left: Buffer, sizes: Sizes, run: int, parallel: bool
+) -> Callable[[Value], Rows]:
+    if (dtype := _read_as(left, run)) != str(left.dtype):
+        length = sizes.depth * run
+        narrow, left = left, code.workspace(sizes.batches * sizes.rows * length, dtype)
         with code.loop(sizes.batches * sizes.rows, parallel=parallel) as row:
-            for k, _ in code.strips(sizes.depth, sizes.width):
-                code.store(left, row * sizes.depth + k, load_wide(narrow, row * sizes.depth + k))
+            for k, _ in code.strips(length, sizes.width):
+                code.store(left, row * length + k, load(narrow, row * length + k).astype(dtype))
     return lambda batch: Rows(
         left, sizes.rows, sizes.depth, lambda row: (batch * sizes.rows + row) * sizes.depth
     )
@@ -229,8 +254,9 @@ def _pixels(
 ) -> Callable[[Value], Rows]:
     batch, height, width, channels = shape_of(image)
     output = [batch, *conv.output_size(height, width)]
-    if any(conv.padding) or str(image.dtype) in HALVES:
-        image, height, width = _pad(code, image, conv.padding, sizes.width, parallel)
+    dtype = _read_as(image, run)
+    if any(conv.padding) or dtype != str(image.dtype):
+        image, height, width = _pad(code, image, conv, dtype, sizes.width, parallel)
     channels = quotient(channels, run)
     depth = quotient(sizes.depth, conv.window[0] * conv.window[1])
     # The taps of one row of the window lie side by side, unless something comes between them.
@@ -255,22 +281,24 @@ def _pixels(
 
 
 def _pad(
-    code: Code, image: Buffer, padding: Sequence[int], lanes: int, parallel: bool
+    code: Code, image: Buffer, conv: Conv, dtype: str, lanes: int, parallel: bool
 ) -> tuple[Buffer, Extent, Extent]:
-    """A copy of the image with its border of zeros, and that copy's height and width."""
+    """A copy of the image with its border, and that copy's height and width."""
     batch, height, width, channels = shape_of(image)
-    top, left, bottom, right = padding
+    top, left, bottom, right = conv.padding
     rows, columns = height + (top + bottom), width + (left + right)
-    dtype = "float32" if str(image.dtype) in HALVES else str(image.dtype)
-    padded = code.workspace(batch * rows * columns * channels, dtype)
+    # TVM would hold a kernel's own bfloat16 in float32, so pairs of it are copied as bits.
+    as_bits = dtype == "bfloat16"
+    padded = code.workspace(batch * rows * columns * channels, "uint16" if as_bits else dtype)
     with code.loop(batch * rows, parallel=parallel) as line:
         n, y = code.unravel(line, [batch, rows])
         target = line * columns * channels
         with code.loop(columns * channels) as x:
-            code.store(padded, target + x, 0)
+            code.store(padded, target + x, conv.fill if isinstance(conv, DotConv) else 0)
         with code.when(tirx.all(y >= top, y < height + top)):
             source = (n * height + y - top) * width * channels
             for x, _ in code.strips(width * channels, lanes):
-                value = load(image, source + x).astype(dtype)
+                value = load(image, source + x)
+                value = tirx.reinterpret("uint16", value) if as_bits else value.astype(dtype)
                 code.store(padded, target + left * channels + x, value)
     return padded, rows, columns

@@ -107,7 +107,7 @@ class VectorReduction:
             is_long = along and _is_shared_out(kernel, each)
             if kernel.size(length) < _LEAST_LENGTH:
                 return along and len(each.reduced) == 1 and kernel.size(length) >= _LEAST_ROW
-            return bool(is_odd or is_long)
+            return bool(is_odd or is_long or (not along and _reads_own_terms(kernel, each)))
 
         return [{}] if all(found) and any(gains(each) for each in found if each) else []
 
@@ -128,6 +128,18 @@ def _leaves_cores_idle(kernel: FusedKernel, anchor: Anchor, target: Target) -> b
     rows = extents.product(outer)
     is_few = extents.is_static(rows) and 2 * rows <= min(Machine.of(target).cores, _SHARES - 1)
     return bool(is_few and kernel.size(length) >= _SHARES * _PIECE)
+
+
+def _reads_own_terms(kernel: FusedKernel, each: _Reduction) -> bool:
+    """Whether it alone reads a tensor, once, that `generic` would first write out whole."""
+    steps = extents.product(_sizes([*each.kept, *each.reduced]))
+    read = [x.source for block in kernel.blocks for x in loads(block.body)]
+    return any(
+        x.source not in kernel.buffers
+        and sum(map(x.source.same_as, read)) == 1
+        and extents.equal(extents.product(x.source.shape), steps)
+        for x in loads(each.term)
+    )
 
 
 def _is_shared_out(kernel: FusedKernel, each: _Reduction) -> bool:

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import ClassVar
 
 import numpy as np
@@ -20,12 +21,12 @@ from tensorkiln_compiler.backends.cpu.code import (
     Code,
     Value,
     fma,
-    index,
     least,
     load,
     load_wide,
     quotient,
     remainder,
+    vector,
 )
 from tensorkiln_compiler.backends.cpu.machine import Machine
 from tensorkiln_compiler.ir import extents
@@ -35,6 +36,7 @@ LINE_BYTES = 64
 # Two multiply-add units with a latency of four cycles are kept busy by this many sums.
 SUMS_IN_FLIGHT = 8
 _STEPS_PER_PREFETCHED_LINE = 4
+_BFLOAT16_PRODUCTS = Path(__file__).with_name("bfloat16.ll").read_text()
 _PAIR_PRODUCTS = {
     4: "llvm.x86.sse2.pmadd.wd",
     8: "llvm.x86.avx2.pmadd.wd",
@@ -69,12 +71,17 @@ class Tile:
     lanes: int
     run: int = 1
     """The adjacent values of an operand that one step takes. Positions count such runs."""
+    lines: int = 1
+    """The cache lines of `Panel.upcoming` that it fetches at a time."""
     sum_type: ClassVar[str] = "float32"
-    unroll: ClassVar[int] = 4
+
+    @property
+    def unroll(self) -> int:
+        return 4
 
     def multiply(self, code: Code, rows: Rows, first: Value, panel: Panel) -> tuple[Buffer, Value]:
         """The sums for the rows from `first` on, as `[height, width]`, and how many rows exist."""
-        sums = code.local(self.height * self.width, self.sum_type)
+        sums = code.aligned_local(self.height * self.width, self.sum_type, self.lanes)
         count = code.keep(least(rows.count - first, self.height))
         heights = self._heights(rows.count)
 
@@ -94,8 +101,7 @@ class Tile:
         return rows.runs * rows.depth * self._prefetch_step(weights)
 
     def _prefetch_step(self, buffer: Buffer) -> int:
-        line = LINE_BYTES // np.dtype(str(buffer.dtype)).itemsize // self.run
-        return int(line // _STEPS_PER_PREFETCHED_LINE)
+        return self.lines * _line(buffer) // self.run // _STEPS_PER_PREFETCHED_LINE
 
     def _heights(self, count: Extent) -> list[int]:
         if extents.is_static(count):
@@ -113,16 +119,16 @@ class Tile:
             exact = extents.is_static(rows.count)
             own = first + row if exact else least(first + row, rows.count - 1)
             code.store(starts, row, rows.start(own))
-        with code.unrolled(vectors) as vector, code.lanes(self.lanes) as lane:
-            code.store(sums, vector * self.lanes + lane, 0)
+        with code.unrolled(vectors) as part, code.lanes(self.lanes) as lane:
+            code.store(sums, part * self.lanes + lane, 0)
         with code.loop(rows.runs) as run:
             offset = code.keep(rows.run_start(run))
 
             def step(k: Value) -> None:
                 source = panel.start + (run * rows.depth + k) * self.width
-                with code.unrolled(height) as row, code.unrolled(vectors // height) as vector:
+                with code.unrolled(height) as row, code.unrolled(vectors // height) as part:
                     left = load(starts, row) + offset + k
-                    column = vector * self.lanes
+                    column = part * self.lanes
                     target = row * self.width + column
                     self._add(code, sums, target, rows.buffer, left, panel.buffer, source + column)
 
@@ -131,14 +137,15 @@ class Tile:
                 if panel.upcoming is not None:
                     steps = run * rows.depth + group * self.unroll
                     ahead = panel.upcoming + steps * self._prefetch_step(panel.buffer)
-                    code.prefetch(panel.buffer, ahead * self.run)
+                    for line in range(self.lines):
+                        code.prefetch(panel.buffer, ahead * self.run + line * _line(panel.buffer))
                 with code.unrolled(self.unroll) as k:
                     step(group * self.unroll + k)
             if not extents.equal(rest, 0):
                 with code.loop(rest) as k:
                     step(whole * self.unroll + k)
-        with code.unrolled(vectors) as vector, code.lanes(self.lanes) as lane:
-            code.store(result, vector * self.lanes + lane, load(sums, vector * self.lanes + lane))
+        with code.unrolled(vectors) as part, code.lanes(self.lanes) as lane:
+            code.store(result, part * self.lanes + lane, load(sums, part * self.lanes + lane))
 
     def _add(
         self, code: Code, sums: Buffer, at: Value, left: Buffer, i: Value, right: Buffer, j: Value
@@ -151,24 +158,27 @@ class Tile:
 
 @dataclass(frozen=True)
 class IntegerTile(Tile):
-    """Sums products of integers exactly. x86 takes two of 16 bits at once, or four of 8."""
+    """Sums products of integers exactly: four of 8 bits at once, or on any x86 two of 16.
+
+    The instruction for pairs of bytes that AVX2 has would saturate.
+    """
 
     sum_type: ClassVar[str] = "int32"
-    # LLVM would regroup the additions of several steps, and run out of registers.
-    unroll: ClassVar[int] = 1
+
+    @property
+    def unroll(self) -> int:
+        # LLVM would regroup plain additions of several steps, and run out of registers.
+        return 4 if self.run == 4 else 1
 
     def _add(
         self, code: Code, sums: Buffer, at: Value, left: Buffer, i: Value, right: Buffer, j: Value
     ) -> None:
-        def vector(buffer: Buffer, start: Value, count: int) -> Value:
-            return load(buffer, tirx.Ramp(index(start), index(1), count))
-
         shorts, words = f"int16x{self.lanes * self.run}", f"int32x{self.lanes}"
-        weights = vector(right, j * self.run, self.lanes * self.run)
-        total = vector(sums, at, self.lanes)
+        weights = load(right, vector(j * self.run, self.lanes * self.run))
+        total = load(sums, vector(at, self.lanes))
 
         def repeated(dtype: str) -> Value:
-            word = tirx.reinterpret("int32", vector(left, i * self.run, self.run))
+            word = tirx.reinterpret("int32", load(left, vector(i * self.run, self.run)))
             return tirx.reinterpret(dtype, tirx.Broadcast(word, self.lanes))
 
         if self.run == 1:
@@ -178,10 +188,38 @@ class IntegerTile(Tile):
             operands = repeated(shorts), weights.astype(shorts)
             total += tirx.call_llvm_pure_intrin(words, _PAIR_PRODUCTS[self.lanes], *operands)
         else:
-            instruction = f"llvm.x86.avx512.vpdpbusd.{32 * self.lanes}"
+            on_x86 = f"llvm.x86.avx512.vpdpbusd.{32 * self.lanes}"
+            instruction = on_x86 if left.dtype == "uint8" else "llvm.aarch64.neon.sdot"
             operands = repeated(f"int8x{4 * self.lanes}"), weights
             total = tirx.call_llvm_pure_intrin(words, instruction, total, *operands)
-        code.store(sums, tirx.Ramp(index(at), index(1), self.lanes), total)
+        code.store(sums, vector(at, self.lanes), total)
+
+
+@dataclass(frozen=True)
+class PairTile(Tile):
+    """Sums products of bfloat16 in fp32, two at once."""
+
+    def _add(
+        self, code: Code, sums: Buffer, at: Value, left: Buffer, i: Value, right: Buffer, j: Value
+    ) -> None:
+        def words(buffer: Buffer, start: Value, count: int) -> Value:
+            bits = tirx.reinterpret(
+                f"uint16x{2 * count}", load(buffer, vector(2 * start, 2 * count))
+            )
+            return tirx.reinterpret(f"int32x{count}" if count > 1 else "int32", bits)
+
+        code.link(_BFLOAT16_PRODUCTS)
+        place, function = vector(at, self.lanes), f"tensorkiln_pairs_{self.lanes}"
+        operands = tirx.Broadcast(words(left, i, 1), self.lanes), words(right, j, self.lanes)
+        total = tirx.call_pure_extern(
+            f"float32x{self.lanes}", function, load(sums, place), *operands
+        )
+        code.store(sums, place, total)
+
+
+def _line(buffer: Buffer) -> int:
+    """Its elements in a cache line."""
+    return int(LINE_BYTES // np.dtype(str(buffer.dtype)).itemsize)
 
 
 def tile_heights(machine: Machine, width: int, rows: int) -> list[int]:

@@ -10,7 +10,6 @@ in turn, a shuffle spreads that channel over its group's lanes.
 from __future__ import annotations
 
 import itertools
-import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -37,9 +36,10 @@ from tensorkiln_compiler.backends.cpu.epilogue import Epilogue
 from tensorkiln_compiler.backends.cpu.machine import Machine
 from tensorkiln_compiler.ir import extents
 from tensorkiln_compiler.ir.anchor import Anchor, find_anchor
+from tensorkiln_compiler.ir.dtypes import BYTES, lowest
 from tensorkiln_compiler.ir.kernel import FusedKernel
 from tensorkiln_compiler.ir.operator import Windowed
-from tensorkiln_compiler.operators import Conv, Depthwise, Pool
+from tensorkiln_compiler.operators import CentredDepthwise, Conv, Depthwise, Pool
 from tensorkiln_compiler.schedules.candidate import Settings
 
 _MOST_UNROLLED_TAPS = 7
@@ -59,6 +59,10 @@ def _applies(anchor: Anchor, machine: Machine) -> bool:
     return has_narrow_groups(anchor.operator, shape_of(weights), str(weights.dtype), machine.lanes)
 
 
+def _picks_bytes(operator: Windowed, image: Buffer) -> bool:
+    return isinstance(operator, Pool) and operator.maximum and str(image.dtype) in BYTES
+
+
 class CpuWindow:
     source = "cpu.window"
 
@@ -76,6 +80,8 @@ class CpuWindow:
         assert anchor is not None and isinstance(anchor.operator, Windowed)
         epilogue, pixels, lanes = Epilogue(code, kernel, anchor), settings["pixels"], machine.lanes
         image, *weights = anchor.operands()
+        if _picks_bytes(anchor.operator, image):
+            lanes = 4 * machine.for_integers().lanes
         kind = _GroupTaps if isinstance(anchor.operator, Conv) else _Taps
         taps = kind(code, anchor.operator, image, weights[0] if weights else None, pixels, lanes)
         batch, height, width, channels = epilogue.shape
@@ -86,7 +92,8 @@ class CpuWindow:
                 code.loop(parts(width, pixels)) as part,
                 code.loop(parts(channels, lanes)) as strip,
             ):
-                sums, results = code.local(pixels * lanes), code.local(pixels * lanes)
+                sums = code.local(pixels * lanes, taps.sum_type)
+                results = code.aligned_local(pixels * lanes, taps.sum_type, lanes)
                 for lane in taps.strip(strip, channels):
                     taps.reduce(sums, n, y, part * pixels, strip * lanes + lane, lane)
                     with code.unrolled(pixels) as x:
@@ -95,7 +102,7 @@ class CpuWindow:
                     for lane in code.strip(strip, lanes, channels):
                         row, value = (
                             line * width + part * pixels + x,
-                            load(results, x * lanes + lane),
+                            load_wide(results, x * lanes + lane),
                         )
                         epilogue.store(row, strip * lanes + lane, value)
         return epilogue.finish()
@@ -140,20 +147,26 @@ class _Taps:
                             self._add(sums, x * self.lanes + lane, at, k, tap)
 
     @property
+    def sum_type(self) -> str:
+        return str(self.image.dtype) if _picks_bytes(self.operator, self.image) else "float32"
+
+    @property
     def _depth(self) -> int:
         """The input channels that each output reads."""
         return 1
 
     @property
     def _start(self) -> Value:
-        return -math.inf if self._is_maximum else 0
+        return lowest(self.sum_type) if self._is_maximum else 0
 
     @property
     def _is_maximum(self) -> bool:
         return isinstance(self.operator, Pool) and self.operator.maximum
 
     def _add(self, sums: Buffer, at: Value, source: Value, k: int, tap: Value) -> None:
-        total, pixel = load(sums, at), load_wide(self.image, source)
+        total, pixel = load(sums, at), load(self.image, source).astype(self.sum_type)
+        if isinstance(self.operator, CentredDepthwise) and self.operator.zero:
+            pixel -= float(self.operator.zero)
         if self.weights is not None:
             total = fma(pixel, load_wide(self.weights, tap), total)
         else:
