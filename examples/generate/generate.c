@@ -15,20 +15,17 @@ static void check(int status) {
   exit(1);
 }
 
-// Writes the tokens into the cache from `position` on, and gives the likeliest next one.
+// Writes the tokens into the cache from `position` on, and gives the likeliest next one. To sample
+// instead, give tk_step a TkSampling and a random number.
 static int64_t step(TkModel* model, int64_t* tokens, int64_t count, int64_t position) {
   const DLDataType int64 = {kDLInt, 64, 1};
   const DLTensor inputs[] = {
       {.data = tokens, .device = {kDLCPU, 0}, .ndim = 2, .dtype = int64, .shape = (int64_t[]){1, count}},
       {.data = &position, .device = {kDLCPU, 0}, .ndim = 1, .dtype = int64, .shape = (int64_t[]){1}},
   };
-  DLTensor output = {0};
-  check(tk_run(model, inputs, 2, &output, 1, NULL));
-  const float* logits = output.data;
-  int64_t best = 0;
-  for (int64_t token = 1; token < output.shape[1]; ++token)
-    if (logits[token] > logits[best]) best = token;
-  return best;
+  int64_t next;
+  check(tk_step(model, inputs, 2, NULL, NULL, &next, 1, NULL));
+  return next;
 }
 
 int main(int argc, char** argv) {
@@ -38,7 +35,7 @@ int main(int argc, char** argv) {
   if (!tokens) return perror("calloc"), 1;
   for (int64_t i = 0; i < count; ++i) tokens[i] = atoll(argv[i + 2]);
 
-  // With `host_tensors`, a GPU's library copies the tokens there and the logits back.
+  // With `host_tensors`, a GPU's library copies the tokens there. The logits stay on the card.
   const TkOptions options = {.size = sizeof options, .host_tensors = 1};
   TkModel* model;
   check(tk_create(&options, &model));

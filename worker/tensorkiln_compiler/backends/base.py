@@ -13,11 +13,13 @@ from tvm.tirx.build import codegen_build
 
 from tensorkiln.contract.hardware import Hardware, Target
 from tensorkiln.contract.manifest import CudaCode
+from tensorkiln.contract.problem import Diagnostic
 from tensorkiln.contract.sources import Listing
 from tensorkiln.contract.spec import Precision
 from tensorkiln.targets import cpus
 from tensorkiln.targets.tools import host_of
 from tensorkiln_compiler.backends import serialization
+from tensorkiln_compiler.backends.eight_bits import EightBits, unavailable
 from tensorkiln_compiler.backends.serialization import DeviceModule
 from tensorkiln_compiler.ir.graph import Rule
 from tensorkiln_compiler.ir.kernel import FusedKernel
@@ -26,8 +28,8 @@ from tensorkiln_compiler.lowering.lower import LoweredUnit, lower
 from tensorkiln_compiler.schedules.candidate import Candidate
 from tensorkiln_compiler.schedules.choice import Option
 
-# The name of the kernel that `DeviceCompiler.latch` makes.
-LATCH = "tensorkiln_latch"
+# The names of the kernels that `DeviceCompiler.latch` and `pick` make.
+LATCH, PICK = "tensorkiln_latch", "tensorkiln_pick"
 ModulePass = Callable[[tvm.IRModule], tvm.IRModule]
 
 
@@ -49,6 +51,10 @@ class DeviceCompiler:
 
     def latch(self) -> DeviceModule | None:
         """The kernel that hands a finding to the host. Without one, a call waits for each check."""
+        return None
+
+    def pick(self) -> DeviceModule | None:
+        """The kernel that picks a language model's tokens. Without one, the host does."""
         return None
 
     def describe(self) -> CudaCode | None:
@@ -90,6 +96,14 @@ class Backend(ABC):
     def replacements(self) -> Sequence[Candidate]:
         """For the kernels that a front end has written out: see `operators/serial.py`."""
         return ()
+
+    def eight_bits(self, precision: Precision) -> EightBits:
+        """For `int8` or `fp8`. Raises if the target would gain nothing."""
+        fix = 'Set "precision" to "fp16". A model that is quantized already builds as it is.'
+        raise unavailable(self.target, precision, "eight-bit kernels in TensorKiln", fix)
+
+    def remarks_on(self, precision: Precision) -> list[Diagnostic]:
+        return []
 
     def check(self, func: tirx.PrimFunc) -> None:  # noqa: B027  A CPU runs any schedule.
         """Raises if the device could not run this scheduled kernel."""

@@ -14,7 +14,13 @@ from tensorkiln_compiler.backends.lift_workspaces import lift_workspaces
 from tensorkiln_compiler.ir.graph import Rule
 from tensorkiln_compiler.lowering.dialect import Dialect
 from tensorkiln_compiler.passes.fuse_attention import fuse_attention
-from tensorkiln_compiler.passes.rows import FLATTEN_VIEWS, TIDY, precision_rows
+from tensorkiln_compiler.passes.rows import (
+    FLATTEN_VIEWS,
+    TIDY,
+    precision_rows,
+    product_rows,
+    quantizer_rows,
+)
 from tensorkiln_compiler.passes.select_operators import SelectOperators
 from tensorkiln_compiler.passes.simplify_views import simplify_views
 from tensorkiln_compiler.schedules.candidate import Candidate
@@ -35,12 +41,14 @@ class Gpu(Backend):
     dlight_kind: ClassVar[str | None] = None
 
     def passes(self, precision: Precision) -> Iterator[Sequence[Rule]]:
+        yield from product_rows()
         yield from precision_rows(precision)
         # With no kernel of ours, attention is faster as separate products than as a generic one.
         yield fuse_attention(lambda dtype, depth: False), *TIDY
         yield from self.layout_rows()
         yield FLATTEN_VIEWS
         yield SelectOperators(transposed=False, tf32=False), simplify_views
+        yield from quantizer_rows()
 
     def layout_rows(self) -> Iterator[Sequence[Rule]]:
         yield from ()

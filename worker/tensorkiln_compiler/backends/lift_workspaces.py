@@ -18,6 +18,8 @@ from tensorkiln_compiler.ir.tir_code import statements, with_root
 
 SUFFIX = "_planned"
 """Ends the name of a function that takes its workspace as parameters."""
+PASSES_ALL = "tensorkiln.passes_all"
+"""A function with this attribute gives all the buffers that it allocates to its launches."""
 
 
 def lift_workspaces(module: tvm.IRModule) -> tvm.IRModule:
@@ -72,6 +74,8 @@ def _shared_buffers(func: tirx.PrimFunc) -> list[tirx.Var]:
     if not isinstance(func.body, s_tir.SBlockRealize):
         return []
     root = func.body.block
+    if PASSES_ALL in func.attrs:
+        return list(root.alloc_buffers)
     touched = [_buffers_in(statement) for statement in statements(root.body)]
     return [
         buffer

@@ -45,6 +45,7 @@ def compile_kernels(
     *,
     for_newer_devices: bool = True,
     checks_tables: bool = False,
+    picks_tokens: bool = False,
     first_number: int = 0,
 ) -> CompiledKernels:
     units = _split(module)
@@ -63,9 +64,10 @@ def compile_kernels(
 
     with _source_only(), ThreadPoolExecutor(usable_cores()) as pool:
         from_source = pool.map(operator.call, compiler.written_kernels(module))
-        latch = pool.map(operator.call, [compiler.latch] * checks_tables)
+        tasks = [compiler.latch] * checks_tables + [compiler.pick] * picks_tokens
+        fixed = pool.map(operator.call, tasks)
         generated = pool.map(compile_unit, units, objects)
-        modules = [*from_source, *filter(None, latch), *(x for unit in generated for x in unit)]
+        modules = [*from_source, *filter(None, fixed), *(x for unit in generated for x in unit)]
     objects += host_source.compile_attached(module, target, folder)
     return CompiledKernels(objects, modules, compiler.describe())
 

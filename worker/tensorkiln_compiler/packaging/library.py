@@ -72,7 +72,14 @@ def build_library(
         if older:
             code = _compile_levels(module, older, target, folder)
         else:
-            code = compile_kernels(module, target, folder, cache, checks_tables=steps.checks_tables)
+            code = compile_kernels(
+                module,
+                target,
+                folder,
+                cache,
+                checks_tables=steps.checks_tables,
+                picks_tokens=signature.kv_cache is not None,
+            )
         libraries = host_source.libraries(module)
         manifest = Manifest(
             entry=ENTRY_VERSION if backend.has_c_entry else 0,

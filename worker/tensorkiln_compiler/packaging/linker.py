@@ -24,6 +24,7 @@ from tensorkiln_compiler.backends.registry import backend_for
 from tensorkiln_compiler.backends.serialization import SYMBOL, Piece, size
 
 _ELF_MACHINES = {"x86_64": 62, "aarch64": 183}
+_LARGE_PAYLOAD = 1 << 30
 
 
 def link(
@@ -70,8 +71,11 @@ def _prepare_mach_o(host: dict[str, Any], payload: Sequence[Piece], folder: Path
 
 def _write_elf_object(file: BinaryIO, payload: Sequence[Piece], machine: int) -> None:
     """An object whose one symbol is the payload, in read-only data."""
-    names = f"\0.rodata\0.symtab\0.strtab\0{SYMBOL}\0".encode()
     length = size(payload)
+    # GNU ld puts .rodata between the code and its data, but x86-64's large sections after both.
+    is_large = machine == _ELF_MACHINES["x86_64"] and length > _LARGE_PAYLOAD
+    rodata, flags = (".lrodata", 2 | 1 << 28) if is_large else (".rodata", 2)
+    names = f"\0{rodata}\0.symtab\0.strtab\0{SYMBOL}\0".encode()
     global_object, in_rodata = 0x11, 1
     symbols = bytes(24) + struct.pack(
         "<IBBHQQ", names.index(SYMBOL.encode()), global_object, 0, in_rodata, 0, length
@@ -89,7 +93,7 @@ def _write_elf_object(file: BinaryIO, payload: Sequence[Piece], machine: int) ->
         struct.pack("<7s9xHHI", b"\x7fELF\2\1\1", 1, machine, 1)
         + struct.pack("<QQQIHHHHHH", 0, 0, 64, 0, 64, 0, 0, 64, 4, 3)
         + bytes(64)
-        + section(b".rodata", 1, 2, 0, payload_at, length, 0, 0, 64, 0)
+        + section(rodata.encode(), 1, flags, 0, payload_at, length, 0, 0, 64, 0)
         + section(b".symtab", 2, 0, 0, symbols_at, len(symbols), 3, 1, 8, 24)
         + section(b".strtab", 3, 0, 0, names_at, len(names), 0, 0, 1, 0)
         + symbols
@@ -100,5 +104,6 @@ def _write_elf_object(file: BinaryIO, payload: Sequence[Piece], machine: int) ->
         if isinstance(piece, Path):
             with piece.open("rb") as source:
                 shutil.copyfileobj(source, file, 1 << 20)
+            piece.unlink()  # Or the disk would hold the weights three times.
         else:
             file.write(piece)

@@ -16,7 +16,8 @@ from tvm import relax, tirx
 
 from tensorkiln_compiler.backends import serialization
 from tensorkiln_compiler.backends.serialization import Piece
-from tensorkiln_compiler.ir.relax_code import as_array, rewrite_functions
+from tensorkiln_compiler.ir.arrays import as_array
+from tensorkiln_compiler.ir.relax_code import rewrite_functions
 
 # The function from a weight's number to its tensor, which the entry's tables define.
 LOOK_UP = "tensorkiln_weight"

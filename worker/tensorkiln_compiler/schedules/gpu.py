@@ -15,7 +15,7 @@ from tvm.s_tir import dlight
 from tensorkiln.contract.hardware import Target
 from tensorkiln_compiler.ir import extents
 from tensorkiln_compiler.ir.kernel import FusedKernel
-from tensorkiln_compiler.ir.tir_code import is_spatial, statements, with_root
+from tensorkiln_compiler.ir.tir_code import is_spatial, loads, statements, with_root
 from tensorkiln_compiler.schedules.blocks import (
     Block,
     inline_producers,
@@ -27,6 +27,7 @@ from tensorkiln_compiler.schedules.candidate import Settings
 from tensorkiln_compiler.targets import to_tvm
 
 _MAX_GRID_Y_Z = 65535
+_MANY_RESULTS, _SHORT = 1 << 15, 32
 
 
 class Unsuitable(Exception):
@@ -90,6 +91,29 @@ class GenericBinding:
         schedule.bind(thread, "threadIdx.x")
         if inner and schedule.get(block).init is not None:
             schedule.decompose_reduction(block, inner[0])
+
+
+class ThreadReduction(GenericBinding):
+    """The same, ahead of DLight, where that keeps a card busy and its reads adjacent. DLight would
+    give each result a block of threads."""
+
+    source = "thread_reduction"
+
+    def space(self, kernel: FusedKernel, target: Target) -> Sequence[Settings]:
+        reductions = [block for block in kernel.blocks if block.init is not None]
+        suits = reductions and all(_suits_one_thread(kernel, block) for block in reductions)
+        return super().space(kernel, target) if suits else []
+
+
+def _suits_one_thread(kernel: FusedKernel, block: s_tir.SBlock) -> bool:
+    reduced = {x.var: x.dom.extent for x in block.iter_vars if x.iter_type == x.CommReduce}
+    results = math.prod(kernel.size(x.dom.extent) for x in block.iter_vars if x.var not in reduced)
+    if results < _MANY_RESULTS or not extents.is_static(*reduced.values()):
+        return False
+    length, reads = math.prod(map(extents.plain, reduced.values())), loads(block.body.value)
+    along = (extents.symbols(index) for read in reads for index in list(read.indices)[-1:])
+    goes_down = len(reads) == 2 and not any(var in reduced for each in along for var in each)
+    return length <= _SHORT or goes_down
 
 
 class BlockReduction(GenericBinding):

@@ -15,7 +15,7 @@ from tensorkiln.loading.c_tensors import aligned_copy
 from tensorkiln_compiler.backends.registry import backend_for
 from tensorkiln_compiler.execution.trials import Trial
 from tensorkiln_compiler.ir.anchor import find_anchor
-from tensorkiln_compiler.ir.dtypes import is_float
+from tensorkiln_compiler.ir.dtypes import FLOAT8, is_float
 from tensorkiln_compiler.ir.kernel import FusedKernel
 from tensorkiln_compiler.packaging.library import build_kernel
 from tensorkiln_compiler.schedules.choice import Option, apply_option
@@ -108,7 +108,7 @@ def _operands_of(kernel: FusedKernel) -> _Operands:
 def _sample(kernel: FusedKernel, buffer: tirx.Var, rng: np.random.Generator) -> np.ndarray:
     shape, dtype = [kernel.size(size) for size in buffer.shape], str(buffer.dtype)
     length = min(math.prod(shape), _PATTERN_LENGTH)
-    low, high = (-1, 1) if is_float(dtype) else (0, 16)
+    low, high = (-1, 1) if is_float(dtype) or dtype == FLOAT8 else (0, 16)
     if dtype in ("int32", "int64"):
         # They may be indices, on any axis of another operand. Those beyond it would be clamped.
         sizes = (kernel.size(n) for other in kernel.buffers for n in other.shape)

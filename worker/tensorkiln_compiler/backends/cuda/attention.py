@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from typing import Any
 
 from tvm import tirx
 
 from tensorkiln.contract.hardware import Target
-from tensorkiln_compiler.backends.cuda.printer import STORAGE_TYPES, Printer
-from tensorkiln_compiler.backends.cuda.rule import TemplateRule, multiprocessors, shared_limit
-from tensorkiln_compiler.backends.cuda.source import CudaSource, oldest_architecture, widest_vector
+from tensorkiln_compiler.backends.cuda.rule import TemplateRule, shared_limit
+from tensorkiln_compiler.backends.cuda.scores import add_scores
+from tensorkiln_compiler.backends.cuda.source import (
+    CudaSource,
+    multiprocessors,
+    oldest_architecture,
+    widest_vector,
+)
 from tensorkiln_compiler.backends.cuda.source_kernel import Launch
 from tensorkiln_compiler.ir import extents
 from tensorkiln_compiler.ir.anchor import Anchor
@@ -56,7 +60,7 @@ class FlashAttention(TemplateRule):
         operator, buffers = _operands(anchor)
         warps, step = settings["warps"], settings["keys"]
         (batches, queries, _), keys = buffers[0].shape, extents.plain(buffers[1].shape[1])
-        source = CudaSource(kernel, anchor.result, widest_vector(kernel, operator.depth))
+        source = CudaSource(kernel, [anchor.result], widest_vector(kernel, operator.depth))
         roles = ("query", "key", "value")
         source.operands(**dict(zip(roles, buffers, strict=True)))
         for role, buffer, (_, first) in zip(roles, buffers, operator.sources, strict=True):
@@ -65,14 +69,12 @@ class FlashAttention(TemplateRule):
         source.constants(
             HEADS=operator.heads,
             DEPTH=operator.depth,
-            SAFE=bool(operator.safe),
-            HIDES_NAN=operator.safe is True,
             WARPS=warps,
             KEYS=step,
             WHOLE_TILES=extents.is_static(keys) and keys % step == 0,
         )
         source.sizes(batches=batches, queries=queries, keys=keys)
-        _add_scores(source, anchor, keys)
+        add_scores(source, anchor, 2)
         tiles = extents.ceil_div(extents.plain(queries), 16 * warps)
         blocks = extents.product([batches, operator.heads, tiles])
         shared = _shared_bytes(operator.depth, keys, warps, step)
@@ -89,45 +91,3 @@ def _shared_bytes(depth: int, keys: extents.Extent, warps: int, step: int) -> in
     buffers = 1 if extents.is_static(keys) and extents.plain(keys) <= step else 2
     loading = (16 * warps + buffers * 2 * step) * (2 * padded + 16)
     return max(loading, 16 * warps * (padded + 8) * 4) + 16
-
-
-def _add_scores(source: CudaSource, anchor: Anchor, keys: extents.Extent) -> None:
-    """Gives the template `load_mask`, for two adjacent keys, and `score`, for one of them."""
-    place = [tirx.Var(name, "int64") for name in ("batch", "head", "query", "key")]
-    names = source.names | {var: var.name for var in place}
-    dots, scores = (anchor.roles[role].body.buffer for role in ("dots", "scores"))
-    even = extents.is_static(keys) and keys % 2 == 0
-    fields: list[str] = []
-    reads: list[str] = []
-
-    # Masks are read at plain coordinates, so it is safe to read one whose value is not needed.
-    def intercept(buffer: tirx.Var, indices: Sequence[Any], _: bool) -> str | None:
-        if buffer.same_as(dots):
-            return "dot"
-        field, address = f"p{len(fields)}", f"{names[buffer]} + {printer.offset(buffer, indices)}"
-        fields.append(f"Pack<{STORAGE_TYPES[str(buffer.dtype)]}, 2> {field};")
-        if even and indices and extents.equal(indices[-1], place[3]):
-            reads.append(
-                f"{{ const int key = smaller(first, keys() - 2); "
-                f"mask.{field} = load_pack<2>({address}); }}"
-            )
-        else:
-            reads.append(
-                f"UNROLL for (int i = 0; i < 2; ++i) {{ const int key = smaller(first + i, "
-                f"keys() - 1); mask.{field}.at[i] = *({address}); }}"
-            )
-        return f"widen(mask.{field}.at[i])"
-
-    printer = Printer(source.kernel, names, intercept)
-    score = printer.element(scores, place)
-    position = "Index batch, int head, int query, int first"
-    source.members(
-        f"struct Mask {{ {' '.join(fields)} }};",
-        f"INLINE void load_mask(Mask& mask, {position}) const {{",
-        *reads,
-        "}",
-        f"INLINE float score(const Mask& mask, {position}, int i, float dot) const {{",
-        *printer.statements,
-        f"return {score};",
-        "}",
-    )

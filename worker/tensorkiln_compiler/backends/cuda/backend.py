@@ -17,14 +17,36 @@ from tensorkiln.contract.spec import Precision
 from tensorkiln.targets import can_run, nvidia, vendor
 from tensorkiln_compiler.backends.base import DeviceCompiler
 from tensorkiln_compiler.backends.cuda import attention, source_kernel
+from tensorkiln_compiler.backends.cuda.cache_writes import CudaCacheWrite, join_cache_writes
 from tensorkiln_compiler.backends.cuda.cached_attention import CudaCachedAttention, accepts_depths
 from tensorkiln_compiler.backends.cuda.compiler import CudaCompiler
+from tensorkiln_compiler.backends.cuda.dots import CudaDots
+from tensorkiln_compiler.backends.cuda.eight_bits import TensorCores
+from tensorkiln_compiler.backends.cuda.few_rows import FewRows
 from tensorkiln_compiler.backends.cuda.float_integers import float_integers
+from tensorkiln_compiler.backends.cuda.fourier import CudaFourier
+from tensorkiln_compiler.backends.cuda.fusion.attention import (
+    FuseSpanAttention,
+    read_queries_in_place,
+    store_by_head,
+)
+from tensorkiln_compiler.backends.cuda.fusion.convolutions import FuseConvolutions
+from tensorkiln_compiler.backends.cuda.fusion.group_norms import fuse_group_norm
+from tensorkiln_compiler.backends.cuda.fusion.layers import FuseLayers, share_sources
+from tensorkiln_compiler.backends.cuda.fusion.masks import drop_true_mask
+from tensorkiln_compiler.backends.cuda.fusion.row_order import (
+    finish_before_reordering,
+    multiply_in_memory_order,
+)
+from tensorkiln_compiler.backends.cuda.fusion.slices import rejoin_slices
 from tensorkiln_compiler.backends.cuda.gemm import Gemm, is_tiling
+from tensorkiln_compiler.backends.cuda.group_norm import CudaGroupNorm
 from tensorkiln_compiler.backends.cuda.narrow_biases import narrow_biases
 from tensorkiln_compiler.backends.cuda.narrow_groups import NarrowGroups
 from tensorkiln_compiler.backends.cuda.recurrence import CudaRecurrence
+from tensorkiln_compiler.backends.cuda.scan import CudaScan
 from tensorkiln_compiler.backends.cuda.selection import CudaSelection
+from tensorkiln_compiler.backends.cuda.span_attention import CudaMaskSpans, CudaSpanAttention
 from tensorkiln_compiler.backends.cuda.split_reductions import split_reductions
 from tensorkiln_compiler.backends.cuda.stage_inputs import is_one_long_run, stage_inputs
 from tensorkiln_compiler.backends.cuda.streaming import (
@@ -35,19 +57,32 @@ from tensorkiln_compiler.backends.cuda.streaming import (
     CudaWindow,
 )
 from tensorkiln_compiler.backends.cuda.vendor.calls import CublasLt, Cudnn
+from tensorkiln_compiler.backends.eight_bits import EightBits
 from tensorkiln_compiler.backends.gpu import Gpu
 from tensorkiln_compiler.ir.graph import Rule
 from tensorkiln_compiler.ir.kernel import FusedKernel
+from tensorkiln_compiler.passes.fold_scales import fold_scales
 from tensorkiln_compiler.passes.fuse_attention import fuse_attention
 from tensorkiln_compiler.passes.fuse_cached_attention import fuse_cached_attention
-from tensorkiln_compiler.passes.restate_products import unfold_depth
-from tensorkiln_compiler.passes.rows import FLATTEN_VIEWS, TIDY, precision_rows
+from tensorkiln_compiler.passes.restate_products import multiply_outer, unfold_depth
+from tensorkiln_compiler.passes.rows import (
+    FLATTEN_VIEWS,
+    TIDY,
+    precision_rows,
+    product_rows,
+    quantizer_rows,
+)
 from tensorkiln_compiler.passes.select_operators import SelectOperators
 from tensorkiln_compiler.passes.simplify_views import simplify_views
 from tensorkiln_compiler.passes.use_channels_last import use_channels_last
 from tensorkiln_compiler.schedules.candidate import Candidate
 from tensorkiln_compiler.schedules.choice import Option, options_of
-from tensorkiln_compiler.schedules.gpu import BlockReduction, GenericBinding, SingleThread
+from tensorkiln_compiler.schedules.gpu import (
+    BlockReduction,
+    GenericBinding,
+    SingleThread,
+    ThreadReduction,
+)
 
 _OLDEST_DRIVERS = {"11.0": "450.80.02", "12.0": "525.60.13", "13.0": "580.65.06"}
 # A record may come from another card of the architecture. These two list what any card would.
@@ -58,29 +93,50 @@ class Cuda(Gpu):
     driver = "cuda"
 
     def passes(self, precision: Precision) -> Iterator[Sequence[Rule]]:
-        yield from precision_rows(precision)
-        yield (fuse_cached_attention(accepts_depths),)
-        yield fuse_attention(partial(attention.accepts, self.target)), *TIDY
-        yield float_integers, unfold_depth, use_channels_last, *TIDY
+        tf32, is_hopper = precision == "tf32", self.target.architectures == ["sm_90"]
+        layers, convolutions = FuseLayers(self.target, tf32), FuseConvolutions(tf32)
+        cores = TensorCores(self.target)
+        yield from product_rows(cores.byte_type, cores, float_integers, has_float8=cores.has("fp8"))
+        yield from precision_rows(precision, rest="fp16")
+        yield convolutions.upsampled, share_sources, multiply_in_memory_order, *TIDY
+        yield fold_scales, drop_true_mask
+        yield (layers.gate,)
+        yield (layers.siblings,)
+        yield fuse_cached_attention(accepts_depths), layers.packed
+        yield read_queries_in_place, join_cache_writes
+        older = fuse_attention(partial(attention.accepts, self.target))
+        yield FuseSpanAttention(self.target), older, *TIDY
+        yield multiply_in_memory_order, finish_before_reordering, *TIDY
+        yield multiply_outer, convolutions.volume, unfold_depth, use_channels_last, *TIDY
+        yield fuse_group_norm, store_by_head, rejoin_slices, *TIDY
         yield FLATTEN_VIEWS
-        yield SelectOperators(transposed=True, tf32=precision == "tf32"), simplify_views
+        yield SelectOperators(True, tf32, halves_in_place=is_hopper), simplify_views
+        yield (layers.norm,)
         yield (narrow_biases,)
         yield (split_reductions,)
+        yield from quantizer_rows()
 
     @property
     def candidates(self) -> Sequence[Candidate]:
         return [
+            FewRows(),
+            CudaDots(),
             Gemm(),
             CublasLt(),
             Cudnn(),
             attention.FlashAttention(),
+            CudaSpanAttention(),
+            CudaMaskSpans(),
             CudaCachedAttention(),
+            CudaGroupNorm(),
+            CudaFourier(),
             CudaRows(),
             CudaLongRows(),
             NarrowGroups(),
             CudaWindow(),
             CudaMean(),
             CudaElementwise(),
+            ThreadReduction(),
             *self.general_rules(),
             BlockReduction(),
             GenericBinding(),
@@ -89,7 +145,7 @@ class Cuda(Gpu):
 
     @property
     def replacements(self) -> Sequence[Candidate]:
-        return [CudaSelection(), CudaRecurrence()]
+        return [CudaSelection(), CudaScan(), CudaRecurrence(), CudaCacheWrite()]
 
     def takes(self, kernel: FusedKernel, option: Option) -> bool:
         """Only our templates assume anything of their settings, such as a vector that divides."""
@@ -102,6 +158,9 @@ class Cuda(Gpu):
             )
 
         return not option.source.startswith("cuda.") or any(map(on_card, _MULTIPROCESSORS))
+
+    def eight_bits(self, precision: Precision) -> EightBits:
+        return TensorCores(self.target).for_floats(precision)
 
     def without_libraries(self, hardware: Hardware) -> tuple[str, str] | None:
         if not self._uses_newest_cuda():

@@ -20,10 +20,12 @@ from tensorkiln.contract.manifest import CudaCode
 from tensorkiln.contract.problem import KilnError
 from tensorkiln.targets import nvidia, toolchain
 from tensorkiln_compiler.backends import serialization
-from tensorkiln_compiler.backends.base import LATCH, DeviceCompiler
+from tensorkiln_compiler.backends.base import LATCH, PICK, DeviceCompiler
 from tensorkiln_compiler.backends.cuda import fatbin
 from tensorkiln_compiler.backends.cuda.nvrtc import CompileError, Output, load_nvrtc
+from tensorkiln_compiler.backends.cuda.source import template
 from tensorkiln_compiler.backends.cuda.source_kernel import SourceKernel, attached
+from tensorkiln_compiler.backends.host_source import RUNTIME
 from tensorkiln_compiler.backends.serialization import CodeModule, DeviceFunction, DeviceModule
 from tensorkiln_compiler.lowering.dialect import Dialect
 from tensorkiln_compiler.lowering.opaque import Expr
@@ -42,6 +44,11 @@ _MENDS = (
 )
 # No --use_fast_math, which TVM passes: it flushes small numbers to zero and roughens exp and sqrt.
 _OPTIONS = ("--std=c++17", "--device-as-default-execution-space", "--disable-warnings")
+
+
+def pick_source() -> str:
+    shared = (RUNTIME / "device" / "picking.h").read_text()
+    return "\n".join([template("ptx.cuh"), template("common.cuh"), shared, template("pick.cu")])
 
 
 class _Prelude(Dialect):
@@ -102,12 +109,17 @@ class CudaCompiler(DeviceCompiler):
         return self._pack([function], outputs)
 
     def latch(self) -> DeviceModule:
-        source = (Path(__file__).parent / "kernels" / "latch.cu").read_text()
+        return self._for_runtime(LATCH, template("latch.cu"))
+
+    def pick(self) -> DeviceModule:
+        return self._for_runtime(PICK, pick_source())
+
+    def _for_runtime(self, name: str, source: str) -> DeviceModule:
+        """A kernel that only the library's own runtime launches, which knows its arguments."""
         outputs = {arch: self._compile(source, arch) for arch in self._architectures}
         overlaps = nvidia.arch_number(self._architectures[0]) >= 90
         tags = [serialization.DEPENDENT_LAUNCH] * overlaps
-        function = DeviceFunction(LATCH, ("handle", "int64", "int64", "handle"), tags)
-        return self._pack([function], outputs)
+        return self._pack([DeviceFunction(name, (), tags)], outputs)
 
     def describe(self) -> CudaCode:
         """All that has been compiled so far."""

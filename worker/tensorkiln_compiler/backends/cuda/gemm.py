@@ -1,31 +1,24 @@
-"""Matrix products and convolutions, by `kernels/gemm.cu` and its parts in `kernels/gemm/`."""
+"""Matrix products and convolutions, by `kernels/gemm.cu` or, on Hopper, by `persistent.py`."""
 
 from __future__ import annotations
 
-import dataclasses
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
-import numpy as np
-from tvm import tirx
-
 from tensorkiln.contract.hardware import Target
-from tensorkiln_compiler.backends.cuda.gemm_space import GemmProblem, Math, Tiling, tilings
-from tensorkiln_compiler.backends.cuda.rule import (
-    TemplateRule,
-    describe_window,
-    multiprocessors,
-    shared_limit,
-)
-from tensorkiln_compiler.backends.cuda.source import CudaSource, oldest_architecture, widest_vector
-from tensorkiln_compiler.backends.cuda.source_kernel import Launch, TensorMap
+from tensorkiln_compiler.backends.cuda.gemm_estimate import tilings
+from tensorkiln_compiler.backends.cuda.gemm_operands import PRODUCTS, GemmOperands
+from tensorkiln_compiler.backends.cuda.gemm_space import Math, Tiling, all_tilings
+from tensorkiln_compiler.backends.cuda.persistent import persistent_launch
+from tensorkiln_compiler.backends.cuda.preparation import normed, unpacked, workspace_of
+from tensorkiln_compiler.backends.cuda.rule import TemplateRule
+from tensorkiln_compiler.backends.cuda.source import CudaSource, widest_vector
+from tensorkiln_compiler.backends.cuda.source_kernel import Launch, TensorMap, at_least_one
+from tensorkiln_compiler.backends.cuda.wgmma import wgmma_function
 from tensorkiln_compiler.ir import extents
 from tensorkiln_compiler.ir.anchor import Anchor, find_anchor
-from tensorkiln_compiler.ir.dtypes import HALVES
-from tensorkiln_compiler.ir.extents import Extent
 from tensorkiln_compiler.ir.kernel import FusedKernel
-from tensorkiln_compiler.operators import Conv, Matmul
 from tensorkiln_compiler.schedules.candidate import Settings
 
 _TRIED = 32
@@ -40,69 +33,9 @@ _MAINLOOPS: dict[tuple[Math, bool], list[str]] = {
 }
 
 
-@dataclasses.dataclass(frozen=True)
-class GemmOperands:
-    """The anchor as `batches` x `groups` products of `[rows, depth]` by `[columns, depth]`."""
-
-    operator: Matmul | Conv
-    left: tirx.Var
-    right: tirx.Var
-    rows: Extent
-    columns: int
-    depth: int
-    batches: Extent
-    groups: int
-
-    @classmethod
-    def of(cls, anchor: Anchor) -> GemmOperands | None:
-        operator, (left, right) = anchor.operator, anchor.operands()
-        assert isinstance(operator, Matmul | Conv)
-        shape = anchor.result.shape
-        row_lengths = [right.shape[-1]] if operator.transposed else right.shape[-2:]
-        if not extents.is_static(shape[-1], *row_lengths):
-            return None
-        if any(extents.plain(n) * np.dtype(str(right.dtype)).itemsize % 16 for n in row_lengths):
-            return None
-        if not operator.transposed and (isinstance(operator, Conv) or right.dtype != "float32"):
-            return None
-        if isinstance(operator, Conv):
-            depth, leading, groups = extents.product(right.shape[1:]), 0, operator.groups
-        else:
-            depth, leading, groups = extents.plain(left.shape[-1]), len(right.shape) - 2, 1
-        rows, batches = extents.product(shape[leading:-1]), extents.product(shape[:leading])
-        columns = extents.plain(shape[-1]) // groups
-        return cls(operator, left, right, rows, columns, depth, batches, groups)
-
-    @property
-    def is_plain(self) -> bool:
-        """One product of two matrices."""
-        return isinstance(self.operator, Matmul) and extents.is_one(self.batches)
-
-    def problem(self, kernel: FusedKernel, target: Target) -> GemmProblem:
-        architecture, dtype = oldest_architecture(target), str(self.left.dtype)
-        maths: tuple[Math, ...] = ("fma",)
-        if architecture >= 80 and (dtype in HALVES or self.operator.tf32):
-            maths = ("mma",)
-        if target.architectures == ["sm_90"] and dtype in HALVES:
-            maths = ("wgmma", "mma")
-        return GemmProblem(
-            rows=kernel.size(self.rows),
-            columns=self.columns,
-            depth=self.depth,
-            count=kernel.size(self.batches) * self.groups,
-            element_bytes=np.dtype(dtype).itemsize,
-            maths=maths,
-            allows_tma=self.is_plain,
-            allows_split=architecture >= 90,
-            multiprocessors=multiprocessors(target),
-            shared_limit=shared_limit(target),
-            transposed=self.operator.transposed,
-        )
-
-
 class Gemm(TemplateRule):
     source = "cuda.gemm"
-    operators = (Matmul, Conv)
+    operators = PRODUCTS
 
     def settings(self, kernel: FusedKernel, anchor: Anchor, target: Target) -> Sequence[Settings]:
         product = GemmOperands.of(anchor)
@@ -117,39 +50,39 @@ class Gemm(TemplateRule):
                 chosen.append(tiling.settings)
         return chosen[:_TRIED]
 
+    def launches(
+        self, kernel: FusedKernel, anchor: Anchor, target: Target, settings: Settings
+    ) -> list[Launch]:
+        earlier = [*normed(kernel, anchor, target), *unpacked(kernel, anchor, target)]
+        return [*earlier, self.launch(kernel, anchor, target, settings)]
+
     def launch(
         self, kernel: FusedKernel, anchor: Anchor, target: Target, settings: Settings
     ) -> Launch:
         product, tiling = GemmOperands.of(anchor), Tiling(**settings)
         assert product is not None
-        problem, operator = product.problem(kernel, target), product.operator
+        problem = product.problem(kernel, target)
         fits = tiling.shared_bytes(problem) <= problem.shared_limit
         if not fits or tiling.math not in (*problem.maths, "fma"):
             raise ValueError(f"the target cannot run {tiling}")
-        source = CudaSource(kernel, anchor.result, widest_vector(kernel, product.columns))
-        source.operands(left=product.left, right=product.right)
-        source.sizes(rows=product.rows, batches=product.batches)
+        vector, workspace = widest_vector(kernel, product.columns), workspace_of(anchor)
+        source = CudaSource(kernel, product.anchors, vector, workspace=workspace)
+        source.types(Left=product.left, Right=product.right)
+        source.pointers(left=product.left, right=product.right)
+        product.describe(source)
+        source.constants(TILE_M=tiling.rows, TILE_N=tiling.columns, STAGES=tiling.stages)
+        macros, types = {}, (str(product.left.dtype), str(product.right.dtype))
+        if tiling.math in ("wgmma", "persistent"):
+            macros["WGMMA_FUNCTIONS"] = wgmma_function(*types, tiling.columns)
+        if tiling.math == "persistent":
+            return persistent_launch(source, product, problem, tiling, target, macros)
+        window = product.window
         source.macros(AND_TENSOR_MAPS=", &map0, &map1" if tiling.tma else "")
-        overlapping = False
-        if isinstance(operator, Conv):
-            describe_window(source, operator, product.left, anchor.result)
-            channels = extents.plain(product.right.shape[3])
-            source.constants(CHANNELS=channels)
-            # With few channels one load covers neighbouring pixels, which the next row wants too.
-            overlapping = channels * problem.element_bytes < 128
         source.constants(
-            N=product.columns,
-            K=product.depth,
-            GROUPS=product.groups,
-            BATCHED=not extents.is_one(product.batches),
-            CONSTANT_RIGHT=operator.constant_right,
-            OVERLAPPING=overlapping,
-            TILE_M=tiling.rows,
-            TILE_N=tiling.columns,
-            STAGES=tiling.stages,
+            # With few channels one load covers neighbouring pixels, which the next row wants too.
+            OVERLAPPING=window is not None and window.channels * problem.element_bytes < 128,
             SPLIT=tiling.split,
             SLICES=tiling.slices,
-            TRANSPOSED=operator.transposed,
             THREADS=tiling.threads,
             RESIDENT=tiling.resident(problem),
             BUFFER_BYTES=tiling.buffer_bytes(problem),
@@ -166,49 +99,39 @@ class Gemm(TemplateRule):
             tiling.threads + 32 * tiling.tma,
             tiling.shared_bytes(problem),
             tiling.split,
-            _tensor_maps(product, tiling, problem.element_bytes) if tiling.tma else (),
-            _wgmma_macros(tiling.columns, str(product.left.dtype))
-            if tiling.math == "wgmma"
-            else {},
-            _headers(tiling, operator),
+            _tensor_maps(product, tiling) if tiling.tma else (),
+            macros,
+            _headers(tiling, product),
         )
 
 
-def _headers(tiling: Tiling, operator: Matmul | Conv) -> list[str]:
-    """The files of `kernels/gemm/` that make up this kernel, each after those that it uses."""
-    left = "left_image" if isinstance(operator, Conv) else "left_matrix"
+def _headers(tiling: Tiling, product: GemmOperands) -> list[str]:
+    """The files that make up this kernel, each after those that it uses."""
+    left = "left_image" if product.window else "left_matrix"
     loader = ["load_tma"] if tiling.tma else [left, "load_async"]
     names = ["tile", "epilogue", *loader, *_MAINLOOPS[tiling.math, tiling.tma]]
-    return [f"gemm/{name}.cuh" for name in names]
+    shared = ["pairs.cuh", *["wgmma.cuh"] * (tiling.math == "wgmma")]
+    return [*shared, *(f"gemm/{name}.cuh" for name in names)]
 
 
-def _tensor_maps(product: GemmOperands, tiling: Tiling, element_bytes: int) -> list[TensorMap]:
-    rows = product.rows if extents.is_static(product.rows) else tirx.max(product.rows, 1)
+def _tensor_maps(product: GemmOperands, tiling: Tiling) -> list[TensorMap]:
+    rows = at_least_one(product.rows)
     sides = ((product.left, rows, tiling.rows), (product.right, product.columns, tiling.columns))
-    stride, box = product.depth * element_bytes, 128 // element_bytes
+    stride, box = product.depth * product.element_bytes, 128 // product.element_bytes
     return [
         TensorMap(buffer, [product.depth, length], [stride], [box, tile], swizzle_bytes=128)
         for buffer, length, tile in sides
     ]
 
 
-def _wgmma_macros(columns: int, dtype: str) -> dict[str, str]:
-    count, operands = columns // 2, {"float16": "f16.f16", "bfloat16": "bf16.bf16"}[dtype]
-    registers = ", ".join(f"%{index}" for index in range(count))
-    return {
-        "WGMMA_INSTRUCTION": f'"wgmma.mma_async.sync.aligned.m64n{columns}k16.f32.{operands} '
-        f'{{{registers}}}, %{count}, %{count + 1}, 1, 1, 1, 0, 0;"',
-        "WGMMA_SUMS": ", ".join(f'"+f"(sums[{index}])' for index in range(count)),
-    }
-
-
 def is_tiling(kernel: FusedKernel, target: Target, settings: Settings) -> bool:
     """A product lists only its likeliest tilings, and any number of stages that fits will do."""
     anchor = find_anchor(kernel)
-    operands = GemmOperands.of(anchor) if anchor else None
+    is_product = anchor is not None and isinstance(anchor.operator, PRODUCTS)
+    operands = GemmOperands.of(anchor) if anchor and is_product else None
     if operands is None:
         return False
     problem, tiling = operands.problem(kernel, target), Tiling(**settings)
     return tiling.shared_bytes(problem) <= problem.shared_limit and any(
-        replace(each, stages=tiling.stages) == tiling for each in tilings(problem)
+        replace(each, stages=tiling.stages) == tiling for each in all_tilings(problem)
     )

@@ -6,8 +6,8 @@ import math
 from collections.abc import Sequence
 
 from tensorkiln.contract.hardware import Target
-from tensorkiln_compiler.backends.cuda.rule import TemplateRule, describe_window, multiprocessors
-from tensorkiln_compiler.backends.cuda.source import CudaSource, widest_vector
+from tensorkiln_compiler.backends.cuda.rule import TemplateRule, describe_window
+from tensorkiln_compiler.backends.cuda.source import CudaSource, multiprocessors, widest_vector
 from tensorkiln_compiler.backends.cuda.source_kernel import Launch
 from tensorkiln_compiler.ir import extents
 from tensorkiln_compiler.ir.anchor import Anchor
@@ -37,7 +37,7 @@ class NarrowGroups(TemplateRule):
     ) -> Launch:
         operator, (image, weights) = anchor.operator, anchor.operands()
         assert isinstance(operator, Conv)
-        source = CudaSource(kernel, anchor.result, _vector(kernel, anchor))
+        source = CudaSource(kernel, [anchor.result], _vector(kernel, anchor))
         source.operands(source=image, weights=weights)
         source.sizes(rows=source.rows)
         describe_window(source, operator, image, anchor.result)

@@ -13,17 +13,22 @@ import tvm
 from tvm import tirx
 
 from tensorkiln_compiler.ir import extents
-from tensorkiln_compiler.ir.dtypes import HALVES, SINGLE_AND_HALVES
+from tensorkiln_compiler.ir.dtypes import BYTES, FLOAT8, HALVES, SINGLE_AND_HALVES
 from tensorkiln_compiler.ir.kernel import FusedKernel
-from tensorkiln_compiler.ir.tir_code import is_spatial, loads
+from tensorkiln_compiler.ir.tir_code import function_name, is_spatial, loads
 
 STORAGE_TYPES = {
     "float16": "half_t",
     "bfloat16": "bfloat_t",
+    FLOAT8: "e4m3_t",
     "float32": "float",
     "bool": "bool",
     **{f"{sign}int{bits}": f"{sign}int{bits}_t" for sign in ("", "u") for bits in (8, 16, 32, 64)},
 }
+# Those that are held as fp32 between a load and a store.
+NARROW_FLOATS = (*HALVES, FLOAT8)
+# Kernels that only move or compare elements take doubles too.
+ANY_TYPES = STORAGE_TYPES | {"float64": "double"}
 _INFIX = {
     tirx.Add: "+", tirx.Sub: "-", tirx.Mul: "*", tirx.Div: "/", tirx.Mod: "%",
     tirx.BitwiseAnd: "&", tirx.BitwiseOr: "|", tirx.BitwiseXor: "^",
@@ -122,8 +127,12 @@ class Printer:
         if isinstance(node, tirx.Var) and node in self._names:
             return self._names[node]
         if kind is tirx.Cast:
+            if dtype == "int32" and _rounds_small_number(node.value):
+                return f"nearest_small({part(node.value.args[0])})"
             value = part(node.value)
-            if dtype in HALVES:
+            if dtype == "float32" and str(node.value.ty.dtype) in BYTES:
+                return f"float_of_small({value})"
+            if dtype in NARROW_FLOATS:
                 return f"rounded<{STORAGE_TYPES[dtype]}>({value})"
             widens = narrow and str(node.value.ty.dtype) in ("int32", dtype)
             return value if widens else f"{STORAGE_TYPES[dtype]}({value})"
@@ -192,6 +201,17 @@ def literal(value: float) -> str:
     if abs(value) > 3.4028235e38:
         return "INFINITY" if value > 0 else "(-INFINITY)"
     return f"({value:.9e}f)"
+
+
+def _rounds_small_number(node: Any) -> bool:
+    """Whether it rounds a value that has just been clamped, as a quantizer does."""
+    if not isinstance(node, tvm.ir.Call) or not function_name(node).endswith("nearbyint"):
+        return False
+    (within,) = node.args
+    if not isinstance(within, tirx.Min) or not isinstance(within.a, tirx.Max):
+        return False
+    limits = within.b, within.a.b
+    return all(isinstance(each, tirx.FloatImm) and abs(each.value) < 2**22 for each in limits)
 
 
 def _stores_in_order(block: Any) -> bool:

@@ -1,29 +1,35 @@
-"""RNN, GRU and LSTM as a launch for each step, so that the whole card shares the step's product.
+"""RNN, GRU and LSTM: one launch where the hidden weights fit in a cluster, else one for each step.
 
-A step fetches its weights while the one before it runs. One launch for all steps would need every
-block to be on the card at once, which nothing assures where the card has other work.
+A step then fetches its weights while the one before it runs. One launch for more blocks than a
+cluster would need them all on the card at once, which nothing assures where it has other work.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 from tvm import tirx
 
 from tensorkiln.contract.hardware import Target
-from tensorkiln_compiler.backends.cuda.printer import Printer
-from tensorkiln_compiler.backends.cuda.rule import multiprocessors
-from tensorkiln_compiler.backends.cuda.source import plain_launch
+from tensorkiln_compiler.backends.cuda.printer import STORAGE_TYPES, Printer
+from tensorkiln_compiler.backends.cuda.rule import shared_limit
+from tensorkiln_compiler.backends.cuda.source import (
+    multiprocessors,
+    oldest_architecture,
+    plain_launch,
+)
 from tensorkiln_compiler.backends.cuda.source_kernel import Launch, Repeated, launcher
 from tensorkiln_compiler.ir import extents
+from tensorkiln_compiler.ir.dtypes import HALVES
 from tensorkiln_compiler.ir.kernel import FusedKernel
 from tensorkiln_compiler.operators.serial import Recurrence, Unit
 from tensorkiln_compiler.schedules.candidate import Settings
 
 _THREADS, _UNITS = 256, 8
-# With fewer weights, the one block that walks a sequence takes a step in less time than a launch.
-_LEAST_WEIGHTS = 8192
+# In one launch: a block's warps, and the pieces of 16 bytes that a thread keeps in registers.
+_WARPS, _HELD = 16, 18
 
 
 class CudaRecurrence:
@@ -33,9 +39,7 @@ class CudaRecurrence:
         if not isinstance(kernel.written_operator, Recurrence):
             return []
         weights = kernel.buffers[1]
-        if str(weights.dtype) != "float32" or not extents.is_static(*weights.shape):
-            return []
-        return [{}] if extents.product(weights.shape) >= _LEAST_WEIGHTS else []
+        return [{}] if str(weights.dtype) == "float32" and extents.is_static(*weights.shape) else []
 
     def apply(self, kernel: FusedKernel, target: Target, settings: Settings) -> tirx.PrimFunc:
         return launcher(kernel.func, self.launches(kernel, target))
@@ -43,6 +47,8 @@ class CudaRecurrence:
     def launches(self, kernel: FusedKernel, target: Target) -> list[Launch | Repeated]:
         operator, buffers = kernel.written_operator, list(kernel.buffers)
         assert isinstance(operator, Recurrence)
+        if not operator.resets_hidden and (whole := _in_one_launch(kernel, operator, target)):
+            return [whole]
         first_memory = buffers.pop(5)
         steps, batch, width = map(extents.plain, buffers[0].shape)
         size, step = extents.plain(buffers[1].shape[0]), tirx.Var("step", "int64")
@@ -73,6 +79,54 @@ class CudaRecurrence:
         return [start, Repeated(step, steps, each_step)]
 
 
+def _in_one_launch(kernel: FusedKernel, operator: Recurrence, target: Target) -> Launch | None:
+    (steps, batch, width), architecture = (
+        map(extents.plain, kernel.buffers[0].shape),
+        oldest_architecture(target),
+    )
+    size, is_narrow = (
+        extents.plain(kernel.buffers[1].shape[0]),
+        operator.dtype in HALVES and architecture >= 80,
+    )
+    tile, step, element_bytes = (16, 32, 2) if is_narrow else (32, 4, 4)
+    clusters = (1, 2, 4, 8) if architecture >= 90 else (1,)
+    for parts in clusters:
+        units = math.ceil(size / parts)
+        tiles = math.ceil(width // size * units / tile)
+        slices = max(1, min(_WARPS // tiles, math.ceil(size / max(step, 16))))
+        pieces, threads = math.ceil(size / slices / step) * (1 + is_narrow), 32 * tiles * slices
+        # The fewest rows for a cluster with which all are on the card at once.
+        counts = [n for n in (1, 2, 4, 8) if n * units <= threads] or [1]
+        at_once = 0.85 * multiprocessors(target) / parts
+        rows = next((n for n in counts if kernel.size(batch) / n <= at_once), counts[-1])
+        shared = 16 * max(pieces - _HELD, 1) * threads + 4 * slices * rows * (tiles * tile + 4) + 32
+        shared += 2 * rows * (slices * pieces * step // (1 + is_narrow) + 32) * element_bytes
+        fits = tiles <= _WARPS and shared <= shared_limit(target)
+        if fits and (pieces <= _HELD or parts == clusters[-1]):
+            break
+    else:
+        return None
+    constants = {"SIZE": size, "WIDTH": width, "PARTS": parts, "UNITS": units, "ROWS": rows}
+    constants |= {
+        "SLICES": slices,
+        "PIECES": pieces,
+        "HELD": min(pieces, _HELD),
+        "THREADS": threads,
+    }
+    narrow = STORAGE_TYPES[operator.dtype if is_narrow else "float16"]
+    header = [f"using Narrow = {narrow};", f"using Element = {narrow if is_narrow else 'float'};"]
+    launch = plain_launch(
+        "recur_in_place",
+        target,
+        constants | {"REVERSE": operator.reverse},
+        [*header, *_finish(kernel, operator, is_last=True)],
+        [*kernel.buffers[:10], batch, steps],
+        extents.ceil_div(batch, rows) * parts,
+        shared,
+    )
+    return replace(launch, cluster=[parts] * (parts > 1))
+
+
 def _finish(kernel: FusedKernel, operator: Recurrence, is_last: bool) -> list[str]:
     """A function that gives a unit's next hidden state, or else what the last gate multiplies."""
     arrays = ("input", "product", "peephole")
@@ -91,7 +145,7 @@ def _finish(kernel: FusedKernel, operator: Recurrence, is_last: bool) -> list[st
     result = printer.value((operator.next_hidden if is_last else operator.reset_hidden)(unit))
     parameters = "".join(f"const float* {name}, " for name in arrays)
     return [
-        "namespace math = exact;",
+        f"namespace math = {'quick' if operator.dtype in HALVES else 'exact'};",
         f"INLINE float finish({parameters}float hidden, float& memory) {{",
         *lines,
         f"return {result};",

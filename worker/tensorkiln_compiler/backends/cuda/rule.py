@@ -8,9 +8,11 @@ from typing import ClassVar
 from tvm import tirx
 
 from tensorkiln.contract.hardware import Target
-from tensorkiln_compiler.backends.cuda.source import CudaSource
+from tensorkiln_compiler.backends.cuda.source import CudaSource, multiprocessors
 from tensorkiln_compiler.backends.cuda.source_kernel import Launch, launcher
+from tensorkiln_compiler.ir import extents
 from tensorkiln_compiler.ir.anchor import Anchor, find_anchor
+from tensorkiln_compiler.ir.extents import Extent
 from tensorkiln_compiler.ir.kernel import FusedKernel
 from tensorkiln_compiler.ir.operator import Operator, Windowed
 from tensorkiln_compiler.schedules.candidate import Settings
@@ -29,10 +31,15 @@ class TemplateRule:
     def apply(self, kernel: FusedKernel, target: Target, settings: Settings) -> tirx.PrimFunc:
         anchor = find_anchor(kernel)
         assert anchor is not None
-        return launcher(kernel.func, [self.launch(kernel, anchor, target, settings)])
+        return launcher(kernel.func, self.launches(kernel, anchor, target, settings))
 
     def settings(self, kernel: FusedKernel, anchor: Anchor, target: Target) -> Sequence[Settings]:
         raise NotImplementedError
+
+    def launches(
+        self, kernel: FusedKernel, anchor: Anchor, target: Target, settings: Settings
+    ) -> list[Launch]:
+        return [self.launch(kernel, anchor, target, settings)]
 
     def launch(
         self, kernel: FusedKernel, anchor: Anchor, target: Target, settings: Settings
@@ -40,12 +47,15 @@ class TemplateRule:
         raise NotImplementedError
 
 
-def multiprocessors(target: Target) -> int:
-    return int(target.limits.get("multiprocessors", 64))
-
-
 def shared_limit(target: Target) -> int:
     return int(target.limits.get("shared_memory_per_block", 48 << 10))
+
+
+def parts_of_rows(target: Target, rows: Extent, length: Extent, tile: int, most: int) -> Extent:
+    """How many blocks should share each row for the card to be busy, if each takes whole tiles."""
+    wanted = 4 * multiprocessors(target) // tirx.max(extents.as_expression(rows), 1)
+    tiles = extents.as_expression(extents.ceil_div(length, tile))
+    return extents.simplify(tirx.max(tirx.min(tirx.min(tiles, wanted), most), 1))
 
 
 def describe_window(

@@ -1,64 +1,127 @@
-"""Sorting and top-k: tiles are sorted in shared memory, and merged in a launch for each round."""
+"""Sorting and top-k.
+
+A short row is sorted in shared memory. Of a long one, each tile's first few are merged if only
+those are wanted, and otherwise the whole is sorted by radix.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
 
+import numpy as np
 from tvm import tirx
 
 from tensorkiln.contract.hardware import Target
-from tensorkiln_compiler.backends.cuda.printer import STORAGE_TYPES
-from tensorkiln_compiler.backends.cuda.source import plain_launch
-from tensorkiln_compiler.backends.cuda.source_kernel import Launch, launcher
+from tensorkiln_compiler.backends.cuda.printer import ANY_TYPES
+from tensorkiln_compiler.backends.cuda.rule import parts_of_rows
+from tensorkiln_compiler.backends.cuda.source import multiprocessors, plain_launch, template
+from tensorkiln_compiler.backends.cuda.source_kernel import Launch, launcher, only_if, workspace
 from tensorkiln_compiler.ir import extents
+from tensorkiln_compiler.ir.extents import Extent
 from tensorkiln_compiler.ir.kernel import FusedKernel
 from tensorkiln_compiler.operators.serial import Selection
 from tensorkiln_compiler.schedules.candidate import Settings
 
-_TILE, _THREADS, _WAYS, _MERGING_THREADS = 4096, 512, 4, 256
+_HELD_BYTES, _THREADS, _WAYS, _SMALL_BLOCK = 32 << 10, 512, 4, 256
 _LONGEST = 2**31 - 1
-# A key and a place share 64 bits.
-_TYPES = ("float32", "int32", "uint32", "int16", "uint16", "int8", "uint8")
+# With so few wanted, a tile may have this many times the items that shared memory holds.
+_FEW, _LARGER_TILE = 128, 4
+_RADIX_EACH, _MOST_PARTS = 8, 256
 
 
 class CudaSelection:
     source = "cuda.selection"
 
     def space(self, kernel: FusedKernel, target: Target) -> Sequence[Settings]:
-        is_selection = isinstance(kernel.written_operator, Selection)
-        return [{}] if is_selection and str(kernel.buffers[0].dtype) in _TYPES else []
+        return [{}] if isinstance(kernel.written_operator, Selection) else []
 
     def apply(self, kernel: FusedKernel, target: Target, settings: Settings) -> tirx.PrimFunc:
         return launcher(kernel.func, self.launches(kernel, target))
 
     def launches(self, kernel: FusedKernel, target: Target) -> list[Launch]:
-        operator, (source, out, work) = kernel.written_operator, kernel.buffers
-        assert isinstance(operator, Selection)
+        source, out, work = kernel.buffers
         rows, length, wanted = map(extents.plain, (*source.shape, out.shape[1]))
+        key_bytes = max(4, np.dtype(str(source.dtype)).itemsize)
+        # The scratch space has two items of 32-bit keys for each element.
+        work = work if key_bytes == 4 else workspace([rows, 4, length], "int64")
+        sorter = _Sorter(kernel, target, source, out, work, rows, length, wanted, key_bytes)
+        held, most = _HELD_BYTES // (2 * key_bytes), extents.upper_bound(wanted)
+        if most > _THREADS // 2:
+            short = only_if(length <= held, sorter.by_tiles(held, held, merges=False))
+            return short + only_if(length > held, sorter.by_radix())
+        is_large = kernel.size(rows * length) >= held * _LARGER_TILE * multiprocessors(target)
+        return sorter.by_tiles(
+            held * _LARGER_TILE if is_large and most <= _FEW else held, held, True
+        )
+
+
+@dataclass(frozen=True)
+class _Sorter:
+    kernel: FusedKernel
+    target: Target
+    source: tirx.Var
+    out: tirx.Var
+    work: tirx.Var
+    rows: Extent
+    length: Extent
+    wanted: Extent
+    key_bytes: int
+
+    def by_tiles(self, largest: int, held: int, merges: bool) -> list[Launch]:
+        rows, length, wanted = self.rows, self.length, self.wanted
         longest = length if extents.is_static(length) else _LONGEST
-        span = min(1 << (longest - 1).bit_length(), _TILE)
+        span = min(1 << (longest - 1).bit_length(), largest)
         # Enough short rows for each thread to have a pair to compare.
         together = max(1, 2 * _THREADS // span)
-        tile = span * together
-        constants = {"TILE": tile, "SPAN": span, "ROWS": together, "THREADS": _THREADS}
-        launches = [
-            plain_launch(
-                "sort_tiles",
-                target,
-                constants | {"DESCENDING": operator.descending},
-                [f"using Element = {STORAGE_TYPES[str(source.dtype)]};"],
-                [source, out, work, rows, length, wanted],
-                extents.ceil_div(rows, together) * extents.ceil_div(length, tile),
-                shared_bytes=8 * tile + 32,
-            )
-        ]
-        run, constants = tile, {"WAYS": _WAYS, "THREADS": _MERGING_THREADS}
-        while run < longest:
+        run, held = span * together, min(span * together, held)
+        constants = {"TILE": run, "SPAN": span, "ROWS": together, "HELD": held, "THREADS": _THREADS}
+        arguments = [self.source, self.out, self.work, rows, length, wanted]
+        blocks = extents.ceil_div(rows, together) * extents.ceil_div(length, run)
+        shared = 2 * self.key_bytes * held + 32
+        launches, side = [self._launch("sort_tiles", constants, arguments, blocks, shared)], 0
+        while merges and run < longest:
             slots = extents.ceil_div(length, run) * tirx.min(extents.as_expression(run), wanted)
-            blocks = rows * extents.ceil_div(slots, _MERGING_THREADS)
-            if not extents.is_static(length):
-                blocks = tirx.Select(length > run, blocks, extents.as_expression(0))
-            arguments = [out, work, length, wanted, run, (len(launches) - 1) % 2]
-            launches.append(plain_launch("merge_runs", target, constants, [], arguments, blocks))
-            run *= _WAYS
+            arguments = [self.out, self.work, length, wanted, run, side]
+            constants = {"WAYS": _WAYS, "THREADS": _SMALL_BLOCK}
+            blocks = rows * extents.ceil_div(slots, _SMALL_BLOCK)
+            launches += only_if(
+                length > run, [self._launch("merge_runs", constants, arguments, blocks)]
+            )
+            run, side = run * _WAYS, 1 - side
         return launches
+
+    def by_radix(self) -> list[Launch]:
+        tile = _SMALL_BLOCK * _RADIX_EACH
+        parts = parts_of_rows(self.target, self.rows, self.length, tile, _MOST_PARTS)
+        counts = workspace([self.rows * parts, 256], "uint32")
+        arguments = [self.source, self.out, self.work, counts, self.length, self.wanted, parts]
+        return [
+            self._launch(
+                "sort_digit",
+                {"THREADS": _SMALL_BLOCK, "EACH": _RADIX_EACH, "COUNTS": is_counting},
+                [*arguments, digit],
+                self.rows * parts,
+                4 * 256 * (_SMALL_BLOCK // 32 + 1) + 16,
+            )
+            for digit in range(self.key_bytes)
+            for is_counting in (True, False)
+        ]
+
+    def _launch(
+        self,
+        name: str,
+        constants: Mapping[str, int],
+        given: list[Any],
+        blocks: Extent,
+        shared: int = 0,
+    ) -> Launch:
+        operator = self.kernel.written_operator
+        assert isinstance(operator, Selection)
+        header = [
+            f"using Element = {ANY_TYPES[str(self.source.dtype)]};",
+            template("sort_items.cuh"),
+        ]
+        constants = {**constants, "DESCENDING": operator.descending}
+        return plain_launch(name, self.target, constants, header, given, blocks, shared)

@@ -1,16 +1,7 @@
 """Fills in a kernel template: its constants, its arguments and its generated epilogue.
 
-A template sees the result as rows and columns, the columns being its last axis, and is given:
-
-    struct Arguments {
-      ...                     one method for each buffer and each run-time size that it names
-      struct ByColumn, ByRow; what the epilogue reads for VECTOR adjacent columns
-      void load_by_column(ByColumn&, int column);
-      void load_by_row(ByRow&, Index row, int column);
-      void store(const ByColumn&, const ByRow&, Index row, int column, const float (&)[VECTOR]);
-    };
-
-Loading is apart from storing so that a kernel can have the reads in flight while it computes.
+A template is given `struct Arguments`, with a method for each buffer and each run-time size that it
+names, and the members that `epilogue.py` describes.
 """
 
 from __future__ import annotations
@@ -27,13 +18,17 @@ import tvm_ffi
 from tvm import tirx
 
 from tensorkiln.contract.hardware import Target
+from tensorkiln_compiler.backends.cuda.epilogue import Epilogue
 from tensorkiln_compiler.backends.cuda.printer import STORAGE_TYPES, Printer, Unprintable, literal
 from tensorkiln_compiler.backends.cuda.source_kernel import Launch, TensorMap
 from tensorkiln_compiler.ir import extents
-from tensorkiln_compiler.ir.dtypes import HALVES
+from tensorkiln_compiler.ir.dtypes import FLOAT8, HALVES
 from tensorkiln_compiler.ir.extents import Extent
 from tensorkiln_compiler.ir.kernel import FusedKernel
-from tensorkiln_compiler.ir.tir_code import loads
+
+# A card starts about one block a nanosecond, which limits a kernel of many small ones. With more
+# than these for each multiprocessor, a thread takes several vectors, if its reads and code allow.
+_ENOUGH_BLOCKS, _HELD_BYTES, _LONGEST_REPEATED = 7, 128, 8000
 
 
 @cache
@@ -43,6 +38,10 @@ def template(name: str) -> str:
 
 def oldest_architecture(target: Target) -> int:
     return int("".join(filter(str.isdigit, target.resolved["arch"])))
+
+
+def multiprocessors(target: Target) -> int:
+    return int(target.limits.get("multiprocessors", 64))
 
 
 def result_of(kernel: FusedKernel) -> tirx.Var:
@@ -68,7 +67,7 @@ def _declared(constants: Mapping[str, float]) -> list[str]:
 def plain_launch(
     name: str,
     target: Target,
-    constants: Mapping[str, int],
+    constants: Mapping[str, float],
     header: Sequence[str],
     arguments: Sequence[Any],
     blocks: Extent,
@@ -81,33 +80,51 @@ def plain_launch(
         "\n".join([*lines, template(f"{name}.cu")]),
         arguments,
         [blocks],
-        [constants["THREADS"]],
+        [int(constants["THREADS"])],
         shared_bytes,
         dependent_launch=oldest_architecture(target) >= 90,
     )
 
 
 class CudaSource:
-    def __init__(self, kernel: FusedKernel, anchor: tirx.Var | None, vector: int) -> None:
-        """`anchor` is the buffer whose values the template computes, if any."""
-        self.kernel, self.result, self.vector = kernel, result_of(kernel), vector
-        self.row_bytes = 0
-        """The size of `ByRow`."""
+    def __init__(
+        self,
+        kernel: FusedKernel,
+        anchors: Sequence[tirx.Var],
+        vector: int,
+        result: tirx.Var | None = None,
+        workspace: Sequence[tirx.Var] = (),
+    ) -> None:
+        """`anchors` are the buffers whose values the template computes.
+
+        `workspace` is what passes between a kernel's launches, and an earlier one's `result`.
+        """
+        self.kernel, self.vector = kernel, vector
+        self.result = result_of(kernel) if result is None else result
+        self._buffers, self._workspace = [*kernel.buffers, *workspace], set(workspace)
         scalars = [param for param in kernel.func.params if param not in set(kernel.buffers)]
         self._symbols = list(dict.fromkeys([*kernel.symbols, *scalars]))
-        if any(str(buffer.dtype) not in STORAGE_TYPES for buffer in kernel.buffers) or any(
+        if any(str(buffer.dtype) not in STORAGE_TYPES for buffer in self._buffers) or any(
             str(symbol.ty.dtype) != "int64" for symbol in self._symbols
         ):
             raise Unprintable("a parameter's type")
-        self.names = {buffer: f"b{index}" for index, buffer in enumerate(kernel.buffers)}
+        self.names = {buffer: f"b{index}" for index, buffer in enumerate(self._buffers)}
         self.names |= {symbol: f"s{index}" for index, symbol in enumerate(self._symbols)}
         self._sizes = Printer(kernel, self.names, lambda *_: None)
         self._header: list[str] = []
-        self._members: list[str] = []
-        shape = [extents.plain(size) for size in self.result.shape] or [1]
-        self.rows, self.columns = extents.product(shape[:-1]), shape[-1]
+        epilogue = Epilogue(kernel, self.names, anchors, self.result, vector)
+        self._members, self.row_bytes = epilogue.members(), epilogue.row_bytes
+        self._shape, self._crossing = epilogue.shape, epilogue.crossing_axis
+        self.rows, self.columns = extents.product(epilogue.shape[:-1]), epilogue.shape[-1]
         self.constants(VECTOR=vector)
-        self._add_epilogue(anchor, shape)
+        self.sizes(columns=self.columns)
+        self.types(Result=self.result, Sum=anchors[0] if anchors else "float32")
+
+    def types(self, **buffers: tirx.Var | str) -> None:
+        """Names the element type of each."""
+        for name, buffer in buffers.items():
+            dtype = buffer if isinstance(buffer, str) else str(buffer.dtype)
+            self._header.append(f"using {name} = {STORAGE_TYPES[dtype]};")
 
     def constants(self, **values: float) -> None:
         self._header += _declared(values)
@@ -123,20 +140,23 @@ class CudaSource:
     def operands(self, **buffers: tirx.Var) -> None:
         """Names the template's inputs, which must be parameters of one type, `Element`."""
         types = {str(buffer.dtype) for buffer in buffers.values()}
-        if len(types) != 1 or any(buffer not in self.names for buffer in buffers.values()):
+        if len(types) != 1:
             raise Unprintable("the operands")
-        self._header.append(f"using Element = {STORAGE_TYPES[types.pop()]};")
+        self.types(Element=types.pop())
+        self.pointers(**buffers)
+
+    def pointers(self, **buffers: tirx.Var) -> None:
         for name, buffer in buffers.items():
-            self._members.append(
-                f"INLINE const Element* {name}() const {{ return {self.names[buffer]}; }}"
-            )
+            if buffer not in self.names:
+                raise Unprintable("the operands")
+            self._members.append(f"INLINE auto {name}() const {{ return {self.names[buffer]}; }}")
 
     def members(self, *lines: str) -> None:
         self._members += lines
 
     def _is_coarse(self) -> bool:
         """Whether the result hides small errors. Rounding to whole numbers would magnify them."""
-        if str(self.result.dtype) not in HALVES:
+        if str(self.result.dtype) not in (*HALVES, FLOAT8):
             return False
         calls: list[tvm.ir.Call] = []
         tvm_ffi.structural_walk(self.kernel.func.body, (tvm.ir.Call, calls.append))
@@ -159,10 +179,9 @@ class CudaSource:
 
         Tensor maps are the parameters map0, map1 and so on.
         """
-        buffers = self.kernel.buffers
+        buffers, written = self._buffers, {self.result, *self._workspace}
         declared = [
-            f"{'' if b.same_as(self.result) else 'const '}{STORAGE_TYPES[str(b.dtype)]}* "
-            + self.names[b]
+            f"{'' if b in written else 'const '}{STORAGE_TYPES[str(b.dtype)]}* {self.names[b]}"
             for b in buffers
         ]
         sizes = [extents.product(buffer.shape) for buffer in buffers]
@@ -206,89 +225,16 @@ class CudaSource:
         self.constants(THREADS=threads)
         self.macros(IN_PLACE=int(in_place))
         work = extents.product([self.rows, self.columns // self.vector])
-        return self.launch("elementwise", target, extents.ceil_div(work, threads), threads)
-
-    def _add_epilogue(self, anchor: tirx.Var | None, shape: list[Extent]) -> None:
-        axes = [tirx.Var(f"c{axis}", "int64") for axis in range(len(shape))]
-        place = [0 if extents.is_one(size) else var for size, var in zip(shape, axes, strict=True)]
-        names = self.names | {var: var.name for var in axes}
-        last = axes[-1]
-        # Each has what is read once for a vector of columns (False), and again for each row (True).
-        fields: dict[bool, list[str]] = {False: [], True: []}
-        reads: dict[bool, list[str]] = {False: [], True: []}
-
-        def is_here(buffer: tirx.Var, indices: Sequence[Any]) -> bool:
-            sizes = [extents.plain(size) for size in buffer.shape]
-            return extents.same_shape(sizes, shape) and extents.same_shape(indices, place)
-
-        def intercept(buffer: tirx.Var, indices: Sequence[Any], conditional: bool) -> str | None:
-            if anchor is not None and buffer.same_as(anchor):
-                if not is_here(buffer, indices):
-                    raise Unprintable("an epilogue that moves elements")
-                return "anchor[lane]"
-            nested = [load.source for index in indices for load in loads(index)]
-            if buffer not in self.names or any(source not in self.names for source in nested):
-                return None
-            if conditional and not is_here(buffer, indices):
-                return None
-            varying = [last in set(extents.symbols(index)) for index in indices]
-            # A row that is as long as the result's is aligned as the result's is.
-            contiguous = varying[-1:] == [True] and extents.equal(indices[-1], last)
-            if contiguous and not any(varying[:-1]) and extents.equal(buffer.shape[-1], shape[-1]):
-                count, lane = self.vector, "lane"
-            elif not any(varying):
-                count, lane = 1, "0"
-            else:
-                return None
-            here = is_here(buffer, indices)
-            offset = position if here else early.offset(buffer, indices)
-            used = {var for index in indices for var in extents.symbols(index)}
-            by_row = bool(nested or used & set(axes[:-1])) or here
-            name = f"p{len(fields[by_row])}"
-            field = f"by_{'row' if by_row else 'column'}.{name}"
-            fields[by_row].append(f"Pack<{STORAGE_TYPES[str(buffer.dtype)]}, {count}> {name};")
-            reads[by_row].append(f"{field} = load_pack<{count}>({self.names[buffer]} + {offset});")
-            self.row_bytes += by_row * max(4, count * np.dtype(str(buffer.dtype)).itemsize)
-            return f"widen({field}.at[{lane}])"
-
-        early = Printer(self.kernel, names, lambda *_: None)
-        late = Printer(self.kernel, names, intercept)
-        position = f"(row * {early.index(shape[-1])} + column)"
-        if anchor is not None and anchor.same_as(self.result):
-            value = "anchor[lane]"
-        else:
-            value = late.element(self.result, place[: len(self.result.shape)])
-        coordinates = []
-        for axis, size in enumerate(shape[:-1]):
-            inner = early.index(extents.product(shape[axis + 1 : -1]))
-            wrap = f" % {early.index(size)}" if axis else ""
-            coordinates.append(f"const int c{axis} = UnsignedIndex(row) / {inner}{wrap};")
-        dtype = str(self.result.dtype)
-        is_half = dtype in HALVES
-        store = "store_rounded" if is_half else "store_pack"
-        self.sizes(columns=shape[-1])
-        column = f"const int {last.name} = column;"
-        self.members(
-            f"struct ByColumn {{ {' '.join(fields[False])} }};",
-            f"struct ByRow {{ {' '.join(fields[True])} }};",
-            "INLINE void load_by_column(ByColumn& by_column, int column) const {",
-            *_indented([column, *reads[False]]),
-            "}",
-            "INLINE void load_by_row(ByRow& by_row, Index row, int column) const {",
-            *_indented([*coordinates, column, *early.statements, *reads[True]]),
-            "}",
-            "INLINE void store(const ByColumn& by_column, const ByRow& by_row, Index row,",
-            "                  int column, const float (&anchor)[VECTOR]) const {",
-            *_indented(coordinates),
-            f"  {'float' if is_half else STORAGE_TYPES[dtype]} results[VECTOR];",
-            "  UNROLL for (int lane = 0; lane < VECTOR; ++lane) {",
-            *_indented([f"const int {last.name} = column + lane;", *late.statements], 2),
-            f"    results[lane] = {value};",
-            "  }",
-            f"  {store}({self.names[self.result]} + {position}, results);",
-            "}",
-        )
-
-
-def _indented(lines: Sequence[str], depth: int = 1) -> list[str]:
-    return ["  " * depth + line for line in lines]
+        blocks, axis, size = extents.ceil_div(work, threads), self._crossing, self.kernel.size
+        inner = extents.product([*self._shape[(axis or 0) + 1 : -1], self.columns // self.vector])
+        crosses = axis is not None and size(self._shape[axis]) >= threads // 8 and size(inner) > 4
+        self.macros(CROSSING=int(crosses))
+        if crosses and axis is not None:
+            self.sizes(crossing=self._shape[axis], inner=inner)
+            bands = extents.ceil_div(self._shape[axis], threads // 4)
+            blocks = extents.product([*self._shape[:axis], bands, extents.ceil_div(inner, 4)])
+        spare = size(blocks) // (_ENOUGH_BLOCKS * multiprocessors(target))
+        most = min(spare, 4 if self.vector > 1 else 8, _HELD_BYTES // max(self.row_bytes, 1))
+        items = max(most, 1) if sum(map(len, self._members)) < _LONGEST_REPEATED else 1
+        self.constants(ITEMS=items)
+        return self.launch("elementwise", target, extents.ceil_div(blocks, items), threads)

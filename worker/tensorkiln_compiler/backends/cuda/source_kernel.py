@@ -10,13 +10,17 @@ import hashlib
 import json
 import re
 from collections.abc import Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from typing import Any
 
+import numpy as np
 import tvm
 from tvm import tirx
 
+from tensorkiln_compiler.backends.lift_workspaces import PASSES_ALL
 from tensorkiln_compiler.backends.serialization import DEPENDENT_LAUNCH, DYNAMIC_SHARED
+from tensorkiln_compiler.ir import extents
+from tensorkiln_compiler.ir.tir_code import with_root
 
 ATTRIBUTE = "tensorkiln.source_kernels"
 _SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}
@@ -79,6 +83,19 @@ class TensorMap:
     l2_promotion_bytes: int = 128
     element_strides: Sequence[int] | None = None
 
+    @classmethod
+    def of_dense(
+        cls, buffer: Any, shape: Sequence[Integer], box: Sequence[int], swizzle_bytes: int = 0
+    ) -> TensorMap:
+        sizes, width = list(map(at_least_one, shape)), np.dtype(str(buffer.dtype)).itemsize
+        strides = [extents.product([width, *sizes[:axis]]) for axis in range(1, len(sizes))]
+        return cls(buffer, sizes, strides, box, swizzle_bytes)
+
+
+def at_least_one(size: Integer) -> Integer:
+    """A tensor map has no empty axis, even for a launch that is not made."""
+    return max(extents.plain(size), 1) if extents.is_static(size) else tirx.max(size, 1)
+
 
 @dataclass(frozen=True)
 class Launch:
@@ -108,6 +125,32 @@ class Repeated:
     launches: Sequence[Launch]
 
 
+def only_if(condition: Any, launches: Sequence[Launch]) -> list[Launch]:
+    """`condition` is a bool, or an expression of the function's symbolic sizes."""
+    if isinstance(condition, bool):
+        return list(launches) * condition
+    return [
+        replace(each, grid=[tirx.Select(condition, _int64(each.grid[0]), _int64(0))])
+        for each in launches
+    ]
+
+
+def workspace(shape: Sequence[Integer], dtype: str) -> tirx.Var:
+    """Memory for what one launch passes to another."""
+    return tirx.decl_buffer(list(map(_int64, shape)), dtype, "workspace", layout=None)
+
+
+def workspace_in(func: tirx.PrimFunc, launches: Sequence[Launch | Repeated]) -> list[tirx.Var]:
+    """The buffers that the launches are given, but not the function."""
+    found: dict[tirx.Var, None] = {}
+    for launch in launches:
+        if isinstance(launch, Repeated):
+            found |= dict.fromkeys(workspace_in(func, launch.launches))
+        else:
+            found |= dict.fromkeys(filter(tirx.is_buffer_var, launch.arguments))
+    return [buffer for buffer in found if buffer not in set(func.params)]
+
+
 def attach(func: tirx.PrimFunc, *kernels: SourceKernel) -> tirx.PrimFunc:
     """For a function that calls `T.call_packed(name, *arguments, *launch_values)` itself."""
     everything = sorted({*attached(func), *kernels})
@@ -124,7 +167,10 @@ def launcher(original: tirx.PrimFunc, launches: Sequence[Launch | Repeated]) -> 
     """A scheduled function with the parameters of `original` that makes these launches in turn."""
     kernels: list[SourceKernel] = []
     body = _calls(launches, kernels)
-    return attach(original.with_body(body).with_attr("tirx.is_scheduled", True), *kernels)
+    func = original.with_body(body)
+    if passed := workspace_in(original, launches):
+        func = with_root(original, body, passed).with_attr(PASSES_ALL, True)
+    return attach(func.with_attr("tirx.is_scheduled", True), *kernels)
 
 
 def _calls(launches: Sequence[Launch | Repeated], kernels: list[SourceKernel]) -> tirx.Stmt:

@@ -41,7 +41,8 @@ def stage_inputs(module: tvm.IRModule, input_count: int) -> tvm.IRModule:
     bindings = blocks[0].bindings
     builder = relax.BlockBuilder(module)
     weights = set([x for x in main.params if isinstance(x.ty, relax.TensorType)][input_count:])
-    weights |= {operands(b.value)[0] for b in bindings if op_name(b.value) == "call_tir_inplace"}
+    writes = [each.value for each in bindings if op_name(each.value) == "call_tir_inplace"]
+    weights |= {operands(call)[int(at)] for call in writes for at in call.attrs.inplace_indices}
     external, key = set(main.params) - weights, key_parameter(main)
     front: list[relax.VarBinding] = []
     rest: list[relax.VarBinding] = []

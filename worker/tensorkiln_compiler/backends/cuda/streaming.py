@@ -9,9 +9,10 @@ from collections.abc import Sequence
 from tvm import tirx
 
 from tensorkiln.contract.hardware import Target
-from tensorkiln_compiler.backends.cuda.rule import TemplateRule, describe_window, multiprocessors
+from tensorkiln_compiler.backends.cuda.rule import TemplateRule, describe_window
 from tensorkiln_compiler.backends.cuda.source import (
     CudaSource,
+    multiprocessors,
     oldest_architecture,
     result_of,
     widest_vector,
@@ -20,8 +21,16 @@ from tensorkiln_compiler.backends.cuda.source_kernel import Launch, launcher
 from tensorkiln_compiler.ir import extents
 from tensorkiln_compiler.ir.anchor import Anchor
 from tensorkiln_compiler.ir.kernel import FusedKernel
+from tensorkiln_compiler.ir.operator import Operator
 from tensorkiln_compiler.ir.tir_code import is_spatial
-from tensorkiln_compiler.operators import Depthwise, Normalize, Pool, Softmax, SpatialMean
+from tensorkiln_compiler.operators import (
+    Depthwise,
+    LogSoftmax,
+    Normalize,
+    Pool,
+    Softmax,
+    SpatialMean,
+)
 from tensorkiln_compiler.schedules.candidate import Settings
 
 # With fewer threads than this on each multiprocessor, latency and not bandwidth is the limit.
@@ -30,7 +39,7 @@ _BUSY_THREADS = 512
 
 class CudaRows(TemplateRule):
     source = "cuda.rows"
-    operators = (Normalize, Softmax)
+    operators = (Normalize, Softmax, LogSoftmax)
 
     def settings(self, kernel: FusedKernel, anchor: Anchor, target: Target) -> Sequence[Settings]:
         *leading, length = anchor.result.shape
@@ -52,8 +61,11 @@ class CudaRows(TemplateRule):
     def launch(
         self, kernel: FusedKernel, anchor: Anchor, target: Target, settings: Settings
     ) -> Launch:
-        lanes, threads = settings["lanes"], settings["threads"]
         source = _row_source(kernel, anchor)
+        return self.launch_rows(source, target, settings["lanes"], settings["threads"])
+
+    @staticmethod
+    def launch_rows(source: CudaSource, target: Target, lanes: int, threads: int) -> Launch:
         source.constants(N=source.columns, LANES=lanes, THREADS=threads)
         blocks = extents.ceil_div(source.rows, threads // lanes)
         return source.launch("row_norm", target, blocks, threads, shared_bytes=2 * 32 * 4 + 16)
@@ -61,7 +73,7 @@ class CudaRows(TemplateRule):
 
 class CudaLongRows(TemplateRule):
     source = "cuda.long_rows"
-    operators = (Normalize, Softmax)
+    operators = (Normalize, Softmax, LogSoftmax)
 
     def settings(self, kernel: FusedKernel, anchor: Anchor, target: Target) -> Sequence[Settings]:
         *leading, length = anchor.result.shape
@@ -85,18 +97,22 @@ class CudaLongRows(TemplateRule):
 
 
 def _row_source(kernel: FusedKernel, anchor: Anchor) -> CudaSource:
-    operator = anchor.operator
-    source = CudaSource(kernel, anchor.result, widest_vector(kernel, anchor.result.shape[-1]))
+    source = CudaSource(kernel, [anchor.result], widest_vector(kernel, anchor.result.shape[-1]))
+    describe_rows(source, anchor, anchor.operator)
+    return source
+
+
+def describe_rows(source: CudaSource, anchor: Anchor, operator: Operator) -> None:
     source.operands(source=anchor.operands("first")[0])
     source.sizes(rows=source.rows)
     norm = operator if isinstance(operator, Normalize) else Normalize(0.0, False)
     source.constants(
-        SOFTMAX=isinstance(operator, Softmax),
+        SOFTMAX=isinstance(operator, Softmax | LogSoftmax),
+        LOGARITHM=isinstance(operator, LogSoftmax),
         SAFE=isinstance(operator, Softmax) and operator.safe,
         CENTRED=norm.centred,
         EPSILON=float(norm.epsilon),
     )
-    return source
 
 
 class CudaWindow(TemplateRule):
@@ -124,7 +140,7 @@ class CudaWindow(TemplateRule):
     ) -> Launch:
         operator, (image, *weights) = anchor.operator, anchor.operands()
         assert isinstance(operator, Depthwise | Pool)
-        source = CudaSource(kernel, anchor.result, settings["vector"])
+        source = CudaSource(kernel, [anchor.result], settings["vector"])
         source.operands(source=image, **({"weights": weights[0]} if weights else {}))
         source.sizes(rows=source.rows)
         describe_window(source, operator, image, anchor.result)
@@ -167,7 +183,7 @@ class CudaMean(TemplateRule):
             settings["across"],
             settings["threads"],
         )
-        source = CudaSource(kernel, anchor.result, widest_vector(kernel, image.shape[3]))
+        source = CudaSource(kernel, [anchor.result], widest_vector(kernel, image.shape[3]))
         source.operands(source=image)
         source.sizes(rows=source.rows, pixels=extents.product(image.shape[1:3]))
         source.constants(N=source.columns, ACROSS=across, THREADS=threads)
@@ -190,10 +206,10 @@ class CudaElementwise:
         return [{"vector": vector, "threads": n} for n in (128, 256) for vector in vectors]
 
     def apply(self, kernel: FusedKernel, target: Target, settings: Settings) -> tirx.PrimFunc:
-        return launcher(kernel.func, [self.launch(kernel, None, target, settings)])
+        return launcher(kernel.func, self.launches(kernel, None, target, settings))
 
-    def launch(
+    def launches(
         self, kernel: FusedKernel, anchor: None, target: Target, settings: Settings
-    ) -> Launch:
-        source = CudaSource(kernel, anchor, settings["vector"])
-        return source.launch_elementwise(target, settings["threads"])
+    ) -> list[Launch]:
+        source = CudaSource(kernel, [], settings["vector"])
+        return [source.launch_elementwise(target, settings["threads"])]

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from tensorkiln.contract.hardware import Target
 from tensorkiln.contract.manifest import CudaCode
 from tensorkiln.targets import nvidia
-from tensorkiln_compiler.backends.base import LATCH
+from tensorkiln_compiler.backends.base import LATCH, PICK
 from tensorkiln_compiler.backends.serialization import (
     DEPENDENT_LAUNCH,
     DYNAMIC_SHARED,
@@ -62,7 +62,7 @@ def device_tables(
         "device_modules, device_kernels",
         len(codes),
         len(names),
-        names.index(LATCH) if LATCH in kernels else -1,
+        *(names.index(name) if name in kernels else -1 for name in (LATCH, PICK)),
         text(", ".join(cuda.architectures) if cuda else target.name),
         f"(const int32_t[]){row(*map(nvidia.arch_number, refused), 0)}",
         cuda.shared_bytes if cuda else target.resolved["max_shared_memory_per_block"],

@@ -26,7 +26,7 @@ int queue_open(Card* card, Queue** result) {
   const size_t latch_bytes = LATCH_WORDS * sizeof(int64_t);
   int status = CU(cuStreamCreate, &queue->own_stream, CU_STREAM_NON_BLOCKING);
   if (!status) status = CU(cuEventCreate, &queue->ended, CU_EVENT_WITHOUT_TIMING);
-  if (!status && DEVICE_CODE.latch >= 0 &&
+  if (!status && (DEVICE_CODE.latch >= 0 || DEVICE_CODE.pick >= 0) &&
       !(status = CU(cuMemHostAlloc, &queue->latch, latch_bytes, CU_HOST_MEMORY_MAPPED)))
     memset(queue->latch, 0, latch_bytes);
   card_leave(mode);

@@ -26,6 +26,7 @@ typedef struct {
   DeviceKernel* kernels;  // By name.
   int32_t module_count, kernel_count;
   int32_t latch;  // The kernel that keeps a finding for the host, or -1.
+  int32_t pick;   // The one that picks a language model's tokens, or -1.
   const char* built_for;
   // Cards that the code is known not to suit, by their architecture's number. 0 ends the list.
   const int32_t* refused;

@@ -4,8 +4,11 @@
 
 #pragma once
 
+#include <math.h>
+
 #include "../support/support.h"
 #include "code.h"
+#include "picking.h"
 
 // One GPU with the library's code loaded, which the library's models share.
 typedef struct Card Card;
@@ -52,9 +55,9 @@ typedef struct {
 int queue_launch(Queue* queue, const KernelLaunch* launch);
 // Any other function that the host's side of a kernel calls, or NULL.
 Packed* driver_function(const char* name);
-// Zeroed memory of the host, which the kernel `DEVICE_CODE.latch` can write.
+// Zeroed memory of the host, which the kernels `DEVICE_CODE.latch` and `DEVICE_CODE.pick` can use.
 volatile int64_t* queue_latch(const Queue* queue);
-enum { LATCH_MESSAGES, LATCH_ROW, LATCH_WORDS = LATCH_ROW + KERNEL_ROW };
+enum { LATCH_MESSAGES, LATCH_ROW, LATCH_DRAWS = LATCH_ROW + KERNEL_ROW, LATCH_WORDS = LATCH_DRAWS + MOST_TEXTS };
 
 // Between these two, launches are recorded and not run. `graph` is NULL after an error.
 int graph_begin(Queue* queue);

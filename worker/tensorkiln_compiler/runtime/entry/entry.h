@@ -73,10 +73,11 @@ struct Machine {
   void* context;
   Held* unused[32];  // By size class.
   bool takes_host_tensors;
+  Buffer staging;  // On the host, for one copy or one pick at a time.
 
   // For a GPU.
   bool has_read;  // The program has needed one of the GPU's values, so its calls do not repeat.
-  Buffer staging;
+  Buffer picking;
   Constants* uploaded;
   Replays* replays;
   const char** timed;  // The kernels that this call has run.
@@ -88,6 +89,15 @@ int call_function(Machine* machine, int number, const struct Any* arguments, int
 int draw_key(Machine* machine);
 void release(Machine* machine, struct Any* value);
 void free_unused(Machine* machine);
+
+// pick.c
+
+// What tk_pick and tk_step are asked for.
+typedef struct { const TkSampling* sampling; const double* uniforms; int64_t* tokens; int count; } Picks;
+
+int check_picks(const Machine* machine, const Picks* picks);
+// It waits for the work that makes a GPU's logits, and gives any fault of that work.
+int pick_tokens(Machine* machine, const DLTensor* logits, const Picks* picks);
 
 // cpu.c
 

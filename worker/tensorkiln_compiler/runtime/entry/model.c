@@ -138,6 +138,7 @@ void tk_destroy(TkModel* model) {
     buffer_free(&model->slots[i].spare);
     buffer_free(&model->slots[i].shown);
   }
+  buffer_free(&machine->picking);
   team_destroy(&machine->team);
   buffer_free(&machine->staging);
   free(machine->replays);

@@ -7,6 +7,8 @@ typedef struct {
   const DLTensor* inputs;
   DLTensor* outputs;
   bool uses_host;  // A GPU's call copies from or to the host's memory.
+  const Picks* picks;      // For tk_step,
+  const DLTensor* logits;  // with the output that they are made from.
 } Call;
 
 static bool overlaps(const Destination* place, const char* data, size_t size) {
@@ -180,6 +182,8 @@ static int hand_over(const Call* call) {
 
 // The host's memory must be the caller's again, and a fault must leave the state as it was.
 static int settle(const Call* call) {
+  if (call->picks) return pick_tokens(&call->model->machine, call->logits, call->picks);
+  if (!ON_GPU) return TK_OK;
   Device* device = call->model->machine.team.device;
   const bool has_state = call->model->output_count < PROGRAM.result_count;
   if (device->is_captured || !(call->uses_host || (has_state && device->has_findings))) return TK_OK;
@@ -223,7 +227,7 @@ static int run(Call* call) {
     team_leave();
   }
   if (status || (status = make_room_for_results(call)) || (status = hand_over(call)) ||
-      (ON_GPU && (status = settle(call))) || (status = keep_state(model)))
+      (status = settle(call)) || (status = keep_state(model)))
     clear_outputs(call);
   // A finding is the earlier cause, and must not be left for the next call.
   Device* device = machine->team.device;
@@ -237,16 +241,36 @@ static bool is_all_on_host(const Call* call) {
   const TkModel* model = call->model;
   bool all = model->machine.takes_host_tensors;
   for (int i = 0; i < model->input_count; ++i) all &= is_on_host(call->inputs + i);
-  for (int i = 0; i < model->output_count; ++i) all &= goes_to_host(&model->machine, call->outputs + i);
+  for (int i = 0; !call->picks && i < model->output_count; ++i) all &= goes_to_host(&model->machine, call->outputs + i);
   return all;
+}
+
+// Of a model that has been claimed.
+static int make_call(Call* call, int input_count, int output_count, void* stream) {
+  TkModel* model = call->model;
+  int status = check_counts(model, call, input_count, output_count);
+  if (status) return unclaim(model, status);
+  status = begin_work(model, stream, ON_GPU && !stream && is_all_on_host(call));
+  if (!status && call->picks) status = check_picks(&model->machine, call->picks);
+  return end_work(model, status ? status : run(call));
 }
 
 int tk_run(TkModel* model, const DLTensor* inputs, int input_count, DLTensor* outputs,
            int output_count, void* stream) {
   if (claim(model)) return TK_BAD_ARGUMENT;
-  Call call = {model, inputs, outputs, false};
-  int status = check_counts(model, &call, input_count, output_count);
-  if (status) return unclaim(model, status);
-  status = begin_work(model, stream, ON_GPU && !stream && is_all_on_host(&call));
-  return end_work(model, status ? status : run(&call));
+  return make_call(&(Call){.model = model, .inputs = inputs, .outputs = outputs}, input_count, output_count, stream);
+}
+
+int tk_step(TkModel* model, const DLTensor* inputs, int input_count, const TkSampling* sampling,
+            const double* uniforms, int64_t* tokens, int count, void* stream) {
+  if (claim(model)) return TK_BAD_ARGUMENT;
+  DLTensor outputs[model->output_count + 1], *output = outputs;
+  Call call = {model, inputs, outputs, .picks = &(Picks){sampling, uniforms, tokens, count}};
+  for (const Result* result = PROGRAM.results; result < PROGRAM.results + PROGRAM.result_count; ++result) {
+    if (result->state >= 0) continue;
+    if (model->output_count == 1 || !strcmp(result->name, "logits")) call.logits = output;
+    *output++ = (DLTensor){.device = model->machine.place};
+  }
+  if (!call.logits) return unclaim(model, refuse(TK_BAD_ARGUMENT, "The model has no output called 'logits'."));
+  return make_call(&call, input_count, model->output_count, stream);
 }

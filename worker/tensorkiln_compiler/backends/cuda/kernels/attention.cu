@@ -69,8 +69,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) attention(PARAMETERS) {
       load_matrices(a, query_rows + (warp * 16 + lane % 16) * PITCH + d * 32 + lane / 16 * 16);
       UNROLL for (int j = 0; j < KEYS / 16; ++j) {
         load_matrices(b, key_rows + (j * 16 + lane / 16 * 8 + lane % 8) * PITCH + d * 32 + lane / 8 % 2 * 16);
-        mma(Element{}, scores[2 * j], a, b[0], b[1]);
-        mma(Element{}, scores[2 * j + 1], a, b[2], b[3]);
+        mma(Element{}, Element{}, scores[2 * j], a, b[0], b[1]);
+        mma(Element{}, Element{}, scores[2 * j + 1], a, b[2], b[3]);
       }
     }
 
@@ -80,7 +80,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) attention(PARAMETERS) {
         UNROLL for (int i = 0; i < 2; ++i) {
           float& score = scores[j][half * 2 + i];
           const bool exists = WHOLE_TILES || key_of(j) + i < keys;
-          score = exists ? args.score(masks[j][half], batch, head, query_of(half), key_of(j), i, score) : -INFINITY;
+          score = exists ? args.score(masks[j][half], i, score) : -INFINITY;
           highest = fmaxf(highest, score);
         }
       highest = fmaxf(highest, __shfl_xor_sync(~0u, highest, 1));
@@ -101,8 +101,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) attention(PARAMETERS) {
         a[i] = pack_pair(Element{}, scores[2 * j + i / 2][i % 2 * 2], scores[2 * j + i / 2][i % 2 * 2 + 1]);
       UNROLL for (int d = 0; d < PADDED / 16; ++d) {
         load_matrices<true>(b, value_rows + (j * 16 + lane % 16) * PITCH + d * 32 + lane / 16 * 16);
-        mma(Element{}, mixed[2 * d], a, b[0], b[1]);
-        mma(Element{}, mixed[2 * d + 1], a, b[2], b[3]);
+        mma(Element{}, Element{}, mixed[2 * d], a, b[0], b[1]);
+        mma(Element{}, Element{}, mixed[2 * d + 1], a, b[2], b[3]);
       }
     }
   }

@@ -4,13 +4,14 @@
 
 INLINE float widen(half_t value) { return half_to_float(value.bits); }
 INLINE float widen(bfloat_t value) { return __uint_as_float(static_cast<unsigned>(value.bits) << 16); }
+INLINE float widen(e4m3_t value) { return e4m3_to_float(value.bits); }
 template <typename Value>
 INLINE Value widen(Value value) { return value; }
 
-// The value after rounding to a 16-bit type.
-template <typename Half>
+// The value after rounding to a narrower float.
+template <typename Narrow>
 INLINE float rounded(float value) {
-  return widen(Half{static_cast<unsigned short>(pack_pair(Half{}, value, 0.0f))});
+  return widen(Narrow{static_cast<decltype(Narrow::bits)>(pack_pair(Narrow{}, value, 0.0f))});
 }
 
 // Adjacent elements that move in as few accesses as their size allows.
@@ -31,17 +32,23 @@ INLINE void store_pack(Value* target, const Value (&values)[COUNT]) {
   *reinterpret_cast<Pack<Value, COUNT>*>(target) = pack;
 }
 
-template <int COUNT, typename Half>
-INLINE void store_rounded(Half* target, const float (&values)[COUNT]) {
+template <int COUNT, typename Narrow>
+INLINE void store_rounded(Narrow* target, const float (&values)[COUNT]) {
   if constexpr (COUNT == 1) {
-    target->bits = pack_pair(Half{}, values[0], 0.0f);
+    target->bits = pack_pair(Narrow{}, values[0], 0.0f);
+  } else if constexpr (sizeof(Narrow) == 1) {
+    unsigned short pairs[COUNT / 2];
+    UNROLL for (int i = 0; i < COUNT / 2; ++i) pairs[i] = pack_pair(Narrow{}, values[2 * i], values[2 * i + 1]);
+    store_pack(reinterpret_cast<unsigned short*>(target), pairs);
   } else {
     unsigned pairs[COUNT / 2];
-    UNROLL for (int i = 0; i < COUNT / 2; ++i)
-      pairs[i] = pack_pair(Half{}, values[2 * i], values[2 * i + 1]);
+    UNROLL for (int i = 0; i < COUNT / 2; ++i) pairs[i] = pack_pair(Narrow{}, values[2 * i], values[2 * i + 1]);
     store_pack(reinterpret_cast<unsigned*>(target), pairs);
   }
 }
+
+template <int COUNT>
+INLINE void store_rounded(float* target, const float (&values)[COUNT]) { store_pack(target, values); }
 
 template <typename Left, typename Right>
 INLINE auto floor_div(Left a, Right b) { return a / b - (a % b != 0 && (a < 0) != (b < 0)); }
@@ -52,6 +59,11 @@ INLINE constexpr auto smaller(Left a, Right b) { return a < b ? a : b; }
 template <typename Left, typename Right>
 INLINE constexpr auto larger(Left a, Right b) { return a > b ? a : b; }
 INLINE constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
+
+// Conversions of numbers below 2^22 in size, by an addition. A card's own run at an eighth of that rate.
+constexpr float ROUNDER = 12582912.0f;
+INLINE int nearest_small(float value) { return __float_as_uint(value + ROUNDER) - __float_as_uint(ROUNDER); }
+INLINE float float_of_small(int value) { return __uint_as_float(__float_as_uint(ROUNDER) + value) - ROUNDER; }
 
 constexpr float LOG2_E = 1.4426950408889634f;
 
@@ -67,13 +79,12 @@ INLINE float sigmoid(float x) { return 1.0f / (1.0f + expf(-x)); }
 namespace quick {
 INLINE float divide(float a, float b) { return __fdividef(a, b); }
 INLINE float exp(float x) { return quick_exp2(x * LOG2_E); }
-INLINE float sigmoid(float x) { return divide(1.0f, 1.0f + exp(-x)); }
-INLINE float tanh(float x) { return 1.0f - divide(2.0f, 1.0f + exp(2.0f * x)); }
-// Abramowitz and Stegun, 7.1.26.
+INLINE float sigmoid(float x) { return quick_reciprocal(1.0f + exp(-x)); }
+INLINE float tanh(float x) { return 1.0f - 2.0f * quick_reciprocal(1.0f + quick_exp2(x * (2.0f * LOG2_E))); }
+// The polynomial is a fit of log2(1 - erf), whose worst error in erf is 6e-7.
 INLINE float erf(float x) {
-  const float t = divide(1.0f, 1.0f + 0.3275911f * fabsf(x));
-  const float series =
-      t * (0.254829592f + t * (-0.284496736f + t * (1.421413741f + t * (-1.453152027f + t * 1.061405429f))));
-  return copysignf(1.0f - series * exp(-x * x), x);
+  const float t = fabsf(x);
+  const float power = t * (-1.62788901f + t * (-0.91850935f + t * (-0.148665669f + t * (0.0295900788f - t * 0.00294416858f))));
+  return copysignf(1.0f - quick_exp2(power), x);
 }
 }

@@ -1,20 +1,39 @@
-// A kernel that is all epilogue: each thread computes one vector along the result's last axis.
+// A kernel that is all epilogue: each thread computes ITEMS vectors along the result's last axis.
 // IN_PLACE finishes what a vendor library has left in the result.
+
+// The number of a thread's vector, in one of the runs of THREADS that the result is cut into.
+INLINE UnsignedIndex vector_in(const Arguments& args, UnsignedIndex run) {
+#if CROSSING
+  // The result is [outer, crossing, inner] vectors. A run has four of the inner, which is enough to
+  // write whole sectors, and spends its other threads on the axis along which the input is read.
+  const unsigned crossing = args.crossing(), inner = args.inner();
+  const unsigned fours = (inner + 3) / 4, bands = (crossing + THREADS / 4 - 1) / (THREADS / 4);
+  const unsigned vector = run % fours * 4 + threadIdx.x % 4;
+  const unsigned line = run / fours % bands * (THREADS / 4) + threadIdx.x / 4;
+  return vector < inner && line < crossing ? (run / fours / bands * crossing + line) * inner + vector : ~UnsignedIndex(0);
+#else
+  return run * THREADS + threadIdx.x;
+#endif
+}
 
 extern "C" __global__ void __launch_bounds__(THREADS) elementwise(PARAMETERS) {
   const Arguments args{ARGUMENTS};
-  const UnsignedIndex id = UnsignedIndex(blockIdx.x) * THREADS + threadIdx.x;
   const unsigned across = args.columns() / VECTOR;
+  auto each_vector = [&](auto visit) {
+    UNROLL for (int item = 0; item < ITEMS; ++item) {
+      const UnsignedIndex id = vector_in(args, UnsignedIndex(blockIdx.x) * ITEMS + item);
+      if (id < UnsignedIndex(args.rows()) * across) visit(item, Index(id / across), int(id % across * VECTOR));
+    }
+  };
   wait_for_inputs();
-  if (id >= UnsignedIndex(args.rows()) * across) return;
-  const Index row = id / across;
-  const int column = id % across * VECTOR;
-  float anchor[VECTOR] = {};
+  Epilogue epilogue[ITEMS];
+  each_vector([&](int item, Index row, int column) { epilogue[item].load(args, row, column); });
+  each_vector([&](int item, Index row, int column) {
+    float anchor[VECTOR] = {};
 #if IN_PLACE
-  const auto unfinished = load_pack<VECTOR>(args.unfinished() + row * args.columns() + column);
-  UNROLL for (int i = 0; i < VECTOR; ++i) anchor[i] = widen(unfinished.at[i]);
+    const auto unfinished = load_pack<VECTOR>(args.unfinished() + row * args.columns() + column);
+    UNROLL for (int i = 0; i < VECTOR; ++i) anchor[i] = widen(unfinished.at[i]);
 #endif
-  Epilogue epilogue;
-  epilogue.load(args, row, column);
-  epilogue.store(args, row, column, anchor);
+    epilogue[item].store(args, row, column, anchor);
+  });
 }

@@ -8,7 +8,7 @@ struct Epilogue {
     args.load_by_row(by_row, row, column);
   }
 
-  INLINE void store(const Arguments& args, Index row, int column, const float (&anchor)[VECTOR]) const {
+  INLINE void store(const Arguments& args, Index row, int column, const Sum* anchor) const {
     args.store(by_column, by_row, row, column, anchor);
   }
 };

@@ -1,5 +1,5 @@
 // result[M, N] = left[M, K] * right[N, K], and convolution as the same product, with each row of
-// `left` gathered from the pixels under one window of an NHWC image.
+// `left` gathered from the pixels under one window of a channels-last image.
 //
 // A block computes one tile: its mainloop runs over K and adds into accumulators in registers, and
 // its epilogue takes those to the result. SPLIT blocks of a cluster can share a tile, each taking a
@@ -20,7 +20,7 @@ extern "C" __global__ void __launch_bounds__(THREADS + PRODUCER_THREADS, RESIDEN
   TileEpilogue epilogue{args, tile};
   mainloop(args, tile, stages, accumulator, epilogue AND_TENSOR_MAPS);
   const bool computes = !PRODUCER_THREADS || threadIdx.x < THREADS;
-  float* staged = reinterpret_cast<float*>(stages);
+  Sum* staged = reinterpret_cast<Sum*>(stages);
   __syncthreads();
   if (computes) accumulator.spill(staged);
   if constexpr (SPLIT > 1) sync_cluster(); else __syncthreads();

@@ -1,4 +1,4 @@
-// Layer norm, RMS norm or softmax of rows that are too long for registers, or of symbolic length.
+// What row_norm.cu computes, for rows that are too long for registers, or of symbolic length.
 //
 // The PARTS blocks of a cluster share a row. They read it for its centre, its scale and its results.
 
@@ -54,7 +54,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) long_rows(PARAMETERS) {
   each_vector([&](float (&values)[VECTOR], int column) {
     Epilogue epilogue;
     epilogue.load(args, row, column);
-    UNROLL for (float& value : values) value = centred(value) * scale;
+    UNROLL for (float& value : values) value = LOGARITHM ? value - centre - logf(total) : centred(value) * scale;
     epilogue.store(args, row, column, values);
   });
   // No block may end while another still reads its sums.

@@ -3,8 +3,6 @@
 // A run stands for `run` elements, of which only the first `wanted` items are there. They lie in
 // half number `side` of the row's `work`, and go to the other half, or at the end to `out` as places.
 
-using Item = unsigned long long;
-
 extern "C" __global__ void __launch_bounds__(THREADS)
 merge_runs(int64_t* out, Item* work, int64_t length, int64_t wanted, int64_t run, int side) {
   const unsigned kept = smaller(run, wanted), slots = unsigned(length + run - 1) / unsigned(run) * kept;
@@ -27,6 +25,6 @@ merge_runs(int64_t* out, Item* work, int64_t length, int64_t wanted, int64_t run
   }
   UNROLL for (const unsigned count : below) rank += count;
   if (rank >= wanted) return;
-  if (run * WAYS >= length) out[row * wanted + rank] = unsigned(item);
+  if (run * WAYS >= length) out[row * wanted + rank] = item.place;
   else work[(row * 2 + 1 - side) * length + start + rank] = item;
 }

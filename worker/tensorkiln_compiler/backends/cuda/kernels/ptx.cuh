@@ -5,6 +5,7 @@
 
 struct half_t { unsigned short bits; };
 struct bfloat_t { unsigned short bits; };
+struct e4m3_t { unsigned char bits; };
 
 INLINE float half_to_float(unsigned short bits) {
   float value;
@@ -38,8 +39,26 @@ INLINE unsigned pack_pair(bfloat_t, float low, float high) {
 #endif
 }
 
+// Floats of eight bits, from sm_89. What is too large becomes the largest.
+INLINE unsigned pack_pair(e4m3_t, float low, float high) {
+  unsigned short pair;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+INLINE float e4m3_to_float(unsigned short bits) {
+  unsigned pair;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(bits));
+  return half_to_float(pair);
+}
+
 INLINE float quick_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+INLINE float quick_reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
 
@@ -66,6 +85,23 @@ INLINE void prefetch_line(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
+// A multiple of 16 bytes. Before sm_90 no kernel starts early enough to gain by it.
+INLINE void prefetch_bytes(const void* address, int count) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(count) : "memory");
+#endif
+}
+
+INLINE int multiprocessor_count() {
+  int count;
+  asm("mov.u32 %0, %%nsmid;" : "=r"(count));
+  return count;
+}
+
+// One of the block's 15 further barriers, which opens when `threads` have reached or passed it.
+INLINE void wait_at(int barrier, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory"); }
+INLINE void pass(int barrier, int threads) { asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory"); }
+
 // Starts a copy of 16 bytes, or of zeros where not `valid`. `REUSED` keeps them in L1 too.
 template <bool REUSED = false>
 INLINE void copy_async(void* shared, const void* global, bool valid) {
@@ -79,6 +115,17 @@ INLINE void copy_async(void* shared, const void* global, bool valid) {
 #else
   *static_cast<int4*>(shared) = valid ? *static_cast<const int4*>(global) : int4{0, 0, 0, 0};
 #endif
+}
+
+// The same for 4, 8 or 16 bytes of a long run that is read in order, from sm_80.
+template <int BYTES>
+INLINE void stream_async(void* shared, const void* global, bool valid) {
+  if constexpr (BYTES == 16)
+    asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;"
+                 ::"r"(shared_address(shared)), "l"(global), "r"(valid ? 16 : 0) : "memory");
+  else
+    asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], %3, %2;"
+                 ::"r"(shared_address(shared)), "l"(global), "r"(valid ? BYTES : 0), "n"(BYTES) : "memory");
 }
 
 INLINE void commit_copies() {
@@ -107,17 +154,22 @@ INLINE void load_matrices(unsigned (&out)[4], const void* row) {
                  : "r"(shared_address(row)) : "memory");
 }
 
-// sums[16 x 8] += a[16 x 32 bytes] * b[8 x 32 bytes], for the type of the first argument.
-#define DEFINE_MMA(TYPE, SHAPE_AND_TYPES)                                                        \
-  INLINE void mma(TYPE, float* sums, const unsigned (&a)[4], unsigned b0, unsigned b1) {         \
+// sums[16 x 8] += a[16 x 32 bytes] * b[8 x 32 bytes], for the types of the first two arguments.
+#define DEFINE_MMA(LEFT, RIGHT, SUM, KIND, SHAPE_AND_TYPES)                                      \
+  INLINE void mma(LEFT, RIGHT, SUM* sums, const unsigned (&a)[4], unsigned b0, unsigned b1) {    \
     asm("mma.sync.aligned." SHAPE_AND_TYPES                                                      \
         " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                       \
-        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                             \
+        : KIND(sums[0]), KIND(sums[1]), KIND(sums[2]), KIND(sums[3])                             \
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));                         \
   }
-DEFINE_MMA(half_t, "m16n8k16.row.col.f32.f16.f16.f32")
-DEFINE_MMA(bfloat_t, "m16n8k16.row.col.f32.bf16.bf16.f32")
-DEFINE_MMA(float, "m16n8k8.row.col.f32.tf32.tf32.f32")
+DEFINE_MMA(half_t, half_t, float, "+f", "m16n8k16.row.col.f32.f16.f16.f32")
+DEFINE_MMA(bfloat_t, bfloat_t, float, "+f", "m16n8k16.row.col.f32.bf16.bf16.f32")
+DEFINE_MMA(float, float, float, "+f", "m16n8k8.row.col.f32.tf32.tf32.f32")
+DEFINE_MMA(e4m3_t, e4m3_t, float, "+f", "m16n8k32.row.col.f32.e4m3.e4m3.f32")
+DEFINE_MMA(int8_t, int8_t, int, "+r", "m16n8k32.row.col.s32.s8.s8.s32")
+DEFINE_MMA(int8_t, uint8_t, int, "+r", "m16n8k32.row.col.s32.s8.u8.s32")
+DEFINE_MMA(uint8_t, int8_t, int, "+r", "m16n8k32.row.col.s32.u8.s8.s32")
+DEFINE_MMA(uint8_t, uint8_t, int, "+r", "m16n8k32.row.col.s32.u8.u8.s32")
 
 // Clusters, from sm_90.
 INLINE void sync_cluster() {
@@ -130,8 +182,9 @@ INLINE void meet_cluster() {
 }
 
 // The same shared variable in another block of the cluster.
-INLINE const float* in_block(const float* shared, int rank) {
-  const float* remote;
+template <typename Value>
+INLINE Value* in_block(Value* shared, int rank) {
+  Value* remote;
   asm("mapa.u64 %0, %1, %2;" : "=l"(remote) : "l"(shared), "r"(rank));
   return remote;
 }
@@ -146,6 +199,12 @@ INLINE void init_barrier(Barrier* barrier, int arrivals) {
 
 INLINE void arrive(Barrier* barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(barrier)) : "memory");
+}
+
+// At the same barrier in a block of the cluster.
+INLINE void arrive_in_block(Barrier* barrier, int rank) {
+  asm volatile("{.reg .b32 remote; mapa.shared::cluster.u32 remote, %0, %1;\n"
+               "mbarrier.arrive.shared::cluster.b64 _, [remote];}" ::"r"(shared_address(barrier)), "r"(rank) : "memory");
 }
 
 INLINE void arrive_expecting(Barrier* barrier, int bytes) {
@@ -163,37 +222,58 @@ INLINE void prefetch_map(const CUtensorMap* map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(map) : "memory");
 }
 
-INLINE void copy_tile(void* shared, const CUtensorMap* map, int column, int row, Barrier* barrier) {
-  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
-               " [%0], [%1, {%2, %3}], [%4];"
-               ::"r"(shared_address(shared)), "l"(map), "r"(column), "r"(row),
-                 "r"(shared_address(barrier)) : "memory");
+// Starts a copy of the map's box from the corner `at`, to the same place in each of the cluster's first BLOCKS.
+template <int BLOCKS = 1, int RANK>
+INLINE void copy_tile(void* shared, const CUtensorMap* map, const int (&at)[RANK], Barrier* barrier) {
+#define COPY(RANK, CORNER, TO_MANY, MASK)                                                                       \
+  asm volatile("cp.async.bulk.tensor." RANK ".shared::cluster.global.mbarrier::complete_tx::bytes" TO_MANY     \
+               " [%0], [%1, " CORNER "], [%2]" MASK ";"                                                        \
+               ::"r"(shared_address(shared)), "l"(map), "r"(shared_address(barrier)), "h"(blocks),             \
+                 "r"(of(0)), "r"(of(1)), "r"(of(2)), "r"(of(3)), "r"(of(4)) : "memory")
+#define COPY_OF_RANK(NUMBER, CORNER)                                    \
+  if constexpr (RANK == NUMBER && BLOCKS == 1) COPY(#NUMBER "d", CORNER, "", ""); \
+  if constexpr (RANK == NUMBER && BLOCKS > 1) COPY(#NUMBER "d", CORNER, ".multicast::cluster", ", %3");
+  const unsigned short blocks = (1 << BLOCKS) - 1;
+  auto of = [&](int axis) { return at[axis < RANK ? axis : 0]; };
+  COPY_OF_RANK(2, "{%4, %5}")
+  COPY_OF_RANK(3, "{%4, %5, %6}")
+  COPY_OF_RANK(4, "{%4, %5, %6, %7}")
+  COPY_OF_RANK(5, "{%4, %5, %6, %7, %8}")
+#undef COPY_OF_RANK
+#undef COPY
 }
+
+// Starts a copy the other way. Nothing is written beyond the map's edges.
+INLINE void store_tile(const void* shared, const CUtensorMap* map, const int (&at)[3]) {
+  asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%2, %3, %4}], [%1];\n"
+               "cp.async.bulk.commit_group;"
+               ::"l"(map), "r"(shared_address(shared)), "r"(at[0]), "r"(at[1]), "r"(at[2]) : "memory");
+}
+
+// Until this thread's tiles have left shared memory.
+INLINE void wait_for_stored_tiles() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
 
 // Orders this thread's writes to shared memory before reads by wgmma and the accelerator.
 INLINE void fence_async_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-// Warpgroup products, on sm_90a only. The register list depends on the tile, so the rule defines it.
-#ifdef WGMMA_INSTRUCTION
-// Rows of 128 bytes with the 128-byte swizzle, in groups of eight that lie 1024 bytes apart.
-INLINE unsigned long long describe_tile(const void* tile) {
-  return (shared_address(tile) & 0x3ffff) >> 4 | 1ull << 16 | 64ull << 32 | 1ull << 62;
-}
-
-// Starts sums[64 x N] += a[64 x 128 bytes] * b[N x 128 bytes].
+// What follows is for sm_90a only. A warpgroup gives up registers, or waits for more.
 template <int COUNT>
-INLINE void start_wgmma(float (&sums)[COUNT], const void* a, const void* b) {
-  const unsigned long long left = describe_tile(a), right = describe_tile(b);
-  asm volatile("wgmma.fence.sync.aligned;" : WGMMA_SUMS::"memory");
-#pragma unroll
-  for (int step = 0; step < 4; ++step)
-    asm volatile(WGMMA_INSTRUCTION : WGMMA_SUMS : "l"(left + 2 * step), "l"(right + 2 * step));
-  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
-}
+INLINE void lower_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+template <int COUNT>
+INLINE void raise_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
 
-template <int PENDING, int COUNT>
-INLINE void wait_for_wgmma(float (&sums)[COUNT]) {
-  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
-  if constexpr (PENDING == 0) asm volatile("" : WGMMA_SUMS::"memory");
-}
+// A warpgroup's products run in the background. Those between `begin` and `commit` are one group.
+INLINE void begin_wgmma() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+INLINE void commit_wgmma() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+template <int PENDING>
+INLINE void wait_for_wgmma() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory"); }
+
+// Keeps the compiler from moving a use of a register across the start or the end of a product.
+INLINE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+INLINE void pin(int& value) { asm volatile("" : "+r"(value)::"memory"); }
+INLINE void pin(unsigned& value) { asm volatile("" : "+r"(value)::"memory"); }
+
+// The instruction lists its registers, so wgmma.py writes one function for each shape in use.
+#ifdef WGMMA_FUNCTIONS
+WGMMA_FUNCTIONS
 #endif

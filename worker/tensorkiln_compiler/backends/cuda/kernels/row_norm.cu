@@ -1,4 +1,4 @@
-// Layer norm, RMS norm or softmax of each row, which is read once and kept in registers.
+// Layer norm, RMS norm, softmax or its LOGARITHM of each row, which is read once and kept in registers.
 //
 // LANES threads share a row, each with every LANES-th vector of it. A block has THREADS / LANES rows.
 
@@ -47,9 +47,12 @@ extern "C" __global__ void __launch_bounds__(THREADS) row_norm(PARAMETERS) {
     each([&](float value) { centre = fmaxf(centre, value); });
     centre = across_row(centre, scratch, [](float a, float b) { return fmaxf(a, b); });
     if (SAFE && centre == -INFINITY) centre = 0.0f;
-    each([&](float& value) { total += value = math::exp(value - centre); });
+    each([&](float& value) {
+      const float weight = math::exp(value -= centre);
+      total += weight, value = LOGARITHM ? value : weight;
+    });
     total = across_row(total, scratch + 32, add);
-    scale = SAFE && total == 0.0f ? 0.0f : 1.0f / total;
+    scale = LOGARITHM ? logf(total) : SAFE && total == 0.0f ? 0.0f : 1.0f / total;
   } else {
     if (CENTRED) {
       each([&](float value) { centre += value; });
@@ -58,7 +61,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) row_norm(PARAMETERS) {
     each([&](float& value) { value -= centre, total += value * value; });
     scale = rsqrtf(across_row(total, scratch + 32, add) * (1.0f / N) + EPSILON);
   }
-  each([&](float& value) { value *= scale; });
+  each([&](float& value) { value = LOGARITHM ? value - scale : value * scale; });
   UNROLL for (int item = 0; item < ITEMS; ++item)
     if (exists(item)) epilogue[item].store(args, row, column(item), values[item]);
 }

@@ -1,19 +1,9 @@
 // Sorts each TILE elements of a row, or ROWS whole rows, in shared memory.
 //
-// An item is a key above its element's place, so no two are equal and their order is the stable one.
 // A row of one tile gives its places to `out`. A longer one gives each tile's first items to `work`.
+// Shared memory has room for HELD items, which are fewer than a tile's only if few are wanted.
 
-using Item = unsigned long long;
 constexpr int EACH = TILE / THREADS;
-constexpr Item LAST = ~0ull;
-
-// NaN is above every number, and the two zeros are equal.
-INLINE unsigned key_of(float value) {
-  const unsigned size = __float_as_uint(value) & 0x7fffffffu;
-  return size > 0x7f800000u ? ~0u : __float_as_uint(value) >> 31 ? 0x80000000u - size : 0x80000000u + size;
-}
-INLINE unsigned key_of(int value) { return unsigned(value) ^ 0x80000000u; }
-INLINE unsigned key_of(unsigned value) { return value; }
 
 INLINE int power_of_two_from(int count) {
   int power = 1;
@@ -29,7 +19,7 @@ INLINE void sort(Item* items, int count, int span) {
       for (int pair = threadIdx.x; pair < count / 2; pair += THREADS) {
         const int low = 2 * pair - (pair & (gap - 1)), high = low ^ (2 * gap == size ? size - 1 : gap);
         const Item a = items[low], b = items[high];
-        if (a > b) items[low] = b, items[high] = a;
+        if (b < a) items[low] = b, items[high] = a;
       }
       __syncthreads();
     }
@@ -39,18 +29,18 @@ INLINE void sort(Item* items, int count, int span) {
 // Keeps the tile's items that may be among its first `wanted`, and gives their padded number. So many
 // threads each have an item that is no greater than the bound, and only they have any.
 INLINE int keep_candidates(Item* items, const Item (&own)[EACH], int wanted) {
-  unsigned* kept = reinterpret_cast<unsigned*>(items + TILE);
-  Item least = LAST;
+  unsigned* kept = reinterpret_cast<unsigned*>(items + HELD);
+  Item least = Item::last();
   UNROLL for (const Item item : own) least = smaller(least, item);
   items[threadIdx.x] = least, *kept = 0;
   sort(items, THREADS, THREADS);
   const Item bound = items[wanted - 1];
   __syncthreads();
   UNROLL for (const Item item : own)
-    if (item <= bound && item != LAST) items[atomicAdd(kept, 1u)] = item;
+    if (!(bound < item) && item.exists()) items[atomicAdd(kept, 1u)] = item;
   __syncthreads();
   const int padded = power_of_two_from(*kept);
-  for (int i = *kept + threadIdx.x; i < padded; i += THREADS) items[i] = LAST;
+  for (int i = *kept + threadIdx.x; i < padded; i += THREADS) items[i] = Item::last();
   return padded;
 }
 
@@ -66,21 +56,20 @@ sort_tiles(const Element* source, int64_t* out, Item* work, int64_t rows, int le
   Item own[EACH];
   UNROLL for (int i = 0; i < EACH; ++i) {
     const int slot = i * THREADS + threadIdx.x, below = ROWS > 1 ? slot / SPAN : 0, place = slot - below * SPAN;
-    own[i] = LAST;
+    own[i] = Item::last();
     if (below >= ROWS || row + below >= rows || place >= count) continue;
-    const unsigned key = key_of(+source[(row + below) * length + first + place]);
-    own[i] = Item(DESCENDING ? ~key : key) << 32 | unsigned(first + place);
+    own[i] = Item::of(source[(row + below) * length + first + place], first + place);
   }
   if (ROWS == 1 && span > 2 * THREADS && kept <= THREADS / 2) {
     span = keep_candidates(items, own, kept);
   } else {
-    UNROLL for (int i = 0; i < EACH; ++i) items[i * THREADS + threadIdx.x] = own[i];
+    UNROLL for (int i = 0; i < HELD / THREADS; ++i) items[i * THREADS + threadIdx.x] = own[i];
   }
   sort(items, ROWS * span, span);
 
   for (int i = threadIdx.x; i < smaller(rows - row, ROWS) * kept; i += THREADS) {
     const int below = ROWS > 1 ? i / kept : 0, place = i - below * kept;
-    if (tiles == 1) out[(row + below) * wanted + place] = unsigned(items[below * span + place]);
+    if (tiles == 1) out[(row + below) * wanted + place] = items[below * span + place].place;
     else work[row * 2 * length + first + place] = items[place];
   }
 }

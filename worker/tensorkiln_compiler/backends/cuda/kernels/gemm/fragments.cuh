@@ -13,21 +13,21 @@ struct Fragments {
   static_assert(WARPS_M * WARPS_N * 32 == THREADS, "the warps form a full grid");
   static_assert(TILE_M % (WARPS_M * 16) == 0 && TILE_N % (WARPS_N * 8) == 0, "a warp has whole fragments of 16 x 8");
 
-  float sums[ACCUMULATORS];
+  Sum sums[ACCUMULATORS];
   const int lane = threadIdx.x % 32;
   const int first_row = threadIdx.x / 32 / WARPS_N * ROWS * 16;
   const int first_column = threadIdx.x / 32 % WARPS_N * COLUMNS * 8;
 
   INLINE Fragments() {
-    UNROLL for (int i = 0; i < ACCUMULATORS; ++i) sums[i] = 0.0f;
+    UNROLL for (int i = 0; i < ACCUMULATORS; ++i) sums[i] = 0;
   }
 
-  INLINE void spill(float* staged) const {
-    float* corner = staged + slot(first_row + lane / 4, first_column + lane % 4 * 2);
+  INLINE void spill(Sum* staged) const {
+    Sum* corner = staged + slot(first_row + lane / 4, first_column + lane % 4 * 2);
     UNROLL for (int i = 0; i < 2 * ROWS; ++i)
       UNROLL for (int j = 0; j < COLUMNS; ++j) {
         const int first = (i / 2 * COLUMNS + j) * 4 + i % 2 * 2;
-        const float pair[2] = {sums[first], sums[first + 1]};
+        const Sum pair[2] = {sums[first], sums[first + 1]};
         store_pack(corner + i * 8 * PITCH + j * 4, pair);
       }
   }

@@ -13,11 +13,11 @@ static_assert(BUFFER_BYTES % sizeof(Barrier) == 0, "the barriers are aligned");
 INLINE void produce(const Tile& tile, char* stages, Barrier* full, Barrier* empty,
                     const CUtensorMap* left, const CUtensorMap* right) {
   auto load_left = [&](int stage, int k) {
-    copy_tile(stages + stage * STAGE_BYTES, left, (tile.first_k + k) * TILE_K, tile.row, full + stage);
+    copy_tile(stages + stage * STAGE_BYTES, left, {(tile.first_k + k) * TILE_K, tile.row}, full + stage);
   };
   auto load_right = [&](int stage, int k) {
     arrive_expecting(full + stage, STAGE_BYTES);
-    copy_tile(stages + stage * STAGE_BYTES + LEFT_BYTES, right, (tile.first_k + k) * TILE_K, tile.column,
+    copy_tile(stages + stage * STAGE_BYTES + LEFT_BYTES, right, {(tile.first_k + k) * TILE_K, tile.column},
               full + stage);
   };
   const int first = smaller(STAGES, tile.k_tiles);

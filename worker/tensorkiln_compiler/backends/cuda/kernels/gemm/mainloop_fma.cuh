@@ -5,39 +5,44 @@
 // where a run is one column, or one chunk if `right` is staged as [K, N].
 
 static_assert(SLICES >= 1 && 8 % SLICES == 0, "the slices share a stage's eight chunks evenly");
-static_assert(TRANSPOSED || sizeof(Element) == 4, "a run is spilled in one piece, so it has at most four columns");
+static_assert(TRANSPOSED || sizeof(Left) == 4, "a run is spilled in one piece, so it has at most four columns");
 
 struct Accumulator {
   static constexpr int SIDE_N = TILE_N < 64 || SLICES > 1 ? 8 : 16, SIDE_M = THREADS / SLICES / SIDE_N;
   static constexpr int ROWS = TILE_M / SIDE_M, COLUMNS = TILE_N / SIDE_N, RUN = TRANSPOSED ? 1 : CHUNK;
   static_assert(SIDE_M * SIDE_N * SLICES == THREADS, "the threads of a slice form a full grid");
+  static_assert(SIDE_M % 4 == 0, "a warp has four rows of that grid");
   static_assert(TILE_M % SIDE_M == 0 && TILE_N % (SIDE_N * RUN) == 0, "the grid of threads divides the tile");
 
-  float sums[ACCUMULATORS];
+  Sum sums[ACCUMULATORS];
   const int slice = SLICES > 1 ? threadIdx.x / (THREADS / SLICES) : 0;
-  const int first_row = threadIdx.x / SIDE_N % SIDE_M, first_run = threadIdx.x % SIDE_N;
+  // With bits 1 and 4 of the lane for the row, both operands' reads are shared by two lanes of each four.
+  // Shared memory serves those twice as fast.
+  const int first_row = (threadIdx.x / 32 / (SIDE_N / 8) * 4 + (threadIdx.x >> 1 & 1) + (threadIdx.x >> 3 & 2)) % SIDE_M;
+  const int first_run = threadIdx.x / 32 % (SIDE_N / 8) * 8 + (threadIdx.x & 1) + (threadIdx.x >> 1 & 6);
 
   INLINE Accumulator() {
-    UNROLL for (int i = 0; i < ACCUMULATORS; ++i) sums[i] = 0.0f;
+    UNROLL for (int i = 0; i < ACCUMULATORS; ++i) sums[i] = 0;
   }
 
   INLINE int column(int j) const { return (first_run + j / RUN * SIDE_N) * RUN + j % RUN; }
 
-  INLINE static Pack<Element, CHUNK> read(const char* shared) {
-    return load_pack<CHUNK>(reinterpret_cast<const Element*>(shared));
+  template <typename Value>
+  INLINE static Pack<Value, CHUNK> read(const char* shared) {
+    return load_pack<CHUNK>(reinterpret_cast<const Value*>(shared));
   }
 
   INLINE void multiply(const char* stage) {
     const char* right = stage + LEFT_BYTES;
     _Pragma("unroll 2") for (int step = 0; step < 8 / SLICES; ++step) {
       const int chunk = step * SLICES + slice;
-      Pack<Element, CHUNK> a[ROWS];
-      UNROLL for (int i = 0; i < ROWS; ++i) a[i] = read(stage + swizzled(first_row + i * SIDE_M, chunk));
+      Pack<Left, CHUNK> a[ROWS];
+      UNROLL for (int i = 0; i < ROWS; ++i) a[i] = read<Left>(stage + swizzled(first_row + i * SIDE_M, chunk));
       // One read has a chunk of K for one column, or one K for a run of columns.
       UNROLL for (int n = 0; n < COLUMNS; ++n) {
         const int k = n / (COLUMNS / RUN), j = n % (COLUMNS / RUN) * RUN;
-        const auto b = read(right + (TRANSPOSED ? swizzled(column(j), chunk)
-                                                : ((chunk * CHUNK + k) * TILE_N + column(j)) * sizeof(Element)));
+        const auto b = read<Right>(right + (TRANSPOSED ? swizzled(column(j), chunk)
+                                                       : ((chunk * CHUNK + k) * TILE_N + column(j)) * sizeof(Left)));
         UNROLL for (int e = 0; e < CHUNK; ++e)
           UNROLL for (int i = 0; i < ROWS; ++i)
             sums[i * COLUMNS + j + e % RUN] += widen(a[i].at[TRANSPOSED ? e : k]) * widen(b.at[e]);
@@ -45,10 +50,10 @@ struct Accumulator {
     }
   }
 
-  INLINE void spill(float* staged) const {
+  INLINE void spill(Sum* staged) const {
     UNROLL for (int i = 0; i < ROWS; ++i)
       UNROLL for (int j = 0; j < COLUMNS; j += RUN) {
-        float run[RUN];
+        Sum run[RUN];
         UNROLL for (int e = 0; e < RUN; ++e) run[e] = sums[i * COLUMNS + j + e];
         store_pack(staged + slot(slice * TILE_M + first_row + i * SIDE_M, column(j)), run);
       }

@@ -1,4 +1,4 @@
-// The mainloop of mma.sync, from sm_80: for 16-bit types, and for fp32 as TF32.
+// The mainloop of mma.sync, from sm_80: for types of 8 and 16 bits, and for fp32 as TF32.
 //
 // The warps stand two abreast, or all abreast in a tile of 16 rows. A stage is four steps of 32 bytes
 // of K. In each, a warp reads its operands with ldmatrix, 16 rows of `left` or two fragments' columns
@@ -14,7 +14,7 @@ struct Accumulator : Fragments<TILE_M == 16 ? THREADS / 32 : 2> {
 
   INLINE static void load(unsigned (&fragment)[4], const char* row) {
     load_matrices(fragment, row);
-    if (sizeof(Element) == 4)
+    if (sizeof(Left) == 4)
       UNROLL for (unsigned& bits : fragment) bits = __float_as_uint(__uint_as_float(bits) * (1.0f + MEAN_LOSS));
   }
 
@@ -28,7 +28,7 @@ struct Accumulator : Fragments<TILE_M == 16 ? THREADS / 32 : 2> {
                        swizzled(first_column + j * 16 + lane / 16 * 8 + lane % 8, step * 2 + lane / 8 % 2));
       UNROLL for (int i = 0; i < ROWS; ++i)
         UNROLL for (int j = 0; j < COLUMNS; ++j)
-          mma(Element{}, sums + (i * COLUMNS + j) * 4, a[i], b[j / 2][j % 2 * 2], b[j / 2][j % 2 * 2 + 1]);
+          mma(Left{}, Right{}, sums + (i * COLUMNS + j) * 4, a[i], b[j / 2][j % 2 * 2], b[j / 2][j % 2 * 2 + 1]);
     }
   }
 };

@@ -19,7 +19,7 @@ INLINE void mainloop(const Arguments& args, const Tile& tile, char* stages, Accu
     fence_async_shared();
   }
   __syncthreads();
-  if (__shfl_sync(~0u, threadIdx.x / 128, 0) == THREADS / 128) {
+  if (warpgroup() == THREADS / 128) {
     if (threadIdx.x == THREADS) produce(tile, stages, full, empty, left, right);
     __syncwarp();
     return;

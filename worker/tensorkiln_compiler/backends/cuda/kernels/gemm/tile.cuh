@@ -5,9 +5,9 @@
 // the 16-byte chunks are permuted by the row's low three bits. ldmatrix reads that layout without
 // bank conflicts, and TMA and wgmma call it SWIZZLE_128B.
 //
-// After the mainloop the same memory holds the accumulators, as SLICES tiles of fp32.
+// After the mainloop the same memory holds the accumulators, as SLICES tiles of 32 bits.
 
-constexpr int CHUNK = 16 / sizeof(Element);
+constexpr int CHUNK = 16 / sizeof(Left);
 constexpr int TILE_K = 8 * CHUNK;
 constexpr int K_TILES = ceil_div(K, TILE_K);
 constexpr int N_TILES = ceil_div(N, TILE_N);
@@ -15,7 +15,7 @@ constexpr int LEFT_BYTES = TILE_M * 128, STAGE_BYTES = LEFT_BYTES + TILE_N * 128
 constexpr int ACCUMULATORS = TILE_M * TILE_N * SLICES / THREADS;  // Of one thread.
 constexpr int PITCH = TILE_N + 8;
 
-static_assert(sizeof(Element) == 2 || sizeof(Element) == 4, "elements have 16 or 32 bits");
+static_assert(sizeof(Left) == sizeof(Right) && sizeof(Left) <= 4, "both operands have 8, 16 or 32 bits");
 static_assert(K % CHUNK == 0, "a row of K is whole 16-byte chunks");
 static_assert(TILE_M % 8 == 0 && TILE_N % 8 == 0, "a tile is whole groups of the swizzle's eight rows");
 static_assert(THREADS % 32 == 0, "a block is whole warps");
@@ -24,7 +24,7 @@ static_assert(1 <= SPLIT && SPLIT <= 8, "a cluster has at most eight blocks");
 static_assert(!BATCHED || GROUPS == 1, "a product has batches or groups, not both");
 static_assert(smaller(STAGES, ceil_div(K_TILES, SPLIT)) * STAGE_BYTES <= BUFFER_BYTES,
               "shared memory holds every stage that is filled");
-static_assert(SLICES * TILE_M * PITCH * sizeof(float) <= BUFFER_BYTES, "shared memory holds the accumulators");
+static_assert(SLICES * TILE_M * PITCH * sizeof(Sum) <= BUFFER_BYTES, "shared memory holds the accumulators");
 
 INLINE int swizzled(int row, int chunk) { return row * 128 + (chunk ^ (row & 7)) * 16; }
 
@@ -55,7 +55,7 @@ struct Tile {
     return BATCHED && batch >= args.batches() ? 0 : args.rows();
   }
 
-  INLINE const Element* right(const Arguments& args) const {
+  INLINE const Right* right(const Arguments& args) const {
     return args.right() + (batch + group) * N * Index(K) + column * Index(TRANSPOSED ? K : 1);
   }
 };

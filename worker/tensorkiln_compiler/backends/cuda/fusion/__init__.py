@@ -1,0 +1,1 @@
+"""Graph rewrites that join what only CUDA's kernels can compute as one."""

@@ -1,0 +1,96 @@
+"""The rule for a product that has no tuning record: an estimate of each tiling's time.
+
+It is in cycles, from a model of one multiprocessor. `benchmarks/gpu/fit_rule.py` fits the constants
+in `gemm_costs.json` to timings on Hopper. Where two limits overlap, a norm of the two stands for
+the larger and some of the smaller.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Mapping
+from pathlib import Path
+
+from tensorkiln_compiler.backends.cuda.gemm_space import GemmProblem, Tiling, all_tilings
+
+COSTS_FILE = Path(__file__).with_name("gemm_costs.json")
+COSTS: Mapping[str, float] = json.loads(COSTS_FILE.read_text())
+
+
+def tilings(problem: GemmProblem) -> list[Tiling]:
+    """Every tiling that fits the card, the fastest by estimate first."""
+    return sorted(all_tilings(problem), key=lambda tiling: estimate(problem, tiling))
+
+
+def estimate(problem: GemmProblem, tiling: Tiling, costs: Mapping[str, float] = COSTS) -> float:
+    model = _persistent if tiling.math == "persistent" else _one_tile_each
+    memory = problem.memory_bytes / costs["memory_bytes"]
+    return costs["launch"] + _larger(model(problem, tiling, costs), memory)
+
+
+def _larger(*limits: float) -> float:
+    return float(sum(limit**4 for limit in limits) ** 0.25)
+
+
+def _one_tile_each(problem: GemmProblem, tiling: Tiling, costs: Mapping[str, float]) -> float:
+    area = tiling.rows * tiling.columns
+    k_tiles = math.ceil(problem.k_tiles / tiling.split)
+    # Clusters of more than two blocks cannot fill every multiprocessor.
+    usable = problem.multiprocessors * (0.9 if tiling.split > 2 else 1)
+    blocks = math.ceil(tiling.tiles(problem) * tiling.split / usable)
+    # Tensor cores take as long over 128 bytes of any type.
+    depth = 128 / problem.element_bytes if tiling.math == "fma" else 64
+    arithmetic = area * depth / costs[f"{tiling.math}_rate"]
+    if tiling.math == "fma":
+        # Reading shared memory. A slice's threads each have a larger part of the tile.
+        reads = costs["fma_reads" if tiling.slices == 1 else "sliced_reads"]
+        arithmetic += reads * (tiling.rows + tiling.columns)
+    loading = tiling.stage_bytes / costs["tma_bytes" if tiling.tma else "copy_bytes"]
+    busy = k_tiles * math.hypot(arithmetic, loading)
+    waiting = k_tiles * (costs["step"] + costs["latency"] / (tiling.stages - (not tiling.tma)))
+    ending = area * (costs["element"] + costs["instruction"] * problem.epilogue_work) / tiling.split
+    ending += costs["split"] + costs["split_element"] * area if tiling.split > 1 else 0
+    ending += area * costs["tiled_residual"] * problem.has_residual / tiling.split
+    alone = math.hypot(busy, waiting) + ending + costs["start"]
+    waves = math.ceil(blocks / tiling.resident(problem))
+    busy *= costs["shared_fma" if tiling.math == "fma" else "shared_tensor"]
+    return math.hypot(alone * waves, (blocks - 1) * (busy + ending))
+
+
+def _persistent(problem: GemmProblem, tiling: Tiling, costs: Mapping[str, float]) -> float:
+    area, waves = (
+        tiling.rows * tiling.columns,
+        math.ceil(tiling.tiles(problem) / problem.multiprocessors),
+    )
+    k_tiles = problem.taps * math.ceil(problem.depth / problem.taps * problem.element_bytes / 128)
+    shared = costs["multicast_share"] if tiling.cluster > 1 else 1
+    # A row that does not start on a line of the cache takes longer to fetch.
+    left = costs["boxed_row"] ** bool(problem.pixels) * costs["odd_row"] ** (
+        problem.row_bytes % 64 > 0
+    )
+    step = _larger(
+        area * 64 / costs["persistent_rate"]
+        + costs["persistent_step"]
+        + costs["persistent_row"] * tiling.rows,
+        (tiling.rows * left + tiling.columns * shared) * 128 / costs["persistent_bytes"],
+        costs["persistent_latency"] / (tiling.stages - 2),
+        (costs["cluster_step"] + costs["cluster_column"] * tiling.columns) * (tiling.cluster > 1),
+    )
+    element = costs["staged_byte" if tiling.staged else "stored_byte"] * problem.result_bytes
+    element += costs["persistent_instruction"] * problem.epilogue_work
+    # With many accumulators, a thread has few registers to fetch a residual into.
+    sums = area / (128 if tiling.turns else 256)
+    element += problem.has_residual * (costs["residual"] + costs["late_residual"] * (sums > 128))
+    element += costs["late_instruction"] * problem.epilogue_work * (sums > 160)
+    mainloop = k_tiles * step
+    ending = costs["persistent_tile"] + area / (1 + problem.gated) * element
+    each = mainloop + ending
+    if tiling.turns:
+        # One warpgroup takes longer over an epilogue, and may have two mainloops' time for both.
+        ending *= costs["lone_ending"]
+        each = _larger(mainloop + costs["overlap"] * ending, (mainloop + ending) / 2)
+    start = costs["persistent_start"] + costs["cluster_start"] * (tiling.cluster > 1)
+    # A card that is not full has power and bandwidth to spare.
+    full = tiling.tiles(problem) / problem.multiprocessors / waves
+    return start + (mainloop + ending + (waves - 1) * each) * max(full, 0.5) ** costs["fullness"]

@@ -1,0 +1,27 @@
+// A tile's rows when `left` is a row-major [batches, M, K] matrix, as its tensor map is.
+
+struct Rows {
+  static constexpr int K_TILES = ceil_div(K, TILE_K), BYTES = LEFT_BYTES;
+  int batch, first;
+
+  INLINE static int tile_count(const Arguments& args) { return args.batches() * ceil_div(args.rows(), TILE_M); }
+  INLINE static int first_k(int k_tile) { return k_tile * TILE_K; }
+
+  INLINE Rows(const Arguments& args, const Tile& tile) {
+    const unsigned down = larger(ceil_div(args.rows(), TILE_M), 1);
+    batch = BATCHED ? tile.row / down : 0;
+    first = (BATCHED ? tile.row % down : tile.row) * TILE_M;
+  }
+
+  // Which of `right` they are multiplied by.
+  INLINE int matrix(const Tile&) const { return batch; }
+
+  INLINE void copy(char* stage, const CUtensorMap* map, int k_tile, Barrier* full) const {
+    copy_tile(stage, map, {k_tile * TILE_K, first, batch}, full);
+  }
+
+  // Negative if there is none.
+  INLINE Index result_row(const Arguments& args, const Tile&, int row) const {
+    return first + row < args.rows() ? Index(batch) * args.rows() + first + row : -1;
+  }
+};

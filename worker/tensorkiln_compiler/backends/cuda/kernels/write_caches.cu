@@ -1,0 +1,22 @@
+// Copies new rows into two caches. A thread has VECTOR columns of one head of one row.
+
+template <int WHICH>
+INLINE void write(Element* cache, const Element* source, const long long* places, int count, unsigned id) {
+  constexpr Layout layout = LAYOUTS[WHICH];
+  constexpr int ACROSS = layout.heads * layout.depth / VECTOR;
+  if (id >= BATCHES * count * ACROSS) return;
+  const int row = id / ACROSS, column = id % ACROSS * VECTOR;
+  const auto values = load_pack<VECTOR>(source + (long long)row * layout.columns + layout.first + column);
+  const long long place = places[row], head = row / count * layout.heads + column / layout.depth;
+  if (place >= 0 && place < layout.room)
+    store_pack(cache + (head * layout.room + place) * layout.depth + column % layout.depth, values.at);
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS)
+write_caches(Element* first, Element* second, const Element* first_rows, const Element* second_rows,
+             const long long* places, int count) {
+  const unsigned id = blockIdx.x / 2 * THREADS + threadIdx.x;
+  wait_for_inputs();
+  if (blockIdx.x % 2) write<1>(second, second_rows, places, count, id);
+  else write<0>(first, first_rows, places, count, id);
+}
