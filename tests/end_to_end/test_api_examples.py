@@ -27,13 +27,16 @@ def test_each_operation_has_a_command_that_works(service, tmp_path):
     user.check_library("model.so")
 
     np.savez(tmp_path / "x.npz", x=np.ones((1, 8)))
-    given = service.submit(user.layer.model, "native", inputs=tmp_path / "x.npz")
+    samples = dict.fromkeys(("inputs", "calibration"), tmp_path / "x.npz")
+    given = service.submit(user.layer.model, "native", **samples)
+    first = [f"get_{kind}" for kind in samples]
     last = ["list_records", "import_records", "delete_job"]
-    middle = [name for name in shown if name not in ("get_inputs", *last, *BY_WORKERS.split())]
+    middle = [name for name in shown if name not in (*first, *last, *BY_WORKERS.split())]
     assert middle[0] == "submit_job"
-    script = [f"JOB={given.id}", *(shown[name] for name in ("get_inputs", *middle, *last))]
+    script = [f"JOB={given.id}", *(shown[name] for name in (*first, *middle, *last))]
     user.run("bash", "-euo", "pipefail", "-c", "\n".join(script))
-    assert (tmp_path / f"inputs-{given.id}.npz").read_bytes() == (tmp_path / "x.npz").read_bytes()
+    for kind, path in samples.items():
+        assert (tmp_path / f"{kind}-{given.id}.npz").read_bytes() == path.read_bytes()
 
 
 def test_the_workers_commands_work_with_a_token(tmp_path):

@@ -1,5 +1,6 @@
 import pytest
 
+import tensorkiln
 from tests.generation.models import built, causal_lm, exported
 
 
@@ -16,3 +17,9 @@ def llama_file(llama, tmp_path_factory):
 @pytest.fixture(scope="session")
 def llama_library(llama_file):
     return built(llama_file)[1]
+
+
+@pytest.fixture
+def model(llama_library):
+    with tensorkiln.load(llama_library) as loaded:
+        yield loaded

@@ -14,6 +14,8 @@ from tests.compiler.building import request_for
 
 VOCABULARY, ROOM = 97, 48
 PROMPT = [5, 80, 13, 44, 7, 61, 29]
+# The longest takes two calls of a batch, and the shortest none.
+PROMPTS = [PROMPT, [3], list(range(20, 41)), [9, 2]]
 # With weights as small as the usual ones, or tied ones, a model only repeats its last token.
 _SIZES = {
     "vocab_size": VOCABULARY, "hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4,
@@ -50,18 +52,18 @@ def own_tokens(model, prompt, count):
     return made[0, len(prompt) :].tolist()
 
 
-def exported(model, folder, room=ROOM):
+def exported(model, folder, room=ROOM, batch=1):
     """As the client does it."""
-    file, name = open_model(model, cache=KvCache(max_length=room))
+    file, name = open_model(model, cache=KvCache(max_length=room, batch=batch))
     file.seek(0)
     with (folder / name).open("wb") as copy:
         shutil.copyfileobj(file, copy)
     return folder / name
 
 
-def built(path, target="native", room=ROOM, **spec):
+def built(path, target="native", room=ROOM, batch=1, **spec):
     """The report, and the library's path."""
-    request = request_for(path, target, **{"kv_cache": {"max_length": room}} | spec)
+    request = request_for(path, target, **{"kv_cache": {"max_length": room, "batch": batch}} | spec)
     report = pipeline.compile_model(request)
     assert report.error is None, report.error
     return report, request.folder / LIBRARY_NAME
@@ -70,6 +72,13 @@ def built(path, target="native", room=ROOM, **spec):
 def tokens_of(library, count, prompt=PROMPT, **options):
     with tensorkiln.load(library) as model:
         return list(model.generate(prompt, count, **options))
+
+
+def texts_of(model, prompts, count, **options):
+    texts = [[] for _ in prompts]
+    for number, token in model.generate_batch(prompts, count, **options):
+        texts[number].append(token)
+    return texts
 
 
 def sources_of(report):

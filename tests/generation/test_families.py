@@ -51,6 +51,14 @@ def test_bfloat16_has_a_cache_of_that_type(tmp_path):
     assert {array.dtype.name for array in tensorkiln.load(library).state.values()} == {"bfloat16"}
 
 
+@pytest.mark.long
+def test_a_float32_model_with_a_cache_in_float16(llama, llama_file):
+    report, library = built(llama_file, kv_cache={"max_length": ROOM, "precision": "fp16"})
+    assert report.verification.status == "passed" and "cpu.cached_attention" in sources_of(report)
+    assert {array.dtype.name for array in tensorkiln.load(library).state.values()} == {"float16"}
+    assert tokens_of(library, 12) == own_tokens(llama, PROMPT, 12)
+
+
 def test_separate_weights_keep_the_names_of_the_model(llama_file):
     _, library = built(llama_file, weights="separate", verify="off")
     other = causal_lm("llama", initializer_range=0.3)
@@ -107,6 +115,12 @@ def test_export_leaves_the_model_as_it_was():
     ("make", "room", "words"),
     [
         (lambda: causal_lm("gpt2"), ROOM + 1, f"the model has {ROOM} positions"),
+        # It takes the end of the cache for the newest token, and puts its window there.
+        (
+            lambda: causal_lm("gpt_neo", attention_types=[[["global", "local"], 1]], window_size=8),
+            ROOM,
+            "gives other logits",
+        ),
         (lambda: causal_lm("mamba"), ROOM, "something other than keys and values"),
         (
             lambda: transformers.AutoModel.from_config(causal_lm("llama").config),
@@ -114,7 +128,7 @@ def test_export_leaves_the_model_as_it_was():
             "not a causal",
         ),
     ],
-    ids=["positions", "mamba", "headless"],
+    ids=["positions", "window", "mamba", "headless"],
 )
 def test_what_cannot_be_exported_says_why(make, room, words):
     with pytest.raises(KilnError, match=words):

@@ -6,14 +6,11 @@ import numpy as np
 import pytest
 import tokenizers
 import torch
-import transformers
 
-import tensorkiln
 from tensorkiln import KilnError
 from tensorkiln.cli import build_parser
 from tensorkiln.cli.compile_flags import specs_of
 from tensorkiln.contract.manifest_file import HEADER
-from tensorkiln.loading.sampling import Sampler
 from tests.compiler.building import save_model
 from tests.generation.models import (
     PROMPT,
@@ -26,12 +23,6 @@ from tests.generation.models import (
 )
 from tests.servers import program
 from tests.workspace import REPOSITORY, Workspace
-
-
-@pytest.fixture
-def model(llama_library):
-    with tensorkiln.load(llama_library) as loaded:
-        yield loaded
 
 
 def code_of(call):
@@ -148,29 +139,9 @@ def test_a_seed_repeats_its_samples(model):
     assert list(model.generate(PROMPT, 20, top_k=1)) == list(model.generate(PROMPT, 20))
 
 
-@pytest.mark.parametrize(
-    ("temperature", "top_k", "top_p"), [(2, 40, 1), (0.7, 5, 1), (1.5, 20, 0.7)]
-)
-def test_samples_follow_the_distribution_of_transformers(temperature, top_k, top_p):
-    logits = 2 * np.random.default_rng(0).standard_normal(40, "float32")
-    scores = transformers.TemperatureLogitsWarper(float(temperature))(
-        None, torch.tensor(logits[None])
-    )
-    scores = transformers.TopKLogitsWarper(top_k)(None, scores)
-    chances = transformers.TopPLogitsWarper(top_p)(None, scores).softmax(-1)[0].numpy()
-    sampler, draws = Sampler(temperature, top_k, top_p, 0), 5000
-    counts = np.bincount([sampler.pick(logits) for _ in range(draws)], minlength=len(logits))
-    assert (np.abs(counts - draws * chances) <= 4 * np.sqrt(draws * chances)).all()
-
-
-def test_logits_that_are_not_numbers():
-    with pytest.raises(KilnError, match="nan"):
-        Sampler(None, None, None, None).pick(np.array([1, np.nan, 2], "float32"))
-
-
 def test_the_flags_of_compile_add_to_a_spec_file(tmp_path):
     (tmp_path / "spec.yaml").write_text("kv_cache: {max_length: 8, stop_tokens: [2]}")
-    words = f"compile m.onnx --target native --spec {tmp_path}/spec.yaml --kv-cache 64"
+    words = f"compile m.onnx --target native --spec {tmp_path}/spec.yaml --kv-cache 64 --kv-batch 3"
     (spec,) = specs_of(build_parser().parse_args([*words.split(), "--weight-precision=int8"]))
-    assert spec.kv_cache.model_dump() == {"max_length": 64, "stop_tokens": [2]}
+    assert spec.kv_cache.model_dump() == {"max_length": 64, "batch": 3, "stop_tokens": [2]}
     assert spec.weight_precision == "int8"

@@ -1,47 +1,60 @@
 """A language model for CUDA: its kernel in emulation, its calls to the driver, and on a card."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 
 import tensorkiln
 from tensorkiln import KilnError
 from tensorkiln.targets import resolve
+from tensorkiln_compiler.backends.cuda.cache_writes import CudaCacheWrite
 from tensorkiln_compiler.backends.cuda.cached_attention import CudaCachedAttention
+from tensorkiln_compiler.backends.cuda.compiler import pick_source
+from tensorkiln_compiler.backends.cuda.few_rows import FewRows
 from tensorkiln_compiler.ir.anchor import find_anchor
 from tensorkiln_compiler.operators.cache import cache_operands
 from tests.compiler.building import hardware, legalized
 from tests.compiler.entry.test_cuda_driver import compile_driver, script
-from tests.compiler.schedules.cuda.emulator import emulate
+from tests.compiler.schedules.cuda.emulator import compile_emulated, emulate
 from tests.compiler.schedules.cuda.test_kernels import operands_of, run
 from tests.generation.models import (
     PROMPT,
+    PROMPTS,
     ROOM,
     built,
     causal_lm,
     exported,
     own_tokens,
     sources_of,
+    texts_of,
     tokens_of,
 )
 from tests.generation.onnx_decoders import save_decoder
+from tests.generation.picking import GREEDY, SAMPLINGS, check_extremes, check_picks
+from tests.workspace import REPOSITORY
 
 
 @pytest.mark.parametrize(
-    ("family", "dtype", "tolerance"), [("gemma2", "float32", 2e-6), ("llama", "bfloat16", 1e-2)]
+    ("family", "dtype", "batch", "tolerance"),
+    [("gemma2", "float32", 2, 2e-6), ("llama", "bfloat16", 1, 1e-2)],
 )
-def test_attention_matches_its_definition_in_emulation(family, dtype, tolerance, tmp_path):
+def test_attention_matches_its_definition_in_emulation(family, dtype, batch, tolerance, tmp_path):
     model, room = causal_lm(family, num_hidden_layers=1), 600
-    path = exported(model.bfloat16() if dtype == "bfloat16" else model, tmp_path, room)
-    spec = {"kv_cache": {"max_length": room}, "dims": {"input_ids_1": {"typical": 3}}}
+    path = exported(model.bfloat16() if dtype == "bfloat16" else model, tmp_path, room, batch)
+    spec = {
+        "kv_cache": {"max_length": room, "batch": batch},
+        "dims": {"input_ids_1": {"typical": 3}},
+    }
     build, rule = legalized(path, "h100", **spec), CudaCachedAttention()
     (kernel,) = (each for each in build.kernels if rule.space(each, build.request.target))
     anchor, arrays = find_anchor(kernel), operands_of(kernel)
     named = dict(zip(kernel.buffers, arrays, strict=True))
     _, keys, values, first, end = map(named.get, cache_operands(anchor))
-    first[:], end[:] = [2, 7, 300], [3, 590, 333]
+    first[:], end[:] = [[2, 7, 300], [90, 2, 5]][:batch], [[3, 590, 333], [95, 400, 6]][:batch]
     places = np.arange(room)
-    seen = (first[:, None] <= places) & (places < end[:, None]) & (places != 9)
-    (mask,) = (array for array in arrays if array.shape[-2:] == seen.shape)
+    seen = (first[:, None, :, None] <= places) & (places < end[:, None, :, None]) & (places != 9)
+    (mask,) = (array for array in arrays if array.shape[-2:] == seen.shape[-2:])
     mask[...] = seen if mask.dtype == bool else np.where(seen, 0, np.finfo("float32").min)
     cpu = resolve("native", [hardware()])
     want = run(kernel, kernel.func, cpu, arrays, tmp_path / "plain.so").astype("float64")
@@ -53,8 +66,77 @@ def test_attention_matches_its_definition_in_emulation(family, dtype, tolerance,
     assert np.abs(got - want).max() <= tolerance * np.abs(want).max()
 
 
-def test_one_graph_serves_every_token_and_the_cache_is_never_copied(llama_file, tmp_path):
-    report, library = built(llama_file, "h100")
+def test_a_batch_has_the_kernels_of_one_text_and_writes_each_at_its_own_places(tmp_path):
+    model, kernels = (
+        causal_lm("llama", num_hidden_layers=1, hidden_size=256, intermediate_size=256).bfloat16(),
+        {},
+    )
+    for batch in (1, 3):
+        spec = {"kv_cache": {"max_length": ROOM, "batch": batch}}
+        build = legalized(exported(model, tmp_path, batch=batch), "h100", **spec)
+        target, rules = build.request.target, (FewRows(), CudaCachedAttention(), CudaCacheWrite())
+        taken = [[each for each in build.kernels if rule.space(each, target)] for rule in rules]
+        kernels[batch] = [len(build.kernels), *map(len, taken)]
+    # A rotary embedding or a norm that was not fused would be a further kernel.
+    assert kernels[3][0] <= kernels[1][0] and kernels[3][1:] == kernels[1][1:] == [4, 1, 1]
+    (write,) = taken[2]
+    arrays = operands_of(write)
+    arrays[-1][:] = [[7], [-1], [ROOM - 1]]
+    got = emulate(write, *CudaCacheWrite().launches(write, target), arrays, tmp_path)
+    for cache, rows, first, after in zip(
+        arrays, arrays[2:], write.written_operator.firsts, got, strict=False
+    ):
+        columns = rows[:, 0, first : first + cache[0, :, 0].size].reshape(cache[:, :, 0].shape)
+        cache[0, :, 7], cache[2, :, -1] = columns[0], columns[2]
+        np.testing.assert_array_equal(after, cache)
+
+
+@pytest.fixture(scope="module")
+def h100_build(llama_file):
+    return built(llama_file, "h100")
+
+
+@pytest.fixture(scope="module")
+def driver(tmp_path_factory):
+    return compile_driver(tmp_path_factory.mktemp("driver"))
+
+
+def test_the_kernel_that_picks_tokens_in_emulation(h100_build, driver, tmp_path):
+    """The library's own runtime launches it."""
+    launcher = Path(__file__).with_name("emulated_pick.h").read_text()
+    kernel = compile_emulated(pick_source() + launcher, tmp_path / "pick.so")
+    text = f"""
+    sys.path.insert(0, {str(REPOSITORY)!r})
+    from tests.generation.picking import *
+    run_pick = ctypes.CDLL({str(kernel)!r}).run_pick
+    change("on_launch", ctypes.cast(run_pick, ctypes.c_void_p).value, ctypes.c_void_p)
+    model = tensorkiln.load(sys.argv[2])
+    check_picks(model, 4200, 2, "float32", [GREEDY, *SAMPLINGS])
+    check_picks(model, 700, 1, "float16", SAMPLINGS[:1])
+    check_picks(model, 700, 1, "bfloat16", SAMPLINGS[-1:])
+    check_extremes(model, 2050)
+    assert count("bytes_to_host") == 0
+    """
+    script(driver, h100_build[1], text)
+
+
+def test_a_token_takes_one_wait_and_no_logits_go_to_the_host(h100_build, driver):
+    text = """
+    model = tensorkiln.load(sys.argv[2])
+    for options, launches in (({}, 2), ({"top_k": 5, "top_p": 0.5}, 9)):
+        tokens = model.generate([1, 2, 3], 20, **options)
+        for _ in range(12):
+            next(tokens)
+        names = "waits", "bytes_to_host", "allocations", "graph_launches", "kernel_launches"
+        assert during(lambda: next(tokens), *names) == [1, 0, 0, 1, launches]
+    model.close()
+    assert count("alive") == 0
+    """
+    script(driver, h100_build[1], text)
+
+
+def test_one_graph_serves_every_token_and_the_cache_is_never_copied(h100_build, driver):
+    report, library = h100_build
     assert report.verification.status in ("passed", "graph_only")
     assert "cuda.cached_attention" in sources_of(report)
     assert not any(
@@ -73,7 +155,7 @@ def test_one_graph_serves_every_token_and_the_cache_is_never_copied(llama_file, 
     model.reset()
     assert during(lambda: step(6), *names) == usual and count("bytes") == held
     """
-    script(compile_driver(tmp_path), library, text)
+    script(driver, library, text)
 
 
 @pytest.mark.gpu
@@ -91,6 +173,51 @@ def test_greedy_tokens_on_a_card(family, tmp_path):
         ):
             loaded(np.array([[1, 2]]), np.array([ROOM - 1]))
         np.testing.assert_equal(loaded.state, before)
+
+
+@pytest.mark.gpu
+def test_picks_on_a_card(llama_file, llama_library):
+    with tensorkiln.load(built(llama_file, "cuda")[1]) as loaded:
+        for vocabulary, texts in ((97, 256), (151_936, 5), (600_000, 1)):
+            for dtype in ("float32", "float16", "bfloat16"):
+                check_picks(loaded, vocabulary, texts, dtype, [GREEDY, *SAMPLINGS])
+            check_extremes(loaded, vocabulary)
+        options = {"temperature": 1.5, "top_k": 30, "top_p": 0.9, "seed": 2}
+        assert list(loaded.generate(PROMPT, 30, **options)) == tokens_of(
+            llama_library, 30, **options
+        )
+        with pytest.raises(KilnError, match="index 97"):
+            next(loaded.generate([97], 1))
+        assert list(loaded.generate(PROMPT, 9)) == tokens_of(llama_library, 9)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["llama", "gemma2", "gpt2"])
+def test_a_batch_on_a_card(family, tmp_path):
+    model = causal_lm(family)
+    report, library = built(exported(model, tmp_path, batch=3), "cuda", batch=3)
+    assert report.verification.status == "passed"
+    with tensorkiln.load(library) as loaded:
+        assert texts_of(loaded, PROMPTS, 20) == [own_tokens(model, each, 20) for each in PROMPTS]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("batch", [3, 20])
+def test_a_batch_in_bfloat16_on_a_card(batch, tmp_path):
+    model = causal_lm("llama", hidden_size=256, intermediate_size=256).bfloat16()
+    report, library = built(exported(model, tmp_path, 700, batch), "cuda", 700, batch)
+    assert report.verification.status == "passed"
+    assert "cuda.cache_write" in sources_of(report)
+    prompts, options = [*PROMPTS, list(range(90)) * 3], {"top_p": 0.9, "seed": 1}
+    with tensorkiln.load(library) as loaded:
+        alone = [list(loaded.generate(each, 30, **options)) for each in prompts]
+        assert texts_of(loaded, prompts, 30, **options) == alone
+
+
+@pytest.mark.gpu
+def test_a_float32_model_with_a_cache_in_float16_on_a_card(llama_file):
+    report, _ = built(llama_file, "cuda", kv_cache={"max_length": ROOM, "precision": "fp16"})
+    assert report.verification.status == "passed" and "cuda.cached_attention" in sources_of(report)
 
 
 @pytest.mark.gpu

@@ -4,6 +4,7 @@ import numpy as np
 import onnxruntime
 import pytest
 
+import tensorkiln
 from tensorkiln_compiler import pipeline
 from tests.compiler.building import request_for, save_model
 from tests.generation.models import PROMPT, ROOM, built, sources_of, tokens_of
@@ -35,6 +36,16 @@ def test_a_form_gives_the_tokens_of_onnx_runtime(form, tmp_path):
     assert len(set(wanted)) > 8 and tokens_of(library, 40) == wanted
 
 
+@pytest.mark.parametrize("form", ["concat", pytest.param("group_query", marks=pytest.mark.long)])
+def test_a_cache_in_float16(form, tmp_path):
+    path = save_decoder(tmp_path, form)
+    report, library = built(path, kv_cache={"max_length": ROOM, "precision": "fp16"})
+    assert (report.verification.status, len(report.verification.runs)) == ("passed", 6)
+    assert "cpu.cached_attention" in sources_of(report)
+    assert {array.dtype.name for array in tensorkiln.load(library).state.values()} == {"float16"}
+    assert tokens_of(library, 12) == tokens_without_cache(path, 12)
+
+
 def test_attention_that_no_kernel_fits_is_right_and_is_reported(tmp_path):
     def edit(text):
         return text.replace("ah = MatMul(weights, vr)", "w = Sqrt(weights)  ah = MatMul(w, vr)")
@@ -52,7 +63,6 @@ def error_of(path, room=ROOM):
 @pytest.mark.parametrize(
     ("old", "new", "words"),
     [
-        ("int64[batch, tokens] input_ids", "int64[2, tokens] input_ids", "a batch of 2"),
         ("int64[batch, tokens] input_ids", "int64[batch, 3] input_ids", "always has 3 tokens"),
         ("position_ids", "places_of_tokens", "No step could give the input 'places_of_tokens'"),
         ("(past_key, kh)", "(kh, past_key)", "writes the cache 'past_key'"),
@@ -63,7 +73,7 @@ def error_of(path, room=ROOM):
             "reads 'past_key' as it was before",
         ),
     ],
-    ids=["batch", "tokens", "input", "prepends", "dropped", "stale"],
+    ids=["tokens", "input", "prepends", "dropped", "stale"],
 )
 def test_a_model_that_does_not_suit_is_refused(old, new, words, tmp_path):
     error = error_of(save_decoder(tmp_path, "concat", lambda text: text.replace(old, new)))

@@ -24,8 +24,8 @@ def writes_from_the_start(monkeypatch):
     copy = cache._copy_rows
 
     class Places:
-        def __getitem__(self, row):
-            return row
+        def __getitem__(self, text_and_row):
+            return text_and_row[1]
 
     monkeypatch.setattr(cache, "_copy_rows", lambda *given: copy(*given[:3], Places()))
 

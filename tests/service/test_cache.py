@@ -1,7 +1,12 @@
+import json
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tensorkiln.contract.spec import Spec
+from tensorkiln_service.fleet import digest_of
+from tensorkiln_service.jobs.cache import request_key
+from tensorkiln_service.tables import JobRow
 from tests.service.driver import H100, record
 
 ERROR = {"code": "bad_model", "detail": "It is bad.", "fix": "Mend it."}
@@ -97,3 +102,43 @@ def test_cancelling_one_of_identical_jobs_leaves_the_others(api):
     api.conclude(api.claim(second), "failed", error=ERROR)
     assert api.job(third)["error"]["code"] == "bad_model"
     assert api.submit()["status"] == "queued", "a failure is not cached"
+
+
+def test_calibration_samples_are_part_of_the_key(api):
+    def submit(samples, **spec):
+        files, spec = {"model": b"model", "calibration": samples}, {"target": "h100"} | spec
+        return api.ok("POST", "/v1/jobs", files=files, data={"spec": json.dumps(spec)})
+
+    first = submit(b"one", precision="int8")
+    api.succeed(lease := api.claim(first))
+    assert lease.calibration == first["calibration"]
+    assert api.ok("GET", f"/v1/jobs/{first['id']}/calibration") == b"one"
+    assert submit(b"one", precision="int8")["cached"]
+    others = [
+        submit(b"two", precision="int8"),
+        submit(b"one", precision="int8", keep_precision=["a"]),
+    ]
+    others.append(submit(b"one", precision="int8", accuracy={"metric": "top1", "limit": 1}))
+    assert [job["status"] for job in others] == ["queued"] * 3
+
+
+def test_a_stored_job_from_before_the_newer_fields_keeps_its_key():
+    spec = Spec(target="h100").model_dump(mode="json")
+    older = {name: spec[name] for name in spec.keys() - {"keep_precision", "accuracy"}}
+    keys = [request_key(JobRow(project="p", model="m", spec=x, target={})) for x in (spec, older)]
+    del older["cache"]
+    assert keys == [digest_of(["p", "m", None, older | {"target": {}}])] * 2
+
+
+@pytest.mark.parametrize(
+    ("spec", "code"),
+    [
+        ({"precision": "fp8"}, "invalid_calibration"),
+        ({"accuracy": {"metric": "cosine", "limit": 0.9}}, "invalid_calibration"),
+        ({"accuracy": {"metric": "top1", "limit": 99}}, "invalid_spec"),
+        ({"precision": "int8", "weights": "separate"}, "invalid_spec"),
+    ],
+)
+def test_a_build_that_could_not_be_calibrated_is_refused_at_once(api, spec, code):
+    answer = api.post_job(b"model", **spec)
+    assert (answer.status_code, answer.json()["code"]) == (422, code)

@@ -10,6 +10,7 @@ import pytest
 import torch
 from playwright.sync_api import expect
 
+from tests.compiler.quantization.models import normal, perceptron
 from tests.tiny_models import linear, save_apart, unsupported
 from tests.workspace import Workspace
 
@@ -219,3 +220,26 @@ def test_the_report_says_what_was_asked_and_whose_errors_it_shows(page, service)
     page.goto(f"{service.url}/jobs/{job.id}")
     expect(page.locator("#asked")).to_contain_text("Precisionfp16")
     expect(page.locator(".figures")).to_contain_text("Largest error, on the CPU")
+
+
+def test_an_eight_bit_build_from_the_form_and_from_both_commands(page, service, user):
+    model = perceptron(user.folder)
+    np.savez(user.folder / "rows.npz", x=normal(16, 64))
+    choose(page, model)
+    expect(page.get_by_label("Calibration samples (.npz)")).to_be_hidden()
+    page.get_by_label("Precision").select_option("int8")
+    page.get_by_role("button", name="Compile").click()
+    expect(page.locator("#submit-problem")).to_contain_text("“Calibration samples”")
+    page.get_by_label("Calibration samples (.npz)").set_input_files(user.folder / "rows.npz")
+    page.get_by_role("combobox", name="Accuracy").select_option("cosine")
+    page.get_by_role("spinbutton", name="Limit").fill("0.99")
+    page.get_by_label("Keep in float").fill("th*")
+    job = compile_it(page, service)
+    assert (job.spec.accuracy.limit, job.spec.keep_precision) == (0.99, ["th*"])
+    chart = page.locator("#quantization")
+    expect(chart).to_contain_text("12 for calibration, and 4 held out")
+    expect(chart).to_contain_text(re.compile(r"second\s+int8.*third\s+fp32 kept as asked", re.S))
+    page.get_by_role("link", name="Build again with changes").click()
+    expect(page.locator("#calibrated")).to_contain_text("those of the earlier job")
+    repeats = [(each.calibration, each.cached) for each in run_commands(page, user)]
+    assert repeats == [(job.calibration, True)] * 2

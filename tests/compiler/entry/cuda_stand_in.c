@@ -15,9 +15,11 @@ struct CUgraph_st { int launches; };
 struct CUstream_st { CUgraph recording; };
 
 // A test reads and sets these.
-_Atomic long alive, bytes, allocations, graphs, graph_launches, kernel_launches, kernels_run, waits;
+_Atomic long alive, bytes, allocations, graphs, graph_launches, kernel_launches, kernels_run, waits, bytes_to_host;
 long most_bytes = 1L << 30;
 int architecture = 90, cards = 1, has_pools = 1;
+// If it is set, it gets each launch that is not recorded.
+void (*on_launch)(const char* name, unsigned blocks, unsigned threads, unsigned shared, void** arguments);
 
 static _Thread_local int depth;
 static _Thread_local CUstreamCaptureMode mode;
@@ -67,12 +69,13 @@ CUresult cuFuncSetAttribute(CUfunction, CUfunction_attribute attribute, int) {
   return CUDA_SUCCESS;
 }
 
-CUresult cuLaunchKernel(CUfunction, unsigned x, unsigned y, unsigned z, unsigned across, unsigned down,
-                        unsigned deep, unsigned, CUstream stream, void**, void**) {
+CUresult cuLaunchKernel(CUfunction function, unsigned x, unsigned y, unsigned z, unsigned across, unsigned down,
+                        unsigned deep, unsigned shared, CUstream stream, void** arguments, void**) {
   IN_CONTEXT;
   REQUIRE(x && y && z && across && down && deep && across * down * deep <= 1024);
   if (recording(stream)) ++recording(stream)->launches;
   else add(&kernel_launches, 1), add(&kernels_run, 1);
+  if (on_launch && !recording(stream)) on_launch((const char*)function, x, across, shared, arguments);
   return CUDA_SUCCESS;
 }
 
@@ -89,8 +92,12 @@ CUresult cuTensorMapEncodeTiled(CUtensorMap*, CUtensorMapDataType type, cuuint32
                                 const cuuint64_t* sizes, const cuuint64_t* strides, const cuuint32_t* box,
                                 const cuuint32_t* steps, CUtensorMapInterleave, CUtensorMapSwizzle swizzle,
                                 CUtensorMapL2promotion, CUtensorMapFloatOOBfill) {
-  REQUIRE(type == CU_TENSOR_MAP_DATA_TYPE_UINT16 && rank == 2 && (size_t)data % 16 == 0 && sizes[1]);
-  REQUIRE(strides[0] == 2 * sizes[0] && box[0] == 64 && steps[1] == 1 && swizzle == CU_TENSOR_MAP_SWIZZLE_128B);
+  REQUIRE(type == CU_TENSOR_MAP_DATA_TYPE_UINT16 && rank >= 2 && rank <= 5 && (size_t)data % 16 == 0);
+  for (cuuint32_t axis = 0; axis < rank; ++axis) {
+    REQUIRE(sizes[axis] && box[axis] && box[axis] <= 256 && steps[axis] == 1);
+    REQUIRE(!axis || strides[axis - 1] % 16 == 0);
+  }
+  REQUIRE(strides[0] == 2 * sizes[0] && swizzle != CU_TENSOR_MAP_SWIZZLE_NONE && 2 * box[0] == 16u << swizzle);
   return CUDA_SUCCESS;
 }
 
@@ -146,6 +153,6 @@ CUresult cuMemFreeAsync(CUdeviceptr data, CUstream stream) { REQUIRE(!recording(
 CUresult cuMemHostAlloc(void** data, size_t size, unsigned flags) { REQUIRE(flags == CU_MEMHOSTALLOC_DEVICEMAP); return make(data, size); }
 CUresult cuMemFreeHost(void* data) { return drop(data); }
 CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void* from, size_t size, CUstream) { return memcpy((void*)to, from, size), CUDA_SUCCESS; }
-CUresult cuMemcpyDtoHAsync(void* to, CUdeviceptr from, size_t size, CUstream) { return memcpy(to, (void*)from, size), CUDA_SUCCESS; }
+CUresult cuMemcpyDtoHAsync(void* to, CUdeviceptr from, size_t size, CUstream) { return add(&bytes_to_host, size), memcpy(to, (void*)from, size), CUDA_SUCCESS; }
 CUresult cuMemcpyDtoH(void* to, CUdeviceptr from, size_t size) { return memcpy(to, (void*)from, size), CUDA_SUCCESS; }
 CUresult cuMemcpyDtoDAsync(CUdeviceptr to, CUdeviceptr from, size_t size, CUstream) { return memcpy((void*)to, (void*)from, size), CUDA_SUCCESS; }

@@ -12,16 +12,22 @@ from tensorkiln_compiler.schedules.choice import Choice, Option
 from tests.compiler.building import compile_ok, hardware, legalized, save_model, verify_on_cpu
 from tests.compiler.frontends.models import verified
 from tests.compiler.schedules.cuda.families import FAMILIES
+from tests.compiler.schedules.cuda.fused_families import FUSED_FAMILIES
 
 
-def checked_kernels(folder, text, weights, dtype="float32", **spec):
-    """The operator of each launch, after the H100's graph has matched ONNX Runtime on the CPU."""
-    build = legalized(save_model(folder, text, dtype, **weights), "h100", **spec)
+def checked_on_cpu(build):
+    """Runs a GPU's kernels as they are defined, and compares with ONNX Runtime."""
     cpu = resolve("native", [hardware()])
     choices = [Choice(kernel, backend_for(cpu), [Option("serial")]) for kernel in build.kernels]
     Assembly(build.module, build.model.signature, cpu, build.library, None).build(choices)
     result = verify_on_cpu(build.library, build.model, build.request)
     assert result.status == "passed", result.reason
+    return build
+
+
+def checked_kernels(folder, text, weights, dtype="float32", target="h100", **spec):
+    """The operator of each launch, after the GPU's graph has matched on the CPU."""
+    build = checked_on_cpu(legalized(save_model(folder, text, dtype, **weights), target, **spec))
     anchors = [find_anchor(kernel) for kernel in build.kernels for _ in range(kernel.calls)]
     return sorted(anchor.operator.name if anchor else "copy" for anchor in anchors), build
 
@@ -33,6 +39,33 @@ def test_weight_layouts_keep_the_result(name, tmp_path):
         tmp_path, family.text, family.weights, family.dtype, **family.spec
     )
     assert len([launch for launch in launches if launch != "copy"]) == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "operators"),
+    [
+        ("gate", ["fused_dense"]),
+        ("gate of one product", ["fused_dense"]),
+        ("rotary", ["fused_dense", "span_attention"]),
+        ("few rows with a norm and a gate", ["fused_dense"]),
+        ("few long rows", ["fused_dense"]),
+        ("few rows of four bits", ["fused_dense"]),
+        ("upsampled", ["upsampled_conv"]),
+        ("volume", ["volume_conv"]),
+        ("padded attention", ["mask_spans", "span_attention"]),
+        ("deep attention with a bias", ["span_attention"]),
+        ("group norm", ["dense", "dense", "group_normalize"]),
+        ("instance norm", ["dense", "dense", "group_normalize"]),
+        ("real transform", ["fourier"]),
+        ("complex transform", ["fourier"]),
+    ],
+)
+def test_neighbours_are_joined_and_keep_the_result(name, operators, tmp_path):
+    family = (FAMILIES | FUSED_FAMILIES)[name]
+    launches, _ = checked_kernels(
+        tmp_path, family.text, family.weights, family.dtype, **family.spec
+    )
+    assert [launch for launch in launches if launch != "copy"] == operators
 
 
 def test_a_residual_block_stays_channels_last_with_its_norms_folded(tmp_path):
@@ -67,7 +100,8 @@ def test_a_gate_does_not_join_the_product_that_computes_it(tmp_path):
 def test_attention_is_one_product_and_one_kernel(name, tmp_path):
     family = FAMILIES[name]
     launches, _ = checked_kernels(tmp_path, family.text, family.weights, "float16", **family.spec)
-    assert launches == ["attention", "dense"]
+    assert [name.removeprefix("span_") for name in launches if name != "dense"] == ["attention"]
+    assert launches.count("dense") == 1
 
 
 def test_attention_reads_a_packed_projection_in_place(tmp_path):
@@ -137,7 +171,8 @@ def test_integer_products_reach_the_fp16_kernels_only_where_that_is_exact(tmp_pa
         z = ConvInteger <pads = [1, 1, 1, 1]> (image, filters, zero) }}"""
     weights = {f"w{name}": rng.choice([217, 233, 247], (k, 8)) for name, k in depths.items()}
     weights |= {"filters": rng.integers(0, 256, (8, 8, 3, 3)), "zero": 131}
-    launches, _ = checked_kernels(tmp_path, text, {k: np.uint8(v) for k, v in weights.items()})
+    weights = {name: np.uint8(values) for name, values in weights.items()}
+    launches, _ = checked_kernels(tmp_path, text, weights, target="t4")
     assert [launch for launch in launches if launch != "copy"] == ["conv", *["dense"] * 3]
 
 

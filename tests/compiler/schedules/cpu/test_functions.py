@@ -17,6 +17,8 @@ from tests.compiler.schedules.cpu.building import (
 FUNCTIONS = {
     "exp": (np.exp, 2),
     "log": (np.log, 2),
+    "sin": (np.sin, 1),
+    "cos": (np.cos, 1),
     "erf": (special.erf, 7),
     "tanh": (np.tanh, 7),
     "sigmoid": (special.expit, 4),
@@ -40,6 +42,31 @@ def test_accuracy_over_all_floats(name, target):
     error = np.abs(got[ordinary] - exact[ordinary]) - floor
     assert (error / np.spacing(np.abs(want[ordinary]))).max() <= most_ulp
     assert (np.signbit(got) == np.signbit(want))[ordinary].all()
+
+
+def test_sin_and_cos_at_the_floats_nearest_to_their_zeros():
+    """All the leading digits cancel there. The last is the nearest of any float32."""
+    x = np.float32([*(np.arange(1, 4000) * np.pi / 2), 16367173 * 2.0**72])
+    for name in ("sin", "cos"):
+        got, want = build(getattr(op, name), x.shape)(x), getattr(np, name)(x.astype("float64"))
+        np.testing.assert_allclose(got, want, rtol=2.4e-7)
+
+
+def test_odd_and_symbolic_rows_are_taken_as_flat():
+    model = build(
+        lambda x, y: op.sin(x) * op.exp(y) + constant(np.float32(2)), ("a", "b"), ("a", "b")
+    )
+    assert model.sources == {"cpu.flat_functions"}
+    for shape in ((1, 1), (3, 7), (0, 5), (37, 131)):
+        x, y = sample(*shape), sample(*shape)[::-1].copy()
+        np.testing.assert_allclose(model(x, y), np.sin(x) * np.exp(y) + 2, 1e-5, 1e-5)
+    assert build(lambda x, y: op.exp(x + y), (3, 7), (7,)).sources == {"generic"}
+
+
+def test_a_chain_of_sines_is_cut_into_kernels(tmp_path):
+    nodes = " ".join(f"x{n + 1} = {'Sin' if n % 2 else 'Cos'}(x{n})" for n in range(8))
+    report, _ = verified(save_onnx(tmp_path, f"(float[4, 32] x0) => (float x8) {{ {nodes} }}"))
+    assert sum(kernel.calls for kernel in report.kernels) == 8
 
 
 def test_log1p_over_all_floats(tmp_path):

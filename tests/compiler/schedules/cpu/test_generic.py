@@ -2,7 +2,10 @@ import numpy as np
 import pytest
 from tvm.relax import op
 
-from tests.compiler.schedules.cpu.building import assert_close, build, sample
+from tensorkiln_compiler import pipeline
+from tests.compiler.building import request_for, runner_of
+from tests.compiler.frontends.models import save_onnx
+from tests.compiler.schedules.cpu.building import assert_close, build, constant, sample
 
 
 @pytest.mark.parametrize(
@@ -32,6 +35,25 @@ def test_joining_short_rows(lengths):
     model = build(lambda *xs: op.negative(op.concat(xs, 2)), *shapes)
     assert model.sources == {"generic"}
     np.testing.assert_array_equal(model(*parts), -np.concatenate(parts, 2))
+
+
+@pytest.mark.parametrize("mode", ["reflect", "edge", "wrap"])
+def test_a_padded_row_is_cut_at_its_edges(mode, tmp_path):
+    """Its middle may be outside the original, or the padding longer than that."""
+    widths, x = [(2, 3), (0, 4), (30, 1), (23, 23)], sample(2, 19)
+    nodes = " ".join(f'y{n} = Pad<mode = "{mode}">(x, p{n})' for n in range(4))
+    text = f"(float[2, 19] x) => (float y0, float y1, float y2, float y3) {{ {nodes} }}"
+    pads = {f"p{n}": [1, before, 0, after] for n, (before, after) in enumerate(widths)}
+    request = request_for(save_onnx(tmp_path, text, **pads), verify="off")
+    assert pipeline.compile_model(request).error is None
+    for got, pair in zip(runner_of(request)([x]), widths, strict=True):
+        np.testing.assert_array_equal(got, np.pad(x, [(1, 0), pair], mode))
+
+
+def test_gathering_within_short_rows():
+    x, order = sample(33, 10), np.argsort(sample(33, 10)[::-1])
+    model = build(lambda x: op.gather_elements(x, constant(order), 1), x.shape)
+    np.testing.assert_array_equal(model(x), np.take_along_axis(x, order, 1))
 
 
 def test_a_reshape_at_the_output_is_a_plain_copy():

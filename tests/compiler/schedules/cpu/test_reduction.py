@@ -40,6 +40,12 @@ def test_any_size_with_a_formula_before_the_sum(target, axis):
         np.testing.assert_allclose(model(x), wanted, rtol=1e-5)
 
 
+def test_the_terms_of_a_reduction_across_channels_are_not_stored():
+    model, x = build(lambda x: op.max(x * x, 1), (2, 5, 128)), sample(2, 5, 128)
+    assert model.sources == {"cpu.reduction"}
+    np.testing.assert_array_equal(model(x), (x * x).max(1))
+
+
 def test_a_sum_of_a_million_keeps_its_precision():
     x = np.full((1021, 1013), 0.1, "float32")
     np.testing.assert_allclose(build(op.sum, x.shape)(x), x.sum(dtype="float64"), rtol=1e-4)

@@ -22,15 +22,16 @@ using std::isnan;
 
 struct half_t { unsigned short bits; };
 struct bfloat_t { unsigned short bits; };
-struct CUtensorMap { const char* data; long columns, rows, stride, box_rows, element; };
-struct { unsigned x; } threadIdx, blockIdx;
+struct e4m3_t { unsigned char bits; };
+struct CUtensorMap { char* data; long element, swizzle, sizes[5], strides[5], box[5], steps[5]; };
+struct { unsigned x; } threadIdx, blockIdx, gridDim;
 
 namespace emulation {
 using Work = std::vector<std::function<void()>>;
 struct Meeting { int waiting = 0, round = 0; };
 struct Warp { Meeting meeting; unsigned words[32][6]; const void* rows[32]; };
-struct Block { char* shared; Meeting meeting; std::vector<Warp> warps; };
-struct Thread { ucontext_t context; unsigned index, block; bool done; Work open; std::deque<Work> copies, products; };
+struct Block { char* shared; Meeting meeting; std::vector<Warp> warps; Meeting named[16]; };
+struct Thread { ucontext_t context; unsigned index, block; bool done; Work open, started; std::deque<Work> copies, products, stores; };
 
 constexpr int STACK = 1 << 16, GUARD = 4096;
 std::vector<Block> blocks;
@@ -46,10 +47,14 @@ void yield() { swapcontext(&current->context, &scheduler); }
 Block& block() { return blocks[current->block]; }
 Warp& warp() { return block().warps[threadIdx.x / 32]; }
 
-void meet(Meeting& meeting, int count) {
-  const int round = meeting.round;
+void pass(Meeting& meeting, int count) {
   progressed = true;
   if (++meeting.waiting == count) meeting.waiting = 0, ++meeting.round;
+}
+
+void meet(Meeting& meeting, int count) {
+  const int round = meeting.round;
+  pass(meeting, count);
   while (meeting.round == round) yield();
 }
 
@@ -60,7 +65,7 @@ void finish(std::deque<Work>& groups, size_t pending) {
 
 // Runs a grid, and returns what went wrong or null.
 const char* launch(int grid, int threads, int shared, int cluster_size, std::function<void()> body) {
-  kernel = body, block_size = threads, shared_size = shared, fault = nullptr;
+  kernel = body, block_size = threads, shared_size = shared, fault = nullptr, gridDim.x = grid;
   std::vector<char> stacks(size_t(STACK) * threads * cluster_size);
   const size_t room = (shared + GUARD + 1023) / 1024 * 1024 + 1024;
   char* memory = static_cast<char*>(aligned_alloc(1024, room * cluster_size));
@@ -109,6 +114,7 @@ inline float min_nan(float a, float b) { return a < b || a != a ? a : b; }
 inline float max_nan(float a, float b) { return a > b || a != a ? a : b; }
 inline float rsqrtf(float x) { return 1 / sqrtf(x); }
 inline float quick_exp2(float x) { return exp2f(x); }
+inline float quick_reciprocal(float x) { return 1 / x; }
 inline float half_to_float(unsigned short bits) { _Float16 value; memcpy(&value, &bits, 2); return value; }
 
 inline unsigned pack_pair(half_t, float low, float high) {
@@ -123,6 +129,28 @@ inline unsigned pack_pair(bfloat_t, float low, float high) {
   return round(__float_as_uint(low)) | round(__float_as_uint(high)) << 16;
 }
 
+inline float e4m3_to_float(unsigned short bits) {
+  const int exponent = bits >> 3 & 15, fraction = bits & 7;
+  const float size = (bits & 127) == 127 ? NAN : ldexpf(exponent ? 8 + fraction : 2 * fraction, exponent - 10);
+  return bits & 128 ? -size : size;
+}
+
+inline unsigned pack_pair(e4m3_t, float low, float high) {
+  auto round = [](float value) -> unsigned {
+    if (isnan(value)) return 127;
+    unsigned bits = 0;
+    for (; bits < 126; ++bits) {
+      const float middle = (e4m3_to_float(bits) + e4m3_to_float(bits + 1)) / 2;
+      if (fabsf(value) < middle || (fabsf(value) == middle && bits % 2 == 0)) break;
+    }
+    return bits | std::signbit(value) << 7;
+  };
+  return round(low) | round(high) << 8;
+}
+
+inline int element(int8_t, const void* data, int i) { return static_cast<const int8_t*>(data)[i]; }
+inline int element(uint8_t, const void* data, int i) { return static_cast<const uint8_t*>(data)[i]; }
+inline float element(e4m3_t, const void* data, int i) { return e4m3_to_float(static_cast<const uint8_t*>(data)[i]); }
 inline float element(half_t, const void* data, int i) { return half_to_float(static_cast<const uint16_t*>(data)[i]); }
 inline float element(bfloat_t, const void* data, int i) { return __uint_as_float(static_cast<const uint16_t*>(data)[i] << 16); }
 inline float element(float, const void* data, int i) { return __uint_as_float(static_cast<const unsigned*>(data)[i] & ~0x1fffu); }
@@ -131,37 +159,63 @@ inline void __syncthreads() { emulation::meet(emulation::block().meeting, emulat
 inline void __syncwarp() { emulation::meet(emulation::warp().meeting, 32); }
 inline void sync_cluster() { emulation::meet(emulation::cluster, emulation::block_size * emulation::blocks.size()); }
 inline void meet_cluster() { sync_cluster(); }
+inline void wait_at(int barrier, int threads) { emulation::meet(emulation::block().named[barrier], threads); }
+inline void pass(int barrier, int threads) { emulation::pass(emulation::block().named[barrier], threads); }
+// So few that a persistent block has several tiles of a small problem.
+inline int multiprocessor_count() { return 2; }
 
 template <typename Value>
 Value __shfl_sync(unsigned, Value value, int lane) {
-  memcpy(emulation::warp().words[threadIdx.x % 32], &value, 4);
+  memcpy(emulation::warp().words[threadIdx.x % 32], &value, sizeof value);
   __syncwarp();
-  memcpy(&value, emulation::warp().words[lane], 4);
+  memcpy(&value, emulation::warp().words[lane], sizeof value);
   __syncwarp();
   return value;
 }
-inline float __shfl_xor_sync(unsigned mask, float value, int distance) { return __shfl_sync(mask, value, threadIdx.x % 32 ^ distance); }
+template <typename Value>
+Value __shfl_xor_sync(unsigned mask, Value value, int distance) { return __shfl_sync(mask, value, threadIdx.x % 32 ^ distance); }
+
+inline unsigned __ballot_sync(unsigned, bool vote) {
+  emulation::warp().words[threadIdx.x % 32][0] = vote;
+  __syncwarp();
+  unsigned votes = 0;
+  for (int lane = 0; lane < 32; ++lane) votes |= emulation::warp().words[lane][0] << lane;
+  __syncwarp();
+  return votes;
+}
+inline bool __any_sync(unsigned mask, bool vote) { return __ballot_sync(mask, vote); }
+inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
+inline long long __double_as_longlong(double value) { long long bits; memcpy(&bits, &value, 8); return bits; }
+inline double __longlong_as_double(long long bits) { double value; memcpy(&value, &bits, 8); return value; }
 
 inline char* shared_memory(unsigned alignment) {
   char* start = emulation::block().shared;
   return start + (-reinterpret_cast<uintptr_t>(start) & (alignment - 1));
 }
-inline const float* in_block(const float* shared, int rank) {
-  return shared + (emulation::blocks[rank].shared - emulation::block().shared) / 4;
+inline unsigned shared_address(const void* pointer) { return static_cast<const char*>(pointer) - (emulation::block().shared - 16); }
+template <typename Value>
+Value* in_block(Value* shared, int rank) {
+  return reinterpret_cast<Value*>(reinterpret_cast<uintptr_t>(shared) + (emulation::blocks[rank].shared - emulation::block().shared));
 }
 
 inline unsigned atomicAdd(unsigned* cell, unsigned value) { return (*cell += value) - value; }
+inline unsigned long long atomicAdd(unsigned long long* cell, unsigned long long value) { return (*cell += value) - value; }
 inline void wait_for_inputs() {}
 inline void prefetch_line(const void*) {}
+inline void prefetch_bytes(const void* address, int count) {
+  if (reinterpret_cast<uintptr_t>(address) % 16 || count % 16 || count <= 0) emulation::fault = "a misaligned prefetch";
+}
 inline void prefetch_map(const CUtensorMap*) {}
 inline void fence_async_shared() {}
 
-template <bool REUSED = false>
-void copy_async(void* shared, const void* global, bool valid) {
-  if ((reinterpret_cast<uintptr_t>(shared) | reinterpret_cast<uintptr_t>(global)) & 15) emulation::fault = "a misaligned copy";
-  memset(shared, 0xff, 16);  // Whoever still reads the old bytes is racing with the copy.
-  emulation::current->open.push_back([=] { valid ? memcpy(shared, global, 16) : memset(shared, 0, 16); });
+template <int BYTES>
+void stream_async(void* shared, const void* global, bool valid) {
+  if ((reinterpret_cast<uintptr_t>(shared) | reinterpret_cast<uintptr_t>(global)) % BYTES) emulation::fault = "a misaligned copy";
+  memset(shared, 0xff, BYTES);  // Whoever still reads the old bytes is racing with the copy.
+  emulation::current->open.push_back([=] { valid ? memcpy(shared, global, BYTES) : memset(shared, 0, BYTES); });
 }
+template <bool REUSED = false>
+void copy_async(void* shared, const void* global, bool valid) { stream_async<16>(shared, global, valid); }
 inline void commit_copies() {
   emulation::current->copies.push_back(std::move(emulation::current->open));
   emulation::current->open.clear();
@@ -183,17 +237,17 @@ void load_matrices(unsigned (&out)[4], const void* row) {
   __syncwarp();
 }
 
-template <typename Type>
-void mma(Type type, float* sums, const unsigned (&a)[4], unsigned b0, unsigned b1) {
+template <typename Left, typename Right, typename Sum>
+void mma(Left left, Right right, Sum* sums, const unsigned (&a)[4], unsigned b0, unsigned b1) {
   const int lane = threadIdx.x % 32;
   auto& words = emulation::warp().words;
   memcpy(words[lane], a, 16), words[lane][4] = b0, words[lane][5] = b1;
   __syncwarp();
   for (int i = 0; i < 4; ++i)
     for (int word = 0; word < 8; ++word)
-      for (unsigned part = 0; part < 4 / sizeof(Type); ++part)
-        sums[i] += element(type, &words[lane / 4 * 4 + word % 4][i / 2 + word / 4 * 2], part) *
-                   element(type, &words[(lane % 4 * 2 + i % 2) * 4 + word % 4][4 + word / 4], part);
+      for (unsigned part = 0; part < 4 / sizeof(Left); ++part)
+        sums[i] += element(left, &words[lane / 4 * 4 + word % 4][i / 2 + word / 4 * 2], part) *
+                   element(right, &words[(lane % 4 * 2 + i % 2) * 4 + word % 4][4 + word / 4], part);
   __syncwarp();
 }
 
@@ -208,38 +262,103 @@ struct Barrier {
 inline void init_barrier(Barrier* barrier, int arrivals) { *barrier = {0, (unsigned char)arrivals, (unsigned char)arrivals, 0}; }
 inline void arrive_expecting(Barrier* barrier, int bytes) { barrier->bytes += bytes, --barrier->pending, barrier->settle(); }
 inline void arrive(Barrier* barrier) { arrive_expecting(barrier, 0); }
+inline void arrive_in_block(Barrier* barrier, int rank) { arrive(in_block(barrier, rank)); }
 inline void wait_for_phase(Barrier* barrier, int parity) { while (barrier->phase == parity) emulation::yield(); }
 
-inline void copy_tile(void* shared, const CUtensorMap* map, int column, int row, Barrier* barrier) {
-  if (reinterpret_cast<uintptr_t>(shared) & 1023) emulation::fault = "a misaligned tile";
-  for (long r = 0; r < map->box_rows; ++r)
-    for (long byte = 0; byte < 128; ++byte) {
-      const bool inside = row + r < map->rows && column + byte / map->element < map->columns;
-      *emulation::swizzle(static_cast<char*>(shared) + r * 128 + byte) =
-          inside ? map->data[(row + r) * map->stride + column * map->element + byte] : 0;
+// Calls `visit` with each element's offset in the box, and its address or else null. Gives the box's bytes.
+template <int RANK, typename Visit>
+long each_element(const CUtensorMap& map, const int (&at)[RANK], Visit visit) {
+  long count = 1;
+  for (int axis = 0; axis < RANK; ++axis) count *= map.box[axis] / map.steps[axis];
+  for (long row = 0; row < count / map.box[0]; ++row) {
+    char* start = map.data;
+    for (long axis = 1, rest = row; axis < RANK; rest /= map.box[axis] / map.steps[axis], ++axis) {
+      const long place = at[axis] + rest % (map.box[axis] / map.steps[axis]) * map.steps[axis];
+      start = start && place >= 0 && place < map.sizes[axis] ? start + place * map.strides[axis - 1] : nullptr;
     }
-  barrier->bytes -= map->box_rows * 128, barrier->settle();
+    for (long i = 0, place = at[0]; i < map.box[0]; ++i, ++place)
+      visit((row * map.box[0] + i) * map.element, start && place >= 0 && place < map.sizes[0] ? start + place * map.element : nullptr);
+  }
+  return count * map.element;
 }
 
-#ifdef WGMMA_INSTRUCTION
-template <int COUNT>
-void start_wgmma(float (&sums)[COUNT], const void* a, const void* b) {
-  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32 % 4;
-  const bool bfloat = strstr(WGMMA_INSTRUCTION, "bf16");
-  auto at = [=](const void* tile, int row, int k) {
-    const char* place = emulation::swizzle(static_cast<const char*>(tile) + row * 128 + k * 2);
-    return bfloat ? element(bfloat_t{}, place, 0) : element(half_t{}, place, 0);
-  };
-  emulation::current->products.push_back({[=, &sums] {
-    for (int i = 0; i < COUNT; ++i)
-      for (int k = 0; k < 64; ++k)
-        sums[i] += at(a, warp * 16 + lane / 4 + i / 2 % 2 * 8, k) * at(b, i / 4 * 8 + lane % 4 * 2 + i % 2, k);
+template <int BLOCKS = 1, int RANK>
+void copy_tile(void* shared, const CUtensorMap* map, const int (&at)[RANK], Barrier* barrier) {
+  if (reinterpret_cast<uintptr_t>(shared) & 1023 || map->swizzle != 128) emulation::fault = "a misaligned tile";
+  for (int rank = 0; rank < BLOCKS; ++rank) {
+    const int block = BLOCKS > 1 ? rank : emulation::current->block;
+    Barrier* own = in_block(barrier, block);
+    own->bytes -= each_element(*map, at, [&](long offset, const char* source) {
+      char* place = emulation::swizzle(in_block(static_cast<char*>(shared), block) + offset);
+      source ? memcpy(place, source, map->element) : memset(place, 0, map->element);
+    });
+    own->settle();
+  }
+}
+
+inline void store_tile(const void* shared, const CUtensorMap* map, const int (&at)[3]) {
+  if (reinterpret_cast<uintptr_t>(shared) & 127) emulation::fault = "a misaligned tile";
+  emulation::current->stores.push_back({[=, x = at[0], y = at[1], z = at[2]] {
+    each_element(*map, {x, y, z}, [&](long offset, char* place) {
+      if (place) memcpy(place, static_cast<const char*>(shared) + offset, map->element);
+    });
   }});
 }
+inline void wait_for_stored_tiles() { emulation::finish(emulation::current->stores, 0); }
 
-template <int PENDING, int COUNT>
-void wait_for_wgmma(float (&)[COUNT]) {
+template <int COUNT> void lower_registers() {}
+template <int COUNT> void raise_registers() {}
+inline void pin(float&) {}
+inline void pin(int&) {}
+inline void pin(unsigned&) {}
+inline void begin_wgmma() {}
+inline void commit_wgmma() {
+  emulation::current->products.push_back(std::move(emulation::current->started));
+  emulation::current->started.clear();
+}
+
+template <int PENDING>
+void wait_for_wgmma() {
   emulation::finish(emulation::current->products, PENDING);
   __syncwarp();
 }
-#endif
+
+// Element k of a row or column, for an operand in shared memory as its descriptor lays that out.
+template <bool ALONG_K, typename Type>
+auto described(unsigned long long bits, int line, int k) {
+  const long start = (bits & 0x3fff) << 4, panel = (bits >> 16 & 0x3fff) << 4, group = (bits >> 32 & 0x3fff) << 4;
+  const long offset = ALONG_K ? line / 8 * group + line % 8 * 128 + k * sizeof(Type)
+                              : line / 64 * panel + k / 8 * group + k % 8 * 128 + line % 64 * 2;
+  return element(Type{}, emulation::swizzle(emulation::block().shared - 16 + start + offset), 0);
+}
+
+template <bool TRANSPOSED, typename Right, typename Sum, int COUNT, typename Row>
+void start_product(Sum (&sums)[COUNT], Row left, unsigned long long b, int adds) {
+  emulation::current->started.push_back([=, &sums] {
+    constexpr int DEPTH = 32 / sizeof(Right);
+    Sum rows[2][DEPTH];
+    for (int k = 0; k < 2 * DEPTH; ++k) rows[k / DEPTH][k % DEPTH] = left(k / DEPTH, k % DEPTH);
+    if (!adds) memset(sums, 0, sizeof sums);
+    for (int i = 0; i < COUNT / 2; ++i)
+      for (int k = 0; k < DEPTH; ++k) {
+        const Sum right = described<TRANSPOSED, Right>(b, i / 2 * 8 + threadIdx.x % 4 * 2 + i % 2, k);
+        for (int half = 0; half < 2; ++half) sums[i / 2 * 4 + half * 2 + i % 2] += rows[half][k] * right;
+      }
+  });
+}
+
+template <bool TRANSPOSED, typename Left, typename Right, typename Sum, int COUNT>
+void wgmma(Left, Right, Sum (&sums)[COUNT], unsigned long long a, unsigned long long b, int adds) {
+  const int row = threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4;
+  start_product<TRANSPOSED, Right>(sums, [=](int half, int k) { return described<true, Left>(a, row + half * 8, k); }, b, adds);
+}
+
+template <bool TRANSPOSED, typename Type, int COUNT>
+void wgmma(Type type, Type, float (&sums)[COUNT], const unsigned (&a)[4], unsigned long long b, int adds) {
+  struct { unsigned words[4][4]; } row;
+  memcpy(emulation::warp().words[threadIdx.x % 32], a, 16);
+  __syncwarp();
+  for (int lane = 0; lane < 4; ++lane) memcpy(row.words[lane], emulation::warp().words[threadIdx.x % 32 / 4 * 4 + lane], 16);
+  __syncwarp();
+  start_product<TRANSPOSED, Type>(sums, [=](int half, int k) { return element(type, &row.words[k % 8 / 2][half + k / 8 * 2], k % 2); }, b, adds);
+}

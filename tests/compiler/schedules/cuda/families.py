@@ -1,5 +1,6 @@
 """A model for each kernel family, with odd sizes, and the settings to try it with."""
 
+from collections.abc import Callable
 from dataclasses import asdict
 from typing import NamedTuple
 
@@ -16,10 +17,22 @@ class Family(NamedTuple):
     """Changes to the untuned pick, one for each run."""
     dtype: str = "float16"
     spec: dict = {}  # noqa: RUF012
+    target: str = "h100"
+    prepare: Callable = lambda kernel, arrays: None
+    """Makes random operands into ones that the kernel may be given."""
 
 
 def tiling(math, rows, columns, stages, split=1, tma=False, slices=1):
     return asdict(Tiling(math, rows, columns, stages, split, tma, slices))
+
+
+def persistent(rows, columns, stages=3, **options):
+    return asdict(Tiling("persistent", rows, columns, stages, 1, True, **options))
+
+
+def _roots_of_unity(kernel, arrays):
+    angles = -2 * np.pi * np.arange(len(arrays[0])) / len(arrays[0])
+    arrays[0][...] = np.stack([np.cos(angles), np.sin(angles)], -1)
 
 
 _DENSE = """(T[3, 47, 330] x, T[3, 47, 72] r) => (T[3, 47, 72] y) {
@@ -59,13 +72,15 @@ FAMILIES = {
             tiling("mma", 16, 64, 4, split=3),
             tiling("mma", 128, 128, 2),
             tiling("fma", 32, 64, 2),
+            persistent(64, 32, turns=True, cluster=2),
+            persistent(128, 64, staged=True),
         ),
     ),
     "dense fp32": Family(
         "cuda.gemm",
         _DENSE,
         _DENSE_WEIGHTS,
-        (tiling("fma", 128, 128, 2), tiling("fma", 16, 32, 3, split=4)),
+        (tiling("fma", 128, 144, 2), tiling("fma", 16, 32, 3, split=4)),
         "float32",
     ),
     "dense tf32": Family(
@@ -79,10 +94,24 @@ FAMILIES = {
         "float32",
         {"precision": "bf16", **_BOUNDED},
     ),
+    "one row": Family(
+        "cuda.dots",
+        "(T[2, 1100] x) => (T[2, 37] y) { p = MatMul(x, w)  y = Add(p, b) }",
+        {"w": (1100, 37), "b": (37,)},
+        ({"lanes": 128}, {"lanes": 32}),
+        "float32",
+    ),
+    "one column": Family(
+        "cuda.dots",
+        "(T[n, s, 136] x) => (T[n, s, 1] y) { p = MatMul(x, w)  y = Sigmoid(p) }",
+        {"w": (136, 1)},
+        spec=_BOUNDED,
+    ),
     "batched": Family(
         "cuda.gemm",
         "(T[n, s, 40] a, T[n, 40, 18] b) => (T[n, s, 18] y) { y = MatMul(a, b) }",
         {},
+        ({}, persistent(64, 32, turns=True)),
         spec=_BOUNDED,
     ),
     "two inputs": Family(
@@ -104,6 +133,7 @@ FAMILIES = {
             tiling("wgmma", 64, 48, 4),
             tiling("wgmma", 128, 32, 3, split=2),
             tiling("mma", 64, 32, 3),
+            persistent(64, 32, turns=True),
         ),
     ),
     "first conv": Family(
@@ -111,6 +141,7 @@ FAMILIES = {
         """(T[1, 3, 21, 18] x) => (T[1, 16, 11, 9] y) {
             y = Conv<strides=[2, 2], pads=[3, 3, 3, 3]>(x, w) }""",
         {"w": (16, 3, 7, 7)},
+        ({}, persistent(128, 32, cluster=2)),
     ),
     "grouped conv": Family(
         "cuda.gemm",
@@ -133,6 +164,7 @@ FAMILIES = {
         ),
         _ATTENTION_WEIGHTS,
         spec=_BOUNDED,
+        target="a100",
     ),
     "safe attention": Family(
         "cuda.attention",
@@ -184,6 +216,7 @@ FAMILIES = {
         """(T[2, 8, 5, 6, 7] x) => (T[2, 16, 3, 6, 7] y) {
             y = Conv<strides=[2, 1, 1], pads=[1, 1, 1, 1, 1, 1]>(x, w) }""",
         {"w": (16, 8, 3, 3, 3)},
+        (tiling("mma", 64, 32, 3), persistent(64, 32, turns=True)),
     ),
     "depthwise": Family(
         "cuda.window",
@@ -205,6 +238,49 @@ FAMILIES = {
             c = Conv(x, w)  y = GlobalAveragePool(c) }""",
         {"w": (40, 8, 1, 1)},
         ({"across": 2, "threads": 128},),
+    ),
+    "log softmax": Family(
+        "cuda.rows", "(T[5, 77] x) => (T[5, 77] y) { y = LogSoftmax(x) }", {}, dtype="float32"
+    ),
+    "long log softmax": Family(
+        "cuda.long_rows", "(T[n, s] x) => (T[n, s] y) { y = LogSoftmax(x) }", {}, spec=_BOUNDED
+    ),
+    "real transform": Family(
+        "cuda.fourier",
+        "(T[13, 400, 1] x) => (T[13, 201, 2] y) { y = DFT<onesided=1>(x) }",
+        {},
+        dtype="float32",
+        prepare=_roots_of_unity,
+    ),
+    "complex transform": Family(
+        "cuda.fourier",
+        "(T[n, 154, 2] x) => (T[n, 154, 2] y) { y = DFT<inverse=1>(x) }",
+        {},
+        dtype="float32",
+        spec={"dims": {"n": {"typical": 3}}},
+        prepare=_roots_of_unity,
+    ),
+    "transpose": Family(
+        "cuda.elementwise",
+        "(T[n, 5, 8, s] x) => (T[n, s, 5, 8] y) { y = Transpose<perm=[0, 3, 1, 2]>(x) }",
+        {},
+        spec=_BOUNDED,
+    ),
+    "many odd rows": Family(
+        "cuda.elementwise",
+        "(T[499, 501] x, T[499, 1] b) => (T[499, 501] y) { y = Add(x, b) }",
+        {},
+        dtype="float32",
+    ),
+    "large transpose": Family(
+        "cuda.elementwise", "(T[499, 501] x) => (T[501, 499] y) { y = Transpose(x) }", {}
+    ),
+    "join of channels": Family(
+        "cuda.elementwise",
+        "(T[n, 5, 16] a, T[n, 5, 8] b) => (T[n, 5, 24] y) { y = Concat<axis=2>(a, b) }",
+        {},
+        ({"vector": 8},),
+        spec={"dims": {"n": {"typical": 3}}},
     ),
     "embedding": Family(
         "cuda.elementwise",

@@ -20,7 +20,7 @@ WGMMA, TMA = tiling("wgmma", 64, 48, 3), tiling("wgmma", 64, 48, 3, tma=True)
 def test_the_families_run_every_mainloop():
     products = [family for family in FAMILIES.values() if family.source == "cuda.gemm"]
     tried = {(s["math"], s["tma"]) for family in products for s in family.settings if s}
-    assert tried == set(gemm._MAINLOOPS)
+    assert tried == {*gemm._MAINLOOPS, ("persistent", True)}
 
 
 @pytest.mark.parametrize(

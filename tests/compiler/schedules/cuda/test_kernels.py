@@ -11,9 +11,11 @@ from tensorkiln_compiler.ir.anchor import find_anchor
 from tensorkiln_compiler.packaging.library import build_kernel
 from tensorkiln_compiler.schedules.choice import Choice, Option, apply_option
 from tests.compiler.building import compile_ok, hardware, legalized, save_model
-from tests.compiler.schedules.cuda.emulator import emulate
+from tests.compiler.schedules.cuda.emulator import emulate_all
 from tests.compiler.schedules.cuda.families import FAMILIES
+from tests.compiler.schedules.cuda.fused_families import FUSED_FAMILIES
 
+FAMILIES = FAMILIES | FUSED_FAMILIES
 each_family = pytest.mark.parametrize("family", FAMILIES.values(), ids=FAMILIES)
 # The largest error, over the largest value: a rounding or two of the narrowest type.
 TOLERANCES = {"float32": 2e-6, "tf32": 1e-3, "float16": 2e-3, "bf16": 1e-2}
@@ -38,8 +40,9 @@ def operands_of(kernel):
     for buffer in kernel.buffers:
         shape, dtype = [kernel.size(size) for size in buffer.shape], str(buffer.dtype)
         values = rng.standard_normal(shape) if "float" in dtype else rng.integers(0, 2, shape)
+        values = rng.integers(0, 2**32, shape) if dtype == "uint32" else values
         arrays.append(np.asarray(values).astype(dtype))
-    arrays[-1][...] = np.nan
+    arrays[-1][...] = np.nan if "float" in dtype else -1
     return arrays
 
 
@@ -63,6 +66,7 @@ def spoil(array):
 def check(family, folder, target_name, result_of, with_nans=False):
     kernel, target, default = kernel_of(family, folder, target_name)
     arrays = operands_of(kernel)
+    family.prepare(kernel, arrays)
     if with_nans:
         spoil(arrays[0])
     cpu = resolve("native", [hardware()])
@@ -77,10 +81,10 @@ def check(family, folder, target_name, result_of, with_nans=False):
 def check_emulated(family, folder, **options):
     def emulated(kernel, target, settings, arrays, _):
         rule = next(item for item in backend_for(target).candidates if item.source == family.source)
-        launch = rule.launch(kernel, find_anchor(kernel), target, settings)
-        return emulate(kernel, launch, arrays, folder)[-1]
+        launches = rule.launches(kernel, find_anchor(kernel), target, settings)
+        return emulate_all(kernel, launches, arrays, folder)[-1]
 
-    check(family, folder, "h100", emulated, **options)
+    check(family, folder, family.target, emulated, **options)
 
 
 @each_family
@@ -109,9 +113,17 @@ def test_kernel_compiles_for_each_generation(name, architecture, tmp_path):
     assert architecture.encode() in (tmp_path / "kernel.so").read_bytes()
 
 
+def skip_unless_for_this_card(family):
+    is_hopper = hardware().gpus[0].arch == "sm_90"
+    if (family.target != "h100") if is_hopper else "span" in family.source:
+        pytest.skip("this card has another kernel for it")
+
+
 @pytest.mark.gpu
 @each_family
 def test_kernel_matches_its_definition_on_a_gpu(family, tmp_path):
+    skip_unless_for_this_card(family)
+
     def launched(kernel, target, settings, arrays, number):
         func = apply_option(kernel, backend_for(target), Option(family.source, settings))
         return run(kernel, func, target, arrays, tmp_path / f"{number}.so")
@@ -124,7 +136,9 @@ def test_kernel_matches_its_definition_on_a_gpu(family, tmp_path):
 @pytest.mark.gpu
 @each_family
 def test_model_verifies_on_a_gpu(family, tmp_path):
+    skip_unless_for_this_card(family)
     report = compile_ok(model_of(family, tmp_path), "cuda", **family.spec)
     assert report.verification.status == "passed"
     assert family.source in {kernel.source for kernel in report.kernels}
-    assert not [item for item in report.diagnostics if item.severity != "info"]
+    said = {item.code for item in report.diagnostics if item.severity != "info"}
+    assert said <= ({"precision_cost"} if "weight_precision" in family.spec else set())

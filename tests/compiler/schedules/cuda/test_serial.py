@@ -1,10 +1,11 @@
-"""Sorting and recurrences on CUDA: emulated here, and for real on a GPU."""
+"""Sorting, scans and recurrences on CUDA: emulated here, and for real on a GPU."""
 
 from dataclasses import replace
 
 import numpy as np
 import onnxruntime
 import pytest
+import torch
 
 import tensorkiln
 from tensorkiln_compiler.backends.registry import backend_for
@@ -55,10 +56,12 @@ def on_card(model, source):
         ("int8", 700, 300, False, [700]),
         ("int32", 4100, 4100, False, [4100]),
         ("float32", "m", 9, True, [9, 1500, 17_000]),
+        ("int64", "m", 300, True, [300, 2100]),
+        ("float64", 2500, 7, False, [2500]),
     ],
 )
 def test_selection_is_stable_with_nan_last(tmp_path, on_gpu, dtype, length, k, largest, tried):
-    kind = dtype.replace("float32", "float")
+    kind = dtype.replace("float32", "float").replace("float64", "double")
     text = f"""({kind}[n, {length}] x) => ({kind}[n, {k}] y, int64[n, {k}] places) {{
         y, places = TopK<largest = {int(largest)}>(x, k) }}"""
     model = save_model(tmp_path, text, k=[k])
@@ -72,12 +75,40 @@ def test_selection_is_stable_with_nan_last(tmp_path, on_gpu, dtype, length, k, l
 
 @on_both
 @pytest.mark.parametrize(
+    ("name", "dtype", "length", "tried"),
+    [
+        ("cumsum", "int64", None, [(1, 9000), (3, 1), (2, 2049)]),
+        ("cumprod", "float32", 10, [(300, 10)]),
+        ("logcumsumexp", "float64", 300, [(9, 300)]),
+    ],
+)
+def test_a_scan_matches_pytorch(tmp_path, on_gpu, name, dtype, length, tried):
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            return getattr(torch, name)(x, 1)
+
+    free = torch.export.Dim.DYNAMIC
+    example = torch.ones(5, length or 7, dtype=getattr(torch, dtype))
+    shapes = [{0: free, 1: None if length else free}]
+    model = tmp_path / "model.pt2"
+    torch.export.save(torch.export.export(Model(), (example,), dynamic_shapes=shapes), model)
+    run = on_card(model, "cuda.scan") if on_gpu else emulated(model, "cuda.scan", tmp_path)
+    for shape in tried + [(2, length or 3_000_001)] * on_gpu:
+        x = (sample(*shape) * (100 if "int" in dtype else 1)).astype(dtype)
+        got = run(x) if on_gpu else run(x)[0]
+        np.testing.assert_allclose(got, Model()(torch.from_numpy(x)), rtol=2e-6)
+
+
+@on_both
+@pytest.mark.parametrize(
     ("kind", "attributes", "size", "batch"),
     [
         ("LSTM", 'direction = "reverse", clip = 0.7', 50, "n"),
         ("GRU", 'activations = ["HardSigmoid", "Softsign"]', 64, 41),
         ("GRU", "linear_before_reset = 1", 57, 1),
+        ("GRU", "linear_before_reset = 1", 250, 2),
         ("RNN", 'activations = ["Elu"]', 532, 1),
+        ("LSTM", 'direction = "forward"', 400, 2),
     ],
 )
 @pytest.mark.long
@@ -107,3 +138,23 @@ def test_a_recurrence_matches_onnx_runtime(tmp_path, on_gpu, kind, attributes, s
         given = {"x": sample(steps, rows, 5), "lengths": lengths, "h": sample(1, rows, size)}
         for got, wanted in zip(run(*given.values()), session.run(None, given), strict=False):
             np.testing.assert_allclose(got.reshape(wanted.shape), wanted, rtol=1e-4, atol=2e-5)
+
+
+@on_both
+@pytest.mark.long
+@pytest.mark.parametrize(("size", "batch"), [(24, 3), (500, 15)])
+def test_a_16_bit_lstm_on_tensor_cores(tmp_path, on_gpu, size, batch):
+    text = f"(T[3, {batch}, 8] x) => (T[] y) {{ y = LSTM<hidden_size = {size}>(x, w, r) }}"
+    w, r = ((sample(1, 4 * size, n) / n**0.5).astype("float16") for n in (8, size))
+    model, x = (
+        save_model(tmp_path, text, "float16", w=w, r=r),
+        sample(3, batch, 8).astype("float16"),
+    )
+    (wanted,) = onnxruntime.InferenceSession(model).run(None, {"x": x})
+    if on_gpu:
+        got = on_card(model, "cuda.recurrence")(x)
+    else:
+        zeros = [np.zeros(shape, "float32") for shape in (4 * size, 3 * size, *[(batch, size)] * 2)]
+        given = x.astype("float32") @ w[0].T, r[0].T.astype("float32"), *zeros, np.full(batch, 3)
+        got = emulated(model, "cuda.recurrence", tmp_path)(*given)[0]
+    np.testing.assert_allclose(got.reshape(wanted.shape), wanted, atol=2e-3)

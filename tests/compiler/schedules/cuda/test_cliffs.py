@@ -1,0 +1,66 @@
+"""Shapes at which the obvious kernel leaves a card idle get another, with the same result."""
+
+import numpy as np
+import onnxruntime
+import pytest
+
+import tensorkiln
+from tensorkiln_compiler.backends.registry import backend_for
+from tensorkiln_compiler.frontends import conversion
+from tensorkiln_compiler.schedules.choice import Choice
+from tests.compiler.building import compile_ok, legalized, save_model
+
+REDUCTIONS = {
+    "(T[40000, 10] x) => (T[] y) { y = ReduceSum(x, one) }": True,
+    "(T[1, 50, 200, 200] x) => (T[] y) { y = Softmax<axis=1>(x) }": True,
+    "(T[40000, 100] x) => (T[] y) { y = ReduceSum(x, one) }": False,
+    "(T[400, 10] x) => (T[] y) { y = ReduceSum(x, one) }": False,
+}
+_SCATTER = """(T[2, 50, 3] x, int64[2, {count}, {width}] places, T[2, {count}, 3] new)
+    => (T[2, 50, 3] y) {{ shape = Shape(new)  at = Expand(places, shape)
+    y = ScatterElements<axis=1, reduction="{combine}">(x, at, new) }}"""
+
+
+def sources_of(model):
+    build = legalized(model, "h100")
+    backend = backend_for(build.request.target)
+    return {Choice(kernel, backend).option.source for kernel in build.kernels}
+
+
+@pytest.mark.parametrize(("text", "expected"), REDUCTIONS.items())
+def test_many_short_reductions_get_a_thread_each(tmp_path, text, expected):
+    assert ("thread_reduction" in sources_of(save_model(tmp_path, text, one=[1]))) == expected
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("text", REDUCTIONS)
+def test_reductions_verify_on_a_gpu(tmp_path, text):
+    assert compile_ok(save_model(tmp_path, text, one=[1]), "cuda").verification.status == "passed"
+
+
+@pytest.mark.parametrize(("count", "expected"), [(100, False), (5000, True)])
+def test_a_long_scatter_sorts_its_places(tmp_path, count, expected):
+    model = save_model(tmp_path, _SCATTER.format(count=count, width=1, combine="add"))
+    assert ("cuda.selection" in sources_of(model)) == expected
+
+
+@pytest.mark.parametrize("target", ["native", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    ("count", "width", "combine"), [(5000, 1, "add"), ("n", 3, "none"), (300, 3, "max")]
+)
+def test_a_sorted_scatter_keeps_the_order_of_its_updates(
+    tmp_path, monkeypatch, target, count, width, combine
+):
+    monkeypatch.setattr(conversion, "ON_CPUS", conversion.ON_CPUS | {"sort"})
+    model = save_model(tmp_path, _SCATTER.format(count=count, width=width, combine=combine))
+    report = compile_ok(model, target, verify="off")
+    assert any("argsort" in kernel.name for kernel in report.kernels)
+    rng, session = np.random.default_rng(0), onnxruntime.InferenceSession(model)
+    with tensorkiln.load(next(tmp_path.rglob("model.so"))) as loaded:
+        for size in (1, 700) if count == "n" else (count,):
+            given = {
+                "x": rng.standard_normal((2, 50, 3), "float32"),
+                "places": rng.integers(-20, 25, (2, size, width)),
+                "new": rng.standard_normal((2, size, 3), "float32"),
+            }
+            np.testing.assert_array_equal(loaded.run(given)["y"], session.run(None, given)[0])
