@@ -7,7 +7,7 @@ INSTALLED := .venv/.installed
 # Tests and benchmarks import ONNX Runtime themselves.
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: test-long bench-portable test-portable conformance detector zoo zoo-tiny bench-cpu bench-decode bench-gpu bench-load bench-operators bench-builds bench-serving demo serve test test-integrations test-lowest lint format openapi install-check chaos bench-service
+.PHONY: test-long bench-portable test-portable conformance detector zoo zoo-tiny bench-cpu bench-decode bench-gpu bench-int8 bench-load bench-operators bench-builds bench-serving demo serve test test-integrations test-lowest lint format openapi install-check chaos bench-service
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/demo.py
@@ -95,6 +95,11 @@ bench-cpu: $(INSTALLED)
 	$(PIP) --editable ".[torch,bench-cpu]"
 	$(BIN)/python -m benchmarks.cpu $(ARGS)
 	$(if $(ARGS),,$(BIN)/python -m benchmarks.operators --workloads)
+
+bench-int8: $(INSTALLED)
+	$(PIP) --editable ".[torch,bench-cpu]"
+	$(BIN)/python -m benchmarks.int8 $(ARGS)
+	$(if $(ARGS),,$(if $(shell command -v nvidia-smi),$(BIN)/python -m benchmarks.gpu.int8))
 
 bench-decode: $(INSTALLED)
 	$(BIN)/python -m benchmarks.decode $(ARGS)

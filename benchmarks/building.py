@@ -8,7 +8,7 @@ from tensorkiln.targets.probe import probe
 from tensorkiln_compiler.request import Request
 
 
-def build_here(source, folder, target="native", **spec):
+def build_here(source, folder, target="native", inputs=None, calibration=None, **spec):
     """Gives the report. The library is model.so in the folder."""
     hardware = probe()
     report = compile_model(
@@ -19,6 +19,8 @@ def build_here(source, folder, target="native", **spec):
             target=resolve(target, [hardware]),
             hardware=hardware,
             folder=folder,
+            inputs=inputs,
+            calibration=calibration,
         )
     )
     if report.error:

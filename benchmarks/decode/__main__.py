@@ -32,9 +32,9 @@ def prepare(name, folder):
     write_onnx(model, folder / "fp32.onnx", ROOM, four_bits=False)
     write_onnx(model, folder / "int4.onnx", ROOM, four_bits=True)
 
-    def ours(source, precision="model"):
+    def ours(source, precision="model", cache="model"):
         place = Path(tempfile.mkdtemp(dir=folder))
-        spec = {"kv_cache": {"max_length": ROOM}, "weight_precision": precision}
+        spec = {"kv_cache": {"max_length": ROOM, "precision": cache}, "weight_precision": precision}
         report = build_here(folder / source, place, **spec)
         if report.verification.status != "passed":
             raise SystemExit(f"{source} was not verified: {report.verification.reason}")
@@ -46,6 +46,7 @@ def prepare(name, folder):
         "ONNX Runtime, fp32": (folder / "fp32.onnx", None),
         "TensorKiln, `int8`": ours("model.pt2", "int8"),
         "TensorKiln, `int4`": ours("model.pt2", "int4"),
+        "TensorKiln, `int4`, cache in `fp16`": ours("model.pt2", "int4", "fp16"),
         "TensorKiln, `MatMulNBits`": ours("int4.onnx"),
         "ONNX Runtime, `MatMulNBits`": (folder / "int4.onnx", None),
     }

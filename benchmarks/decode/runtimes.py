@@ -75,7 +75,7 @@ def time_llama_cpp(path):
     """By its own benchmark, with the better of its two kinds of attention."""
 
     def best(*options):
-        command = ["llama-bench", "-m", path, "-t", str(THREADS), "-fa", "0,1", "-o", "json"]
+        command = ["llama-bench", "-m", path, "-t", str(THREADS), "-fa", "off,on", "-o", "json"]
         found = subprocess.run([*command, *map(str, options)], capture_output=True, check=True)
         return min(statistics.median(row["samples_ns"]) for row in json.loads(found.stdout)) / 1e6
 

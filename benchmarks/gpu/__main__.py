@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import argparse
 import importlib.util
+import itertools
 import json
+import math
 import os
 import statistics
 import tempfile
@@ -14,10 +16,21 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from benchmarks.gpu import contenders, workloads
 from benchmarks.gpu.entrant import SPAWN, Entrant
-from benchmarks.gpu.workloads import GOAL_ROWS, OPERATOR_ROWS, TABLE, WORKLOADS, Workload
+from benchmarks.gpu.workloads import (
+    GOAL_ROWS,
+    OPERATOR_ROWS,
+    PRODUCTION_ROWS,
+    TABLE,
+    WORKLOADS,
+    Workload,
+)
 from tensorkiln import Client, embedded_service
+from tensorkiln.targets import resolve
+from tensorkiln.targets.probe import probe
 
 Results = dict[str, dict[str, dict[str, Any]]]
 """By workload, then by contender."""
@@ -44,14 +57,17 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as scratch:
         root = options.folder or Path(scratch)
-        _export(rows, root, options.formats + ["onnx"] * bool(set(options.peers) - set(_PYTORCH)))
+
+        def enter(names: Iterable[str]) -> list[Entrant]:
+            pairs = ((row, name) for row in rows for name in names if not row.symbolic)
+            return [Entrant(row, name, PEERS[name], root) for row, name in pairs]
+
+        # PyTorch makes its own copy of each model, and has the most to prepare.
+        of_files = [name for name in options.peers if name not in _PYTORCH]
+        peers = enter([name for name in options.peers if name in _PYTORCH])
+        _export(rows, root, options.formats + ["onnx"] * bool(of_files))
         say("exported")
-        peers = [
-            Entrant(row, peer, PEERS[peer], root)
-            for row in rows
-            for peer in options.peers
-            if not row.symbolic
-        ]
+        peers += enter(of_files)
         libraries: list[tuple[Workload, str, Path]] = []
         service = {"data_dir": Path(scratch, "service"), "workers": options.workers}
         with embedded_service(**service) as client:
@@ -74,11 +90,23 @@ def main() -> None:
             for row, name, path in libraries:
                 timing = timer.submit(contenders.library, root / row.name, path)
                 results[row.name][name].update(timing.result())
+                say(f"{row.name}, {name}: {results[row.name][name]['ms']:.3f} ms")
         for peer in peers:
-            results[peer.row.name][peer.name] = peer.result()
+            found = results[peer.row.name][peer.name] = peer.result()
+            say(f"{peer.row.name}, {peer.name}: {found}")
+        for row in rows:
+            _add_share_of_peak(row, root / row.name, results[row.name])
     if options.json:
         options.json.write_text(json.dumps(results))
     _print_table(results)
+
+
+def _add_share_of_peak(row: Workload, folder: Path, entries: dict[str, dict[str, Any]]) -> None:
+    """Of the card's data sheet, in the operations of the model's products and convolutions."""
+    limit = "fp32_flops" if row.dtype == "float32" else "fp16_flops"
+    peak = resolve("cuda", [probe()]).limits.get(limit, math.nan)
+    for entry in (each for each in entries.values() if "ms" in each):
+        entry["share"] = np.load(folder / "expected.npz")["flops"] / (entry["ms"] / 1e3) / peak
 
 
 def _export(rows: list[Workload], root: Path, formats: list[str]) -> None:
@@ -104,6 +132,8 @@ def _build_all(
         spec = {"target": "cuda", "tuning": tuning, "libraries": mode == "libraries"}
         if mode != "rules":  # The error column checks these, in less of the GPU's time.
             spec["verify"] = "off"
+        if row.lowered:
+            spec["precision"] = "fp16"
         if row.symbolic:
             symbols = {name: ["batch", "length"] for name in workloads.TEXT_INPUTS}
             spec |= {"shapes": symbols, "dims": row.dims}
@@ -142,27 +172,30 @@ def _records(client: Client) -> list[Any]:
 def _print_table(results: Results) -> None:
     ratios: dict[str, dict[str, float]] = {}
     print(
-        f"{'':24}{'':16}{'ms':>8}{'/ peer':>8}{'error':>10}{'build s':>9}{'trials':>8}{'reused':>8}"
+        f"{'':28}{'':16}{'ms':>8}{'/ peer':>8}{'of peak':>9}{'error':>10}"
+        f"{'build s':>9}{'trials':>8}{'reused':>8}"
     )
     for row, entries in results.items():
         peers = results.get(row.removesuffix("-symbolic"), {})
         times = [peers[name]["ms"] for name in _PYTORCH if "ms" in peers.get(name, {})]
         for name, entry in entries.items():
             if "ms" not in entry:
-                print(f"{row:24}{name:16}failed: {entry.get('failure')}")
+                print(f"{row:28}{name:16}failed: {entry.get('failure')}")
                 continue
             ratio = entry["ms"] / min(times, default=float("nan"))
             ratios.setdefault(name, {})[row] = ratio
-            line = f"{row:24}{name:16}{entry['ms']:8.3f}{ratio:8.2f}{entry['error']:10.1e}"
+            line = f"{row:28}{name:16}{entry['ms']:8.3f}{ratio:8.2f}"
+            line += f"{entry['share']:9.0%}{entry['error']:10.1e}"
             if "report" in entry:
                 tuning = entry["report"]["tuning"]
                 line += f"{entry['build_s']:9.0f}{tuning['trials']:8}{tuning['reused']:8}"
             print(line + (f"   eager {entry['eager_ms']:.3f} ms" if "eager_ms" in entry else ""))
-    for name, by_row in ratios.items():
-        goal = [by_row.get(row.name, float("nan")) for row in GOAL_ROWS]
-        if all(ratio > 0 for ratio in goal):
+    groups = {"fp16": GOAL_ROWS, "operators": OPERATOR_ROWS, "production sizes": PRODUCTION_ROWS}
+    for (name, by_row), (group, rows) in itertools.product(ratios.items(), groups.items()):
+        goal = [by_row.get(row.name, math.nan) for row in rows]
+        if name not in PEERS and all(ratio > 0 for ratio in goal):
             mean, worst = statistics.geometric_mean(goal), max(goal)
-            print(f"{name}: {mean:.2f} of the peer's time in fp16, {worst:.2f} at worst")
+            print(f"{name}, {group}: {mean:.2f} of the peer's time, {worst:.2f} at worst")
 
 
 def _parse() -> argparse.Namespace:
@@ -183,6 +216,8 @@ def _parse() -> argparse.Namespace:
     add("--workloads", type=some_of(WORKLOADS), default=[row.name for row in TABLE])
     add("--operators", dest="workloads", action="store_const",
         const=[row.name for row in OPERATOR_ROWS], help="those workloads instead")  # fmt: skip
+    add("--production", dest="workloads", action="store_const",
+        const=[row.name for row in PRODUCTION_ROWS], help="those workloads instead")  # fmt: skip
     add("--formats", type=some_of(["pt2", "onnx"]), default=["pt2", "onnx"])
     add("--peers", type=some_of(PEERS), default=peers)
     add("--modes", type=some_of(MODES), default=["rules", "tuned"],

@@ -27,30 +27,32 @@ def library(folder: Path, path: Path) -> Result:
 
     import tensorkiln
 
-    inputs = [torch.from_numpy(a).cuda() for a in np.load(folder / "inputs.npz").values()]
+    inputs = [tensor.cuda() for tensor in torch.load(folder / "inputs.pt")]
     with tensorkiln.load(path, wait=False) as model:
-        milliseconds = _time(lambda: model(*inputs), model.wait)
+        milliseconds = time_calls(lambda: model(*inputs), model.wait)
         output = model(*inputs)
+        model.wait()
     output = output[0] if isinstance(output, tuple) else output
-    return {"ms": milliseconds, "error": _error(output.numpy(), folder)}
+    return {"ms": milliseconds, "error": _error(torch.from_dlpack(output), folder)}
 
 
 def _in_plain_tvm(folder: Path, path: Path, await_turn: AwaitTurn) -> Result:
     from tensorkiln_compiler.targets import import_tvm_without_cuda
 
     import_tvm_without_cuda()
+    import torch
     import tvm
     from tvm import relax
 
     device = tvm.cuda()
     main = relax.VirtualMachine(tvm.runtime.load_module(str(path)), device)["main"]
-    inputs = [tvm.runtime.tensor(a, device) for a in np.load(folder / "inputs.npz").values()]
+    inputs = [tvm.runtime.tensor(t.numpy(), device) for t in torch.load(folder / "inputs.pt")]
     main(*inputs)
     await_turn()
-    milliseconds = _time(lambda: main(*inputs), device.sync)
+    milliseconds = time_calls(lambda: main(*inputs), device.sync)
     output = main(*inputs)
     output = output if hasattr(output, "numpy") else output[0]
-    return {"ms": milliseconds, "error": _error(output.numpy(), folder)}
+    return {"ms": milliseconds, "error": _error(torch.from_numpy(output.numpy()), folder)}
 
 
 def stock_tvm(workload: Workload, folder: Path, await_turn: AwaitTurn) -> Result:
@@ -79,8 +81,8 @@ def pytorch(workload: Workload, folder: Path, await_turn: AwaitTurn) -> Result:
     import torch
     from torch._inductor import compile_fx, config
 
-    config.freezing, config.compile_threads = True, 1
-    model, inputs = _on_card(workload, folder)
+    config.freezing, config.compile_threads = True, 4 if workload.model == "unet" else 1
+    model, inputs = _on_card(workload)
 
     def compile_then_wait(graph: Any, examples: Any) -> Any:
         compiled = compile_fx.compile_fx(graph, examples)
@@ -90,22 +92,24 @@ def pytorch(workload: Workload, folder: Path, await_turn: AwaitTurn) -> Result:
     compiled = torch.compile(model, backend=compile_then_wait, fullgraph=True, dynamic=False)
     result = _replayed(compiled, inputs, folder)
     with torch.no_grad():
-        return result | {"eager_ms": _time(lambda: model(*inputs), torch.cuda.synchronize)}
+        return result | {"eager_ms": time_calls(lambda: model(*inputs), torch.cuda.synchronize)}
 
 
 def eager(workload: Workload, folder: Path, await_turn: AwaitTurn) -> Result:
     """The same without the compiler, which takes no recurrent layer and slows some others."""
-    model, inputs = _on_card(workload, folder)
+    model, inputs = _on_card(workload)
     await_turn()
     return _replayed(model, inputs, folder)
 
 
-def _on_card(workload: Workload, folder: Path) -> tuple[Any, tuple[Any, ...]]:
+def _on_card(workload: Workload) -> tuple[Any, tuple[Any, ...]]:
     import torch
 
     torch.backends.cudnn.benchmark = True
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
-    model, inputs = workloads.load(workload, folder)
+    model, inputs = workloads.load(workload)
+    if not any(isinstance(each, torch.nn.Conv2d | torch.nn.Conv3d) for each in model.modules()):
+        return model.cuda(), tuple(tensor.cuda() for tensor in inputs)
     rank, last = (5, torch.channels_last_3d) if inputs[0].ndim == 5 else (4, torch.channels_last)
     inputs = tuple(t.cuda().to(memory_format=last) if t.ndim == rank else t.cuda() for t in inputs)
     return model.cuda().to(memory_format=last), inputs
@@ -114,16 +118,22 @@ def _on_card(workload: Workload, folder: Path) -> tuple[Any, tuple[Any, ...]]:
 def _replayed(model: Any, inputs: tuple[Any, ...], folder: Path) -> Result:
     import torch
 
+    replay, output = captured(lambda: model(*inputs))
+    return {"ms": time_calls(replay, torch.cuda.synchronize), "error": _error(output, folder)}
+
+
+def captured(call: Callable[[], Any]) -> tuple[Callable[[], None], Any]:
+    """What replays the call as one CUDA graph, and where its result then is."""
+    import torch
+
     with torch.no_grad():
         with torch.cuda.stream(torch.cuda.Stream()):
             for _ in range(3):
-                model(*inputs)
+                call()
         torch.cuda.synchronize()
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):
-            output = model(*inputs)
-    milliseconds = _time(graph.replay, torch.cuda.synchronize)
-    return {"ms": milliseconds, "error": _error(output.float().cpu().numpy(), folder)}
+            return graph.replay, call()
 
 
 def tensorrt(workload: Workload, folder: Path, await_turn: AwaitTurn) -> Result:
@@ -143,8 +153,8 @@ def tensorrt(workload: Workload, folder: Path, await_turn: AwaitTurn) -> Result:
     runtime = trt.Runtime(logger)
     engine = runtime.deserialize_cuda_engine(builder.build_serialized_network(network, config))
     context = engine.create_execution_context()
-    tensors = [torch.from_numpy(a).cuda() for a in np.load(folder / "inputs.npz").values()]
-    shape = np.load(folder / "expected.npy").shape
+    tensors = [tensor.cuda() for tensor in torch.load(folder / "inputs.pt")]
+    shape = tuple(np.load(folder / "expected.npz")["shape"])
     tensors.append(torch.empty(shape, dtype=getattr(torch, workload.dtype), device="cuda"))
     for index, tensor in enumerate(tensors):
         context.set_tensor_address(engine.get_tensor_name(index), tensor.data_ptr())
@@ -152,12 +162,14 @@ def tensorrt(workload: Workload, folder: Path, await_turn: AwaitTurn) -> Result:
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         context.execute_async_v3(torch.cuda.current_stream().cuda_stream)
-    milliseconds = _time(graph.replay, torch.cuda.synchronize)
-    return {"ms": milliseconds, "error": _error(tensors[-1].float().cpu().numpy(), folder)}
+    milliseconds = time_calls(graph.replay, torch.cuda.synchronize)
+    return {"ms": milliseconds, "error": _error(tensors[-1], folder)}
 
 
-def _time(call: Callable[[], object], synchronize: Callable[[], object]) -> float:
-    """Milliseconds a call: the median of 7 rounds of calls made back to back, 30 ms a round."""
+def time_calls(
+    call: Callable[[], object], synchronize: Callable[[], object], seconds: float = 0.03
+) -> float:
+    """Milliseconds a call: the median of 7 rounds of calls made back to back, `seconds` a round."""
 
     def round_of(count: int) -> float:
         synchronize()
@@ -168,11 +180,11 @@ def _time(call: Callable[[], object], synchronize: Callable[[], object]) -> floa
         return (time.perf_counter() - start) / count
 
     round_of(3)
-    count = max(3, int(0.03 / round_of(10)))
+    count = max(3, int(seconds / round_of(10)))
     return statistics.median(round_of(count) for _ in range(7)) * 1e3
 
 
-def _error(output: np.ndarray, folder: Path) -> float:
+def _error(output: Any, folder: Path) -> float:
     """The relative L2 distance from the fp32 result."""
-    expected = np.load(folder / "expected.npy").astype("float64")
-    return float(np.linalg.norm(output.astype("float64") - expected) / np.linalg.norm(expected))
+    expected = np.load(folder / "expected.npz")["result"].astype("float64")
+    return float(np.linalg.norm(workloads.sampled(output) - expected) / np.linalg.norm(expected))

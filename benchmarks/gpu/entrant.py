@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 from collections.abc import Callable
 from multiprocessing import get_context
 from pathlib import Path
@@ -18,7 +19,9 @@ class Entrant:
         self._connection, theirs = SPAWN.Pipe()
         self._message: dict[str, Any] | None = None
         job = (theirs, run, row, root / row.name)
-        SPAWN.Process(target=_contend, args=job, daemon=True).start()
+        # No daemon, as torch.compile starts processes. It ends when its pipe closes.
+        SPAWN.Process(target=_contend, args=job).start()
+        atexit.register(self._connection.close)
         theirs.close()
 
     def await_ready(self) -> None:

@@ -27,10 +27,13 @@ def build(folder: Path, target: str) -> None:
 
 def measure(folder: Path, target: str) -> tuple[float, float]:
     """Milliseconds for a call from host memory to host memory, and its largest relative error."""
-    inputs = list(np.load(folder / "inputs.npz").values())
-    expected = np.load(folder / "expected.npy")
+    import torch
+
+    inputs = [tensor.numpy() for tensor in torch.load(folder / "inputs.pt")]
+    expected = np.load(folder / "expected.npz")["result"]
     with tensorkiln.load(folder / target / "model.so") as model:
-        error = np.abs(model(*inputs) - expected).max() / np.abs(expected).max()
+        got = workloads.sampled(torch.from_numpy(model(*inputs)))
+        error = np.abs(got - expected).max() / np.abs(expected).max()
         seconds = timeit.repeat(lambda: model(*inputs), number=1, repeat=200)
     return 1000 * float(np.median(seconds)), float(error)
 

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 TOKENS = 128
+_SAMPLED = 1 << 22
 TEXT_INPUTS = ["ids", "mask"]
 MINILM_SIZES = {"hidden_size": 384, "num_hidden_layers": 6, "intermediate_size": 1536}
 
@@ -21,11 +22,13 @@ class Workload:
     batch: int
     dtype: str = "float16"
     symbolic: bool = False
+    # It is sent in fp32, with a spec that asks for `dtype`.
+    lowered: bool = False
 
     @property
     def name(self) -> str:
         suffix = ("-fp32" if self.dtype == "float32" else "") + "-symbolic" * self.symbolic
-        return f"{self.model}-b{self.batch}{suffix}"
+        return f"{self.model}-b{self.batch}{suffix}" + "-lowered" * self.lowered
 
     @property
     def dims(self) -> dict[str, dict[str, int]]:
@@ -63,11 +66,26 @@ OPERATOR_ROWS = [
     Workload("grid_sample", 4, "float32"),
     Workload("log_mel", 8, "float32"),
 ]
+# At the sizes that fill a data-centre card.
+PRODUCTION_ROWS = [
+    Workload("unet", 2),
+    Workload("vae_decoder", 1),
+    Workload("qwen2_prompt", 1, "bfloat16"),
+    Workload("bert_large", 16),
+    Workload("causal_attention", 4, "bfloat16"),
+    Workload("product", 1, "bfloat16"),
+    Workload("bert", 32, lowered=True),
+    Workload("bert", 8, "float32"),
+    Workload("vit_b_16", 64),
+    Workload("whisper_encoder", 4),
+    Workload("resnet50", 128),
+]
 WORKLOADS = {
     workload.name: workload
     for workload in [
         *TABLE,
         *OPERATOR_ROWS,
+        *PRODUCTION_ROWS,
         Workload("bert", 1, symbolic=True),
         Workload("bert", 1, "float32"),
         Workload("resnet18", 1, "float32"),
@@ -78,24 +96,17 @@ WORKLOADS = {
 
 
 def prepare(workload: Workload, folder: Path, formats: Sequence[str]) -> None:
-    """Writes the weights, the inputs, the fp32 result on the CPU, and the exported models."""
+    """Writes the inputs, the fp32 result, its count of operations and the exported models."""
     import torch
 
     warnings.simplefilter("ignore")
     folder.mkdir(parents=True, exist_ok=True)
-    torch.manual_seed(0)
-    model, inputs = _create(workload)
-    for name, parameter in model.named_parameters():
-        if name.endswith("bias"):  # They start as zeros, which a compiler would drop.
-            torch.nn.init.normal_(parameter, std=0.02)
-    if workload.model.startswith(("resne", "mobilenet", "efficientnet")):
-        _calibrate(model)
-    with torch.no_grad():
-        np.save(folder / "expected.npy", model.eval()(*inputs).numpy())
-    torch.save(model.state_dict(), folder / "weights.pt")
-    model, inputs = _converted(workload, model, inputs)
+    model, inputs = _seeded(workload)
+    _write_reference(workload, model, inputs, folder)
+    if not workload.lowered:
+        model, inputs = _converted(workload, model, inputs)
     names = TEXT_INPUTS if workload.symbolic else [f"input_{i}" for i in range(len(inputs))]
-    np.savez(folder / "inputs.npz", **{n: t.numpy() for n, t in zip(names, inputs, strict=True)})
+    torch.save(inputs, folder / "inputs.pt")
     shapes = None
     if workload.symbolic:
         # torch.export takes a size of 1 to be fixed.
@@ -110,27 +121,59 @@ def prepare(workload: Workload, folder: Path, formats: Sequence[str]) -> None:
         exported.save(folder / "model.onnx", external_data=False)
 
 
-def load(workload: Workload, folder: Path) -> tuple[Any, tuple[Any, ...]]:
-    """The PyTorch model and inputs that `prepare` exported."""
+def load(workload: Workload) -> tuple[Any, tuple[Any, ...]]:
+    """The PyTorch model and inputs that `prepare` exports."""
+    return _converted(workload, *_seeded(workload))
+
+
+def sampled(result: Any) -> np.ndarray:
+    """Evenly spaced elements of a tensor, in fp32."""
+    return result.flatten()[:: result.numel() // _SAMPLED | 1].float().cpu().numpy()
+
+
+def _seeded(workload: Workload) -> tuple[Any, tuple[Any, ...]]:
     import torch
 
-    model, _ = _create(workload)
-    model.load_state_dict(torch.load(folder / "weights.pt"))
-    inputs = tuple(map(torch.from_numpy, np.load(folder / "inputs.npz").values()))
-    return _converted(workload, model.eval(), inputs)
+    torch.manual_seed(0)
+    model, inputs = _create(workload)
+    for name, parameter in model.named_parameters():
+        if name.endswith("bias"):  # They start as zeros, which a compiler would drop.
+            torch.nn.init.normal_(parameter, std=0.02)
+    if workload.model.startswith(("resne", "mobilenet", "efficientnet")):
+        _calibrate(model)
+    return model.eval().requires_grad_(False), inputs
+
+
+def _write_reference(workload: Workload, model: Any, inputs: Any, folder: Path) -> None:
+    import torch
+    from torch.utils.flop_counter import FlopCounterMode
+
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    torch.backends.cudnn.allow_tf32 = False
+    torch.backends.mha.set_fastpath_enabled(False)  # Its one operator would not be counted.
+    with FlopCounterMode(display=False) as counter:
+        result = model.to(device)(*(tensor.to(device) for tensor in inputs))
+    torch.backends.mha.set_fastpath_enabled(True)
+    model.cpu()
+    # A causal mask rules out half of attention's products.
+    is_causal = workload.model in ("causal_attention", "qwen2_prompt")
+    counts = counter.get_flop_counts().get("Global", {}).items()
+    halved = ("attention", "bmm")
+    flops = sum(n / (1 + (is_causal and any(x in str(op) for x in halved))) for op, n in counts)
+    np.savez(folder / "expected.npz", result=sampled(result), shape=result.shape, flops=flops)
 
 
 def _converted(workload: Workload, model: Any, inputs: Any) -> tuple[Any, tuple[Any, ...]]:
     import torch
 
     dtype = getattr(torch, workload.dtype)
-    model.requires_grad_(False)
     return model.to(dtype), tuple(t.to(dtype) if t.is_floating_point() else t for t in inputs)
 
 
 def _create(workload: Workload) -> tuple[Any, tuple[Any, ...]]:
     import torch
 
+    from benchmarks.gpu import production
     from benchmarks.operators import cases
 
     class Product(torch.nn.Module):
@@ -153,6 +196,8 @@ def _create(workload: Workload) -> tuple[Any, tuple[Any, ...]]:
         def forward(self, *inputs: Any) -> Any:
             return result[0] if isinstance(result := self.model(*inputs), tuple) else result
 
+    if workload.model in production.MODELS:
+        return production.MODELS[workload.model](workload.batch)
     if case := cases.WORKLOADS.get(workload.model):
         case = replace(case, inputs=((1, 3, 720, 1280),)) if workload.model == "style" else case
         return First(case.make()), tuple(case.arrays())

@@ -157,7 +157,7 @@ SWEEP = {
     "gather/rows": of(lambda x, ids: x[ids], (50_000, 127), Ids(50_000, (8192,))),
     "gather/elements": of(lambda x, ids: x.gather(1, ids), SQUARE, Ids(1013, SQUARE)),
     "scatter_add/rows": of(
-        lambda x, ids: torch.zeros(4096, 64).scatter_add(0, ids[:, None].expand(-1, 64), x),
+        lambda x, ids: x.new_zeros(4096, 64).scatter_add(0, ids[:, None].expand(-1, 64), x),
         (32_768, 64),
         Ids(4096, (32_768,)),
     ),

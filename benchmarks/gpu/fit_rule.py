@@ -1,0 +1,193 @@
+"""Fits the constants of the rule that picks a product's tiling, and judges it on other shapes.
+
+    python -m benchmarks.gpu.fit_rule measure timings.json    # On the GPU.
+    python -m benchmarks.gpu.fit_rule fit timings.json [--write]
+
+The shapes are drawn from a seed. Every third is kept out of the fit.
+"""
+
+from __future__ import annotations
+
+import benchmarks.building  # noqa: F401  # isort: skip  It chooses how TVM loads.
+
+import argparse
+import json
+import math
+import random
+import statistics
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from scipy.optimize import least_squares
+
+from benchmarks.gpu.entrant import SPAWN
+from tensorkiln.contract.spec import Spec
+from tensorkiln.targets import resolve
+from tensorkiln.targets.probe import probe
+from tensorkiln_compiler.backends.cuda.gemm_estimate import COSTS, COSTS_FILE, estimate, tilings
+from tensorkiln_compiler.backends.cuda.gemm_operands import PRODUCTS, GemmOperands
+from tensorkiln_compiler.backends.cuda.gemm_space import GemmProblem, Tiling
+from tensorkiln_compiler.ir.anchor import find_anchor
+from tensorkiln_compiler.ir.kernel import FusedKernel
+from tensorkiln_compiler.request import Request
+from tensorkiln_compiler.schedules.choice import Option
+from tensorkiln_compiler.stages import building
+from tensorkiln_compiler.stages.context import Context
+from tensorkiln_compiler.tuning import trial
+
+Timed = tuple[GemmProblem, list[tuple[Tiling, float]]]
+"""A problem, and the seconds that each of some tilings took."""
+
+_CLOCK = 1.75e9
+_WIDTHS = (64, 96, 128, 192, 256, 320, 384, 512, 640, 768, 1024, 1280, 1536, 2048, 3072, 4096)
+_EPILOGUES = ("y = Add(p, b)", "q = Add(p, b)  y = Gelu(q)", "q = Add(p, b)  y = Add(q, r)")
+
+
+def random_layer(draw: random.Random) -> onnx.ModelProto:
+    """A product or a convolution of 0.1 to 100 GFLOP, with one of the usual epilogues."""
+    kind, flops = "float" if draw.random() < 0.15 else "float16", 0.0
+    while not 1e8 < flops < (1e10 if kind == "float" else 1e11):
+        depth, columns = draw.choices(_WIDTHS, k=2)
+        if draw.random() < 0.6:
+            rows, weights, product = [int(2 ** draw.uniform(6, 15))], [depth, columns], "MatMul"
+            given, result, bias = [*rows, depth], [*rows, columns], [columns]
+        else:
+            batch, side = draw.choice((1, 2, 8, 32)), draw.choice((7, 14, 16, 28, 40, 64, 112))
+            rows, weights = [batch, side, side], [columns, depth, 3, 3]
+            given, result = ([batch, n, side, side] for n in (depth, columns))
+            product, bias = "Conv<pads=[1, 1, 1, 1]>", [columns, 1, 1]
+        flops = 2 * math.prod(rows) * math.prod(weights) if math.prod(weights) < 2e7 else 0
+    # An image's residual would be in another layout.
+    epilogue = draw.choice(_EPILOGUES[: 3 if product == "MatMul" else 2])
+    model = onnx.parser.parse_model(
+        f"""<ir_version: 9, opset_import: ["": 20]> layer ({kind}{given} x, {kind}{result} r)
+        => ({kind}{result} y) {{ p = {product}(x, w)  {epilogue} }}"""
+    )
+    for name, shape in (("w", weights), ("b", bias)):
+        values = np.full(shape, 0.01, "float32" if kind == "float" else kind)
+        model.graph.initializer.append(onnx.numpy_helper.from_array(values, name))
+    return model
+
+
+def product_of(seed: int, folder: Path) -> FusedKernel:
+    (folder := folder / f"shape-{seed}").mkdir()
+    onnx.save(random_layer(random.Random(seed)), path := folder / "model.onnx")
+    target, hardware = resolve("h100", []), probe()
+    request = Request(
+        model=path,
+        model_name=path.name,
+        spec=Spec(target="h100"),
+        target=target,
+        hardware=hardware,
+        folder=folder,
+    )
+    context, value = Context(request), None
+    for stage in (building.import_model, building.normalize, building.optimize, building.legalize):
+        value = stage(context, value)
+    anchors = ((kernel, find_anchor(kernel)) for kernel in value.kernels)
+    return next(k for k, anchor in anchors if anchor and isinstance(anchor.operator, PRODUCTS))
+
+
+def worth_timing(problem: GemmProblem, count: int) -> list[Tiling]:
+    """The likeliest of each instruction set, and a draw of the next."""
+    ranked = tilings(problem)
+    firsts = list({tiling.math: tiling for tiling in reversed(ranked)}.values())
+    likely = list(dict.fromkeys([*ranked[: count // 3], *firsts]))
+    others = [tiling for tiling in ranked[: 4 * count] if tiling not in likely]
+    return likely + random.Random(0).sample(others, min(len(others), count - len(likely)))
+
+
+def measure(
+    kernels: Sequence[FusedKernel], count: int, folder: Path, builders: ProcessPoolExecutor
+) -> Iterator[dict[str, Any]]:
+    target, jobs = resolve("cuda", [probe()]), []
+    for number, kernel in enumerate(kernels):
+        problem = GemmOperands.of(find_anchor(kernel)).problem(kernel, target)
+        paths = {t: folder / f"{number}-{n}.so" for n, t in enumerate(worth_timing(problem, count))}
+        options = ((Option("cuda.gemm", tiling.settings), path) for tiling, path in paths.items())
+        builds = [builders.submit(trial.build, kernel, target, *each, None) for each in options]
+        jobs.append((kernel, problem, paths, builds))
+    for kernel, problem, paths, builds in jobs:
+        for build in builds:
+            build.result()
+        times = [(asdict(t), trial.measure(kernel, target, path)) for t, path in paths.items()]
+        yield {"problem": asdict(problem), "times": times}
+
+
+def read_timings(path: Path) -> list[Timed]:
+    def problem(fields: dict[str, Any]) -> GemmProblem:
+        return GemmProblem(**{k: tuple(v) if isinstance(v, list) else v for k, v in fields.items()})
+
+    rows = map(json.loads, path.read_text().splitlines())
+    return [(problem(r["problem"]), [(Tiling(**t), s) for t, s in r["times"]]) for r in rows]
+
+
+def fit(timings: Sequence[Timed]) -> dict[str, float]:
+    """Mostly to the differences within a shape, which decide a pick, and most to its fastest."""
+
+    def costs_at(logs: np.ndarray) -> dict[str, float]:
+        return {
+            name: float(value * math.exp(log))
+            for (name, value), log in zip(COSTS.items(), logs, strict=True)
+        }
+
+    def residuals(logs: np.ndarray) -> np.ndarray:
+        costs, found = costs_at(logs), [0.03 * logs]
+        for problem, times in timings:
+            seconds = np.array([each for _, each in times])
+            errors = np.log(
+                [estimate(problem, tiling, costs) for tiling, _ in times] / seconds / _CLOCK
+            )
+            found.append((errors - 0.8 * errors.mean()) * seconds.min() / seconds)
+        return np.concatenate(found)
+
+    return costs_at(
+        least_squares(residuals, np.zeros(len(COSTS)), loss="soft_l1", f_scale=0.1, max_nfev=20).x
+    )
+
+
+def judge(timings: Sequence[Timed], costs: Mapping[str, float]) -> str:
+    ratios = [
+        min(times, key=lambda each: estimate(problem, each[0], costs))[1] / min(s for _, s in times)
+        for problem, times in timings
+    ]
+    mean = statistics.geometric_mean(ratios)
+    return f"{len(ratios)} shapes: {mean:.3f} of the best time, {max(ratios):.2f} at worst"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("step", choices=("measure", "fit"))
+    parser.add_argument("file", type=Path)
+    parser.add_argument("--shapes", type=int, default=90)
+    parser.add_argument("--tilings", type=int, default=14, help="for each shape")
+    parser.add_argument("--write", action="store_true", help="replace the compiler's constants")
+    options = parser.parse_args()
+    if options.step == "measure":
+        with tempfile.TemporaryDirectory() as name, ProcessPoolExecutor(mp_context=SPAWN) as pool:
+            folder, seeds = Path(name), range(options.shapes)
+            kernels = list(pool.map(product_of, seeds, [folder] * len(seeds)))
+            with options.file.open("w") as file:
+                for row in measure(kernels, options.tilings, folder, pool):
+                    print(json.dumps(row), file=file, flush=True)
+        return
+    timings = read_timings(options.file)
+    fitted = [each for number, each in enumerate(timings) if number % 3]
+    costs = {name: float(f"{value:.3g}") for name, value in fit(fitted).items()}
+    for title, values in (("Now", COSTS), ("Fitted", costs)):
+        print(f"{title}, in the fit, {judge(fitted, values)}")
+        print(f"{title}, kept out, {judge(timings[::3], values)}")
+    if options.write:
+        COSTS_FILE.write_text(json.dumps(costs, indent=2) + "\n")
+
+
+if __name__ == "__main__":
+    main()

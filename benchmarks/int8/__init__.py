@@ -1,0 +1,1 @@
+"""Eight-bit builds on the CPU, beside ONNX Runtime and OpenVINO."""
