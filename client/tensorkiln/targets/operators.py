@@ -7,9 +7,9 @@ from typing import Literal
 from tensorkiln.contract.hardware import Target
 from tensorkiln.targets.nvidia import arch_number
 
-Whole = Literal["packed_product", "log_softmax", "scan", "sort", "fourier"]
-ON_CPUS: frozenset[Whole] = frozenset(("packed_product", "log_softmax"))
-_ON_CUDA: frozenset[Whole] = frozenset(("log_softmax", "scan", "sort", "fourier"))
+Whole = Literal["packed_product", "packed_extreme", "log_softmax", "scan", "sort", "fourier"]
+ON_CPUS: frozenset[Whole] = frozenset(("packed_product", "packed_extreme", "log_softmax"))
+_ON_CUDA: frozenset[Whole] = frozenset(("packed_extreme", "log_softmax", "scan", "sort", "fourier"))
 
 
 def kept_whole(target: Target) -> frozenset[Whole]:

@@ -6,7 +6,6 @@ import pytest
 from tensorkiln.targets import resolve
 from tensorkiln_compiler.backends.registry import backend_for
 from tensorkiln_compiler.ir.anchor import find_anchor
-from tensorkiln_compiler.ir.extents import is_one
 from tensorkiln_compiler.packaging.assemble import Assembly
 from tensorkiln_compiler.schedules.choice import Choice, Option
 from tests.compiler.building import compile_ok, hardware, legalized, save_model, verify_on_cpu
@@ -174,53 +173,6 @@ def test_integer_products_reach_the_fp16_kernels_only_where_that_is_exact(tmp_pa
     weights = {name: np.uint8(values) for name, values in weights.items()}
     launches, _ = checked_kernels(tmp_path, text, weights, target="t4")
     assert [launch for launch in launches if launch != "copy"] == ["conv", *["dense"] * 3]
-
-
-AXES = {"zero": [0], "one": [1]}
-WHOLE_REDUCTIONS = """(T[n, 40, 96] x, T[m] line, T[300, 200] fixed, int64[k, 70] whole)
-    => (T[1, 1, 1] a, T[1] b, T[1, 1] c, T[1, 1] d, int64[1, 1] e, T[n, 40, 96] y,
-        int64[k, 1] first, int64[k, 1] last, T[300, 1] rows, T[1, 200] columns) {
-    a = ReduceMax(x)  b = ReduceMin(line)  squares = Mul(fixed, fixed)  c = ReduceMean(squares)
-    d = ReduceL2(fixed)  e = ReduceSum(whole)  y = Sub(x, a)
-    first = ArgMax <axis = 1> (whole)  last = ArgMin <axis = 1, select_last_index = 1> (whole)
-    rows = ReduceMax(fixed, one)  columns = ReduceMin(fixed, zero) }"""
-
-
-def test_no_long_reduction_is_left_to_one_thread_nor_a_large_one_to_one_block(tmp_path):
-    _, build = checked_kernels(tmp_path, WHOLE_REDUCTIONS, AXES)
-    reductions = [k for k in build.kernels if any(block.init is not None for block in k.blocks)]
-    report = compile_ok(tmp_path / "model.onnx", "h100", verify="off")
-    sources = {kernel.name: kernel.source for kernel in report.kernels}
-    assert not {"generic", "single_thread"} & {sources[kernel.name] for kernel in reductions}
-    to_one_number = [k for k in reductions if all(map(is_one, k.buffers[-1].shape))]
-    assert max(kernel.flops for kernel in to_one_number) < 1000
-
-
-LONG_AXES = """(T[n, 90, 70, 6] x, T[3, 20000] rows) => (T[n, 1, 1, 6] a, T[3, 1] b, T[3, 1] c) {
-    squares = Mul(x, x)  a = ReduceSum(squares, middle)  b = ReduceMean(rows, one)
-    c = ReduceMin(rows, one) }"""
-
-
-def test_a_long_axis_with_few_results_is_shared_out(tmp_path):
-    _, build = checked_kernels(tmp_path, LONG_AXES, AXES | {"middle": [1, 2]})
-    reduced = [block for k in build.kernels for block in k.blocks if block.init is not None]
-    lengths = [int(block.iter_vars[-1].dom.extent) for block in reduced]
-    assert len(lengths) == 6 and max(lengths) < 1024
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("dtype", ["float32", "float16"])
-def test_long_axes_on_a_gpu(tmp_path, dtype):
-    report = compile_ok(save_model(tmp_path, LONG_AXES, dtype, **AXES, middle=[1, 2]), "cuda")
-    assert report.verification.status == "passed"
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("dtype", ["float32", "float16"])
-def test_reductions_of_whole_tensors_on_a_gpu(tmp_path, dtype):
-    report = compile_ok(save_model(tmp_path, WHOLE_REDUCTIONS, dtype, **AXES), "cuda")
-    assert report.verification.status == "passed"
-    assert "block_reduction" in {kernel.source for kernel in report.kernels}
 
 
 @pytest.mark.gpu

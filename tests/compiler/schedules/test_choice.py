@@ -81,7 +81,7 @@ def test_odd_kernels_are_bound_and_compile(compute, first, tmp_path):
 @pytest.mark.parametrize(("leading", "source"), [((), "block_reduction"), ((12,), "generic")])
 def test_a_reduction_that_tvm_would_let_threads_race_on_is_not_shared(leading, source, tmp_path):
     n = tirx.Var("n", "int64")
-    x, k = te.placeholder((*leading, n, n), "float32"), te.reduce_axis((0, n), "k")
+    x, k = te.placeholder((*leading, n, n), "float64"), te.reduce_axis((0, n), "k")
     peak = te.compute((*leading, n), lambda *row: te.max(x[(*row, k)], k), "peak")
     choice = Choice(
         FusedKernel("peak", te.create_prim_func([x, n, peak]), {"n": 49}), backend_for(H100)

@@ -192,7 +192,7 @@ FAMILIES = {
         """(T[2, 40008] x) => (T[2, 40008] y) {
             y = LayerNormalization<epsilon=0.01>(x, g, b) }""",
         {"g": (40008,), "b": (40008,)},
-        ({"parts": 4, "threads": 64}, {"parts": 1, "threads": 256}),
+        ({"parts": 64, "threads": 32}, {"parts": 1, "threads": 256}),
     ),
     "symbolic softmax": Family(
         "cuda.long_rows",
@@ -243,7 +243,35 @@ FAMILIES = {
         "cuda.rows", "(T[5, 77] x) => (T[5, 77] y) { y = LogSoftmax(x) }", {}, dtype="float32"
     ),
     "long log softmax": Family(
-        "cuda.long_rows", "(T[n, s] x) => (T[n, s] y) { y = LogSoftmax(x) }", {}, spec=_BOUNDED
+        "cuda.long_rows",
+        "(T[n, s] x) => (T[n, s] y) { y = LogSoftmax(x) }",
+        {},
+        ({}, {"parts": 4, "threads": 32}),
+        spec=_BOUNDED,
+    ),
+    "partly masked softmax": Family(
+        "cuda.long_rows",
+        "(T[1, 70001] x) => (T[1, 70001] y) { y = Softmax(x) }",
+        {},
+        prepare=lambda kernel, arrays: arrays[0][:, :30000].fill(-np.inf),
+    ),
+    "sum of a formula": Family(
+        "cuda.reduction",
+        """(T[n, 3, s, 6] x) => (T[n, 6] y) {
+            q = Mul(x, x)  t = Atan(q)  y = ReduceSum<keepdims=0>(t, axes) }""",
+        {"axes": [1, 2]},
+        ({}, {"lanes": 64, "across": 2, "parts": 3}, {"lanes": 2, "across": 32}),
+        "float32",
+        _BOUNDED,
+    ),
+    "mean of all": Family(
+        "cuda.reduction", "(T[301, 203] x) => (T[] y) { y = ReduceMean<keepdims=0>(x) }", {}
+    ),
+    "minimum of rows": Family(
+        "cuda.reduction",
+        "(T[70, 333] x) => (T[70, 1] y) { y = ReduceMin(x, axes) }",
+        {"axes": [1]},
+        ({}, {"lanes": 1}, {"lanes": 4, "parts": 5}),
     ),
     "real transform": Family(
         "cuda.fourier",

@@ -10,12 +10,7 @@ from tensorkiln_compiler.frontends import conversion
 from tensorkiln_compiler.schedules.choice import Choice
 from tests.compiler.building import compile_ok, legalized, save_model
 
-REDUCTIONS = {
-    "(T[40000, 10] x) => (T[] y) { y = ReduceSum(x, one) }": True,
-    "(T[1, 50, 200, 200] x) => (T[] y) { y = Softmax<axis=1>(x) }": True,
-    "(T[40000, 100] x) => (T[] y) { y = ReduceSum(x, one) }": False,
-    "(T[400, 10] x) => (T[] y) { y = ReduceSum(x, one) }": False,
-}
+_ACROSS_PIXELS = "(T[1, 50, 200, 200] x) => (T[] y) { y = Softmax<axis=1>(x) }"
 _SCATTER = """(T[2, 50, 3] x, int64[2, {count}, {width}] places, T[2, {count}, 3] new)
     => (T[2, 50, 3] y) {{ shape = Shape(new)  at = Expand(places, shape)
     y = ScatterElements<axis=1, reduction="{combine}">(x, at, new) }}"""
@@ -27,15 +22,13 @@ def sources_of(model):
     return {Choice(kernel, backend).option.source for kernel in build.kernels}
 
 
-@pytest.mark.parametrize(("text", "expected"), REDUCTIONS.items())
-def test_many_short_reductions_get_a_thread_each(tmp_path, text, expected):
-    assert ("thread_reduction" in sources_of(save_model(tmp_path, text, one=[1]))) == expected
+def test_a_softmax_across_many_pixels_gets_a_thread_for_each(tmp_path):
+    assert "thread_reduction" in sources_of(save_model(tmp_path, _ACROSS_PIXELS))
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("text", REDUCTIONS)
-def test_reductions_verify_on_a_gpu(tmp_path, text):
-    assert compile_ok(save_model(tmp_path, text, one=[1]), "cuda").verification.status == "passed"
+def test_a_softmax_across_many_pixels_verifies_on_a_gpu(tmp_path):
+    assert compile_ok(save_model(tmp_path, _ACROSS_PIXELS), "cuda").verification.status == "passed"
 
 
 @pytest.mark.parametrize(("count", "expected"), [(100, False), (5000, True)])

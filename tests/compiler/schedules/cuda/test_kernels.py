@@ -93,7 +93,11 @@ def test_emulated_kernel_matches_its_definition(family, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "name", ["dense tf32", "conv", "max pool", "softmax", "symbolic softmax", "safe attention"]
+    "name",
+    [
+        *("dense tf32", "conv", "max pool", "softmax", "symbolic softmax", "safe attention"),
+        "minimum of rows",
+    ],
 )
 def test_emulated_kernel_passes_nan_on(name, tmp_path):
     check_emulated(FAMILIES[name]._replace(settings=({},)), tmp_path, with_nans=True)

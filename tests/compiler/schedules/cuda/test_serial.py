@@ -53,6 +53,8 @@ def on_card(model, source):
     ("dtype", "length", "k", "largest", "tried"),
     [
         ("float32", 37, 37, True, [37]),
+        ("int64", 10, 3, False, [10]),
+        ("float32", 70, 70, False, [70]),
         ("int8", 700, 300, False, [700]),
         ("int32", 4100, 4100, False, [4100]),
         ("float32", "m", 9, True, [9, 1500, 17_000]),
@@ -77,7 +79,7 @@ def test_selection_is_stable_with_nan_last(tmp_path, on_gpu, dtype, length, k, l
 @pytest.mark.parametrize(
     ("name", "dtype", "length", "tried"),
     [
-        ("cumsum", "int64", None, [(1, 9000), (3, 1), (2, 2049)]),
+        ("cumsum", "int64", None, [(1, 9000), (3, 1), (2, 2049), (3, 6)]),
         ("cumprod", "float32", 10, [(300, 10)]),
         ("logcumsumexp", "float64", 300, [(9, 300)]),
     ],

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import tvm
 import tvm_ffi
@@ -39,6 +39,12 @@ from tensorkiln_compiler.operators import LogSoftmax, Normalize, Softmax
 from tensorkiln_compiler.schedules.blocks import inline_producers, new_schedule, top_blocks
 from tensorkiln_compiler.schedules.candidate import Settings
 from tensorkiln_compiler.schedules.gpu import Unsuitable
+from tensorkiln_compiler.schedules.reductions import (
+    Reduction,
+    has_fixed_domains,
+    reduction_of,
+    sizes_of,
+)
 
 _TYPES = ("float32", "int32", "int64")
 _COMBINERS: dict[type, Callable[[Any, Any], Any]] = {
@@ -51,36 +57,14 @@ _VECTORS, _LEAST_LENGTH, _LEAST_ROW = 4, 64, 5
 _SHARES, _PIECE = 16, 4096
 
 
-class _Reduction(NamedTuple):
-    kept: list[tirx.IterVar]
-    reduced: list[tirx.IterVar]
-    term: tirx.Expr
-    combine: Callable[[Any, Any], Any]
-    start: tirx.Expr
-
-    @property
-    def is_along_memory(self) -> bool:
-        last = self.reduced[-1].var
-        return any(x.indices and last in extents.symbols(x.indices[-1]) for x in loads(self.term))
+def _reduction_of(block: s_tir.SBlock) -> Reduction | None:
+    each = reduction_of(block)
+    return each if each and each.kind in _COMBINERS else None
 
 
-def _reduction_of(block: s_tir.SBlock) -> _Reduction | None:
-    if not isinstance(block.init, tirx.BufferStore) or not isinstance(block.body, tirx.BufferStore):
-        return None
-    value, start = block.body.value, block.init.value
-    if type(value) not in _COMBINERS or not isinstance(start, tirx.IntImm | tirx.FloatImm):
-        return None
-    if not isinstance(value.a, tvm.ir.TensorLoad) or not value.a.source.same_as(block.body.buffer):
-        return None
-    if isinstance(value, tirx.Add) and start.value:  # Each lane would add it.
-        return None
-    kept = [axis for axis in block.iter_vars if axis.iter_type == tirx.IterVar.DataPar]
-    reduced = [axis for axis in block.iter_vars if axis.iter_type != tirx.IterVar.DataPar]
-    return _Reduction(kept, reduced, value.b, _COMBINERS[type(value)], start) if reduced else None
-
-
-def _sizes(axes: Sequence[tirx.IterVar]) -> list[Extent]:
-    return [extents.plain(axis.dom.extent) for axis in axes]
+def _is_along_memory(each: Reduction) -> bool:
+    last = each.reduced[-1].var
+    return any(x.indices and last in extents.symbols(x.indices[-1]) for x in loads(each.term))
 
 
 class VectorReduction:
@@ -93,16 +77,12 @@ class VectorReduction:
             return []
         if (anchor := find_anchor(kernel)) and not _leaves_cores_idle(kernel, anchor, target):
             return []
-        own = {*kernel.symbols, *kernel.func.params}
-        domains = [axis.dom for block in blocks for axis in block.iter_vars]
-        if not all(
-            extents.equal(x.min, 0) and own >= {*extents.symbols(x.extent)} for x in domains
-        ):
+        if not has_fixed_domains(kernel):
             return []
 
-        def gains(each: _Reduction) -> bool:
-            along = each.is_along_memory
-            (*_, length) = _sizes(each.reduced if along else each.kept) or [1]
+        def gains(each: Reduction) -> bool:
+            along = _is_along_memory(each)
+            (*_, length) = sizes_of(each.reduced if along else each.kept) or [1]
             is_odd = not extents.is_static(length) or length % lanes
             is_long = along and _is_shared_out(kernel, each)
             if kernel.size(length) < _LEAST_LENGTH:
@@ -130,9 +110,9 @@ def _leaves_cores_idle(kernel: FusedKernel, anchor: Anchor, target: Target) -> b
     return bool(is_few and kernel.size(length) >= _SHARES * _PIECE)
 
 
-def _reads_own_terms(kernel: FusedKernel, each: _Reduction) -> bool:
+def _reads_own_terms(kernel: FusedKernel, each: Reduction) -> bool:
     """Whether it alone reads a tensor, once, that `generic` would first write out whole."""
-    steps = extents.product(_sizes([*each.kept, *each.reduced]))
+    steps = extents.product(sizes_of([*each.kept, *each.reduced]))
     read = [x.source for block in kernel.blocks for x in loads(block.body)]
     return any(
         x.source not in kernel.buffers
@@ -142,8 +122,8 @@ def _reads_own_terms(kernel: FusedKernel, each: _Reduction) -> bool:
     )
 
 
-def _is_shared_out(kernel: FusedKernel, each: _Reduction) -> bool:
-    rows, length = (math.prod(map(kernel.size, _sizes(x))) for x in (each.kept, each.reduced))
+def _is_shared_out(kernel: FusedKernel, each: Reduction) -> bool:
+    rows, length = (math.prod(map(kernel.size, sizes_of(x))) for x in (each.kept, each.reduced))
     return bool(rows < _SHARES and length >= _SHARES * _PIECE)
 
 
@@ -161,15 +141,15 @@ class _Writer:
             self.spaces[buffer] = self.code.workspace(
                 extents.product(buffer.shape), str(buffer.dtype)
             )
-        steps = math.prod(map(self.kernel.size, _sizes(block.iter_vars)))
+        steps = math.prod(map(self.kernel.size, sizes_of(block.iter_vars)))
         self.parallel = self.machine.is_worth_threads(self.kernel, 2 * steps)
         if is_spatial(block):
             return self._spatial(block)
         if (each := _reduction_of(block)) is None:
             raise Unsuitable("inlining has changed a reduction's form")
         self.width = _VECTORS * self.machine.lanes
-        if each.is_along_memory or not each.kept:
-            if extents.is_static(length := _sizes(each.reduced)[-1]):
+        if _is_along_memory(each) or not each.kept:
+            if extents.is_static(length := sizes_of(each.reduced)[-1]):
                 self.width = min(self.width, 1 << max(length - 1, 1).bit_length())
             return self._along(block, each)
         return self._across(block, each)
@@ -188,12 +168,12 @@ class _Writer:
         self.code.store(self.spaces.get(buffer, buffer), position_in(buffer, indices), value)
 
     def _places(self, axes: Sequence[tirx.IterVar], position: Value) -> dict[tirx.Var, Value]:
-        found = self.code.unravel(position, _sizes(axes))
+        found = self.code.unravel(position, sizes_of(axes))
         return {axis.var: place for axis, place in zip(axes, found, strict=True)}
 
     def _spatial(self, block: s_tir.SBlock) -> None:
         code, (*outer, last) = self.code, block.iter_vars
-        length, rows = _sizes([last])[0], extents.product(_sizes(outer))
+        length, rows = sizes_of([last])[0], extents.product(sizes_of(outer))
         pieces = 1 if self.kernel.size(length) <= _PIECE else parts(length, _PIECE)
         with code.loop(rows * pieces, parallel=self.parallel) as task:
             row, piece = code.unravel(task, [rows, pieces])
@@ -209,23 +189,25 @@ class _Writer:
             return length
         return self.code.keep(least(length - piece * _PIECE, _PIECE))
 
-    def _started(self, each: _Reduction) -> Buffer:
+    def _started(self, each: Reduction) -> Buffer:
         partial = self.code.local(self.width, str(each.start.ty.dtype))
         with self.code.lanes(self.width) as lane:
             self.code.store(partial, lane, each.start)
         return partial
 
-    def _add(self, each: _Reduction, partial: Buffer, lane: Value, places: dict[Any, Any]) -> None:
+    def _add(self, each: Reduction, partial: Buffer, lane: Value, places: dict[Any, Any]) -> None:
         # Apart, so that the store to `partial` has the form by which lowering knows a reduction.
         self.code.store(self.terms, lane, expanded(self._at(each.term, places)))
-        self.code.store(partial, lane, each.combine(load(partial, lane), load(self.terms, lane)))
+        self.code.store(
+            partial, lane, _COMBINERS[each.kind](load(partial, lane), load(self.terms, lane))
+        )
 
-    def _along(self, block: s_tir.SBlock, each: _Reduction) -> None:
+    def _along(self, block: s_tir.SBlock, each: Reduction) -> None:
         code, (*outer, last), dtype = self.code, each.reduced, str(each.start.ty.dtype)
-        rows, length = extents.product(_sizes(each.kept)), _sizes([last])[0]
+        rows, length = extents.product(sizes_of(each.kept)), sizes_of([last])[0]
         shares = _SHARES if _is_shared_out(self.kernel, each) else 1
         pieces = parts(length, _PIECE) if shares > 1 else 1
-        lines = extents.product(_sizes(outer))
+        lines = extents.product(sizes_of(outer))
         results = code.workspace(rows * shares, dtype) if shares > 1 else None
         with code.loop(rows * shares, parallel=self.parallel) as task:
             row, share = code.unravel(task, [rows, shares])
@@ -237,7 +219,7 @@ class _Writer:
                 places = kept | self._places(outer, line)
                 for column, lane in code.strips(self._length_of(piece, pieces, length), self.width):
                     self._add(each, partial, lane, places | {last.var: piece * _PIECE + column})
-            total = code.fold_lanes(partial, self.width, each.combine)
+            total = code.fold_lanes(partial, self.width, _COMBINERS[each.kind])
             if results is None:
                 return self._store(block, kept, total)
             code.store(results, task, total)
@@ -245,18 +227,18 @@ class _Writer:
             partial = code.local(shares, dtype)
             with code.lanes(shares) as lane:
                 code.store(partial, lane, load(results, row * shares + lane))
-            total = code.fold_lanes(partial, shares, each.combine)
+            total = code.fold_lanes(partial, shares, _COMBINERS[each.kind])
             self._store(block, self._places(each.kept, row), total)
 
-    def _across(self, block: s_tir.SBlock, each: _Reduction) -> None:
+    def _across(self, block: s_tir.SBlock, each: Reduction) -> None:
         code, (*outer, last) = self.code, each.kept
-        length, rows = _sizes([last])[0], extents.product(_sizes(outer))
+        length, rows = sizes_of([last])[0], extents.product(sizes_of(outer))
         strips = parts(length, self.width)
         with code.loop(rows * strips, parallel=self.parallel) as task:
             row, strip = code.unravel(task, [rows, strips])
             kept, partial = self._places(outer, row), self._started(each)
             self.terms = code.local(self.width, str(each.start.ty.dtype))
-            with code.loop(extents.product(_sizes(each.reduced))) as step:
+            with code.loop(extents.product(sizes_of(each.reduced))) as step:
                 places = kept | self._places(each.reduced, step)
                 for lane in code.strip(index(strip), self.width, length):
                     self._add(each, partial, lane, places | {last.var: strip * self.width + lane})

@@ -44,10 +44,10 @@ from tensorkiln_compiler.backends.cuda.group_norm import CudaGroupNorm
 from tensorkiln_compiler.backends.cuda.narrow_biases import narrow_biases
 from tensorkiln_compiler.backends.cuda.narrow_groups import NarrowGroups
 from tensorkiln_compiler.backends.cuda.recurrence import CudaRecurrence
+from tensorkiln_compiler.backends.cuda.reduction import CudaReduction
 from tensorkiln_compiler.backends.cuda.scan import CudaScan
 from tensorkiln_compiler.backends.cuda.selection import CudaSelection
 from tensorkiln_compiler.backends.cuda.span_attention import CudaMaskSpans, CudaSpanAttention
-from tensorkiln_compiler.backends.cuda.split_reductions import split_reductions
 from tensorkiln_compiler.backends.cuda.stage_inputs import is_one_long_run, stage_inputs
 from tensorkiln_compiler.backends.cuda.streaming import (
     CudaElementwise,
@@ -113,7 +113,6 @@ class Cuda(Gpu):
         yield SelectOperators(True, tf32, halves_in_place=is_hopper), simplify_views
         yield (layers.norm,)
         yield (narrow_biases,)
-        yield (split_reductions,)
         yield from quantizer_rows()
 
     @property
@@ -136,6 +135,7 @@ class Cuda(Gpu):
             CudaWindow(),
             CudaMean(),
             CudaElementwise(),
+            CudaReduction(),
             ThreadReduction(),
             *self.general_rules(),
             BlockReduction(),

@@ -105,7 +105,7 @@ class Epilogue:
         sizes = [extents.plain(size) for size in buffer.shape]
         here = extents.same_shape(sizes, self.shape) and extents.same_shape(indices, self._place)
         if buffer in self._anchors:
-            if not here:
+            if not here and (sizes or self.shape != [1]):
                 raise Unprintable("an epilogue that moves elements")
             return self._anchors[buffer]
         nested = [load.source for index in indices for load in loads(index)]

@@ -40,8 +40,15 @@ _FUNCTIONS = {
     "exp": "math::exp", "erf": "math::erf", "tanh": "math::tanh", "sigmoid": "math::sigmoid",
     "sqrt": "sqrtf", "rsqrt": "rsqrtf", "log": "logf", "fabs": "fabsf", "pow": "powf",
     "sin": "sinf", "cos": "cosf", "floor": "floorf", "ceil": "ceilf", "isnan": "isnan",
-    "nearbyint": "rintf",
+    "nearbyint": "rintf", "trunc": "truncf",
 }  # fmt: skip
+_SHIFTS = {tirx.LShift: "<<", tirx.RShift: ">>"}
+_REINTERPRETED = {
+    ("float32", "int32"): "__float_as_uint",
+    ("float32", "uint32"): "__float_as_uint",
+    ("int32", "float32"): "__uint_as_float",
+    ("uint32", "float32"): "__uint_as_float",
+}
 _LONGEST = 20_000
 
 
@@ -156,7 +163,19 @@ class Printer:
         if kind in _INFIX and not (is_float and kind is tirx.Mod):
             text = f"({part(node.a)} {_INFIX[kind]} {part(node.b)})"
             return f"bool{text}" if dtype == "bool" else text
+        if kind in _SHIFTS and not narrow:
+            return f"({part(node.a)} {_SHIFTS[kind]} {part(node.b)})"
+        if kind is tirx.BitwiseNot and dtype != "bool":
+            return f"(~{part(node.a)})"
         name = str(getattr(node.op, "name", "")).split(".")[-1] if kind is tvm.ir.Call else ""
+        if (
+            name == "reinterpret"
+            and (pair := (str(node.args[0].ty.dtype), dtype)) in _REINTERPRETED
+        ):
+            value = self.value(node.args[0], conditional)
+            return f"{STORAGE_TYPES[dtype]}({_REINTERPRETED[pair]}({value}))"
+        if name == "call_pure_extern" and dtype == "float32":
+            return f"{function_name(node)}({', '.join(map(part, node.args[1:]))})"
         if name == "if_then_else":
             condition, yes, no = node.args
             return f"({part(condition)} ? {part(yes, True)} : {part(no, True)})"

@@ -46,11 +46,9 @@ class CudaScan:
         operator, (source, result) = kernel.written_operator, kernel.buffers
         assert isinstance(operator, Scan)
         (rows, length), dtype = map(extents.plain, source.shape), str(source.dtype)
-        lanes, vector = _THREADS, 1
-        if extents.is_static(length):
-            vector = math.gcd(length, _EACH, 16 // np.dtype(dtype).itemsize)
-            if length <= 32 * _EACH * 2:
-                lanes = min(32, 1 << (max(length - 1, 0) // _EACH).bit_length())
+        lanes, widest = _THREADS, min(_EACH, 16 // np.dtype(dtype).itemsize)
+        if extents.is_static(length) and length <= 32 * _EACH * 2:
+            lanes = min(32, 1 << (max(length - 1, 0) // _EACH).bit_length())
         parts = parts_of_rows(target, rows, length, _THREADS * _EACH, _THREADS - 1)
         is_whole = extents.is_one(parts)
         totals = result if is_whole else workspace([rows * parts], dtype)
@@ -60,13 +58,19 @@ class CudaScan:
             f"  return {_COMBINATIONS[operator.kind]};",
             "}",
         ]
-        constants = {"THREADS": _THREADS, "LANES": lanes, "EACH": _EACH, "VECTOR": vector}
         arguments = [source, result, totals, rows, length, parts]
         blocks = extents.ceil_div(rows, _THREADS // lanes) * parts
-        first, last = (
-            plain_launch(
-                "scan", target, constants | {"TOTALS": is_first}, header, arguments, blocks, 288
+
+        def in_vectors(vector: int) -> list[Launch]:
+            sizes = {"THREADS": _THREADS, "LANES": lanes, "EACH": _EACH, "VECTOR": vector}
+            first, last = (
+                plain_launch("scan", target, sizes | {"TOTALS": x}, header, arguments, blocks, 288)
+                for x in (True, False)
             )
-            for is_first in (True, False)
+            return [*only_if(parts > 1, [first]), last]
+
+        if extents.is_static(length):
+            return in_vectors(math.gcd(length, widest))
+        return only_if(length % widest < 1, in_vectors(widest)) + only_if(
+            length % widest > 0, in_vectors(1)
         )
-        return [*only_if(parts > 1, [first]), last]

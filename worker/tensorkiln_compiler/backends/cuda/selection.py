@@ -29,6 +29,8 @@ _LONGEST = 2**31 - 1
 # With so few wanted, a tile may have this many times the items that shared memory holds.
 _FEW, _LARGER_TILE = 128, 4
 _RADIX_EACH, _MOST_PARTS = 8, 256
+# Up to this length, comparing every pair takes fewer steps than a sorting network.
+_RANKED = 48
 
 
 class CudaSelection:
@@ -48,6 +50,8 @@ class CudaSelection:
         work = work if key_bytes == 4 else workspace([rows, 4, length], "int64")
         sorter = _Sorter(kernel, target, source, out, work, rows, length, wanted, key_bytes)
         held, most = _HELD_BYTES // (2 * key_bytes), extents.upper_bound(wanted)
+        if extents.is_static(length) and length <= _RANKED:
+            return [sorter.by_ranks()]
         if most > _THREADS // 2:
             short = only_if(length <= held, sorter.by_tiles(held, held, merges=False))
             return short + only_if(length > held, sorter.by_radix())
@@ -68,6 +72,13 @@ class _Sorter:
     length: Extent
     wanted: Extent
     key_bytes: int
+
+    def by_ranks(self) -> Launch:
+        constants = {"LENGTH": self.length, "THREADS": _SMALL_BLOCK}
+        arguments = [self.source, self.out, self.rows, self.wanted]
+        blocks = extents.ceil_div(self.rows, _SMALL_BLOCK // self.length)
+        shared = 2 * self.key_bytes * _SMALL_BLOCK + 16
+        return self._launch("rank_short", constants, arguments, blocks, shared)
 
     def by_tiles(self, largest: int, held: int, merges: bool) -> list[Launch]:
         rows, length, wanted = self.rows, self.length, self.wanted

@@ -118,7 +118,8 @@ class CudaSource:
         self.rows, self.columns = extents.product(epilogue.shape[:-1]), epilogue.shape[-1]
         self.constants(VECTOR=vector)
         self.sizes(columns=self.columns)
-        self.types(Result=self.result, Sum=anchors[0] if anchors else "float32")
+        is_wide = anchors and str(anchors[0].dtype) not in HALVES
+        self.types(Result=self.result, Sum=anchors[0] if is_wide else "float32")
 
     def types(self, **buffers: tirx.Var | str) -> None:
         """Names the element type of each."""
@@ -161,7 +162,7 @@ class CudaSource:
         calls: list[tvm.ir.Call] = []
         tvm_ffi.structural_walk(self.kernel.func.body, (tvm.ir.Call, calls.append))
         names = {str(getattr(call.op, "name", "")).split(".")[-1] for call in calls}
-        return not names & {"nearbyint", "floor", "ceil"}
+        return not names & {"nearbyint", "floor", "ceil", "trunc", "call_pure_extern"}
 
     def launch(
         self,

@@ -13,11 +13,10 @@ from tensorkiln_compiler.backends.cuda.rule import TemplateRule, describe_window
 from tensorkiln_compiler.backends.cuda.source import (
     CudaSource,
     multiprocessors,
-    oldest_architecture,
     result_of,
     widest_vector,
 )
-from tensorkiln_compiler.backends.cuda.source_kernel import Launch, launcher
+from tensorkiln_compiler.backends.cuda.source_kernel import Launch, launcher, workspace
 from tensorkiln_compiler.ir import extents
 from tensorkiln_compiler.ir.anchor import Anchor
 from tensorkiln_compiler.ir.kernel import FusedKernel
@@ -35,6 +34,9 @@ from tensorkiln_compiler.schedules.candidate import Settings
 
 # With fewer threads than this on each multiprocessor, latency and not bandwidth is the limit.
 _BUSY_THREADS = 512
+_SCRATCH = 2 * 32 * 4 + 16
+# Up to so many vectors, a block takes a whole row in less time than a second launch.
+_ONE_BLOCK = 1 << 14
 
 
 class CudaRows(TemplateRule):
@@ -68,7 +70,7 @@ class CudaRows(TemplateRule):
     def launch_rows(source: CudaSource, target: Target, lanes: int, threads: int) -> Launch:
         source.constants(N=source.columns, LANES=lanes, THREADS=threads)
         blocks = extents.ceil_div(source.rows, threads // lanes)
-        return source.launch("row_norm", target, blocks, threads, shared_bytes=2 * 32 * 4 + 16)
+        return source.launch("row_norm", target, blocks, threads, _SCRATCH, headers=["lanes.cuh"])
 
 
 class CudaLongRows(TemplateRule):
@@ -79,25 +81,37 @@ class CudaLongRows(TemplateRule):
         *leading, length = anchor.result.shape
         vectors = kernel.size(length) // widest_vector(kernel, length)
         rows = kernel.size(extents.product(leading))
-        counts = (1, 2, 4, 8) if oldest_architecture(target) >= 90 else (1,)
         # Enough threads to keep the card busy, if each then still has a few vectors.
         busy = 4 * _BUSY_THREADS * multiprocessors(target)
         wanted = max(1, min(vectors / 4, busy / max(rows, 1)))
-        shapes = [(1, n) for n in (32, 64, 128, 256, 512)] + [(parts, 1024) for parts in counts]
+        shapes = [(1, threads) for threads in (32, 64, 128, 256, 512, 1024)]
+        if vectors > _ONE_BLOCK:
+            shapes += [(2**power, 512) for power in range(2, 10)]
         shapes.sort(key=lambda shape: abs(math.log(shape[0] * shape[1] / wanted)))
         return [{"parts": parts, "threads": threads} for parts, threads in shapes[:4]]
 
-    def launch(
+    def launches(
         self, kernel: FusedKernel, anchor: Anchor, target: Target, settings: Settings
-    ) -> Launch:
-        source, parts, threads = _row_source(kernel, anchor), settings["parts"], settings["threads"]
-        source.constants(PARTS=parts, THREADS=threads)
-        blocks, shared_bytes = source.rows * parts, 2 * 33 * 4 + 16
-        return source.launch("long_rows", target, blocks, threads, shared_bytes, parts)
+    ) -> list[Launch]:
+        parts, threads = settings["parts"], settings["threads"]
+        blocks = extents.product([*anchor.result.shape[:-1], parts])
+        shared = [workspace([blocks, 2], "float32")] * (parts > 1)
+
+        def launch(measures: bool) -> Launch:
+            source = _row_source(kernel, anchor, shared)
+            if shared:
+                source.pointers(measures=shared[0])
+            source.constants(THREADS=threads)
+            source.macros(PARTS=parts, MEASURES=int(measures))
+            headers = ["lanes.cuh"]
+            return source.launch("long_rows", target, blocks, threads, _SCRATCH, headers=headers)
+
+        return [launch(True), launch(False)] if shared else [launch(False)]
 
 
-def _row_source(kernel: FusedKernel, anchor: Anchor) -> CudaSource:
-    source = CudaSource(kernel, [anchor.result], widest_vector(kernel, anchor.result.shape[-1]))
+def _row_source(kernel: FusedKernel, anchor: Anchor, shared: Sequence[tirx.Var] = ()) -> CudaSource:
+    vector = widest_vector(kernel, anchor.result.shape[-1])
+    source = CudaSource(kernel, [anchor.result], vector, workspace=shared)
     describe_rows(source, anchor, anchor.operator)
     return source
 

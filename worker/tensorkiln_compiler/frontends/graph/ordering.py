@@ -124,12 +124,12 @@ def true_positions(mask: Value) -> Value:
     most = min(int(dims.bounds(mask.size)[1]), dims.LARGEST)
     if not current().on_gpu:
         return _compact(mask.to("uint8"), most)
-    ones = mask.to("int64")
-    (count,) = read_sizes(reduce("sum", ones, None), most)
+    ones = mask.to("int32" if dims.at_most(mask.size, dims.LARGEST) else "int64")
+    (count,) = read_sizes(reduce("sum", ones, None).to("int64"), most)
 
     def write(kernel: TeamKernel, flags: Array, ranks: Array, out: Array) -> None:
         with kernel.each(flags.shape[0]) as i, kernel.when(flags[i] != 0):
-            out[ranks[i] - 1] = i
+            out[ranks[i].astype("int64") - 1] = i
 
     return team_kernel.run(
         "nonzero", write, [ones, cumulate("sum", ones, 0)], [([count], "int64")]

@@ -81,7 +81,7 @@ def arg_extreme(name: str, x: Value, axis: int, keep: bool, last: bool = False) 
     """The index of the first, or the last, min or max."""
     if x.rank == 0:
         return constant(0, "int64")
-    if not current().on_gpu and x.data is None and TYPES[x.dtype].bits <= 32:
+    if "packed_extreme" in current().whole and x.data is None and TYPES[x.dtype].bits <= 32:
         return _arg_extreme_in_one_pass(name, x, x.axis(axis), keep, last)
     best = reduce(name, x, [axis], True)
     found = (x >= best if name == "max" else x <= best) | unary("isnan", x)

@@ -11,7 +11,6 @@ from typing import Any
 from tvm import te, tirx
 
 from tensorkiln_compiler.frontends.graph import dims
-from tensorkiln_compiler.frontends.graph.builder import current
 from tensorkiln_compiler.frontends.graph.dims import Dim
 from tensorkiln_compiler.frontends.graph.elementwise import clip, maximum, minimum, unary, where
 from tensorkiln_compiler.frontends.graph.indexing import check_range, floor_index, subscript, take
@@ -151,15 +150,15 @@ def grid_sample(x: Value, grid: Value, mode: str, padding: str, corners: bool) -
                 _mirror(place, low, high) if padding == "reflection" else place, 0, size - 1
             )
         places.append(settled(place))
-    if mode == "linear" and x.rank == 4 and _is_shallow_on_cpu(x):
+    if mode == "linear" and x.rank == 4 and _is_shallow(x):
         return _mix_in_one_pass(source, places, padding == "zeros").to(x.dtype)
     taps = _taps(x.shape[2:], places, mode, padding, corners)
     return _mix_stored_taps(source, taps, padding == "zeros").to(x.dtype)
 
 
-def _is_shallow_on_cpu(x: Value) -> bool:
+def _is_shallow(x: Value) -> bool:
     is_small = is_static(x.shape[2:]) and all(0 < dims.bounds(n)[1] <= 1 << 15 for n in x.shape[2:])
-    return is_small and dims.at_most(x.shape[1], _FEW_CHANNELS) and not current().on_gpu
+    return is_small and dims.at_most(x.shape[1], _FEW_CHANNELS)
 
 
 def _mix_in_one_pass(x: Value, places: Sequence[Value], zero_outside: bool) -> Value:

@@ -1,32 +1,20 @@
 // What row_norm.cu computes, for rows that are too long for registers, or of symbolic length.
 //
-// The PARTS blocks of a cluster share a row. They read it for its centre, its scale and its results.
-
-// Combines a value from each thread of the cluster. Each call needs its own `scratch`.
-template <typename Combine>
-INLINE float across_row(float value, float* scratch, Combine combine) {
-  UNROLL for (int distance = 16; distance; distance /= 2) value = combine(value, __shfl_xor_sync(~0u, value, distance));
-  if (threadIdx.x % 32 == 0) scratch[threadIdx.x / 32] = value;
-  __syncthreads();
-  value = scratch[0];
-  UNROLL for (int warp = 1; warp < THREADS / 32; ++warp) value = combine(value, scratch[warp]);
-  if constexpr (PARTS > 1) {
-    if (threadIdx.x == 0) scratch[32] = value;
-    sync_cluster();
-    value = *in_block(scratch + 32, 0);
-    UNROLL for (int part = 1; part < PARTS; ++part) value = combine(value, *in_block(scratch + 32, part));
-  }
-  return value;
-}
+// A block reads its row for the centre, for the total, and for the results. If PARTS blocks share a row,
+// a launch that MEASURES leaves each part's centre and total, and in the next one every block merges them.
 
 extern "C" __global__ void __launch_bounds__(THREADS) long_rows(PARAMETERS) {
   const Arguments args{ARGUMENTS};
   float* scratch = reinterpret_cast<float*>(shared_memory(16));
   const Index row = blockIdx.x / PARTS;
-  const unsigned length = args.columns(), first = (blockIdx.x % PARTS * THREADS + threadIdx.x) * VECTOR;
+  const unsigned length = args.columns(), share = (length + 32 * VECTOR * PARTS - 1) / (32 * VECTOR * PARTS) * 32 * VECTOR;
+  auto start_of = [&](unsigned part) { return smaller(part * share, length); };
+  const unsigned first = start_of(blockIdx.x % PARTS), end = start_of(blockIdx.x % PARTS + 1);
   auto add = [](float a, float b) { return a + b; };
+  // The peak may drop a NaN, which reaches every result through the total.
+  auto join_centres = [](float a, float b) { return SOFTMAX ? fmaxf(a, b) : a + b; };
   auto each_vector = [&](auto visit) {
-    _Pragma("unroll 4") for (unsigned column = first; column < length; column += PARTS * THREADS * VECTOR) {
+    _Pragma("unroll 4") for (unsigned column = first + threadIdx.x * VECTOR; column < end; column += THREADS * VECTOR) {
       const auto pack = load_pack<VECTOR>(args.source() + row * Index(length) + column);
       float values[VECTOR];
       UNROLL for (int i = 0; i < VECTOR; ++i) values[i] = widen(pack.at[i]);
@@ -39,24 +27,43 @@ extern "C" __global__ void __launch_bounds__(THREADS) long_rows(PARAMETERS) {
       UNROLL for (int i = 1; i < VECTOR; ++i) own = combine(own, term(values[i]));
       start = combine(start, own);
     });
-    return across_row(start, scratch + 33 * turn, combine);
+    return across_lanes<THREADS>(start, scratch + 32 * turn, combine);
   };
   wait_for_inputs();
 
-  float centre = 0.0f;
-  // The peak may drop a NaN, which reaches every result through the total.
-  if (SOFTMAX) centre = reduce(-INFINITY, 0, [](float a, float b) { return fmaxf(a, b); }, [](float x) { return x; });
-  else if (CENTRED) centre = reduce(0.0f, 0, add, [](float x) { return x; }) / length;
+  float centre = SOFTMAX ? -INFINITY : 0.0f, total = 0.0f;
+#if PARTS == 1 || MEASURES
+  if (SOFTMAX || CENTRED) centre = reduce(centre, 0, join_centres, [](float x) { return x; });
+  if (!SOFTMAX) centre /= larger(end - first, 1u);
+  const float origin = SOFTMAX && centre == -INFINITY ? 0.0f : centre;
+  total = reduce(total, 1, add, [&](float x) { return SOFTMAX ? math::exp(x - origin) : (x - origin) * (x - origin); });
+#else
+  auto each_part = [&](auto visit) {
+    for (int part = threadIdx.x; part < PARTS; part += THREADS) {
+      const auto found = load_pack<2>(args.measures() + (row * PARTS + part) * 2);
+      visit(found.at[0], found.at[1], float(start_of(part + 1) - start_of(part)));
+    }
+  };
+  each_part([&](float own, float, float count) { centre = join_centres(centre, SOFTMAX ? own : own * (count / length)); });
+  centre = across_lanes<THREADS>(centre, scratch, join_centres);
+  each_part([&](float own, float sum, float count) {
+    if (SOFTMAX) total += own == -INFINITY ? sum : sum * math::exp(own - centre);
+    else total += sum + count * (own - centre) * (own - centre);
+  });
+  total = across_lanes<THREADS>(total, scratch + 32, add);
+#endif
+
+#if MEASURES
+  if (threadIdx.x == 0) store_pack<2, float>(args.measures() + blockIdx.x * 2, {centre, total});
+#else
   if (SAFE && centre == -INFINITY) centre = 0.0f;
-  auto centred = [&](float x) { return SOFTMAX ? math::exp(x - centre) : x - centre; };
-  const float total = reduce(0.0f, 1, add, [&](float x) { return SOFTMAX ? centred(x) : centred(x) * centred(x); });
   const float scale = !SOFTMAX ? rsqrtf(total / length + EPSILON) : SAFE && total == 0.0f ? 0.0f : 1.0f / total;
   each_vector([&](float (&values)[VECTOR], int column) {
     Epilogue epilogue;
     epilogue.load(args, row, column);
-    UNROLL for (float& value : values) value = LOGARITHM ? value - centre - logf(total) : centred(value) * scale;
+    UNROLL for (float& value : values)
+      value = LOGARITHM ? value - centre - logf(total) : (SOFTMAX ? math::exp(value - centre) : value - centre) * scale;
     epilogue.store(args, row, column, values);
   });
-  // No block may end while another still reads its sums.
-  if constexpr (PARTS > 1) meet_cluster();
+#endif
 }

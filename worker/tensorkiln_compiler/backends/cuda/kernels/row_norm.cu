@@ -4,21 +4,6 @@
 
 constexpr int ITEMS = ceil_div(N / VECTOR, LANES);
 
-// Combines a value from each thread of a row. Each call needs its own `scratch`.
-template <typename Combine>
-INLINE float across_row(float value, float* scratch, Combine combine) {
-  UNROLL for (int distance = smaller(LANES, 32) / 2; distance; distance /= 2)
-    value = combine(value, __shfl_xor_sync(~0u, value, distance));
-  if constexpr (LANES > 32) {
-    if (threadIdx.x % 32 == 0) scratch[threadIdx.x / 32] = value;
-    __syncthreads();
-    const float* own = scratch + threadIdx.x / LANES * (LANES / 32);
-    value = own[0];
-    UNROLL for (int warp = 1; warp < LANES / 32; ++warp) value = combine(value, own[warp]);
-  }
-  return value;
-}
-
 extern "C" __global__ void __launch_bounds__(THREADS) row_norm(PARAMETERS) {
   const Arguments args{ARGUMENTS};
   float* scratch = reinterpret_cast<float*>(shared_memory(16));
@@ -45,21 +30,21 @@ extern "C" __global__ void __launch_bounds__(THREADS) row_norm(PARAMETERS) {
   if (SOFTMAX) {
     // The peak may drop a NaN, which reaches every result through the total.
     each([&](float value) { centre = fmaxf(centre, value); });
-    centre = across_row(centre, scratch, [](float a, float b) { return fmaxf(a, b); });
+    centre = across_lanes<LANES>(centre, scratch, [](float a, float b) { return fmaxf(a, b); });
     if (SAFE && centre == -INFINITY) centre = 0.0f;
     each([&](float& value) {
       const float weight = math::exp(value -= centre);
       total += weight, value = LOGARITHM ? value : weight;
     });
-    total = across_row(total, scratch + 32, add);
+    total = across_lanes<LANES>(total, scratch + 32, add);
     scale = LOGARITHM ? logf(total) : SAFE && total == 0.0f ? 0.0f : 1.0f / total;
   } else {
     if (CENTRED) {
       each([&](float value) { centre += value; });
-      centre = math::divide(across_row(centre, scratch, add), N);
+      centre = math::divide(across_lanes<LANES>(centre, scratch, add), N);
     }
     each([&](float& value) { value -= centre, total += value * value; });
-    scale = rsqrtf(across_row(total, scratch + 32, add) * (1.0f / N) + EPSILON);
+    scale = rsqrtf(across_lanes<LANES>(total, scratch + 32, add) * (1.0f / N) + EPSILON);
   }
   each([&](float& value) { value = LOGARITHM ? value - scale : value * scale; });
   UNROLL for (int item = 0; item < ITEMS; ++item)
