@@ -53,6 +53,18 @@ def layer(kind, arguments, shape, symbolic=(), **options):
     return of(first, shape, parts=[partial(kind, *arguments, **options)], symbolic=symbolic)
 
 
+def trained(kind):
+    """A new norm scales by one and adds zero, which a compiler may leave out."""
+
+    def make(*arguments, **options):
+        module = kind(*arguments, **options)
+        for parameter in module.parameters():
+            nn.init.normal_(parameter)
+        return module
+
+    return make
+
+
 def style_network():
     def block(a, b, size, stride=1):
         convolution = nn.Conv2d(a, b, size, stride)
@@ -169,8 +181,8 @@ SWEEP = {
     "max_pool/image": layer(nn.MaxPool2d, (3, 2, 1), IMAGE),
     "max_pool/line": layer(nn.MaxPool1d, (4,), (8, 64, 4000)),
     "avg_pool/volume": layer(nn.AvgPool3d, (2,), (1, 32, 32, 56, 56)),
-    "instance_norm/image": layer(nn.InstanceNorm2d, (64,), IMAGE, affine=True),
-    "group_norm/image": layer(nn.GroupNorm, (8, 64), IMAGE),
+    "instance_norm/image": layer(trained(nn.InstanceNorm2d), (64,), IMAGE, affine=True),
+    "group_norm/image": layer(trained(nn.GroupNorm), (8, 64), IMAGE),
     "conv/line": layer(nn.Conv1d, (128, 128, 7), (1, 128, 4001), dilation=3),
     "conv/depthwise": layer(nn.Conv2d, (64, 64, 7), IMAGE, padding=3, groups=64),
     "conv/grouped": layer(nn.Conv2d, (128, 128, 3), (1, 128, 56, 56), padding=1, groups=32),

@@ -22,6 +22,7 @@ CANDIDATES: dict[str, Allowed] = {
     "cpu.window": {"pixels": range(1, 13)},
     "cpu.planes": {},
     "cpu.rows": {"vectors": _POWERS[:3]},
+    "cpu.group_norm": {},
     "cpu.reduction": {},
     "cpu.transpose": {},
     "cpu.copy": {},

@@ -18,6 +18,7 @@ from tensorkiln_compiler.passes.limit_buffers import fuse_within_limit, split_wi
 from tensorkiln_compiler.passes.limit_groups import too_large, with_barriers, without_barriers
 from tensorkiln_compiler.passes.merge_size_params import merge_size_params
 from tensorkiln_compiler.passes.order_size_params import order_size_params, order_when_legalizing
+from tensorkiln_compiler.passes.view_outputs import view_outputs
 
 order_when_legalizing()
 
@@ -61,7 +62,8 @@ def _fuse(
         grouped = merge_size_params(fuse_within_limit(legal, most_buffers))
         members = _members(legal, grouped)
     fused = order_size_params(relax.transform.FuseTIR()(grouped))
-    fused = relax.transform.RewriteDataflowReshape()(without_barriers(fused) if large else fused)
+    fused = view_outputs(without_barriers(fused) if large else fused)
+    fused = relax.transform.RewriteDataflowReshape()(fused)
     return relax.transform.DeadCodeElimination()(fused), _nodes(members, origins)
 
 

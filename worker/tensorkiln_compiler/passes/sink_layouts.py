@@ -105,7 +105,16 @@ def _unreshaped(graph: Graph, node: Node, result: Node, source: Node) -> Node | 
     is_row = all(map(extents.is_one, node.shape[:-1]))
     if is_row and source.rank and extents.equal(source.shape[-1], result.shape[-1]):
         return graph.reshape(node, node.shape[-1:])
-    return None
+    # As the scales of channels, after an operator that took each image as a row.
+    sizes = [1] * (result.rank - node.rank) + node.shape
+    while sizes and extents.is_one(sizes[-1]):
+        sizes.pop()
+    leading = len(sizes)
+    if node.array is None or leading >= source.rank:
+        return None
+    if not extents.same_shape(source.shape[:leading], result.shape[:leading]):
+        return None
+    return graph.reshape(node, sizes + [1] * (source.rank - leading))
 
 
 def _multiply_first(graph: Graph, node: Node) -> Node | None:

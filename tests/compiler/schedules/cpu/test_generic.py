@@ -56,8 +56,23 @@ def test_gathering_within_short_rows():
     np.testing.assert_array_equal(model(x), np.take_along_axis(x, order, 1))
 
 
-def test_a_reshape_at_the_output_is_a_plain_copy():
+def test_a_reshaped_input_is_copied_to_the_output():
     model = build(lambda x: op.reshape(x, [-1, 3]), ("n", 21))
     assert model.sources == {"cpu.copy"}
     for x in (sample(n, 21) for n in (0, 1, 1001)):
         np.testing.assert_array_equal(model(x), x.reshape(-1, 3))
+
+
+def test_a_reshaped_result_is_the_output_itself():
+    model = build(lambda x: op.reshape(op.nn.softmax(x), [280, 3]), (40, 21))
+    assert model.sources == {"cpu.rows"}
+    x = np.exp(sample(40, 21))
+    assert_close(model(np.log(x)), (x / x.sum(1, keepdims=True)).reshape(-1, 3))
+
+
+@pytest.mark.parametrize("places", [[0, 0, 0, 1, 1, 1, 2, 2, 2], [0, 0, 1, 1, 1, 2]])
+def test_only_columns_that_repeat_evenly_need_no_gather(places):
+    x = sample(37, 3)
+    model = build(lambda x: op.take(x, constant(np.array(places)), 1), x.shape)
+    assert (len(model.choices[0].kernel.buffers) == 2) == (len(places) == 9)
+    np.testing.assert_array_equal(model(x), x[:, places])

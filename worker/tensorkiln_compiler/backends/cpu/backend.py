@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
 from tensorkiln.contract.problem import Diagnostic
@@ -15,6 +16,7 @@ from tensorkiln_compiler.backends.cpu.eight_bits import eight_bits_on, missing_i
 from tensorkiln_compiler.backends.cpu.few_rows import FewRows
 from tensorkiln_compiler.backends.cpu.flat_functions import FlatFunctions
 from tensorkiln_compiler.backends.cpu.generic import ParallelVector, Serial
+from tensorkiln_compiler.backends.cpu.group_norm import CpuGroupNorm
 from tensorkiln_compiler.backends.cpu.machine import Machine
 from tensorkiln_compiler.backends.cpu.pack_integers import PackIntegers
 from tensorkiln_compiler.backends.cpu.pack_weights import PackWeights
@@ -23,7 +25,7 @@ from tensorkiln_compiler.backends.cpu.planes import Planes
 from tensorkiln_compiler.backends.cpu.product import Product
 from tensorkiln_compiler.backends.cpu.recurrence import BlockedRecurrence
 from tensorkiln_compiler.backends.cpu.reduction import VectorReduction
-from tensorkiln_compiler.backends.cpu.restate_pools import pool_planes, split_volume_pool
+from tensorkiln_compiler.backends.cpu.repeat_columns import repeat_columns
 from tensorkiln_compiler.backends.cpu.rows import RowWise
 from tensorkiln_compiler.backends.cpu.selection import RadixSelection
 from tensorkiln_compiler.backends.cpu.transpose import Transpose
@@ -34,6 +36,8 @@ from tensorkiln_compiler.ir.graph import Rule
 from tensorkiln_compiler.lowering.dialect import Llvm
 from tensorkiln_compiler.passes.fuse_attention import fuse_attention
 from tensorkiln_compiler.passes.fuse_cached_attention import fuse_cached_attention
+from tensorkiln_compiler.passes.fuse_group_norm import fuse_group_norm
+from tensorkiln_compiler.passes.restate_pools import pool_planes, split_volume_pool
 from tensorkiln_compiler.passes.restate_products import expand_batches, unfold_depth
 from tensorkiln_compiler.passes.rows import (
     FLATTEN_VIEWS,
@@ -61,8 +65,10 @@ class Cpu(Backend):
         yield (fuse_cached_attention(lambda key_depth, value_depth: True),)
         yield fuse_attention(lambda dtype, depth: depth > 0), *TIDY
         yield unfold_depth, use_channels_last, *TIDY
+        yield partial(fuse_group_norm, lambda channels: channels > 0), *TIDY
         yield split_volume_pool, pool_planes, *TIDY
         yield FLATTEN_VIEWS
+        yield (repeat_columns,)
         yield expand_batches, simplify_views
         yield SelectOperators(transposed=False, tf32=False), simplify_views
         yield (PackWeights(machine),)
@@ -80,6 +86,7 @@ class Cpu(Backend):
             Winograd(),
             VectorReduction(),
             RowWise(),
+            CpuGroupNorm(),
             FusedAttention(),
             CpuCachedAttention(),
             Transpose(),

@@ -31,7 +31,6 @@ from tensorkiln_compiler.backends.cuda.fusion.attention import (
     store_by_head,
 )
 from tensorkiln_compiler.backends.cuda.fusion.convolutions import FuseConvolutions
-from tensorkiln_compiler.backends.cuda.fusion.group_norms import fuse_group_norm
 from tensorkiln_compiler.backends.cuda.fusion.layers import FuseLayers, share_sources
 from tensorkiln_compiler.backends.cuda.fusion.masks import drop_true_mask
 from tensorkiln_compiler.backends.cuda.fusion.row_order import (
@@ -40,7 +39,7 @@ from tensorkiln_compiler.backends.cuda.fusion.row_order import (
 )
 from tensorkiln_compiler.backends.cuda.fusion.slices import rejoin_slices
 from tensorkiln_compiler.backends.cuda.gemm import Gemm, is_tiling
-from tensorkiln_compiler.backends.cuda.group_norm import CudaGroupNorm
+from tensorkiln_compiler.backends.cuda.group_norm import CudaGroupNorm, accepts_channels
 from tensorkiln_compiler.backends.cuda.narrow_biases import narrow_biases
 from tensorkiln_compiler.backends.cuda.narrow_groups import NarrowGroups
 from tensorkiln_compiler.backends.cuda.recurrence import CudaRecurrence
@@ -64,6 +63,8 @@ from tensorkiln_compiler.ir.kernel import FusedKernel
 from tensorkiln_compiler.passes.fold_scales import fold_scales
 from tensorkiln_compiler.passes.fuse_attention import fuse_attention
 from tensorkiln_compiler.passes.fuse_cached_attention import fuse_cached_attention
+from tensorkiln_compiler.passes.fuse_group_norm import fuse_group_norm
+from tensorkiln_compiler.passes.restate_pools import pool_planes
 from tensorkiln_compiler.passes.restate_products import multiply_outer, unfold_depth
 from tensorkiln_compiler.passes.rows import (
     FLATTEN_VIEWS,
@@ -108,7 +109,8 @@ class Cuda(Gpu):
         yield FuseSpanAttention(self.target), older, *TIDY
         yield multiply_in_memory_order, finish_before_reordering, *TIDY
         yield multiply_outer, convolutions.volume, unfold_depth, use_channels_last, *TIDY
-        yield fuse_group_norm, store_by_head, rejoin_slices, *TIDY
+        group_norms = partial(fuse_group_norm, accepts_channels)
+        yield group_norms, store_by_head, rejoin_slices, pool_planes, *TIDY
         yield FLATTEN_VIEWS
         yield SelectOperators(True, tf32, halves_in_place=is_hopper), simplify_views
         yield (layers.norm,)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from tensorkiln_compiler.backends.cuda.group_norm import accepts_channels
+from collections.abc import Callable
+
 from tensorkiln_compiler.ir import extents
 from tensorkiln_compiler.ir.dtypes import SINGLE_AND_HALVES
 from tensorkiln_compiler.ir.graph import Graph, Node, reduced_axes
@@ -12,7 +13,10 @@ from tensorkiln_compiler.passes.views import Run, View, merged_runs, trace_view
 _MOVES = ("reshape", "permute_dims")
 
 
-def fuse_group_norm(graph: Graph, node: Node) -> Node | None:
+def fuse_group_norm(
+    accepts_channels: Callable[[int], bool], graph: Graph, node: Node
+) -> Node | None:
+    """`accepts_channels` says for which channels-last images the back end has a kernel."""
     found = _standardized(node)
     if found is None:
         return None
@@ -24,7 +28,7 @@ def fuse_group_norm(graph: Graph, node: Node) -> Node | None:
     runs = [run for axis in axes for run in view.axes[axis] if not extents.is_one(run[0])]
     # Pixels keep their order, and come before a group's channels.
     reduced = merged_runs(sorted(runs, key=lambda run: extents.is_one(run[1])))
-    result = _normalized(graph, base, reduced, epsilon)
+    result = _normalized(graph, base, reduced, epsilon, accepts_channels)
     if result is None:
         return None
     result = graph.reshape(result, base.shape)
@@ -68,34 +72,32 @@ def _moves_to(node: Node) -> list[Node]:
     return [*_moves_to(node.inputs[0]), node] if is_move else []
 
 
-def _normalized(graph: Graph, base: Node, reduced: list[Run], epsilon: float) -> Node | None:
+def _normalized(
+    graph: Graph,
+    base: Node,
+    reduced: list[Run],
+    epsilon: float,
+    accepts_channels: Callable[[int], bool],
+) -> Node | None:
     """In fp32, if the runs are whole rows, or a run of channels in all pixels of an image."""
     size = extents.product(base.shape)
     if not reduced or len(reduced) > 2 or extents.equal(size, 0):
         return None
     (pixels, channels), (run, step) = reduced[0], [*reduced, (1, 1)][1]
     if len(reduced) == 1 and extents.is_one(channels):
-        rows = graph.reshape(base, [extents.simplify(size // pixels), pixels])
-        is_whole = extents.is_static(size) or (
-            base.rank > 2 and extents.equal(extents.product(base.shape[2:]), pixels)
-        )
-        return (
-            graph.apply(Normalize(epsilon, True), [rows], rows.shape, "float32")
-            if is_whole
-            else None
-        )
+        if first := _first_of(base.shape, pixels):
+            # With the other axes as they are, so that the channels' scales can be its epilogue.
+            rows = graph.reshape(base, [*base.shape[:first], pixels])
+        elif extents.is_static(size):
+            rows = graph.reshape(base, [size // pixels, pixels])
+        else:
+            return None
+        return graph.apply(Normalize(epsilon, True), [rows], rows.shape, "float32")
     if not extents.is_static(channels, run) or not extents.is_one(step) or channels % run:
         return None
     if not accepts_channels(channels) or not extents.equal(base.shape[-1], channels):
         return None
-    first = next(
-        (
-            a
-            for a in range(base.rank - 1)
-            if extents.equal(extents.product(base.shape[a:-1]), pixels)
-        ),
-        None,
-    )
+    first = _first_of(base.shape[:-1], pixels)
     if first is None:
         return None
     # With the input's own shape where it can, so that what follows is its epilogue.
@@ -107,3 +109,9 @@ def _normalized(graph: Graph, base: Node, reduced: list[Run], epsilon: float) ->
     return graph.apply(
         GroupNormalize(channels // run, epsilon), [graph.reshape(base, shape)], shape, "float32"
     )
+
+
+def _first_of(shape: list[extents.Extent], size: extents.Extent) -> int | None:
+    """The first of the last axes that together have so many elements."""
+    tails = (extents.product(shape[axis:]) for axis in range(len(shape)))
+    return next((axis for axis, tail in enumerate(tails) if extents.equal(tail, size)), None)
