@@ -67,6 +67,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help="such as transformers.bert or timm.resnet")
     parser.add_argument("--target", default="native", help="one that this machine can run")
+    parser.add_argument("--precision", choices=["model", "int8"], default="model")
     parser.add_argument("--folder", type=Path, default=Path("build/zoo-tiny"))
     parser.add_argument("--count", type=int, help="stop after this many exported models")
     parser.add_argument("--import-only", action="store_true", help="only look for refusals")
@@ -91,9 +92,9 @@ def main():
         export = partial(steps.export, *known[name], folder)
         outcome, detail, seconds = outcome_of(export, folder / "export.json", args.again)
         if outcome == "exported":
-            record = folder / f"{step.__name__}-{args.target}.json"
+            record = folder / f"{step.__name__}-{args.target}-{args.precision}.json"
             outcome, detail, seconds = outcome_of(
-                partial(step, folder, args.target), record, args.again
+                partial(step, folder, args.target, args.precision), record, args.again
             )
             tally[outcome] += 1
         else:

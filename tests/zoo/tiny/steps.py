@@ -14,8 +14,8 @@ from tensorkiln.sdk.model_files import open_model
 from tensorkiln_compiler import frontends, pipeline
 from tests.compiler.building import request_for, runner_of
 
-# Of an output's norm.
-TOLERANCE = 1e-4
+# Of an output's norm. That of int8 only tells a fault from rounding.
+TOLERANCES = {"model": 1e-4, "int8": 0.25}
 
 
 def _randomize(model):
@@ -69,34 +69,40 @@ def export(library, name, folder):
     return "exported", ""
 
 
-def _request(folder, scratch, target):
-    request = request_for(Path(shutil.copy(folder / "model.pt2", scratch)), target)
+def _request(folder, scratch, target, precision):
+    model = Path(shutil.copy(folder / "model.pt2", scratch))
+    request = request_for(model, target, precision=precision)
     request.inputs = folder / "inputs.npz"
+    if precision == "int8":
+        request.calibration = Path(scratch, "samples.npz")
+        np.savez(
+            request.calibration, *(np.stack([x] * 4) for x in np.load(request.inputs).values())
+        )
     return request
 
 
-def convert(folder, target):
+def convert(folder, target, precision):
     """The import stage alone, which is where nearly all refusals come from."""
     with tempfile.TemporaryDirectory() as scratch:
         info = ModelInfo(name="model.pt2", sha256="", size=0)
         try:
-            frontends.import_model(_request(folder, scratch, target), info)
+            frontends.import_model(_request(folder, scratch, target, precision), info)
         except KilnError as error:
             return "refused", f"{error.problem.code}: {error.problem.detail}"
     return "imported", ""
 
 
-def build(folder, target):
+def build(folder, target, precision):
     inputs, expected = (list(np.load(folder / f"{n}.npz").values()) for n in ("inputs", "expected"))
     with tempfile.TemporaryDirectory() as scratch:
-        request = _request(folder, scratch, target)
+        request = _request(folder, scratch, target, precision)
         if error := pipeline.compile_model(request).error:
             return "refused", f"{error.code}: {error.detail}"
         outputs = runner_of(request)(inputs)
     if len(outputs) != len(expected):
         return "wrong", f"{len(outputs)} outputs for {len(expected)}"
     worst = max(map(_error, outputs, expected))
-    return "passed" if worst <= TOLERANCE else "wrong", f"relative L2 {worst:.1e}"
+    return "passed" if worst <= TOLERANCES[precision] else "wrong", f"relative L2 {worst:.1e}"
 
 
 def _error(got, want):
