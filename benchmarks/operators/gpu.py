@@ -37,9 +37,9 @@ def _prepare(name: str, folder: Path) -> tuple[Any, Any, list[Any], dict[str, An
     import torch
 
     from benchmarks.operators.__main__ import export
-    from benchmarks.operators.cases import SWEEP
+    from benchmarks.operators.cases import CASES
 
-    case = SWEEP[name]
+    case = CASES[name]
     torch.manual_seed(0)
     module, inputs = case.make().eval().requires_grad_(False), case.arrays()
 
@@ -127,16 +127,16 @@ def _contend(names: Sequence[str], tune: float, _: Workload, root: Path, turn: A
 def main() -> None:
     import torch
 
-    from benchmarks.operators.cases import SWEEP
+    from benchmarks.operators.cases import CASES
 
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("patterns", nargs="*", default=["*"], help="such as 'topk/*'")
+    parser.add_argument("patterns", nargs="*", default=["*/*"], help="such as 'topk/*'")
     parser.add_argument("--tune", type=float, default=0, help="also tune each case for this long")
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
     options, rows = parser.parse_args(), {}
-    names = [n for n in SWEEP if any(fnmatch.fnmatch(n, pattern) for pattern in options.patterns)]
+    names = [n for n in CASES if any(fnmatch.fnmatch(n, pattern) for pattern in options.patterns)]
     if not names:
-        parser.error(f"no such case. They are: {' '.join(SWEEP)}")
+        parser.error(f"no such case. They are: {' '.join(CASES)}")
     with tempfile.TemporaryDirectory() as folder:
         shares = (names[n :: options.jobs] for n in range(min(options.jobs, len(names))))
         jobs = (functools.partial(_contend, share, options.tune) for share in shares)

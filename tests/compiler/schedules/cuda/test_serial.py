@@ -55,6 +55,8 @@ def on_card(model, source):
         ("float32", 37, 37, True, [37]),
         ("int64", 10, 3, False, [10]),
         ("float32", 70, 70, False, [70]),
+        ("float32", 1013, 8, True, [1013]),
+        ("float64", 60, 16, False, [60]),
         ("int8", 700, 300, False, [700]),
         ("int32", 4100, 4100, False, [4100]),
         ("float32", "m", 9, True, [9, 1500, 17_000]),

@@ -31,6 +31,8 @@ _FEW, _LARGER_TILE = 128, 4
 _RADIX_EACH, _MOST_PARTS = 8, 256
 # Up to this length, comparing every pair takes fewer steps than a sorting network.
 _RANKED = 48
+# A warp holds a row of this length, and picks so many from it sooner than a block sorts it.
+_IN_A_WARP, _ROUNDS = 1024, 16
 
 
 class CudaSelection:
@@ -52,6 +54,8 @@ class CudaSelection:
         held, most = _HELD_BYTES // (2 * key_bytes), extents.upper_bound(wanted)
         if extents.is_static(length) and length <= _RANKED:
             return [sorter.by_ranks()]
+        if extents.is_static(length) and length <= _IN_A_WARP and most <= _ROUNDS:
+            return [sorter.by_rounds()]
         if most > _THREADS // 2:
             short = only_if(length <= held, sorter.by_tiles(held, held, merges=False))
             return short + only_if(length > held, sorter.by_radix())
@@ -79,6 +83,12 @@ class _Sorter:
         blocks = extents.ceil_div(self.rows, _SMALL_BLOCK // self.length)
         shared = 2 * self.key_bytes * _SMALL_BLOCK + 16
         return self._launch("rank_short", constants, arguments, blocks, shared)
+
+    def by_rounds(self) -> Launch:
+        constants = {"LENGTH": self.length, "THREADS": _SMALL_BLOCK // 2}
+        arguments = [self.source, self.out, self.rows, self.wanted]
+        blocks = extents.ceil_div(self.rows, constants["THREADS"] // 32)
+        return self._launch("select_few", constants, arguments, blocks)
 
     def by_tiles(self, largest: int, held: int, merges: bool) -> list[Launch]:
         rows, length, wanted = self.rows, self.length, self.wanted
