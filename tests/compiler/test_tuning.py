@@ -1,6 +1,5 @@
 """Tuning on the CPU: budgets, records, reuse, and trials that go wrong."""
 
-import itertools
 import os
 import time
 
@@ -14,7 +13,7 @@ from tensorkiln_compiler.ir.kernel import FusedKernel
 from tensorkiln_compiler.packaging.library import build_kernel
 from tensorkiln_compiler.request import Listener
 from tensorkiln_compiler.schedules.choice import apply_option
-from tensorkiln_compiler.tuning import evolution, trial
+from tensorkiln_compiler.tuning import evolution, trial, tuner
 from tensorkiln_compiler.tuning.remote import Remote, RemoteError
 from tensorkiln_compiler.tuning.steady import steady_times
 from tensorkiln_compiler.tuning.tuner import Tuner
@@ -180,13 +179,25 @@ def test_a_disturbed_turn_is_taken_again():
     assert steady_times([champion.__next__, challenger.__next__]) == [[1.0, 1.1], [1.2, 1.2]]
 
 
-def test_times_that_never_agree_leave_no_record(tmp_path, monkeypatch):
-    times, run = (2.0**-n for n in itertools.count(8)), Tuner._run
+def disturb(monkeypatch, turns):
+    """The first measurements never agree."""
+    times, run = iter(2.0**-n for n in range(8, 8 + turns)), Tuner._run
 
     def disturbed(self, function, *arguments):
-        return next(times) if function is trial.measure else run(self, function, *arguments)
+        return (function is trial.measure and next(times, 0)) or run(self, function, *arguments)
 
     monkeypatch.setattr(Tuner, "_run", disturbed)
+    monkeypatch.setattr(tuner, "_PAUSE_SECONDS", 0)
+
+
+def test_a_disturbance_at_the_start_does_not_end_tuning(tmp_path, monkeypatch):
+    disturb(monkeypatch, 12)
+    report = compile_ok(save_model(tmp_path, DENSE, w=(64, 96)), tuning={"trials": 1})
+    assert report.tuning.trials == 1
+
+
+def test_times_that_never_agree_leave_no_record(tmp_path, monkeypatch):
+    disturb(monkeypatch, 500)
     model, listener = save_model(tmp_path, DENSE, w=(64, 96)), Collector()
     report = compile_ok(model, listener=listener, tuning={"trials": 2})
     assert not listener.heard

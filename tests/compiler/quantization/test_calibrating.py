@@ -128,7 +128,8 @@ def test_a_block_on_tensor_cores(tmp_path, monkeypatch, target, precision):
     types = [layer.precision for layer in report.quantization.layers]
     assert types == ["int8", precision, precision, "fp16"]
     assert report.quantization.worst_output.relative_l2 < 0.05
-    assert {kernel.source for kernel in report.kernels if "dense" in kernel.name} == {"cuda.gemm"}
+    products = [kernel.source for kernel in report.kernels if "dense" in kernel.name]
+    assert sorted(products) == ["cuda.dots", "cuda.gemm", "cuda.gemm"]
     assert report.quantization.baseline.precision == "fp16"
 
 

@@ -9,6 +9,10 @@ from tensorkiln_compiler.tuning.remote import RemoteError
 _MOST_APART, _MOST_TURNS = 1.25, 6
 
 
+class Disturbed(RemoteError):
+    pass
+
+
 def steady_times(
     sides: Sequence[Callable[[], float]],
     is_settled: Callable[[list[list[float]]], bool] = lambda times: False,
@@ -19,4 +23,4 @@ def steady_times(
         best = [sorted([*times, side()])[:2] for times, side in zip(best, sides, strict=True)]
         if is_settled(best) or all(len(x) == 2 and x[1] <= _MOST_APART * x[0] for x in best):
             return best
-    raise RemoteError("was disturbed")
+    raise Disturbed("was disturbed")

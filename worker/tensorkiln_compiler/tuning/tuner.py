@@ -27,7 +27,7 @@ from tensorkiln_compiler.schedules.choice import Option
 from tensorkiln_compiler.tuning import evolution, trial
 from tensorkiln_compiler.tuning.remote import Remote, RemoteError
 from tensorkiln_compiler.tuning.search import Search
-from tensorkiln_compiler.tuning.steady import steady_times
+from tensorkiln_compiler.tuning.steady import Disturbed, steady_times
 from tensorkiln_compiler.versions import tuning_toolchain
 
 _log = logging.getLogger(__name__)
@@ -40,6 +40,8 @@ _FIRST_TRIAL_SECONDS = 60
 # Waiting for other jobs to finish compiling is not charged to the budget. It may take as long
 # as the budget itself, or this long if that is more.
 _WAITING_SECONDS = 60.0
+# A kernel gets no trial unless its default has a time, so a disturbance there is waited out.
+_PAUSE_SECONDS, _MOST_PAUSES = 1.0, 8
 
 
 @dataclass(eq=False)
@@ -67,7 +69,7 @@ class Tuner:
         self._target = request.target
         self._started = time.monotonic()
         self._waited, self._patience = 0.0, max(_WAITING_SECONDS, self._budget.seconds or 0)
-        self._numbers = itertools.count()
+        self._numbers, self._pauses = itertools.count(), 0
         self._cores = cores = usable_cores()
         # A GPU is timed while others build, and its runner needs a core.
         spare = 0 if self._target.is_cpu else 1
@@ -104,12 +106,21 @@ class Tuner:
             try:
                 if failure:
                     raise failure
-                ((seconds, _),) = steady_times([partial(self._run, trial.measure, attempt)])
-                search.seconds = search.default_seconds = seconds
+                search.seconds = search.default_seconds = self._steady_time(attempt)
                 search.default_library = search.best_library = attempt.library
             except RemoteError as error:
                 _log.info("%s cannot be timed: %s", search.kernel.name, error)
         self._mark_curve()
+
+    def _steady_time(self, attempt: _Trial) -> float:
+        while True:
+            try:
+                return steady_times([partial(self._run, trial.measure, attempt)])[0][0]
+            except Disturbed:
+                self._pauses += 1
+                if self._pauses > _MOST_PAUSES or self._remaining() < _PAUSE_SECONDS:
+                    raise
+                time.sleep(_PAUSE_SECONDS)
 
     def _plan(self, size: int) -> list[_Trial]:
         size = min(size, (self._budget.trials or 1 << 30) - self._summary.trials)
