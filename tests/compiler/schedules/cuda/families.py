@@ -310,6 +310,15 @@ FAMILIES = {
         ({"vector": 8},),
         spec={"dims": {"n": {"typical": 3}}},
     ),
+    "bits and rarer functions": Family(
+        "cuda.elementwise",
+        """(uint32[9, 12] a, T[9, 12] x) => (T[9, 12] y) {
+            n = BitwiseNot(a)  l = BitShift<direction="LEFT">(n, three)
+            r = BitShift<direction="RIGHT">(l, most)  f = Cast<to=1>(r)
+            s = Sinh(x)  m = Mod<fmod=1>(f, cycle)  y = Add(m, s) }""",
+        {"three": np.uint32(3), "most": np.uint32(25), "cycle": 7.5},
+        dtype="float32",
+    ),
     "embedding": Family(
         "cuda.elementwise",
         """(int64[n, s] ids, T[n, s, 1] scale) => (T[n, s, 24] y) {
