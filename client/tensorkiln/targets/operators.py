@@ -8,8 +8,9 @@ from tensorkiln.contract.hardware import Target
 from tensorkiln.targets.nvidia import arch_number
 
 Whole = Literal["packed_product", "packed_extreme", "log_softmax", "scan", "sort", "fourier"]
-ON_CPUS: frozenset[Whole] = frozenset(("packed_product", "packed_extreme", "log_softmax"))
-_ON_CUDA: frozenset[Whole] = frozenset(("packed_extreme", "log_softmax", "scan", "sort", "fourier"))
+_ON_BOTH: frozenset[Whole] = frozenset(("packed_extreme", "log_softmax", "scan"))
+ON_CPUS: frozenset[Whole] = _ON_BOTH | {"packed_product"}
+_ON_CUDA: frozenset[Whole] = _ON_BOTH | {"sort", "fourier"}
 
 
 def kept_whole(target: Target) -> frozenset[Whole]:

@@ -33,7 +33,7 @@ _MOST_TERMS = 1 << 14
 _USES = dict.fromkeys(
     ("tirx.exp", "tirx.erf", "tirx.tanh", "tirx.sigmoid", "tirx.log", "log1pf"), 12
 )
-_USES |= dict.fromkeys(("tirx.sin", "tirx.cos"), 256)
+_USES |= dict.fromkeys(("tirx.sin", "tirx.cos", "powf"), 256)
 # It does nothing, and FuseOps cannot see through it.
 _BARRIER = "builtin.stop_lift_params"
 

@@ -69,6 +69,24 @@ def test_a_chain_of_sines_is_cut_into_kernels(tmp_path):
     assert sum(kernel.calls for kernel in report.kernels) == 8
 
 
+@pytest.mark.parametrize("target", ["native", BASELINE.name])
+def test_powers_of_ordinary_and_special_numbers(tmp_path, target):
+    edges = np.float32([0, 1e-42, 0.5, 1, 2, 2.5, 3, 2**23 + 1, 2**24, 3e38, np.inf, np.nan])
+    edges, rng = np.append(edges, -edges), np.random.default_rng(0)
+    bases = rng.integers(0, 0x7F800000, 50_000, "int32").view("float32")
+    # With results from the least to the greatest float, and a little beyond.
+    exponents = (rng.uniform(-152, 130, len(bases)) / np.log2(bases)).astype("float32")
+    x = np.append(bases, edges.repeat(len(edges)))
+    y = np.append(exponents, np.tile(edges, len(edges)))
+    text = "(float[n] x, float[n] y) => (float[n] z) { z = Pow(x, y) }"
+    (got,) = verified(save_onnx(tmp_path, text), target=target)[1](x, y)
+    with np.errstate(all="ignore"):
+        want = np.power(x.astype("float64"), y).astype("float32")
+    np.testing.assert_array_equal(np.isnan(got), np.isnan(want))
+    np.testing.assert_array_max_ulp(*(each[~np.isnan(want)] for each in (got, want)), 1)
+    assert (np.signbit(got) == np.signbit(want))[~np.isnan(want)].all()
+
+
 def test_log1p_over_all_floats(tmp_path):
     edges = np.float32([0, -1, np.inf, -np.inf, np.nan])
     x = np.concatenate([np.arange(0, 2**32, 40_999, "uint32").view("float32"), edges])

@@ -27,6 +27,7 @@ from tensorkiln_compiler.backends.cpu.recurrence import BlockedRecurrence
 from tensorkiln_compiler.backends.cpu.reduction import VectorReduction
 from tensorkiln_compiler.backends.cpu.repeat_columns import repeat_columns
 from tensorkiln_compiler.backends.cpu.rows import RowWise
+from tensorkiln_compiler.backends.cpu.scan import CpuScan
 from tensorkiln_compiler.backends.cpu.selection import RadixSelection
 from tensorkiln_compiler.backends.cpu.transpose import Transpose
 from tensorkiln_compiler.backends.cpu.window import CpuWindow
@@ -98,7 +99,7 @@ class Cpu(Backend):
 
     @property
     def replacements(self) -> Sequence[Candidate]:
-        return [RadixSelection(), BlockedRecurrence()]
+        return [RadixSelection(), CpuScan(), BlockedRecurrence()]
 
     def eight_bits(self, precision: Precision) -> EightBits:
         return eight_bits_on(self.target, precision)

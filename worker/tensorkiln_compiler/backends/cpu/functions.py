@@ -1,6 +1,6 @@
-"""exp, log, sin, cos, erf, tanh and sigmoid in plain arithmetic, which vectorizes unlike libm.
+"""exp, log, pow, sin, erf, tanh and their kin in plain arithmetic, which vectorizes unlike libm.
 
-The coefficients are minimax fits of the relative error, apart from those of log and sin.
+The coefficients are minimax fits of the relative error, apart from those of log, pow and sin.
 A NaN passes through each clamp.
 """
 
@@ -48,6 +48,10 @@ _TURNS = 0x28BE60DB9391054A7F09D5F47D4D377036D8A5664F10E410
 _TURNS_BITS, _PART_BITS, _EXACT_PARTS = 192, 26, 5
 # sin(πr) = r P(r²) for |r| <= 1/2, by its series.
 _SINE = tuple((-1) ** n * math.pi ** (2 * n + 1) / math.factorial(2 * n + 1) for n in range(7))
+# In float64: log2((1 + s) / (1 - s)) = s P(s²), and 2^r for |r| <= 1/2, by their series.
+_LOG2 = tuple(2 / math.log(2) / (2 * n + 1) for n in range(7))
+_EXP2 = tuple(math.log(2) ** n / math.factorial(n) for n in range(9))
+_WIDE_ROOT_OF_HALF_BITS, _WIDE_ROUNDER = 0x3FE6A09E667F3BCD, 1.5 * 2**52
 
 
 def exp(let: Bindings, x: Expr) -> Expr:
@@ -102,6 +106,43 @@ def _at_the_ends(x: Expr, logarithm: Expr) -> Expr:
     return tirx.Select(x < _number(math.inf), finite, x)
 
 
+def power(let: Bindings, x: Expr, y: Expr) -> Expr:
+    """In float64, since the exponent multiplies the logarithm's error."""
+    x, y = let(x), let(y)
+    logarithm, exponent = let(_wide_log2(let, let(tirx.abs(x)))), let(y.astype("float64"))
+    # 1 to any power is 1, as is anything to the power of 0, and -1 to an infinite one.
+    is_one = tirx.any(y.equal(_number(0)), x.equal(_number(1)))
+    is_one = tirx.any(is_one, tirx.all(x.equal(_number(-1)), tirx.abs(y) >= _number(2.0**24)))
+    product = tirx.Select(is_one, _wide(0), exponent * logarithm)
+    size = let(_wide_exp2(let, product).astype("float32"))
+    near = let(tirx.Min(_wide(2.0**30), tirx.Max(_wide(-(2.0**30)), exponent)))
+    is_whole = _nearest(near).equal(near)
+    parity = tirx.reinterpret("int64", fma(near, _wide(1), _wide(_WIDE_ROUNDER))).astype("int32")
+    sign = tirx.Select(is_whole, parity << 31, 0) & tirx.reinterpret("int32", x)
+    signed = tirx.reinterpret("float32", tirx.reinterpret("int32", size) | sign)
+    is_complex = tirx.all(x < _number(0), x > _number(-math.inf), tirx.Not(is_whole))
+    return tirx.Select(is_complex, _number(math.nan), signed)
+
+
+def _wide_log2(let: Bindings, x: Expr) -> Expr:
+    """Of a float32 that is not negative."""
+    root = tirx.const(_WIDE_ROOT_OF_HALF_BITS, "int64")
+    moved = let(tirx.reinterpret("int64", x.astype("float64")) - root)
+    factor = let(tirx.reinterpret("float64", (moved & tirx.const(2**52 - 1, "int64")) + root))
+    s = let((factor - _wide(1)) / (factor + _wide(1)))
+    finite = fma(s, _polynomial(let(s * s), _LOG2), (moved >> 52).astype("int32").astype("float64"))
+    within = tirx.Select(x > _number(0), finite, _wide(-math.inf))
+    return tirx.Select(x < _number(math.inf), within, x.astype("float64"))
+
+
+def _wide_exp2(let: Bindings, x: Expr) -> Expr:
+    """Right for every result that a float32 can hold."""
+    x = let(tirx.Min(_wide(200), tirx.Max(_wide(-200), x)))
+    rounded = let(fma(x, _wide(1), _wide(_WIDE_ROUNDER)))
+    scale = tirx.reinterpret("float64", (tirx.reinterpret("int64", rounded) + 1023) << 52)
+    return _polynomial(let(x - (rounded - _wide(_WIDE_ROUNDER))), _EXP2) * scale
+
+
 def sin(let: Bindings, x: Expr) -> Expr:
     return _sine(let, _turns(let, x))
 
@@ -125,11 +166,9 @@ def _turns(let: Bindings, x: Expr) -> Expr:
 
 def _sine(let: Bindings, turns: Expr) -> Expr:
     halves = let(turns * _wide(2))
-    rounded = let(fma(halves, _wide(1), _wide(1.5 * 2**52)))
-    rest = let(halves - (rounded - _wide(1.5 * 2**52)))
-    square, series = let(rest * rest), _wide(_SINE[-1])
-    for coefficient in _SINE[-2::-1]:
-        series = fma(series, square, _wide(coefficient))
+    rounded = let(fma(halves, _wide(1), _wide(_WIDE_ROUNDER)))
+    rest = let(halves - (rounded - _wide(_WIDE_ROUNDER)))
+    series = _polynomial(let(rest * rest), _SINE)
     # An odd number of half turns changes the sign.
     bits = tirx.reinterpret("int64", rest * series) ^ (tirx.reinterpret("int64", rounded) << 63)
     return tirx.reinterpret("float64", bits).astype("float32")
@@ -137,7 +176,7 @@ def _sine(let: Bindings, turns: Expr) -> Expr:
 
 def _nearest(x: Expr) -> Expr:
     """The whole number, for a float64 below 2^51. TVM would simplify (x + c) - c to x."""
-    return fma(x, _wide(1), _wide(1.5 * 2**52)) - _wide(1.5 * 2**52)
+    return fma(x, _wide(1), _wide(_WIDE_ROUNDER)) - _wide(_WIDE_ROUNDER)
 
 
 def erf(let: Bindings, x: Expr) -> Expr:
@@ -157,10 +196,10 @@ def nearbyint(let: Bindings, x: Expr) -> Expr:
     return tirx.round(x)
 
 
-_FUNCTIONS: dict[str, Callable[[Bindings, Expr], Expr]] = {
+_FUNCTIONS: dict[str, Callable[..., Expr]] = {
     f"tirx.{function.__name__}": function
     for function in (exp, log, sin, cos, erf, tanh, sigmoid, nearbyint)
-} | {"log1pf": log1p}
+} | {"log1pf": log1p, "powf": power}
 _BRANCH = "if_then_else"
 
 
@@ -187,8 +226,8 @@ def expand(let: Bindings, value: Expr) -> Expr:
         if (
             found := next((v for c, v in alike if tvm_ffi.structural_equal(c, call)), None)
         ) is None:
-            argument = call.args[-1].astype("float32")
-            alike.append((call, found := let(function(let, argument))))
+            given = [x.astype("float32") for x in call.args if not isinstance(x, tvm.ir.StringImm)]
+            alike.append((call, found := let(function(let, *given))))
         return found.astype(str(call.ty.dtype))
 
     return tvm_ffi.structural_map(value, (tvm.ir.Call, replace))
@@ -248,9 +287,10 @@ def _saturating(
 
 
 def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
-    value = _number(coefficients[-1])
+    number = _wide if str(x.ty.dtype) == "float64" else _number
+    value = number(coefficients[-1])
     for coefficient in coefficients[-2::-1]:
-        value = fma(value, x, coefficient)
+        value = fma(value, x, number(coefficient))
     return value
 
 

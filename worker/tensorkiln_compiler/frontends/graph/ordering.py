@@ -48,9 +48,9 @@ _STEPS: dict[str, Callable[[Any, Any], Any]] = {
     "min": tirx.min,
     "logsumexp": _log_add_exp,
 }
-# A long line is scanned in pieces, a thread each. A GPU wants many more than a CPU.
-_PIECE, _GPU_PIECE = 256, 32
-_FEW_COLUMNS, _COMPACTED = 15, 4096
+# Where a GPU has no kernel for scans, a long line goes in pieces, a thread each.
+_PIECE = 32
+_FEW_COLUMNS, _BAND, _COMPACTED = 15, 256, 4096
 
 
 def cumulate(
@@ -78,10 +78,10 @@ def cumulate(
                 out[row, i + 1] = total[0]
 
     def scan(rows: Value) -> Value:
-        (count, length), piece = rows.shape, _GPU_PIECE if current().on_gpu else _PIECE
+        count, length = rows.shape
         operator = Scan(name) if "scan" in current().whole else None
-        if name == "sum" and isinstance(length, int) and length > 8 * piece and not operator:
-            pieces = reshape(pad(rows, [(0, -length % piece)]), [count, -1, piece])
+        if name == "sum" and isinstance(length, int) and length > 8 * _PIECE and not operator:
+            pieces = reshape(pad(rows, [(0, -length % _PIECE)]), [count, -1, _PIECE])
             earlier = cumulate(name, reduce(name, pieces, [2], True), 1, exclusive=True)
             return narrow(flatten(cumulate(name, pieces, 2) + earlier, 1), 1, 0, length)
         if rows.is_constant and name in ("sum", "prod"):
@@ -100,10 +100,10 @@ def _scan_columns(name: str, axis: int, kernel: TeamKernel, x: Array, out: Array
         math.prod(sizes, start=index(1))
         for sizes in (x.shape[:axis], x.shape[axis : axis + 1], x.shape[axis + 1 :])
     )
-    bands = (inner + (_PIECE - 1)) // _PIECE
+    bands = (inner + (_BAND - 1)) // _BAND
     with kernel.teams(outer * bands) as team, kernel.when(length > 0):
-        first = team % bands * _PIECE
-        width, start = tirx.min(inner - first, _PIECE), team // bands * length * inner + first
+        first = team % bands * _BAND
+        width, start = tirx.min(inner - first, _BAND), team // bands * length * inner + first
         with kernel.shared(width) as j:
             out[x.flat(start + j)] = x[x.flat(start + j)]
         with kernel.serial(length - 1) as i, kernel.shared(width) as j:
