@@ -10,12 +10,20 @@
 
 // A multiple of every page size. Pages that are never touched cost nothing.
 enum { GRAIN = 64 << 10 };
+// Huge pages round what is touched up to 2 MiB, which is then a small share.
+enum { LEAST_HUGE = 8 << 20 };
 static const size_t LARGEST_BLOCK = (size_t)1 << 56;
+
+// With small pages, a kernel that strides through a large tensor waits mostly for the TLB.
+static char* in_huge_pages(char* data, size_t size) {
+  if (data != MAP_FAILED && size >= LEAST_HUGE) madvise(data, size, MADV_HUGEPAGE);
+  return data;
+}
 
 static char* allocate(Device* device, size_t size) {
   if (ON_GPU && device) return device_allocate(device, size);
   char* data = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  return data == MAP_FAILED ? (no_memory(size), NULL) : data;
+  return data == MAP_FAILED ? (no_memory(size), NULL) : in_huge_pages(data, size);
 }
 
 static void deallocate(Device* device, char* data, size_t size) {
@@ -26,7 +34,7 @@ static bool resize(Buffer* buffer, size_t size) {
   size = round_up(size + !size, GRAIN);
   if (buffer->device) buffer_free(buffer);
   // Pages that move need not be faulted in again.
-  char* data = buffer->data ? mremap(buffer->data, buffer->size, size, MREMAP_MAYMOVE)
+  char* data = buffer->data ? in_huge_pages(mremap(buffer->data, buffer->size, size, MREMAP_MAYMOVE), size)
                             : allocate(buffer->device, size);
   if (data == MAP_FAILED) return no_memory(size), false;
   if (data) buffer->data = data, buffer->size = size;
