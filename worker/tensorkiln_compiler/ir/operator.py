@@ -19,7 +19,7 @@ ROLE = "tensorkiln.role"
 STORED = "tensorkiln.stored"
 
 # Values of TVM's OpPatternKind, which decide what FuseOps joins.
-ELEMENTWISE, INJECTIVE, TAKES_EPILOGUE, OPAQUE = 0, 2, 4, 8
+ELEMENTWISE, BROADCAST, INJECTIVE, REDUCES, TAKES_EPILOGUE, OPAQUE = 0, 1, 2, 3, 4, 8
 
 
 @dataclasses.dataclass(frozen=True)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import tvm
@@ -10,7 +11,15 @@ import tvm_ffi
 from tvm import relax, s_tir, tirx
 
 from tensorkiln_compiler.ir import extents
-from tensorkiln_compiler.ir.operator import ELEMENTWISE, INJECTIVE, OPAQUE, STORED, TAKES_EPILOGUE
+from tensorkiln_compiler.ir.operator import (
+    BROADCAST,
+    ELEMENTWISE,
+    INJECTIVE,
+    OPAQUE,
+    REDUCES,
+    STORED,
+    TAKES_EPILOGUE,
+)
 from tensorkiln_compiler.ir.relax_code import op_name, operands
 from tensorkiln_compiler.ir.tir_code import is_spatial
 
@@ -32,6 +41,41 @@ def correct_fusion_patterns(module: tvm.IRModule, bindings: Iterable[relax.Bindi
             epilogues.add(binding.var)
         elif (pattern == ELEMENTWISE and fed) or (pattern == OPAQUE and _is_gather(func)):
             module[call.args[0]] = func.with_attr("op_pattern", INJECTIVE)
+
+
+def fuse_bags(module: tvm.IRModule, bindings: Sequence[relax.Binding]) -> None:
+    """Lets rows of a table be summed as they are picked. TVM fuses no gather into a reduction,
+    and would write them all out first."""
+    users, suits = defaultdict(list), {}
+    for binding in bindings:
+        for value in operands(binding.value):
+            users[value].append(binding)
+
+    def pattern_of(binding: relax.Binding) -> int:
+        is_kernel = op_name(binding.value) == "call_tir"
+        return (
+            int(module[binding.value.args[0]].attrs.get("op_pattern", OPAQUE))
+            if is_kernel
+            else OPAQUE
+        )
+
+    def is_reduced(value: relax.Var) -> bool:
+        while len(found := set(users[value])) == 1 and isinstance(value, relax.DataflowVar):
+            (user,) = found
+            if pattern_of(user) > BROADCAST or not _same_shape(user.var, value):
+                return pattern_of(user) == REDUCES
+            value = user.var
+        return False
+
+    made = {binding.var: pattern_of(binding) for binding in bindings}
+    for binding in bindings:
+        if made[binding.var] == INJECTIVE and (name := binding.value.args[0]).name_hint.startswith(
+            "take"
+        ):
+            is_table = operands(binding.value)[0] not in made
+            suits[name] = suits.get(name, True) and is_table and is_reduced(binding.var)
+    for name in (name for name in suits if suits[name]):
+        module[name] = module[name].with_attr("op_pattern", BROADCAST)
 
 
 def isolate_respelled(module: tvm.IRModule, bindings: Iterable[relax.Binding]) -> None:

@@ -12,6 +12,7 @@ from tvm import relax
 from tensorkiln_compiler.ir.relax_code import bindings, op_name, operands
 from tensorkiln_compiler.passes.correct_fusion_patterns import (
     correct_fusion_patterns,
+    fuse_bags,
     isolate_respelled,
 )
 from tensorkiln_compiler.passes.limit_buffers import fuse_within_limit, split_wide_concats
@@ -44,6 +45,7 @@ def fuse_kernels(
         )(split_wide_concats(module, most_buffers))
         for function in [f for f in legal.functions.values() if isinstance(f, relax.Function)]:
             correct_fusion_patterns(legal, bindings(function.body))
+            fuse_bags(legal, list(bindings(function.body)))
         try:
             return _fuse(legal, most_buffers, origins)
         except tvm.error.InternalError:

@@ -46,6 +46,15 @@ def test_the_terms_of_a_reduction_across_channels_are_not_stored():
     np.testing.assert_array_equal(model(x), (x * x).max(1))
 
 
+@pytest.mark.parametrize("width", [64, 77, 8])
+def test_rows_of_a_table_are_summed_as_they_are_picked(width):
+    table, ids = sample(50, width), np.arange(63).reshape(9, 7) * 11 % 50
+    shapes, types = (table.shape, ("n", 7)), ["float32", "int64"]
+    model = build(lambda x, at: op.sum(op.take(x, at, 0, mode="clip"), 1), *shapes, dtype=types)
+    assert len(model.choices) == 1
+    assert_close(model(table, ids), table[ids].astype("float64").sum(1))
+
+
 def test_a_sum_of_a_million_keeps_its_precision():
     x = np.full((1021, 1013), 0.1, "float32")
     np.testing.assert_allclose(build(op.sum, x.shape)(x), x.sum(dtype="float64"), rtol=1e-4)

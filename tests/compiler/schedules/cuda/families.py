@@ -264,6 +264,12 @@ FAMILIES = {
         "float32",
         _BOUNDED,
     ),
+    "bags": Family(
+        "cuda.reduction",
+        "(int64[n, 3, s] ids) => (T[] y) { e = Gather(table, ids)  y = ReduceSum(e, axes) }",
+        {"table": (5, 72), "axes": [2]},
+        spec=_BOUNDED,
+    ),
     "mean of all": Family(
         "cuda.reduction", "(T[301, 203] x) => (T[] y) { y = ReduceMean<keepdims=0>(x) }", {}
     ),

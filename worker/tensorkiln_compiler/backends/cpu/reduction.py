@@ -63,8 +63,11 @@ def _reduction_of(block: s_tir.SBlock) -> Reduction | None:
 
 
 def _is_along_memory(each: Reduction) -> bool:
-    last = each.reduced[-1].var
-    return any(x.indices and last in extents.symbols(x.indices[-1]) for x in loads(each.term))
+    """Of the values that it reads, and not of the indices that pick them."""
+    last, reads = each.reduced[-1].var, loads(each.term)
+    picking = {inner for read in reads for place in read.indices for inner in loads(place)}
+    ends = (read.indices[-1] for read in reads if read.indices and read not in picking)
+    return any(last in extents.symbols(end) for end in ends)
 
 
 class VectorReduction:
