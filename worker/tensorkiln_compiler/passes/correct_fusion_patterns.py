@@ -46,7 +46,8 @@ def correct_fusion_patterns(module: tvm.IRModule, bindings: Iterable[relax.Bindi
 def fuse_bags(module: tvm.IRModule, bindings: Sequence[relax.Binding]) -> None:
     """Lets rows of a table be summed as they are picked. TVM fuses no gather into a reduction,
     and would write them all out first."""
-    users, suits = defaultdict(list), {}
+    users = defaultdict(list)
+    suits: dict[relax.GlobalVar, bool] = {}
     for binding in bindings:
         for value in operands(binding.value):
             users[value].append(binding)
