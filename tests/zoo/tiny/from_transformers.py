@@ -39,13 +39,13 @@ def names():
     return list(MODEL_MAPPING_NAMES)
 
 
-def _shrunk(config, is_staged):
+def shrunk(config, is_staged):
     """The settings that differ from the defaults. Those that follow from others are left out."""
     settings = {}
     for field in dataclasses.fields(config):
         name, value = field.name, getattr(config, field.name, None)
         if isinstance(value, transformers.PreTrainedConfig):
-            settings[name] = type(value)(**_shrunk(value, is_staged))
+            settings[name] = type(value)(**shrunk(value, is_staged))
         elif name in _KINDS_OF_LAYER and value and len(value) > 2:
             settings[name] = [value[0], next((v for v in value if v != value[0]), value[0])]
         elif name in _STAGE_LIMITS and isinstance(value, list | tuple):
@@ -100,7 +100,7 @@ def attempts(name):
     default = transformers.CONFIG_MAPPING[name]()
 
     def make(is_staged):
-        config = type(default)(**_shrunk(default, is_staged))
+        config = type(default)(**shrunk(default, is_staged))
         with torch.device("meta"):
             count = transformers.AutoModel.from_config(config).num_parameters()
         if count > MOST_PARAMETERS:

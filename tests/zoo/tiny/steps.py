@@ -18,7 +18,7 @@ from tests.compiler.building import request_for, runner_of
 TOLERANCES = {"model": 1e-4, "int8": 0.25}
 
 
-def _randomize(model):
+def randomize(model):
     """Many models start with biases and whole branches at zero, which would hide a fault there."""
     for tensor in model.parameters():
         if tensor.is_floating_point() and tensor.squeeze().ndim > 1:
@@ -40,7 +40,7 @@ def _first_that_runs(attempts):
         try:
             torch.manual_seed(0)
             model, inputs = attempt()
-            _randomize(model)
+            randomize(model)
             named = isinstance(inputs, dict)
             runs = [_tensors(model(**inputs) if named else model(*inputs)) for _ in range(2)]
             if not runs[0] or not all(map(torch.equal, *runs)):

@@ -42,7 +42,7 @@ def operands_of(kernel):
         values = rng.standard_normal(shape) if "float" in dtype else rng.integers(0, 2, shape)
         values = rng.integers(0, 2**32, shape) if dtype == "uint32" else values
         arrays.append(np.asarray(values).astype(dtype))
-    arrays[-1][...] = np.nan if "float" in dtype else -1
+    arrays[-1][...] = np.nan if "float" in dtype else np.array(-1)
     return arrays
 
 
