@@ -39,6 +39,46 @@ def test_greedy_tokens_until_the_cache_is_full(family, tmp_path):
     assert [run.dims["position"] for run in report.verification.runs] == [0, 19, 20, 21, 22, 47]
 
 
+_ATTENTION = {"intermediate_size": 80, "num_key_value_heads": 2, "head_dim": 16}
+_LINEAR = {f"linear_{name}": 4 for name in ("num_key_heads", "num_value_heads", "key_head_dim")}
+OTHER_CACHES = {
+    "mamba": {"state_size": 4},
+    "qwen3_5_text": _ATTENTION | _LINEAR | {"layer_types": ["linear_attention", "full_attention"]},
+    # A table holds its masks.
+    "gpt_neo": {"attention_types": [[["global", "local"], 1]], "window_size": 8},
+    # Its last layer reads the keys and values of the first.
+    "gemma4_text": _ATTENTION | {
+        "layer_types": ["full_attention"] * 2, "num_kv_shared_layers": 1,
+        "vocab_size_per_layer_input": 97, "hidden_size_per_layer_input": 8,
+    },
+}  # fmt: skip
+
+
+@pytest.mark.parametrize(
+    "family",
+    [
+        name if name == "mamba" else pytest.param(name, marks=pytest.mark.long)
+        for name in OTHER_CACHES
+    ],
+)
+def test_other_kinds_of_cache_give_each_new_text_its_own_tokens(family, tmp_path):
+    model = causal_lm(family, **OTHER_CACHES[family])
+    report, library = built(exported(model, tmp_path))
+    assert report.verification.status == "passed"
+    assert not [each for each in report.diagnostics if each.severity != "info"]
+    with tensorkiln.load(library) as loaded:
+        for prompt in (PROMPT, [3], PROMPT[::-1]):
+            assert list(loaded.generate(prompt, 20)) == own_tokens(model, prompt, 20)
+
+
+def test_recurrent_layers_refuse_a_batch():
+    with pytest.raises(KilnError, match="recurrent layers"):
+        open_model(
+            causal_lm("qwen3_5_text", **OTHER_CACHES["qwen3_5_text"]),
+            cache=KvCache(max_length=ROOM, batch=2),
+        )
+
+
 def test_a_prompt_that_takes_several_calls(llama, llama_file):
     _, library = built(llama_file, dims={"input_ids_1": {"max": 3}}, verify="off")
     assert tokens_of(library, 9) == own_tokens(llama, PROMPT, 9)
@@ -115,20 +155,17 @@ def test_export_leaves_the_model_as_it_was():
     ("make", "room", "words"),
     [
         (lambda: causal_lm("gpt2"), ROOM + 1, f"the model has {ROOM} positions"),
-        # It takes the end of the cache for the newest token, and puts its window there.
-        (
-            lambda: causal_lm("gpt_neo", attention_types=[[["global", "local"], 1]], window_size=8),
-            ROOM,
-            "gives other logits",
-        ),
-        (lambda: causal_lm("mamba"), ROOM, "something other than keys and values"),
+        # It counts positions from its padding token, and not as it is told to.
+        (lambda: causal_lm("roberta", is_decoder=True, pad_token_id=1), ROOM, "gives other logits"),
+        (lambda: causal_lm("moshi", sliding_window=8, ffn_dim=64), ROOM, "window of 8"),
+        (lambda: causal_lm("rwkv"), ROOM, "something other than keys"),
         (
             lambda: transformers.AutoModel.from_config(causal_lm("llama").config),
             ROOM,
             "not a causal",
         ),
     ],
-    ids=["positions", "window", "mamba", "headless"],
+    ids=["positions", "offset", "window", "rwkv", "headless"],
 )
 def test_what_cannot_be_exported_says_why(make, room, words):
     with pytest.raises(KilnError, match=words):

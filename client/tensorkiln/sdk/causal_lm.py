@@ -1,7 +1,8 @@
 """Exports a causal language model of transformers as one step over a cache of fixed length.
 
 The program takes `input_ids`, the `position` of each text's first, and each layer's keys and
-values. It gives each text's last `logits`, and those keys and values with the new rows in.
+values. It gives each text's last `logits`, and those keys and values with the new rows in. A model
+with recurrent layers also takes their `memory` and gives `next_memory`, one token at a time.
 """
 
 from __future__ import annotations
@@ -13,10 +14,17 @@ from contextlib import contextmanager
 from typing import Any
 
 from tensorkiln.contract.problem import KilnError
+from tensorkiln.sdk.causal_cache import (
+    Cache,
+    Tensors,
+    cache_argument,
+    contents,
+    empty_cache,
+    layer_of,
+)
 from tensorkiln.sdk.exporting import failure
 
 _OWN_EXPORT = "Export it yourself in a form that docs/generation.md lists, or leave out `kv_cache`."
-_PLAIN_LAYERS = ("DynamicLayer", "DynamicSlidingWindowLayer")
 _EXAMPLE_TOKENS = 2
 _CHECKED_TOKENS, _CHECKED_LENGTH = 4, 2048
 # Of the logits' spread, in 16 bits and in more. Rounding does far less.
@@ -43,13 +51,16 @@ def export_step(torch: Any, model: Any, max_length: int, batch: int = 1) -> Any:
         detail = f"{name} takes no `position_ids`, so its texts cannot be at different positions."
         raise KilnError("export_failed", detail, "Leave out `kv_cache.batch`.")
     ids = torch.zeros(batch, _EXAMPLE_TOKENS, dtype=torch.int64, device=model.device)
-    tokens = torch.export.Dim.DYNAMIC if max_length > _EXAMPLE_TOKENS else None
     try:
         with _evaluating(model), _masks_for_each_text(model), torch.no_grad():
-            step, cache = _step(torch, model), _empty_cache(model, ids, max_length)
+            step, cache = _step(torch, model), _checked_cache(model, ids, max_length)
             _check_step(torch, model, step, cache)
-            shapes = [{1: tokens}, None, [dict.fromkeys(layer) for layer in cache]]
-            examples = ids if tokens else ids[:, :1], ids.new_zeros(batch), cache
+            _check_windows(torch, model, step, cache, max_length)
+            takes_many = max_length > _EXAMPLE_TOKENS and not any(cache.memory)
+            given = ids if takes_many else ids[:, :1]
+            examples = given, ids.new_zeros(batch), cache.past, cache.memory
+            shapes = torch.export.ShapesCollection()
+            shapes[given] = {1: torch.export.Dim.DYNAMIC if takes_many else torch.export.Dim.STATIC}
             program = torch.export.export(step, examples, dynamic_shapes=shapes)
     except KilnError:
         raise
@@ -72,27 +83,55 @@ def _check_positions(torch: Any, model: Any, max_length: int) -> None:
         raise KilnError("invalid_spec", detail, f"Lower it to {most}.")
 
 
-def _check_step(torch: Any, model: Any, step: Any, cache: list[dict[str, Any]]) -> None:
+def _checked_cache(model: Any, ids: Any, max_length: int) -> Cache:
+    name, cache = type(model).__name__, empty_cache(model, ids, max_length)
+    if cache is None or not any(cache.past + cache.memory):
+        detail = f"{name} keeps something other than keys, values and recurrent state."
+        raise KilnError("export_failed", detail, _OWN_EXPORT)
+    if len(ids) > 1 and any(cache.memory):
+        detail = f"{name} has recurrent layers, so its texts cannot be at different positions."
+        raise KilnError("export_failed", detail, "Leave out `kv_cache.batch`.")
+    return cache
+
+
+def _zeros(torch: Any, past: list[Tensors], length: int) -> list[Tensors]:
+    """For two texts at most."""
+    return [{n: torch.zeros_like(rows[:2, :, :length]) for n, rows in x.items()} for x in past]
+
+
+def _check_step(torch: Any, model: Any, step: Any, cache: Cache) -> None:
     """Verification compares a library with the export, so it cannot see a fault of the export."""
-    first = cache[0]["key"]
-    texts, count = (
-        torch.arange(min(len(first), 2), device=first.device),
-        min(_CHECKED_TOKENS, first.shape[2]),
-    )
-    ids = (
-        texts[:, None] + 3 * torch.arange(count, device=first.device) + 10
-    ) % model.get_input_embeddings().weight.shape[0]
-    empty = [
-        {name: torch.zeros_like(rows[:2, :, :_CHECKED_LENGTH]) for name, rows in layer.items()}
-        for layer in cache
-    ]
-    prompted, places = step(ids[:, :-1], 0 * texts, empty)["present"], count - 1 - texts
-    got = step(ids[texts, places][:, None], places, prompted)["logits"]
+    past, memory = _zeros(torch, cache.past, _CHECKED_LENGTH), cache.memory
+    first = next(tensor for layer in past + memory for tensor in layer.values())
+    count = min(_CHECKED_TOKENS, first.shape[2]) if any(past) else _CHECKED_TOKENS
+    texts, places = (torch.arange(n, device=first.device) for n in (len(first), count))
+    ids = (texts[:, None] + 3 * places + 10) % model.get_input_embeddings().weight.shape[0]
+    parts = ids[:, :-1].split(1 if any(memory) else count, 1)
+    for start, part in enumerate(parts):
+        left = step(part, 0 * texts + start, past, memory)
+        past, memory = left["present"], left["next_memory"]
+    places = count - 1 - texts
+    got = step(ids[texts, places][:, None], places, past, memory)["logits"]
     wanted = model(input_ids=ids, use_cache=False, return_dict=True).logits[texts, places].float()
-    largest = _LARGEST_ERROR if first.element_size() > 2 else _LARGEST_HALF_ERROR
+    largest = _LARGEST_ERROR if model.dtype.itemsize > 2 else _LARGEST_HALF_ERROR
     if (got - wanted).std() > largest * wanted.std():
         detail = f"{type(model).__name__} gives other logits when its cache has a fixed length."
         raise KilnError("export_failed", detail, _OWN_EXPORT)
+
+
+def _check_windows(torch: Any, model: Any, step: Any, cache: Cache, max_length: int) -> None:
+    """transformers' own cache drops the rows before a window. Here the model's mask must."""
+    for window in {each for each in cache.windows if each and each < max_length}:
+        past = _zeros(torch, cache.past, window + 1)
+        first = next(layer["key"] for layer in past if layer)
+        start = first.new_full([len(first)], window, dtype=torch.int64)
+        usual = step(0 * start[:, None], start, past, cache.memory)["logits"]
+        for layer, own in zip(past, cache.windows, strict=True):
+            if own == window:
+                layer["value"][:, :, 0] = window
+        if not torch.allclose(step(0 * start[:, None], start, past, cache.memory)["logits"], usual):
+            detail = f"{type(model).__name__} has a window of {window} that its mask leaves out."
+            raise KilnError("export_failed", detail, f"Lower `kv_cache.max_length` to {window}.")
 
 
 @contextmanager
@@ -134,55 +173,31 @@ def _masks_for_each_text(model: Any) -> Iterator[None]:
             makers[kind] = usual
 
 
-def _cache_argument(model: Any) -> str:
-    return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+@contextmanager
+def _mask_tables_at(model: Any, places: Any) -> Iterator[None]:
+    """GPT-Neo slices its mask from a table, as if the queries were the cache's last rows."""
 
+    class Rows:
+        def __init__(self, table: Any) -> None:
+            self.table = table
 
-def _empty_cache(model: Any, ids: Any, max_length: int) -> list[dict[str, Any]]:
-    """Its shapes come from a call, as each family names its sizes in its own way."""
-    cache = sys.modules["transformers"].DynamicCache(config=model.config)
-    if all(type(layer).__name__ in _PLAIN_LAYERS for layer in cache.layers):
-        model(input_ids=ids, use_cache=True, **{_cache_argument(model): cache})
-    if not cache.layers or any(getattr(layer, "keys", None) is None for layer in cache.layers):
-        detail = (
-            f"{type(model).__name__} has layers that keep something other than keys and values."
-        )
-        raise KilnError("export_failed", detail, _OWN_EXPORT)
-    return [
-        {
-            name: rows.new_empty(len(ids), rows.shape[1], max_length, rows.shape[3])
-            for name, rows in (("key", layer.keys), ("value", layer.values))
-        }
-        for layer in cache.layers
-    ]
+        def __getitem__(self, index: tuple[slice, ...]) -> Any:
+            return self.table[0, 0, :, index[3]][places][:, None]
+
+    holders = [each for each in model.modules() if getattr(each, "attention_type", "") == "local"]
+    holders = [each for each in holders if "bias" in dict(each.named_buffers(recurse=False))]
+    for each in holders:
+        vars(each)["bias"] = Rows(each.bias)
+    try:
+        yield
+    finally:
+        for each in holders:
+            del vars(each)["bias"]
 
 
 def _step(torch: Any, model: Any) -> Any:
     transformers = sys.modules["transformers"]
     takes = inspect.signature(model.forward).parameters
-
-    class Layer(transformers.cache_utils.StaticLayer):  # type: ignore[name-defined]
-        """It writes out of place, which spares the compiler tracing the model a second time."""
-
-        def __init__(self, tensors: dict[str, Any], places: Any, start: Any) -> None:
-            super().__init__(tensors["key"].shape[2])
-            self.keys, self.values, self.is_initialized = tensors["key"], tensors["value"], True
-            self.places, self.start = places, start
-
-        def get_seq_length(self) -> Any:
-            return self.start
-
-        def update(self, keys: Any, values: Any, *_: Any, **__: Any) -> tuple[Any, Any]:
-            self.keys, self.values = (
-                self.written(self.keys, keys),
-                self.written(self.values, values),
-            )
-            return self.keys, self.values
-
-        def written(self, cache: Any, rows: Any) -> Any:
-            if len(cache) == 1:
-                return cache.index_copy(2, self.places, rows)
-            return cache.scatter(2, self.places.expand_as(rows), rows)
 
     class Step(torch.nn.Module):
         def __init__(self) -> None:
@@ -191,18 +206,21 @@ def _step(torch: Any, model: Any) -> Any:
             for name, part in model.named_children():
                 self.add_module(name, part)
 
-        def forward(self, input_ids: Any, position: Any, past: Any) -> dict[str, Any]:
+        def forward(self, input_ids: Any, position: Any, past: Any, memory: Any) -> Tensors:
             is_one = len(position) == 1
             start = position[0] if is_one else position[:, None]
             places = torch.arange(input_ids.shape[1], device=input_ids.device) + start
             index = places if is_one else places[:, None, :, None]
-            layers = [Layer(tensors, index, start) for tensors in past]
+            layers = [layer_of(*each, index, start) for each in zip(past, memory, strict=True)]
             wishes = {"position_ids": places[None] if is_one else places, "logits_to_keep": 1}
             wishes |= {"cache_position": places} if is_one else {}
             options = {name: value for name, value in wishes.items() if name in takes}
-            options[_cache_argument(model)] = transformers.Cache(layers=layers)
-            result = model.forward(input_ids=input_ids, use_cache=True, return_dict=True, **options)
-            present = [{"key": layer.keys, "value": layer.values} for layer in layers]
-            return {"logits": result.logits[:, -1].float(), "present": present}
+            options[cache_argument(model)] = transformers.Cache(layers=layers)
+            with _mask_tables_at(model, wishes["position_ids"]):
+                result = model.forward(
+                    input_ids=input_ids, use_cache=True, return_dict=True, **options
+                )
+            present, left = contents(layers)
+            return {"logits": result.logits[:, -1].float(), "present": present, "next_memory": left}
 
     return Step()

@@ -1,7 +1,8 @@
 """Imports a language model with `kv_cache`: its keys and values become state of a fixed length.
 
 Every input of real numbers and rank 4 is taken for a part of the cache. The model must write each
-with an operator that `graph/cache.py` serves, and return the result.
+with an operator that `graph/cache.py` serves, and return the result. The exceptions are the inputs
+`memory_*` of recurrent layers, which the outputs `next_memory_*` replace whole.
 """
 
 from __future__ import annotations
@@ -39,25 +40,30 @@ class Decoder:
         """Fixes the sizes of `inputs`. `state` is what the model itself changes in place."""
         self._inputs, self._length, self._batch = inputs, wanted.max_length, wanted.batch
         self._shapes = shapes = {each.name: each.shape or [] for each in inputs.tensors}
+        self._memory = memory = [name for name in shapes if name.startswith("memory_")]
         cached = [
             each.name
             for each in inputs.tensors
-            if len(shapes[each.name]) == 4 and each.dtype in SINGLE_AND_HALVES
+            if len(shapes[each.name]) == 4
+            and each.dtype in SINGLE_AND_HALVES
+            and each.name not in memory
         ]
-        if not cached:
+        if not (cached or memory):
             raise _unfit("The spec has `kv_cache`, but the model takes no keys and values.")
         if len(shapes.get(TOKENS, ())) != 2:
             raise _unfit(f"The model has no input {TOKENS!r} of the shape [batch, tokens].")
-        for name in shapes.keys() - {TOKENS, *POSITIONAL, *cached, *state}:
+        for name in shapes.keys() - {TOKENS, *POSITIONAL, *cached, *memory, *state}:
             known = ", ".join([TOKENS, *POSITIONAL])
             raise _unfit(f"No step could give the input {name!r}. Those that it can are {known}.")
         stops = wanted.stop_tokens or []
         self._info = CacheInfo(
             max_length=self._length, batch=self._batch, tensors=cached, stop_tokens=stops
         )
-        self._grows = isinstance(shapes[cached[0]][LENGTH_AXIS], str) and isinstance(
-            shapes.get(MASK, [0])[-1], str
-        )
+        if memory and self._batch > 1:
+            detail = f"{memory[0]!r} cannot go back to an earlier position, as a batch must."
+            raise KilnError("unsupported_cache", detail, "Leave out `kv_cache.batch`.")
+        is_open = any(isinstance(shapes[name][LENGTH_AXIS], str) for name in cached[:1])
+        self._grows = is_open and isinstance(shapes.get(MASK, [0])[-1], str)
         self._outputs: dict[str, str] = {}
         self._fix_sizes(cached, state)
         self._rounded = []
@@ -139,6 +145,13 @@ class Decoder:
                     raise _unfit(f"The model does not return the cache {name!r} as it wrote it.")
                 self._outputs[name] = returned[slot.present.expr]
                 results[self._outputs[name]] = slot.written
+            # A nested input's name has underscores, where an output's has dots.
+            outputs = {name.replace(".", "_"): name for name in results}
+            for name in self._memory:
+                output = outputs.get(f"next_{name}")
+                if output is None or results[output].shape != given[name].shape:
+                    raise _unfit(f"The model has no output 'next_{name}' of the shape of {name!r}.")
+                self._outputs[name] = output
             return list(results.items())
 
         return convert
@@ -155,7 +168,7 @@ class Decoder:
         ]
         for tensor, param in zip(signature.inputs, module["main"].params, strict=False):
             if tensor.name in self._outputs:
-                if sum(map(param.same_as, read)) > 1:
+                if tensor.name not in self._memory and sum(map(param.same_as, read)) > 1:
                     raise _unfit(f"The model reads {tensor.name!r} as it was before its new rows.")
                 shape = signature.typical_shape(tensor)
                 traits.examples[tensor.name] = np.zeros(shape, tensor.dtype)

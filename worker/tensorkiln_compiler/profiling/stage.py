@@ -43,7 +43,8 @@ _WHOLE_CACHE = Diagnostic(
 
 def profile(context: Context, built: Built) -> Built:
     request, report = context.request, context.report
-    if request.spec.kv_cache and not any(map(_reads_cache_in_place, built.kernels)):
+    cache = built.model.signature.kv_cache
+    if cache and cache.tensors and not any(map(_reads_cache_in_place, built.kernels)):
         report.diagnostics.append(_WHOLE_CACHE)
     if not context.runs_here or report.verification.status != "passed":
         return built
