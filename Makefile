@@ -4,10 +4,12 @@ TEST_JOBS ?= 2
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 INSTALLED := .venv/.installed
+# With no ARGS, a benchmark also runs its part for GPUs where there is a card.
+WITH_GPU := $(if $(ARGS),,$(shell command -v nvidia-smi))
 # Tests and benchmarks import ONNX Runtime themselves.
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: test-long bench-portable test-portable conformance detector zoo zoo-tiny bench-cpu bench-decode bench-gpu bench-int8 bench-load bench-operators bench-builds bench-serving demo serve test test-integrations test-lowest lint format openapi install-check chaos bench-service
+.PHONY: test-long bench-portable test-portable conformance detector zoo zoo-tiny zoo-decoders bench-cpu bench-decode bench-gpu bench-int8 bench-load bench-operators bench-builds bench-serving demo serve test test-integrations test-lowest lint format openapi install-check chaos bench-service
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/demo.py
@@ -71,6 +73,9 @@ zoo: .venv/vision
 zoo-tiny: .venv/vision
 	PYTHONPATH=.venv/vision $(BIN)/python -m tests.zoo.tiny $(ARGS)
 
+zoo-decoders: $(INSTALLED)
+	$(BIN)/python -m tests.zoo.tiny.decoders $(ARGS)
+
 test-portable: $(INSTALLED)
 	$(BIN)/python -m pytest -p tests.other_targets --targets opencl,vulkan tests/compiler/frontends/test_cases.py $(ARGS)
 
@@ -86,6 +91,7 @@ bench-service: $(INSTALLED)
 	$(BIN)/python -m benchmarks.service_records
 
 bench-gpu: $(INSTALLED)
+	$(PIP) --editable ".[torch,bench-gpu]"
 	$(BIN)/python -m benchmarks.gpu $(ARGS)
 
 bench-portable: $(INSTALLED)
@@ -99,14 +105,16 @@ bench-cpu: $(INSTALLED)
 bench-int8: $(INSTALLED)
 	$(PIP) --editable ".[torch,bench-cpu]"
 	$(BIN)/python -m benchmarks.int8 $(ARGS)
-	$(if $(ARGS),,$(if $(shell command -v nvidia-smi),$(BIN)/python -m benchmarks.gpu.int8))
+	$(if $(WITH_GPU),$(BIN)/python -m benchmarks.gpu.int8)
 
 bench-decode: $(INSTALLED)
 	$(BIN)/python -m benchmarks.decode $(ARGS)
+	$(if $(WITH_GPU),$(BIN)/python -m benchmarks.decode.gpu)
 
 bench-operators: $(INSTALLED)
 	$(PIP) --editable ".[torch,bench-cpu]"
 	$(BIN)/python -m benchmarks.operators $(ARGS)
+	$(if $(WITH_GPU),$(BIN)/python -m benchmarks.operators.gpu)
 
 bench-builds: $(INSTALLED)
 	$(BIN)/python -m benchmarks.build_growth $(ARGS)
