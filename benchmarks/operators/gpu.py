@@ -81,7 +81,7 @@ def _ours(path: Path, inputs: Sequence[Any], reads_sizes: bool) -> tuple[float, 
 def _measure(name: str, folder: Path, prepared: Any, tune: float) -> list[float]:
     from benchmarks.building import build_here
 
-    (module, compiled, inputs, spec), reads_sizes = prepared, name.startswith("nonzero")
+    (module, compiled, inputs, spec), reads_sizes = prepared, name.startswith(("nonzero", "masked"))
     spent, got = _ours(folder / "model.so", inputs, reads_sizes)
     calls = (functools.partial(each, *inputs) for each in (module, compiled))
     peers = [_microseconds(call, reads_sizes) for call in calls]

@@ -103,7 +103,7 @@ def layer_of(past: Tensors, memory: Tensors, places: Any, start: Any) -> Any:
         kinds.StaticLayer.__init__(layer, past["key"].shape[2])
         layer.keys, layer.values, layer.is_initialized = past["key"], past["value"], True
     if memory:
-        count = 1 + max((int(name.split("_")[1]) for name in memory))
+        count = 1 + max(int(name.split("_")[1]) for name in memory)
         kinds.LinearAttentionLayer.__init__(layer, number_of_states=count)
         _recall(layer, memory, start)
     return layer

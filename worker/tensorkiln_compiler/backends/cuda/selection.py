@@ -1,8 +1,8 @@
 """Sorting and top-k.
 
 A few elements are ranked by counting, or picked by a warp. A short row is sorted in shared memory.
- Of a long one, each tile's first few are merged if only
-those are wanted, and otherwise the whole is sorted by radix.
+Of a long one, each tile's first few are merged if only those are wanted, and otherwise the whole
+is sorted by radix.
 """
 
 from __future__ import annotations
