@@ -31,9 +31,9 @@ _MOST_OPERATORS, _PIECE_OPERATORS = 160, 48
 # Of the whole formula, written out. A CPU spells each of these functions with many uses of x.
 _MOST_TERMS = 1 << 14
 _USES = dict.fromkeys(
-    ("tirx.exp", "tirx.erf", "tirx.tanh", "tirx.sigmoid", "tirx.log", "log1pf"), 12
+    ("tirx.exp", "tirx.erf", "tirx.tanh", "tirx.sigmoid", "tirx.log", "log1pf", "atanf"), 12
 )
-_USES |= dict.fromkeys(("tirx.sin", "tirx.cos", "powf"), 256)
+_USES |= dict.fromkeys(("tirx.sin", "tirx.cos", "powf", "fmodf"), 256)
 # It does nothing, and FuseOps cannot see through it.
 _BARRIER = "builtin.stop_lift_params"
 

@@ -87,6 +87,26 @@ def test_powers_of_ordinary_and_special_numbers(tmp_path, target):
     assert (np.signbit(got) == np.signbit(want))[~np.isnan(want)].all()
 
 
+@pytest.mark.parametrize("target", ["native", BASELINE.name])
+def test_remainders_are_exact_and_arctangents_near(tmp_path, target):
+    edges = np.float32([0, 1e-45, 0.3, 1, 2, 3, 3.4e38, np.inf, np.nan])
+    edges, rng = np.append(edges, -edges), np.random.default_rng(0)
+    x, y = rng.integers(0, 2**32, (2, 200_000), "uint32").view("float32")
+    x = np.concatenate([x, sample(50_000), edges.repeat(len(edges))])
+    y = np.concatenate([y, sample(50_000)[::-1] / 9, np.tile(edges, len(edges))])
+    text = (
+        "(float[n] x, float[n] y) => (float[n] r, float[n] a) { r = Mod<fmod=1>(x, y) a = Atan(x) }"
+    )
+    got = verified(save_onnx(tmp_path, text), target=target)[1](x, y)
+    with np.errstate(all="ignore"):
+        wanted = np.fmod(x, y), np.arctan(x.astype("float64")).astype("float32")
+    for ours, want, most_ulp in zip(got, wanted, (0, 3), strict=True):
+        known = ~np.isnan(want)
+        np.testing.assert_array_equal(np.isnan(ours), ~known)
+        np.testing.assert_array_max_ulp(ours[known], want[known], most_ulp)
+        np.testing.assert_array_equal(np.signbit(ours[known]), np.signbit(want[known]))
+
+
 def test_log1p_over_all_floats(tmp_path):
     edges = np.float32([0, -1, np.inf, -np.inf, np.nan])
     x = np.concatenate([np.arange(0, 2**32, 40_999, "uint32").view("float32"), edges])

@@ -46,6 +46,16 @@ def test_the_terms_of_a_reduction_across_channels_are_not_stored():
     np.testing.assert_array_equal(model(x), (x * x).max(1))
 
 
+def test_a_product_and_a_sum_of_distances_go_in_vectors():
+    x, y = 1 + sample(5, 1, 77) / 9, sample(9, 64)
+    product = build(lambda x: op.prod(x, 2), x.shape)
+    distances = build(lambda x, y: op.sum(op.abs(x - y), 2), (5, 1, 64), y.shape)
+    assert product.sources == distances.sources == {"cpu.reduction"}
+    assert_close(product(x), x.astype("float64").prod(2))
+    x = x[..., :64].copy()
+    assert_close(distances(x, y), np.abs(x.astype("float64") - y).sum(2))
+
+
 @pytest.mark.parametrize("width", [64, 77, 8])
 def test_rows_of_a_table_are_summed_as_they_are_picked(width):
     table, ids = sample(50, width), np.arange(63).reshape(9, 7) * 11 % 50

@@ -4,6 +4,7 @@ import pytest
 
 import tensorkiln
 from tests.compiler.codegen.models import compile_to, parse
+from tests.compiler.frontends.models import save_onnx, verified
 
 
 def top_k(folder, dtype, shape, k, largest):
@@ -60,6 +61,16 @@ def check(results, x, k, largest):
 def test_the_order_is_stable_with_nan_on_top(tmp_path, dtype, length, k, largest):
     x = hard_rows(dtype, length)
     check(top_k(tmp_path, dtype, x.shape, k, largest)(x), x, k, largest)
+
+
+@pytest.mark.parametrize(("kind", "largest"), [("float", True), ("float", False), ("int32", False)])
+def test_a_few_of_each_column_need_no_sort(tmp_path, kind, largest):
+    x = np.tile(hard_rows({"float": "float32"}.get(kind, kind), 21), (7, 1))
+    text = f"""({kind}[21, n] x) => ({kind}[4, n] y, int64[4, n] places) {{
+        y, places = TopK<axis = 0, largest = {int(largest)}>(x, k) }}"""
+    report, run = verified(save_onnx(tmp_path, text, k=[4]))
+    assert "cpu.selection" not in {kernel.source for kernel in report.kernels}
+    check([each.T for each in run(x.T.copy())], x, 4, largest)
 
 
 def test_one_kernel_serves_every_length_and_k(tmp_path):

@@ -1,4 +1,4 @@
-"""A reshape that must copy, as of a returned input. Its loops would work out each element's indices."""
+"""A reshape that must copy, as of a returned input. Its loops would work out every index."""
 
 from __future__ import annotations
 

@@ -1,6 +1,6 @@
 """exp, log, pow, sin, erf, tanh and their kin in plain arithmetic, which vectorizes unlike libm.
 
-The coefficients are minimax fits of the relative error, apart from those of log, pow and sin.
+The coefficients are minimax fits of the relative error, apart from those said to be series.
 A NaN passes through each clamp.
 """
 
@@ -52,6 +52,10 @@ _SINE = tuple((-1) ** n * math.pi ** (2 * n + 1) / math.factorial(2 * n + 1) for
 _LOG2 = tuple(2 / math.log(2) / (2 * n + 1) for n in range(7))
 _EXP2 = tuple(math.log(2) ** n / math.factorial(n) for n in range(9))
 _WIDE_ROOT_OF_HALF_BITS, _WIDE_ROUNDER = 0x3FE6A09E667F3BCD, 1.5 * 2**52
+# atan(t) = t + t³ P(t²) for |t| <= tan(π/8), by its series.
+_ARCTANGENT = tuple((-1) ** n / (2 * n + 1) for n in range(1, 10))
+# In float64, a float32 times so many bits of a quotient is exact. So many such cover any quotient.
+_QUOTIENT_BITS, _QUOTIENT_PARTS = 28, 10
 
 
 def exp(let: Bindings, x: Expr) -> Expr:
@@ -179,6 +183,39 @@ def _nearest(x: Expr) -> Expr:
     return fma(x, _wide(1), _wide(_WIDE_ROUNDER)) - _wide(_WIDE_ROUNDER)
 
 
+def atan(let: Bindings, x: Expr) -> Expr:
+    x = let(x)
+    size, one = let(tirx.abs(x)), _number(1)
+
+    def by_range(low: Expr, middle: Expr, high: Expr) -> Expr:
+        above = tirx.Select(size > _number(math.sqrt(2) + 1), high, middle)
+        return tirx.Select(size > _number(math.sqrt(2) - 1), above, low)
+
+    rest = let(by_range(size, size - one, _number(-1)) / by_range(one, size + one, size))
+    square = let(rest * rest)
+    near = fma(rest * square, _polynomial(square, _ARCTANGENT), rest)
+    return _with_sign(by_range(*map(_number, (0, math.pi / 4, math.pi / 2))) + near, x)
+
+
+def fmod(let: Bindings, x: Expr, y: Expr) -> Expr:
+    """Exact, by a long division that takes no branch."""
+    x, y = let(x), let(y)
+    rest, divisor = (let(tirx.abs(each).astype("float64")) for each in (x, y))
+    inverse = let(_wide(1) / divisor)
+    for part in reversed(range(_QUOTIENT_PARTS)):
+        scale = 2.0 ** (part * _QUOTIENT_BITS)
+        digits = fma(rest, inverse * _wide(1 / scale), _wide(_WIDE_ROUNDER)) - _wide(_WIDE_ROUNDER)
+        rest = let(fma(digits, divisor * _wide(-scale), rest))
+    size = (rest + tirx.Select(rest < _wide(0), divisor, _wide(0))).astype("float32")
+    return tirx.Select(tirx.abs(x) < tirx.abs(y), x, _with_sign(size, x))
+
+
+def _with_sign(size: Expr, of: Expr) -> Expr:
+    """`size` is not negative."""
+    sign = tirx.reinterpret("int32", of) & tirx.const(-(2**31), "int32")
+    return tirx.reinterpret("float32", tirx.reinterpret("int32", size) | sign)
+
+
 def erf(let: Bindings, x: Expr) -> Expr:
     return _saturating(let, x, *_ERF)
 
@@ -199,7 +236,7 @@ def nearbyint(let: Bindings, x: Expr) -> Expr:
 _FUNCTIONS: dict[str, Callable[..., Expr]] = {
     f"tirx.{function.__name__}": function
     for function in (exp, log, sin, cos, erf, tanh, sigmoid, nearbyint)
-} | {"log1pf": log1p, "powf": power}
+} | {"log1pf": log1p, "powf": power, "atanf": atan, "fmodf": fmod}
 _BRANCH = "if_then_else"
 
 

@@ -49,17 +49,13 @@ from tensorkiln_compiler.schedules.reductions import (
 _TYPES = ("float32", "int32", "int64")
 _COMBINERS: dict[type, Callable[[Any, Any], Any]] = {
     tirx.Add: operator.add,
+    tirx.Mul: operator.mul,
     tirx.Max: tirx.Max,
     tirx.Min: tirx.Min,
 }
 _VECTORS, _LEAST_LENGTH, _LEAST_ROW = 4, 64, 5
 # Fewer rows than this are each cut into that many shares, of whole pieces.
 _SHARES, _PIECE = 16, 4096
-
-
-def _reduction_of(block: s_tir.SBlock) -> Reduction | None:
-    each = reduction_of(block)
-    return each if each and each.kind in _COMBINERS else None
 
 
 def _is_along_memory(each: Reduction) -> bool:
@@ -75,7 +71,7 @@ class VectorReduction:
 
     def space(self, kernel: FusedKernel, target: Target) -> Sequence[Settings]:
         blocks, lanes = kernel.blocks, Machine.of(target).lanes
-        found = [_reduction_of(block) for block in blocks if not is_spatial(block)]
+        found = [reduction_of(block) for block in blocks if not is_spatial(block)]
         if any(str(each.dtype) not in _TYPES for each in kernel.buffers):
             return []
         if (anchor := find_anchor(kernel)) and not _leaves_cores_idle(kernel, anchor, target):
@@ -90,7 +86,7 @@ class VectorReduction:
             is_long = along and _is_shared_out(kernel, each)
             if kernel.size(length) < _LEAST_LENGTH:
                 return along and len(each.reduced) == 1 and kernel.size(length) >= _LEAST_ROW
-            return bool(is_odd or is_long or (not along and _reads_own_terms(kernel, each)))
+            return bool(is_odd or is_long or _reads_own_terms(kernel, each))
 
         return [{}] if all(found) and any(gains(each) for each in found if each) else []
 
@@ -148,7 +144,7 @@ class _Writer:
         self.parallel = self.machine.is_worth_threads(self.kernel, 2 * steps)
         if is_spatial(block):
             return self._spatial(block)
-        if (each := _reduction_of(block)) is None:
+        if (each := reduction_of(block)) is None:
             raise Unsuitable("inlining has changed a reduction's form")
         self.width = _VECTORS * self.machine.lanes
         if _is_along_memory(each) or not each.kept:

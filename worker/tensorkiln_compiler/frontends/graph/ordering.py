@@ -28,10 +28,11 @@ from tensorkiln_compiler.frontends.graph.movement import (
     stack,
 )
 from tensorkiln_compiler.frontends.graph.reading import read_sizes
-from tensorkiln_compiler.frontends.graph.reductions import reduce
+from tensorkiln_compiler.frontends.graph.reductions import first_few, reduce
 from tensorkiln_compiler.frontends.graph.sorting import along_rows, argsort, is_below, merge_sort
 from tensorkiln_compiler.frontends.graph.team_kernel import Array, TeamKernel, index
 from tensorkiln_compiler.frontends.graph.value import Value, constant
+from tensorkiln_compiler.ir.dtypes import TYPES
 from tensorkiln_compiler.operators.serial import Scan
 
 
@@ -50,7 +51,7 @@ _STEPS: dict[str, Callable[[Any, Any], Any]] = {
 }
 # Where a GPU has no kernel for scans, a long line goes in pieces, a thread each.
 _PIECE = 32
-_FEW_COLUMNS, _BAND, _COMPACTED = 15, 256, 4096
+_FEW_COLUMNS, _FEW_PASSES, _BAND, _COMPACTED = 15, 8, 256, 4096
 
 
 def cumulate(
@@ -112,8 +113,19 @@ def _scan_columns(name: str, axis: int, kernel: TeamKernel, x: Array, out: Array
 
 
 def top_k(x: Value, k: Dim, axis: int, largest: bool) -> list[Value]:
-    indices = argsort(x, axis, largest, k)
+    if isinstance(k, int) and _suits_passes(x, k, axis):
+        indices = first_few(x, x.axis(axis), k, largest)
+    else:
+        indices = argsort(x, axis, largest, k)
     return [gather(x, indices, axis), indices]
+
+
+def _suits_passes(x: Value, k: int, axis: int) -> bool:
+    """As for the best classes of each pixel, where a CPU takes adjacent lines in vectors."""
+    if current().on_gpu or x.data is not None or not x.rank or TYPES[x.dtype].bits > 32:
+        return False
+    is_across = not dims.at_most(dims.product(x.shape[x.axis(axis) + 1 :]), _FEW_COLUMNS)
+    return is_across and 0 < k <= _FEW_PASSES and dims.at_most(k + 1, x.shape[axis])
 
 
 def true_positions(mask: Value) -> Value:

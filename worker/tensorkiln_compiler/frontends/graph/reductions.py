@@ -19,6 +19,7 @@ from tensorkiln_compiler.frontends.graph.elementwise import binary, is_infinite,
 from tensorkiln_compiler.frontends.graph.kernels import compute
 from tensorkiln_compiler.frontends.graph.movement import (
     along,
+    concat,
     expand,
     full,
     permute,
@@ -103,6 +104,26 @@ def _arg_extreme_in_one_pass(name: str, x: Value, axis: int, keep: bool, last: b
         reduce("max", compute("ranked", x.shape, packed, x.widened()), [axis], keep) & _POSITIONS
     )
     return found if last else _POSITIONS - found
+
+
+def first_few(x: Value, axis: int, count: int, largest: bool) -> Value:
+    """The first places of a stable sort with NaN on top, by a pass over the axis for each."""
+
+    def packed(index: list[Any], data: te.Tensor, *earlier: te.Tensor) -> tirx.Expr:
+        rank, place = _rank(data(*index), False), index[axis].astype("int64")
+        key = ((rank if largest else ~rank).astype("int64") << _POSITION_BITS) | (
+            _POSITIONS - place
+        )
+        for bound in earlier:
+            is_left = key < bound(*replaced(index, axis, 0))
+            key = tirx.Select(is_left, key, tirx.const(lowest("int64"), "int64"))
+        return key
+
+    found: list[Value] = []
+    for _ in range(count):
+        keys = compute("ranked", x.shape, packed, x.widened(), *found[-1:])
+        found.append(reduce("max", keys, [axis], True))
+    return _POSITIONS - (concat(found, axis) & _POSITIONS)
 
 
 def _rank(value: tirx.Expr, reverse: bool) -> tirx.Expr:
