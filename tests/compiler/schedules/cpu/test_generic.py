@@ -22,10 +22,10 @@ from tests.compiler.schedules.cpu.building import assert_close, build, constant,
     ],
 )
 def test_reductions(name, shape, axes):
-    x = sample(*shape) + 1
-    model = build(lambda x: getattr(op, name)(x * x, list(axes)), shape)
+    x = (sample(*shape) + 1) ** 2
+    model = build(lambda x: getattr(op, name)(x, list(axes)), shape)
     assert model.sources == {"generic"}
-    assert_close(model(x), np.asarray(getattr(np, name)(x.astype("float64") ** 2, axes)))
+    assert_close(model(x), np.asarray(getattr(np, name)(x.astype("float64"), axes)))
 
 
 @pytest.mark.parametrize("lengths", [(5, 11), (2, 3, 2), (1, 4), (16, 16, 7)])
@@ -76,3 +76,10 @@ def test_only_columns_that_repeat_evenly_need_no_gather(places):
     model = build(lambda x: op.take(x, constant(np.array(places)), 1), x.shape)
     assert (len(model.choices[0].kernel.buffers) == 2) == (len(places) == 9)
     np.testing.assert_array_equal(model(x), x[:, places])
+
+
+def test_a_choice_along_an_odd_row_is_made_in_vectors():
+    x, y = sample(5, 131), sample(131)
+    model = build(lambda x, y: op.where(constant(sample(5, 131) > 0.3), x, y), x.shape, y.shape)
+    assert "vectorized" in model.choices[0].func.script()
+    np.testing.assert_array_equal(model(x, y), np.where(x > 0.3, x, y))

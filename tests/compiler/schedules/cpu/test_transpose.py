@@ -2,7 +2,13 @@ import numpy as np
 import pytest
 from tvm.relax import op
 
-from tests.compiler.schedules.cpu.building import build, on_each_vector_width, sample
+from tests.compiler.schedules.cpu.building import (
+    assert_close,
+    build,
+    constant,
+    on_each_vector_width,
+    sample,
+)
 
 
 @on_each_vector_width
@@ -50,3 +56,11 @@ def test_others_stay_generic(shape, dtype):
     model, x = build(op.permute_dims, shape, dtype=dtype), sample(*shape, dtype=dtype)
     assert model.sources == {"generic"}
     np.testing.assert_array_equal(model(x), x.T)
+
+
+def test_a_line_of_channels_is_turned_as_an_image_is():
+    x, weights = sample(1, 24, 37), sample(24, 1, 3)
+    model = build(lambda x: op.nn.conv1d(x, constant(weights), groups=24), x.shape)
+    assert model.sources == {"cpu.transpose", "cpu.window"}
+    windows = np.lib.stride_tricks.sliding_window_view(x.astype("float64"), 3, 2)
+    assert_close(model(x), (windows * weights).sum(3))

@@ -7,6 +7,7 @@ import math
 from collections.abc import Sequence
 from contextlib import suppress
 
+import tvm_ffi
 from tvm import s_tir, tirx
 
 from tensorkiln.contract.hardware import Target
@@ -120,7 +121,8 @@ def _schedule_block(
     has_rows = not inner and len(spatial) > 1 and extents.is_static(last)
     runs = _runs_between_branches(node, last) if has_rows else []
     edges = _runs_of_padding(node, last) if has_rows and not runs else []
-    row, width = (spatial.pop(), None) if runs or edges else (None, width)
+    is_odd = has_rows and not (runs or edges or width) and last > _SHORT_ROW and _chooses(node)
+    row, width = (spatial.pop(), None) if runs or edges or is_odd else (None, width)
     if has_rows and not (row or width) and _SHORT_LOOP < last < lanes and _gathers(node):
         width = last  # LLVM would take several rows at once, with a gather for every load.
     if width and regular:
@@ -143,6 +145,9 @@ def _schedule_block(
             schedule.vectorize(run)
     if edges:
         schedule.loop_partition(row, [*edges[:-1], None])
+    if is_odd:
+        whole, _ = schedule.loop_partition(row, [last - last % lanes, None])
+        schedule.vectorize(schedule.split(whole, [None, lanes])[1])
 
 
 def _tasks(
@@ -203,6 +208,14 @@ def _runs_of_padding(block: s_tir.SBlock, length: int) -> list[int]:
         ):
             return [run for run in runs if run]
     return []
+
+
+def _chooses(block: s_tir.SBlock) -> bool:
+    """Between two loads. LLVM would choose between their addresses, an element at a time."""
+    found: list[tirx.Select] = []
+    tvm_ffi.structural_walk(block.body.value, (tirx.Select, found.append))
+    is_plain = not (branches(block.body.value) or _gathers(block))
+    return is_plain and any(loads(x.true_value) and loads(x.false_value) for x in found)
 
 
 def _gathers(block: s_tir.SBlock) -> bool:

@@ -40,21 +40,42 @@ _LEAST_SIDE = 4
 
 class _Turned(NamedTuple):
     block: s_tir.SBlock
+    value: tirx.Expr
     read: tvm.ir.TensorLoad
     across: tirx.IterVar
     """The output's axis along which `read` lies in memory."""
     side: int
 
 
+def _with_plain_indices(block: s_tir.SBlock) -> tirx.Expr:
+    """Its value, without the divisions by which a reshape adds or drops an axis of one."""
+    bounds = tvm.sym.Analyzer()
+    for axis in block.iter_vars:
+        if extents.is_static(size := extents.plain(axis.dom.extent)) and size:
+            bounds.update(axis.var, tvm.sym.ConstIntBound(0, size - 1))
+
+    def without_zero(quotient: tirx.FloorDiv) -> Value:
+        known = bounds.const_int_bound(quotient)
+        is_zero = known.min_value == known.max_value == 0
+        return tirx.const(0, quotient.ty.dtype) if is_zero else quotient
+
+    def simplified(read: tvm.ir.TensorLoad) -> Value:
+        return tirx.BufferLoad(read.source, list(map(bounds.rewrite_simplify, read.indices)))
+
+    return tvm_ffi.structural_map(
+        block.body.value, [(tirx.FloorDiv, without_zero), (tvm.ir.TensorLoad, simplified)]
+    )
+
+
 def _turned(kernel: FusedKernel, block: s_tir.SBlock, lanes: int) -> _Turned | None:
-    *others, last = block.iter_vars
-    for read in loads(block.body.value):
+    (*others, last), value = block.iter_vars, _with_plain_indices(block)
+    for read in loads(value):
         strided = [var for place in read.indices[:-1] for var in extents.symbols(place)]
         across = next((x for x in others if strided and x.var.same_as(read.indices[-1])), None)
         if across is not None and last.var in set(strided) and across.var not in set(strided):
             room = min(lanes, *(kernel.size(axis.dom.extent) for axis in (across, last)))
             if room >= _LEAST_SIDE:
-                return _Turned(block, read, across, 1 << (room.bit_length() - 1))
+                return _Turned(block, value, read, across, 1 << (room.bit_length() - 1))
     return None
 
 
@@ -82,7 +103,7 @@ class Transpose:
         machine, code = Machine.of(target), Code()
         turned = _find(kernel, machine.lanes)
         assert turned is not None
-        block, _, across, side = turned
+        block, _, _, across, side = turned
         last = block.iter_vars[-1]
         outer = [axis for axis in block.iter_vars[:-1] if not axis.same_as(across)]
         *sizes, rows, columns = (extents.plain(x.dom.extent) for x in (*outer, across, last))
@@ -112,7 +133,7 @@ class Transpose:
 def _write_square(
     code: Code, turned: _Turned, places: dict[tirx.Var, Value], top: Value, left: Value
 ) -> None:
-    block, read, across, side = turned
+    block, formula, read, across, side = turned
     last, dtype = block.iter_vars[-1].var, str(read.source.dtype)
     square = code.local(side * side, dtype)
     with code.unrolled(side) as row:
@@ -127,7 +148,7 @@ def _write_square(
             is_read = tvm_ffi.structural_equal(item, read)
             return load(square, row * side + lane) if is_read else item
 
-        value = tvm_ffi.structural_map(block.body.value, (tvm.ir.TensorLoad, from_square))
+        value = tvm_ffi.structural_map(formula, (tvm.ir.TensorLoad, from_square))
         _store(code, block, value, places | {across.var: top + row, last: left + lane})
 
 
