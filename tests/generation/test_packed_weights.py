@@ -106,7 +106,7 @@ def test_where_weights_cannot_be_rounded(tmp_path):
     path = save_model(tmp_path, "(T[4] x) => (T[4] y) { y = Relu(x) }")
     report = compile_ok(path, weight_precision="int4", verify="off")
     assert "no_weights_rounded" in {note.code for note in report.diagnostics}
-    error = pipeline.compile_model(request_for(path, "h100", weight_precision="int4")).error
-    assert error.code == "invalid_spec" and "only CPUs" in error.detail
+    error = pipeline.compile_model(request_for(path, "t4", weight_precision="int4")).error
+    assert error.code == "invalid_spec" and "from sm_80" in error.detail
     with pytest.raises(ValidationError, match="must be embedded"):
         tensorkiln.Spec(target="native", weight_precision="int4", weights="separate")
