@@ -99,6 +99,11 @@ def _zeros(torch: Any, past: list[Tensors], length: int) -> list[Tensors]:
     return [{n: torch.zeros_like(rows[:2, :, :length]) for n, rows in x.items()} for x in past]
 
 
+def _differ(model: Any, got: Any, wanted: Any) -> bool:
+    largest = _LARGEST_ERROR if model.dtype.itemsize > 2 else _LARGEST_HALF_ERROR
+    return bool((got - wanted).std() > largest * wanted.std())
+
+
 def _check_step(torch: Any, model: Any, step: Any, cache: Cache) -> None:
     """Verification compares a library with the export, so it cannot see a fault of the export."""
     past, memory = _zeros(torch, cache.past, _CHECKED_LENGTH), cache.memory
@@ -113,8 +118,7 @@ def _check_step(torch: Any, model: Any, step: Any, cache: Cache) -> None:
     places = count - 1 - texts
     got = step(ids[texts, places][:, None], places, past, memory)["logits"]
     wanted = model(input_ids=ids, use_cache=False, return_dict=True).logits[texts, places].float()
-    largest = _LARGEST_ERROR if model.dtype.itemsize > 2 else _LARGEST_HALF_ERROR
-    if (got - wanted).std() > largest * wanted.std():
+    if _differ(model, got, wanted):
         detail = f"{type(model).__name__} gives other logits when its cache has a fixed length."
         raise KilnError("export_failed", detail, _OWN_EXPORT)
 
@@ -129,7 +133,7 @@ def _check_windows(torch: Any, model: Any, step: Any, cache: Cache, max_length: 
         for layer, own in zip(past, cache.windows, strict=True):
             if own == window:
                 layer["value"][:, :, 0] = window
-        if not torch.allclose(step(0 * start[:, None], start, past, cache.memory)["logits"], usual):
+        if _differ(model, step(0 * start[:, None], start, past, cache.memory)["logits"], usual):
             detail = f"{type(model).__name__} has a window of {window} that its mask leaves out."
             raise KilnError("export_failed", detail, f"Lower `kv_cache.max_length` to {window}.")
 

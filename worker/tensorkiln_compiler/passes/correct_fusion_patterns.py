@@ -53,12 +53,9 @@ def fuse_bags(module: tvm.IRModule, bindings: Sequence[relax.Binding]) -> None:
             users[value].append(binding)
 
     def pattern_of(binding: relax.Binding) -> int:
-        is_kernel = op_name(binding.value) == "call_tir"
-        return (
-            int(module[binding.value.args[0]].attrs.get("op_pattern", OPAQUE))
-            if is_kernel
-            else OPAQUE
-        )
+        if op_name(binding.value) != "call_tir":
+            return OPAQUE
+        return int(module[binding.value.args[0]].attrs.get("op_pattern", OPAQUE))
 
     def is_reduced(value: relax.Var) -> bool:
         while len(found := set(users[value])) == 1 and isinstance(value, relax.DataflowVar):
@@ -69,10 +66,8 @@ def fuse_bags(module: tvm.IRModule, bindings: Sequence[relax.Binding]) -> None:
         return False
 
     made = {binding.var: pattern_of(binding) for binding in bindings}
-    for binding in bindings:
-        if made[binding.var] == INJECTIVE and (name := binding.value.args[0]).name_hint.startswith(
-            "take"
-        ):
+    for binding in (each for each in bindings if made[each.var] == INJECTIVE):
+        if (name := binding.value.args[0]).name_hint.startswith("take"):
             is_table = operands(binding.value)[0] not in made
             suits[name] = suits.get(name, True) and is_table and is_reduced(binding.var)
     for name in (name for name in suits if suits[name]):
