@@ -175,6 +175,16 @@ def test_integer_products_reach_the_fp16_kernels_only_where_that_is_exact(tmp_pa
     assert [launch for launch in launches if launch != "copy"] == ["conv", *["dense"] * 3]
 
 
+def test_a_long_reduction_in_float64_is_shared_out(tmp_path):
+    text = """(double[300, 200] x, double[3, 20000] rows) => (double[1, 1] a, double[3, 1] b) {
+        a = ReduceSum(x)  b = ReduceMean(rows, one) }"""
+    _, build = checked_kernels(tmp_path, text, {"one": [1]})
+    reduced = [block for k in build.kernels for block in k.blocks if block.init is not None]
+    lengths = [int(block.iter_vars[-1].dom.extent) for block in reduced]
+    assert max(lengths) <= 4096
+    assert compile_ok(tmp_path / "model.onnx", "h100", verify="off").kernels
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("depth", [256, 2048])
 def test_tensor_cores_add_integers_exactly_up_to_the_limit(tmp_path, depth):

@@ -47,6 +47,7 @@ from tensorkiln_compiler.backends.cuda.reduction import CudaReduction
 from tensorkiln_compiler.backends.cuda.scan import CudaScan
 from tensorkiln_compiler.backends.cuda.selection import CudaSelection
 from tensorkiln_compiler.backends.cuda.span_attention import CudaMaskSpans, CudaSpanAttention
+from tensorkiln_compiler.backends.cuda.split_reductions import split_reductions
 from tensorkiln_compiler.backends.cuda.stage_inputs import is_one_long_run, stage_inputs
 from tensorkiln_compiler.backends.cuda.streaming import (
     CudaElementwise,
@@ -115,6 +116,7 @@ class Cuda(Gpu):
         yield SelectOperators(True, tf32, halves_in_place=is_hopper), simplify_views
         yield (layers.norm,)
         yield (narrow_biases,)
+        yield (split_reductions,)
         yield from quantizer_rows()
 
     @property
