@@ -58,6 +58,11 @@ def ceil_div(extent: Extent, divisor: int) -> Extent:
     return simplify((extent + (divisor - 1)) // divisor)
 
 
+def power_below(number: int) -> int:
+    """The largest power of two that is no greater, and at least 1."""
+    return 1 << (max(number, 1).bit_length() - 1)
+
+
 def upper_bound(extent: Extent) -> int:
     return int(_analyzer.const_int_bound(as_expression(extent)).max_value)
 

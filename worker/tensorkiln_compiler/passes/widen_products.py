@@ -12,7 +12,7 @@ from tensorkiln_compiler.passes.fold_scales import widened
 from tensorkiln_compiler.passes.integer_ranges import EXACT_IN_FP32, magnitude
 
 PRODUCTS = ("matmul", "nn.conv2d")
-_INT16_MAX = 2**15 - 1
+INT16_MAX = 2**15 - 1
 
 
 def is_read_as_real(product: Node) -> bool:
@@ -29,7 +29,7 @@ def widen_integers(graph: Graph, node: Node) -> Node | None:
     if node.op not in PRODUCTS or node.dtype != "int32" or node.inputs[0].dtype in BYTES:
         return None
     weights = node.inputs[1].array
-    if max(map(magnitude, node.inputs)) > _INT16_MAX or min(x.rank for x in node.inputs) < 2:
+    if max(map(magnitude, node.inputs)) > INT16_MAX or min(x.rank for x in node.inputs) < 2:
         return None
     is_exact = weights is not None and weights.size and largest_sum(node, weights) <= EXACT_IN_FP32
     if not (is_exact or is_read_as_real(node)):

@@ -12,9 +12,7 @@ from tensorkiln_compiler.ir.graph import Graph, Node
 from tensorkiln_compiler.operators import CentredDepthwise
 from tensorkiln_compiler.passes.integer_layers import IntegerLayer, fits_int8
 from tensorkiln_compiler.passes.integer_ranges import EXACT_IN_FP32, magnitude
-from tensorkiln_compiler.passes.widen_products import largest_sum, whole_sums
-
-_INT16_MAX = 2**15 - 1
+from tensorkiln_compiler.passes.widen_products import INT16_MAX, largest_sum, whole_sums
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,7 +21,7 @@ class PackIntegers:
 
     def __call__(self, graph: Graph, node: Node) -> Node | None:
         layer = IntegerLayer.of(node)
-        if layer is None or max(map(magnitude, node.inputs)) > _INT16_MAX:
+        if layer is None or max(map(magnitude, node.inputs)) > INT16_MAX:
             return None
         in_bytes = layer.in_bytes(graph, self.machine.byte_type)
         depth, columns = layer.weights.shape[-2:]

@@ -149,7 +149,7 @@ class _Writer:
         self.width = _VECTORS * self.machine.lanes
         if _is_along_memory(each) or not each.kept:
             if extents.is_static(length := sizes_of(each.reduced)[-1]):
-                self.width = min(self.width, 1 << (max(length, 2).bit_length() - 1))
+                self.width = min(self.width, extents.power_below(max(length, 2)))
             return self._along(block, each)
         return self._across(block, each)
 

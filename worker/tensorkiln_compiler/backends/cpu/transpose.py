@@ -75,7 +75,7 @@ def _turned(kernel: FusedKernel, block: s_tir.SBlock, lanes: int) -> _Turned | N
         if across is not None and last.var in set(strided) and across.var not in set(strided):
             room = min(lanes, *(kernel.size(axis.dom.extent) for axis in (across, last)))
             if room >= _LEAST_SIDE:
-                return _Turned(block, value, read, across, 1 << (room.bit_length() - 1))
+                return _Turned(block, value, read, across, extents.power_below(room))
     return None
 
 

@@ -89,7 +89,7 @@ class CudaReduction:
             f"  return partial()[result * {parts} + step];",
             "}",
         )
-        return [launch(first, **settings), launch(last, min(_power_below(parts), 32), 1, 1)]
+        return [launch(first, **settings), launch(last, min(extents.power_below(parts), 32), 1, 1)]
 
 
 def _find(kernel: FusedKernel) -> tuple[tirx.Var, Reduction] | None:
@@ -118,13 +118,13 @@ def _settings(kernel: FusedKernel, each: Reduction, multiprocessors: int) -> dic
     results = max(kernel.size(extents.product(sizes_of(each.kept))), 1)
     steps = extents.product(sizes_of(each.reduced))
     length = max(kernel.size(steps), 1 if extents.is_static(steps) else _LEAST_SYMBOLIC)
-    across = min(32, _power_below(2 * _adjacent_results(kernel, each) - 1))
+    across = min(32, extents.power_below(2 * _adjacent_results(kernel, each) - 1))
     if results < across * multiprocessors:
         across = min(across, _SECTOR)
     busy = _MOST_THREADS * multiprocessors
     for_whole_reads = min(32 // across, length // _IN_FLIGHT)
     for_the_card = min(busy // results, length // (_IN_FLIGHT // 2), _MOST_THREADS // across)
-    lanes = _power_below(max(for_whole_reads, for_the_card))
+    lanes = extents.power_below(max(for_whole_reads, for_the_card))
     parts = min(busy // (results * lanes), length // (lanes * _IN_FLIGHT), _MOST_PARTS)
     is_long = length > lanes * _LONG_SHARE
     return {"lanes": lanes, "across": across, "parts": max(parts, 1) if is_long else 1}
@@ -139,10 +139,6 @@ def _adjacent_results(kernel: FusedKernel, each: Reduction) -> int:
             break
         count *= kernel.size(size)
     return count
-
-
-def _power_below(number: int) -> int:
-    return 1 << (max(number, 1).bit_length() - 1)
 
 
 def _neutral(each: Reduction) -> str:

@@ -96,9 +96,7 @@ def _arg_extreme_in_one_pass(name: str, x: Value, axis: int, keep: bool, last: b
     """The maximum of integers that hold each element's rank above its position."""
 
     def packed(index: list[Any], data: te.Tensor) -> tirx.Expr:
-        value, place = data(*index), index[axis].astype("int64")
-        key = _rank(value, name == "min").astype("int64")
-        return (key << _POSITION_BITS) | (place if last else _POSITIONS - place)
+        return _key(_rank(data(*index), name == "min"), index[axis], last)
 
     found = (
         reduce("max", compute("ranked", x.shape, packed, x.widened()), [axis], keep) & _POSITIONS
@@ -110,10 +108,8 @@ def first_few(x: Value, axis: int, count: int, largest: bool) -> Value:
     """The first places of a stable sort with NaN on top, by a pass over the axis for each."""
 
     def packed(index: list[Any], data: te.Tensor, *earlier: te.Tensor) -> tirx.Expr:
-        rank, place = _rank(data(*index), False), index[axis].astype("int64")
-        key = ((rank if largest else ~rank).astype("int64") << _POSITION_BITS) | (
-            _POSITIONS - place
-        )
+        rank = _rank(data(*index), False)
+        key = _key(rank if largest else ~rank, index[axis], last=False)
         for bound in earlier:
             is_left = key < bound(*replaced(index, axis, 0))
             key = tirx.Select(is_left, key, tirx.const(lowest("int64"), "int64"))
@@ -124,6 +120,12 @@ def first_few(x: Value, axis: int, count: int, largest: bool) -> Value:
         keys = compute("ranked", x.shape, packed, x.widened(), *found[-1:])
         found.append(reduce("max", keys, [axis], True))
     return _POSITIONS - (concat(found, axis) & _POSITIONS)
+
+
+def _key(rank: tirx.Expr, place: tirx.Expr, last: bool) -> tirx.Expr:
+    """The rank above the position. Among equal ranks, the first or the `last` has the largest."""
+    place = place.astype("int64")
+    return (rank.astype("int64") << _POSITION_BITS) | (place if last else _POSITIONS - place)
 
 
 def _rank(value: tirx.Expr, reverse: bool) -> tirx.Expr:

@@ -6,7 +6,7 @@
 static_assert(THREADS % LANES == 0 && (LANES <= 32 || LANES == THREADS) && EACH % VECTOR == 0);
 
 // The running `combine` across a row's threads. `before` and `total` leave out this thread, and none.
-INLINE void across_lanes(Element value, Element* scratch, Element& before, Element& total) {
+INLINE void scan_lanes(Element value, Element* scratch, Element& before, Element& total) {
   constexpr int WIDTH = smaller(LANES, 32);
   const int lane = threadIdx.x % 32;
   UNROLL for (int distance = 1; distance < WIDTH; distance *= 2) {
@@ -39,7 +39,7 @@ scan(const Element* source, Element* result, Element* totals, long long rows, lo
   Element carried = 0, total;
   bool carries = !TOTALS && part > 0;
   if (LANES == THREADS && carries) {
-    across_lanes(totals[row * parts + smaller(lane, part - 1)], scratch, carried, total);
+    scan_lanes(totals[row * parts + smaller(lane, part - 1)], scratch, carried, total);
     if (lane == part) scratch[32] = carried;
     __syncthreads();
     carried = scratch[32];
@@ -53,7 +53,7 @@ scan(const Element* source, Element* result, Element* totals, long long rows, lo
         UNROLL for (int j = 0; j < VECTOR; ++j) values[i + j] = pack.at[j];
       }
     UNROLL for (int i = 1; i < EACH; ++i) values[i] = combine(values[i - 1], values[i]);
-    across_lanes(values[EACH - 1], scratch, before, total);
+    scan_lanes(values[EACH - 1], scratch, before, total);
     if (carries) before = lane ? combine(carried, before) : carried;
     UNROLL for (int i = 0; i < EACH && !TOTALS; i += VECTOR) {
       Element finished[VECTOR];
