@@ -7,10 +7,12 @@ from typing import Literal
 from tensorkiln.contract.hardware import Target
 from tensorkiln.targets.nvidia import arch_number
 
-Whole = Literal["packed_product", "packed_extreme", "log_softmax", "scan", "sort", "fourier"]
+Whole = Literal[
+    "packed_product", "packed_extreme", "log_softmax", "scan", "sort", "fourier", "scatter_add"
+]
 _ON_BOTH: frozenset[Whole] = frozenset(("packed_extreme", "log_softmax", "scan"))
 ON_CPUS: frozenset[Whole] = _ON_BOTH | {"packed_product"}
-_ON_CUDA: frozenset[Whole] = _ON_BOTH | {"sort", "fourier"}
+_ON_CUDA: frozenset[Whole] = _ON_BOTH | {"sort", "fourier", "scatter_add"}
 
 
 def kept_whole(target: Target) -> frozenset[Whole]:

@@ -25,6 +25,7 @@ from tensorkiln_compiler.ir.graph import Rule
 from tensorkiln_compiler.ir.kernel import FusedKernel
 from tensorkiln_compiler.lowering.dialect import Dialect
 from tensorkiln_compiler.lowering.lower import LoweredUnit, lower
+from tensorkiln_compiler.passes.join_reductions import Suits
 from tensorkiln_compiler.schedules.candidate import Candidate
 from tensorkiln_compiler.schedules.choice import Option
 
@@ -90,6 +91,11 @@ class Backend(ABC):
     @property
     def most_buffers(self) -> int | None:
         """That one kernel may take, which limits fusion."""
+        return None
+
+    @property
+    def joins_reductions(self) -> Suits | None:
+        """Which reductions go into one kernel with the work around them."""
         return None
 
     @property

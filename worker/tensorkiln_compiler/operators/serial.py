@@ -34,6 +34,18 @@ class Scan(Operator):
     kind: str
 
 
+@dataclass(frozen=True)
+class ScatterAdd(Operator):
+    """A copy of `[outer, size, inner]`, with updates added along the middle axis in any order.
+
+    It takes the tensor, the places and the updates. The places may have a last size of one, and
+    those outside the axis are skipped.
+    """
+
+    name: ClassVar[str] = "scatter_add"
+    dtypes: ClassVar[tuple[str, ...]] = ("float32", "int32", "int64")
+
+
 # For each activation of a recurrent layer: its formula, and its parameters' defaults.
 ACTIVATIONS: dict[str, tuple[Callable[..., Any], tuple[float, ...]]] = {
     "relu": (lambda x: tirx.max(x, 0), ()),

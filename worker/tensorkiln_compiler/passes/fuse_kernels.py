@@ -10,13 +10,15 @@ import tvm
 from tvm import relax
 
 from tensorkiln_compiler.ir.relax_code import bindings, op_name, operands
+from tensorkiln_compiler.passes.barriers import with_barriers, without_barriers
 from tensorkiln_compiler.passes.correct_fusion_patterns import (
     correct_fusion_patterns,
     fuse_bags,
     isolate_respelled,
 )
+from tensorkiln_compiler.passes.join_reductions import Suits, join_reductions
 from tensorkiln_compiler.passes.limit_buffers import fuse_within_limit, split_wide_concats
-from tensorkiln_compiler.passes.limit_groups import too_large, with_barriers, without_barriers
+from tensorkiln_compiler.passes.limit_groups import too_large, where_to_cut
 from tensorkiln_compiler.passes.merge_size_params import merge_size_params
 from tensorkiln_compiler.passes.order_size_params import order_size_params, order_when_legalizing
 from tensorkiln_compiler.passes.view_outputs import view_outputs
@@ -32,6 +34,7 @@ def fuse_kernels(
     target: tvm.target.Target,
     origins: Mapping[str, tuple[str, ...]],
     most_buffers: int | None = None,
+    joins: Suits | None = None,
 ) -> tuple[tvm.IRModule, Origins]:
     """`origins` holds the model's nodes by the name of a variable in `module`."""
     with target:
@@ -47,24 +50,30 @@ def fuse_kernels(
             correct_fusion_patterns(legal, bindings(function.body))
             fuse_bags(legal, list(bindings(function.body)))
         try:
-            return _fuse(legal, most_buffers, origins)
+            return _fuse(legal, most_buffers, origins, joins)
         except tvm.error.InternalError:
             for function in [f for f in legal.functions.values() if isinstance(f, relax.Function)]:
                 isolate_respelled(legal, bindings(function.body))
-            return _fuse(legal, most_buffers, origins)
+            return _fuse(legal, most_buffers, origins, joins)
 
 
 def _fuse(
-    legal: tvm.IRModule, most_buffers: int | None, origins: Mapping[str, tuple[str, ...]]
+    legal: tvm.IRModule,
+    most_buffers: int | None,
+    origins: Mapping[str, tuple[str, ...]],
+    joins: Suits | None,
 ) -> tuple[tvm.IRModule, Origins]:
+    joined = join_reductions(legal, joins) if joins else None
+    legal = legal if joined is None else joined
     grouped = merge_size_params(fuse_within_limit(legal, most_buffers))
     members, large = _members(legal, grouped), too_large(grouped)
     if large:
-        legal = with_barriers(legal, {value for name in large for value in members[name]})
+        values = {value for name in large for value in members[name]}
+        legal = with_barriers(legal, where_to_cut(legal, values))
         grouped = merge_size_params(fuse_within_limit(legal, most_buffers))
         members = _members(legal, grouped)
     fused = order_size_params(relax.transform.FuseTIR()(grouped))
-    fused = view_outputs(without_barriers(fused) if large else fused)
+    fused = view_outputs(without_barriers(fused) if large or joined is not None else fused)
     fused = relax.transform.RewriteDataflowReshape()(fused)
     return relax.transform.DeadCodeElimination()(fused), _nodes(members, origins)
 

@@ -16,13 +16,7 @@ import tvm
 import tvm_ffi
 from tvm import relax
 
-from tensorkiln_compiler.ir.relax_code import (
-    bindings,
-    map_operands,
-    op_name,
-    operands,
-    rewrite_functions,
-)
+from tensorkiln_compiler.ir.relax_code import bindings, op_name, operands
 from tensorkiln_compiler.ir.tir_code import function_name
 
 # A group beyond the first is cut into pieces within the second. A cut costs a pass over memory.
@@ -34,8 +28,6 @@ _USES = dict.fromkeys(
     ("tirx.exp", "tirx.erf", "tirx.tanh", "tirx.sigmoid", "tirx.log", "log1pf", "atanf"), 12
 )
 _USES |= dict.fromkeys(("tirx.sin", "tirx.cos", "powf", "fmodf"), 256)
-# It does nothing, and FuseOps cannot see through it.
-_BARRIER = "builtin.stop_lift_params"
 
 
 def too_large(module: tvm.IRModule) -> list[str]:
@@ -70,15 +62,6 @@ def _uses(module: tvm.IRModule) -> Callable[[Any], int]:
     return lambda call: of_kernel(call.args[0].name_hint) if op_name(call) == "call_tir" else 1
 
 
-def with_barriers(module: tvm.IRModule, members: Collection[relax.Var]) -> tvm.IRModule:
-    """`members` are the values of the groups that are too large."""
-    return rewrite_functions(module, _Cutter(module, _cuts(module, members)))
-
-
-def without_barriers(module: tvm.IRModule) -> tvm.IRModule:
-    return relax.transform.CanonicalizeBindings()(rewrite_functions(module, _Joiner(module)))
-
-
 class _Piece(NamedTuple):
     """What would be fused to compute a value."""
 
@@ -92,7 +75,8 @@ class _Piece(NamedTuple):
         return is_long or len(self.buffers) > PIECE_BUFFERS
 
 
-def _cuts(module: tvm.IRModule, members: Collection[relax.Var]) -> set[relax.Var]:
+def where_to_cut(module: tvm.IRModule, members: Collection[relax.Var]) -> set[relax.Var]:
+    """`members` are the values of the groups that are too large."""
     pieces: dict[Any, _Piece] = {}
     cuts: set[relax.Var] = set()
     uses = _uses(module)
@@ -122,26 +106,3 @@ def _cuts(module: tvm.IRModule, members: Collection[relax.Var]) -> set[relax.Var
         if op_name(binding.value) == "call_tir" and isinstance(binding.var.ty, relax.TensorType):
             pieces[binding.var] = piece
     return cuts
-
-
-@relax.expr_functor.mutator
-class _Cutter(relax.PyExprMutator):
-    def __init__(self, module: tvm.IRModule, cuts: set[relax.Var]) -> None:
-        super().__init__(module)
-        self._cuts = cuts
-
-    def visit_call_(self, call: relax.Call) -> relax.Expr:
-        return self.visit_expr_post_order(map_operands(call, self._past_barrier))
-
-    def _past_barrier(self, value: Any) -> Any:
-        if value not in self._cuts:
-            return value
-        barrier = relax.op.builtin.stop_lift_params(self.visit_expr(value))
-        return self.builder_.emit(barrier, "barrier")
-
-
-@relax.expr_functor.mutator
-class _Joiner(relax.PyExprMutator):
-    def visit_call_(self, call: relax.Call) -> relax.Expr:
-        call = self.visit_expr_post_order(call)
-        return call.args[0] if op_name(call) == _BARRIER else call

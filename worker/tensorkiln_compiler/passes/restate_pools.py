@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 
 import numpy as np
@@ -12,6 +13,8 @@ from tensorkiln_compiler.ir.dtypes import SINGLE_AND_HALVES
 from tensorkiln_compiler.ir.graph import Graph, Node, inverse, permutation
 from tensorkiln_compiler.operators import Pool
 from tensorkiln_compiler.passes.sink_layouts import TO_NDHWC, TO_NHWC
+
+_FEW_TAPS = 9
 
 
 def pool_planes(graph: Graph, node: Node) -> Node | None:
@@ -24,6 +27,26 @@ def pool_planes(graph: Graph, node: Node) -> Node | None:
     planes = graph.reshape(image.inputs[0], [count, *size, 1])
     pooled = graph.apply(node.operator, [planes], [count, *result, 1], node.dtype)
     return graph.permute(graph.reshape(pooled, [batch, channels, *result]), TO_NHWC)
+
+
+def add_few_taps(graph: Graph, node: Node) -> Node | None:
+    """A small 3-D average of a padded tensor, as in a local response norm, as a sum of slices.
+    Those fuse with the work before and after them."""
+    if node.op != "nn.avg_pool3d" or node.inputs[0].op != "nn.pad" or node.dtype != "float32":
+        return None
+    attrs, steps = node.attrs, node.shape[2:]
+    taps = list(itertools.product(*(range(int(size)) for size in attrs.pool_size)))
+    is_plain = {*map(int, attrs.strides), *map(int, attrs.dilation)} == {1}
+    if len(taps) > _FEW_TAPS or not is_plain or any(map(int, attrs.padding)):
+        return None
+    if attrs.layout != "NCDHW" or not extents.is_static(*steps):
+        return None
+    total = None
+    for tap in taps:
+        ends = [start + count for start, count in zip(tap, steps, strict=True)]
+        part = graph.call(relax.op.strided_slice, node.inputs[0], [2, 3, 4], list(tap), ends)
+        total = part if total is None else graph.call(relax.op.add, total, part)
+    return graph.call(relax.op.divide, total, graph.constant(np.array(len(taps), "float32")))
 
 
 def split_volume_pool(graph: Graph, node: Node) -> Node | None:

@@ -83,7 +83,11 @@ def optimize(context: Context, rewritten: Rewritten) -> Rewritten:
 def legalize(context: Context, rewritten: Rewritten) -> Fused:
     backend, program, signature = context.backend, rewritten.program, rewritten.model.signature
     module, nodes = fuse_kernels(
-        program.to_module(), to_tvm(backend.target), program.origins, backend.most_buffers
+        program.to_module(),
+        to_tvm(backend.target),
+        program.origins,
+        backend.most_buffers,
+        backend.joins_reductions,
     )
     recipe, separate = Recipe(), rewritten.weights
     if separate:

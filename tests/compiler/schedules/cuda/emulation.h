@@ -200,6 +200,11 @@ Value* in_block(Value* shared, int rank) {
 
 inline unsigned atomicAdd(unsigned* cell, unsigned value) { return (*cell += value) - value; }
 inline unsigned long long atomicAdd(unsigned long long* cell, unsigned long long value) { return (*cell += value) - value; }
+template <typename Value, int COUNT>
+void add_at(Value* target, const Value (&values)[COUNT]) {
+  if (reinterpret_cast<uintptr_t>(target) % sizeof values) emulation::fault = "a misaligned sum";
+  for (int i = 0; i < COUNT; ++i) target[i] += values[i];
+}
 inline void wait_for_inputs() {}
 inline void prefetch_line(const void*) {}
 inline void prefetch_bytes(const void* address, int count) {

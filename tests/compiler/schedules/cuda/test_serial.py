@@ -55,6 +55,7 @@ def on_card(model, source):
         ("float32", 37, 37, True, [37]),
         ("int64", 10, 3, False, [10]),
         ("float32", 70, 70, False, [70]),
+        ("float32", 3000, 3000, True, [3000]),
         ("float32", 1013, 8, True, [1013]),
         ("float64", 60, 16, False, [60]),
         ("int8", 700, 300, False, [700]),
@@ -84,6 +85,8 @@ def test_selection_is_stable_with_nan_last(tmp_path, on_gpu, dtype, length, k, l
         ("cumsum", "int64", None, [(1, 9000), (3, 1), (2, 2049), (3, 6)]),
         ("cumprod", "float32", 10, [(300, 10)]),
         ("logcumsumexp", "float64", 300, [(9, 300)]),
+        ("cumsum", "int64", 1013, [(3, 1013)]),
+        ("cumsum", "int64", 21_000, [(2, 21_000)]),
     ],
 )
 def test_a_scan_matches_pytorch(tmp_path, on_gpu, name, dtype, length, tried):
@@ -101,6 +104,41 @@ def test_a_scan_matches_pytorch(tmp_path, on_gpu, name, dtype, length, tried):
         x = (sample(*shape) * (100 if "int" in dtype else 1)).astype(dtype)
         got = run(x) if on_gpu else run(x)[0]
         np.testing.assert_allclose(got, Model()(torch.from_numpy(x)), rtol=2e-6)
+
+
+@on_both
+@pytest.mark.parametrize(("rows", "length"), [(600, 250), (1, 140_000)])
+def test_many_short_rows_and_one_long_row_are_sorted(tmp_path, on_gpu, rows, length):
+    shape = f"[{rows}, {length}]"
+    text = f"(float{shape} x) => (float{shape} y, int64{shape} at) {{ y, at = TopK(x, k) }}"
+    model, x = save_model(tmp_path, text, k=[length]), sample(rows, length).round(3)
+    if on_gpu:
+        places = on_card(model, "cuda.selection")(x)[1]
+    else:
+        places = emulated(model, "cuda.selection", tmp_path)(x)[0]
+    np.testing.assert_array_equal(places, np.argsort(-x, 1, kind="stable"))
+
+
+@on_both
+@pytest.mark.parametrize(
+    ("dtype", "width", "by_row"), [("float32", 12, True), ("int64", 3, True), ("float32", 4, False)]
+)
+def test_many_updates_are_added_at_once(tmp_path, on_gpu, dtype, width, by_row):
+    class Model(torch.nn.Module):
+        def forward(self, x, at, new):
+            return x.scatter_add(1, at.expand_as(new), new)
+
+    x, new = ((sample(2, rows, width) * 100).round().astype(dtype) for rows in (9, 300))
+    at = np.random.default_rng(0).integers(9, size=(2, 300, 1 if by_row else width))
+    given, model = tuple(map(torch.from_numpy, (x, at, new))), tmp_path / "model.pt2"
+    torch.export.save(torch.export.export(Model(), given), model)
+    wanted = Model()(*given)
+    if on_gpu:
+        np.testing.assert_array_equal(on_card(model, "cuda.scatter_add")(x, at, new), wanted)
+        return
+    run = emulated(model, "cuda.scatter_add", tmp_path)
+    np.testing.assert_array_equal(run(x, at, new)[0], wanted)
+    np.testing.assert_array_equal(run(x, np.where(at % 2, -1, 9 + 2**32 * at), new)[0], x)
 
 
 @on_both

@@ -34,17 +34,17 @@ from tensorkiln_compiler.ir import extents
 from tensorkiln_compiler.ir.anchor import Anchor, find_anchor
 from tensorkiln_compiler.ir.extents import Extent
 from tensorkiln_compiler.ir.kernel import FusedKernel
-from tensorkiln_compiler.ir.tir_code import is_spatial, loads
-from tensorkiln_compiler.operators import LogSoftmax, Normalize, Softmax
-from tensorkiln_compiler.schedules.blocks import inline_producers, new_schedule, top_blocks
-from tensorkiln_compiler.schedules.candidate import Settings
-from tensorkiln_compiler.schedules.gpu import Unsuitable
-from tensorkiln_compiler.schedules.reductions import (
+from tensorkiln_compiler.ir.reductions import (
     Reduction,
     has_fixed_domains,
     reduction_of,
     sizes_of,
 )
+from tensorkiln_compiler.ir.tir_code import is_spatial, loads
+from tensorkiln_compiler.operators import LogSoftmax, Normalize, Softmax
+from tensorkiln_compiler.schedules.blocks import inline_producers, new_schedule, top_blocks
+from tensorkiln_compiler.schedules.candidate import Settings
+from tensorkiln_compiler.schedules.gpu import Unsuitable
 
 _TYPES = ("float32", "int32", "int64")
 _COMBINERS: dict[type, Callable[[Any, Any], Any]] = {

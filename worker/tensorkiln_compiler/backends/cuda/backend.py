@@ -40,11 +40,12 @@ from tensorkiln_compiler.backends.cuda.fusion.row_order import (
 from tensorkiln_compiler.backends.cuda.fusion.slices import rejoin_slices
 from tensorkiln_compiler.backends.cuda.gemm import Gemm, is_tiling
 from tensorkiln_compiler.backends.cuda.group_norm import CudaGroupNorm, accepts_channels
-from tensorkiln_compiler.backends.cuda.narrow_biases import narrow_biases
+from tensorkiln_compiler.backends.cuda.narrow_constants import narrow_biases, narrow_indices
 from tensorkiln_compiler.backends.cuda.narrow_groups import NarrowGroups
 from tensorkiln_compiler.backends.cuda.recurrence import CudaRecurrence
-from tensorkiln_compiler.backends.cuda.reduction import CudaReduction
+from tensorkiln_compiler.backends.cuda.reduction import CudaReduction, takes_one_launch
 from tensorkiln_compiler.backends.cuda.scan import CudaScan
+from tensorkiln_compiler.backends.cuda.scatter import CudaScatterAdd
 from tensorkiln_compiler.backends.cuda.selection import CudaSelection
 from tensorkiln_compiler.backends.cuda.span_attention import CudaMaskSpans, CudaSpanAttention
 from tensorkiln_compiler.backends.cuda.split_reductions import split_reductions
@@ -65,7 +66,9 @@ from tensorkiln_compiler.passes.fold_scales import fold_scales
 from tensorkiln_compiler.passes.fuse_attention import fuse_attention
 from tensorkiln_compiler.passes.fuse_cached_attention import fuse_cached_attention
 from tensorkiln_compiler.passes.fuse_group_norm import fuse_group_norm
-from tensorkiln_compiler.passes.restate_pools import pool_planes
+from tensorkiln_compiler.passes.join_reductions import Suits
+from tensorkiln_compiler.passes.restate_norms import norm_in_place
+from tensorkiln_compiler.passes.restate_pools import add_few_taps, pool_planes
 from tensorkiln_compiler.passes.restate_products import multiply_outer, unfold_depth
 from tensorkiln_compiler.passes.rows import (
     FLATTEN_VIEWS,
@@ -112,10 +115,11 @@ class Cuda(Gpu):
         yield multiply_outer, convolutions.volume, unfold_depth, use_channels_last, *TIDY
         group_norms = partial(fuse_group_norm, accepts_channels)
         yield group_norms, store_by_head, rejoin_slices, pool_planes, *TIDY
+        yield norm_in_place, add_few_taps
         yield FLATTEN_VIEWS
         yield SelectOperators(True, tf32, halves_in_place=is_hopper), simplify_views
         yield (layers.norm,)
-        yield (narrow_biases,)
+        yield narrow_biases, narrow_indices
         yield (split_reductions,)
         yield from quantizer_rows()
 
@@ -148,8 +152,12 @@ class Cuda(Gpu):
         ]
 
     @property
+    def joins_reductions(self) -> Suits:
+        return partial(takes_one_launch, self.target)
+
+    @property
     def replacements(self) -> Sequence[Candidate]:
-        return [CudaSelection(), CudaScan(), CudaRecurrence(), CudaCacheWrite()]
+        return [CudaSelection(), CudaScan(), CudaScatterAdd(), CudaRecurrence(), CudaCacheWrite()]
 
     def takes(self, kernel: FusedKernel, option: Option) -> bool:
         """Only our templates assume anything of their settings, such as a vector that divides."""

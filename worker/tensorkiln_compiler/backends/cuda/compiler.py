@@ -32,6 +32,7 @@ from tensorkiln_compiler.lowering.opaque import Expr
 
 _PRELUDE = Path(__file__).with_name("prelude.cuh").read_text()
 _TENSOR_MAP = "struct alignas(64) CUtensorMap { unsigned long long opaque[16]; };\n"
+_WAIT = 'asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");'
 _MENDS = (
     # Our prelude replaces TVM's, which includes libcu++.
     (r"(?s)#ifdef __CUDACC_RTC__\n  #include <cuda/std/cstdint>.*?<cuda\.h>\n#endif\n", ""),
@@ -75,6 +76,7 @@ class CudaCompiler(DeviceCompiler):
             and self._architectures[-1] not in nvidia.BOARD_CPUS
             and _has_fatbin(self._major)
         )
+        self._overlaps = nvidia.arch_number(self._architectures[0]) >= 90
         self._hopper_only = False
         self._shared_bytes = [0]
 
@@ -83,8 +85,11 @@ class CudaCompiler(DeviceCompiler):
         source = parsed.code.decode()
         for pattern, replacement in _MENDS:
             source = re.sub(pattern, replacement, source)
+        functions = parsed.functions
+        if self._overlaps:
+            source, functions = _start_early(source), [*map(_overlapping, functions)]
         outputs = {arch: self._compile(source, arch) for arch in self._architectures}
-        return self._pack(parsed.functions, outputs)
+        return self._pack(functions, outputs)
 
     def written_kernels(self, module: tvm.IRModule) -> list[Callable[[], DeviceModule]]:
         kernels = {each for func in module.functions.values() for each in attached(func)}
@@ -117,8 +122,7 @@ class CudaCompiler(DeviceCompiler):
     def _for_runtime(self, name: str, source: str) -> DeviceModule:
         """A kernel that only the library's own runtime launches, which knows its arguments."""
         outputs = {arch: self._compile(source, arch) for arch in self._architectures}
-        overlaps = nvidia.arch_number(self._architectures[0]) >= 90
-        tags = [serialization.DEPENDENT_LAUNCH] * overlaps
+        tags = [serialization.DEPENDENT_LAUNCH] * self._overlaps
         return self._pack([DeviceFunction(name, (), tags)], outputs)
 
     def describe(self) -> CudaCode:
@@ -157,6 +161,33 @@ class CudaCompiler(DeviceCompiler):
             output = self._nvrtc.compile(source, options)
             _write_entry(entry, output)
         return output
+
+
+def _start_early(source: str) -> str:
+    """Has each of TVM's kernels wait for the one before it, as `wait_for_inputs` does in ours.
+
+    Its body becomes a function of its own: in a kernel, reads through a `__restrict__` parameter
+    count as constant, and may move above the wait.
+    """
+
+    def wrapped(kernel: re.Match[str]) -> str:
+        head, name, parameters = kernel.groups()
+        names = ", ".join(each.split()[-1] for each in parameters.split(",") if each)
+        body = f"static __device__ __forceinline__ void {name}_body({parameters})"
+        return (
+            f"{body};\n{head}{name}({parameters.replace(' __restrict__', '')}) {{\n"
+            f"  {_WAIT}\n  {name}_body({names});\n}}\n{body} {{"
+        )
+
+    changed, count = re.subn(r'(?m)^(extern "C" __global__ .* )(\w+)\((.*)\) \{$', wrapped, source)
+    assert count == len(set(re.findall(r"__global__ .* (\w+)\(", source)))
+    return changed
+
+
+def _overlapping(function: DeviceFunction) -> DeviceFunction:
+    """Shared memory's tag must stay the last."""
+    tags = [*function.launch_tags, serialization.DEPENDENT_LAUNCH]
+    return function._replace(launch_tags=sorted(tags, key=serialization.DYNAMIC_SHARED.__eq__))
 
 
 def _has_fatbin(major: int) -> bool:

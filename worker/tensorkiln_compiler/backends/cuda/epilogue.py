@@ -54,8 +54,9 @@ class Epilogue:
         pairs = zip(self.shape, self._axes, strict=True)
         self._place = [0 if extents.is_one(size) else var for size, var in pairs]
         names = {**names, **{var: var.name for var in self._axes}}
-        self._early = Printer(kernel, names, lambda *_: None)
-        self._late = Printer(kernel, names, self._intercept)
+        sizes = dict(zip(self._axes, self.shape, strict=True))
+        self._early = Printer(kernel, names, lambda *_: None, sizes)
+        self._late = Printer(kernel, names, self._intercept, sizes)
         self._position = f"(row * {self._early.index(self.shape[-1])} + column)"
         # Each has what is read once for a vector of columns (False), and again for each row (True).
         self._fields: dict[bool, list[str]] = {False: [], True: []}
@@ -120,7 +121,7 @@ class Epilogue:
         if any(varying) and not (is_vector and self._is_aligned_run(indices[-1], sizes[-1])):
             return None
         count = self._vector if is_vector else 1
-        if conditional and not here:
+        if conditional and not here and (nested or not self._has_read(buffer, indices)):
             if nested or count == 1 or not self._may_read_anyway(sizes):
                 return None
             ends = [*(size - 1 for size in sizes[:-1]), sizes[-1] - count]
@@ -134,6 +135,9 @@ class Epilogue:
             by_row = bool(nested or used & set(self._axes[:-1])) or here
             self._read[buffer, offset] = self._add_read(buffer, offset, count, by_row)
         return f"widen({self._read[buffer, offset]}.at[{'lane' if is_vector else 0}])"
+
+    def _has_read(self, buffer: tirx.Var, indices: Sequence[Any]) -> bool:
+        return (buffer, self._early.offset(buffer, indices)) in self._read
 
     def _is_aligned_run(self, index: Any, length: extents.Extent) -> bool:
         """Whether a vector of columns reads one vector of a row that is so long."""

@@ -39,7 +39,7 @@ class Gemm(TemplateRule):
 
     def settings(self, kernel: FusedKernel, anchor: Anchor, target: Target) -> Sequence[Settings]:
         product = GemmOperands.of(anchor)
-        if product is None:
+        if product is None or _has_thin_groups(product):
             return []
         seen: Counter[tuple[str, int, int, int]] = Counter()
         chosen = []
@@ -103,6 +103,12 @@ class Gemm(TemplateRule):
             macros,
             _headers(tiling, product),
         )
+
+
+def _has_thin_groups(product: GemmOperands) -> bool:
+    """Without tensor cores, `cuda.narrow_groups` beats a tile that is mostly empty."""
+    is_grouped = getattr(product.operator, "groups", 1) > 1
+    return is_grouped and product.element_bytes == 4 and product.columns <= 4
 
 
 def _headers(tiling: Tiling, product: GemmOperands) -> list[str]:

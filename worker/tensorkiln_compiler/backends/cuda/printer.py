@@ -61,10 +61,17 @@ Intercept = Callable[[tirx.Var, Sequence[Any], bool], str | None]
 
 
 class Printer:
-    """`statements` collects the temporaries that the printed expressions use."""
+    """`statements` collects the temporaries that the printed expressions use.
+
+    `sizes` has the length of the axis that a variable runs along, which saves divisions.
+    """
 
     def __init__(
-        self, kernel: FusedKernel, names: Mapping[tirx.Var, str], intercept: Intercept
+        self,
+        kernel: FusedKernel,
+        names: Mapping[tirx.Var, str],
+        intercept: Intercept,
+        sizes: Mapping[tirx.Var, extents.Extent] | None = None,
     ) -> None:
         self.statements: list[str] = []
         self._names, self._intercept = names, intercept
@@ -77,7 +84,9 @@ class Printer:
         self._bounds = tvm.sym.Analyzer()
         for var in names:
             if tvm.ir.is_prim_var(var):
-                self._bounds.update(var, tvm.sym.ConstIntBound(0, 2**31 - 1))
+                size = extents.plain((sizes or {}).get(var, 0))
+                last = size - 1 if extents.is_static(size) and size > 0 else 2**31 - 1
+                self._bounds.update(var, tvm.sym.ConstIntBound(0, last))
 
     def element(self, buffer: tirx.Var, indices: Sequence[Any], conditional: bool = False) -> str:
         """What the kernel computes for one element of a buffer that it writes."""

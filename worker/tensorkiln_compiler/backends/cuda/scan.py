@@ -9,17 +9,17 @@ import numpy as np
 from tvm import tirx
 
 from tensorkiln.contract.hardware import Target
-from tensorkiln_compiler.backends.cuda.printer import ANY_TYPES
+from tensorkiln_compiler.backends.cuda.printer import ANY_TYPES, literal
 from tensorkiln_compiler.backends.cuda.rule import parts_of_rows
-from tensorkiln_compiler.backends.cuda.source import plain_launch
+from tensorkiln_compiler.backends.cuda.source import plain_launch, template
 from tensorkiln_compiler.backends.cuda.source_kernel import Launch, launcher, only_if, workspace
 from tensorkiln_compiler.ir import extents
-from tensorkiln_compiler.ir.dtypes import is_float
+from tensorkiln_compiler.ir.dtypes import highest, is_float, lowest
 from tensorkiln_compiler.ir.kernel import FusedKernel
 from tensorkiln_compiler.operators.serial import Scan
 from tensorkiln_compiler.schedules.candidate import Settings
 
-_THREADS, _EACH = 256, 8
+_THREADS, _MOST_THREADS, _EACH, _MOST_PARTS = 256, 1024, 8, 1024
 _COMBINATIONS = {
     "sum": "a + b",
     "prod": "a * b",
@@ -46,10 +46,9 @@ class CudaScan:
         operator, (source, result) = kernel.written_operator, kernel.buffers
         assert isinstance(operator, Scan)
         (rows, length), dtype = map(extents.plain, source.shape), str(source.dtype)
-        lanes, widest = _THREADS, min(_EACH, 16 // np.dtype(dtype).itemsize)
-        if extents.is_static(length) and length <= 32 * _EACH * 2:
-            lanes = min(32, 1 << (max(length - 1, 0) // _EACH).bit_length())
-        parts = parts_of_rows(target, rows, length, _THREADS * _EACH, _THREADS - 1)
+        widest, (lanes, each) = min(_EACH, 16 // np.dtype(dtype).itemsize), _tile(kernel, length)
+        threads = lanes if lanes > 32 else _THREADS
+        parts = parts_of_rows(target, rows, length, lanes * each, _MOST_PARTS)
         is_whole = extents.is_one(parts)
         totals = result if is_whole else workspace([rows * parts], dtype)
         header = [
@@ -57,12 +56,14 @@ class CudaScan:
             "INLINE Element combine(Element a, Element b) {",
             f"  return {_COMBINATIONS[operator.kind]};",
             "}",
+            f"#define NEUTRAL Element({_neutral(operator.kind, dtype)})",
+            template("lanes.cuh"),
         ]
         arguments = [source, result, totals, rows, length, parts]
-        blocks = extents.ceil_div(rows, _THREADS // lanes) * parts
+        blocks = extents.ceil_div(rows, threads // lanes) * parts
 
         def in_vectors(vector: int) -> list[Launch]:
-            sizes = {"THREADS": _THREADS, "LANES": lanes, "EACH": _EACH, "VECTOR": vector}
+            sizes = {"THREADS": threads, "LANES": lanes, "EACH": each, "VECTOR": vector}
             first, last = (
                 plain_launch("scan", target, sizes | {"TOTALS": x}, header, arguments, blocks, 288)
                 for x in (True, False)
@@ -74,3 +75,18 @@ class CudaScan:
         return only_if(length % widest < 1, in_vectors(widest)) + only_if(
             length % widest > 0, in_vectors(1)
         )
+
+
+def _tile(kernel: FusedKernel, length: extents.Extent) -> tuple[int, int]:
+    """The threads of a row, and the elements of each. One tile has a whole row if it can."""
+    usual = max(kernel.size(length), 1 if extents.is_static(length) else _THREADS * _EACH)
+    each = _EACH if usual <= _THREADS * _EACH else 2 * _EACH
+    lanes = 1 << ((usual - 1) // each).bit_length()
+    return lanes if lanes <= _MOST_THREADS else _THREADS, each
+
+
+def _neutral(kind: str, dtype: str) -> str:
+    if kind in ("sum", "prod"):
+        return "1" if kind == "prod" else "-0.0"
+    limit = highest(dtype) if kind == "min" else lowest(dtype)
+    return literal(float(limit) if is_float(dtype) else int(limit))

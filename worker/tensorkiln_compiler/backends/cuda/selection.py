@@ -29,7 +29,9 @@ _HELD_BYTES, _THREADS, _WAYS, _SMALL_BLOCK = 32 << 10, 512, 4, 256
 _LONGEST = 2**31 - 1
 # With so few wanted, a tile may have this many times the items that shared memory holds.
 _FEW, _LARGER_TILE = 128, 4
-_RADIX_EACH, _MOST_PARTS = 8, 256
+_RADIX_EACH, _MOST_PARTS = 8, 1024
+# Each block adds up the counts of so many by itself. For more, a launch of its own does.
+_FEW_PARTS = 64
 # Up to this length, comparing every pair takes fewer steps than a sorting network.
 _RANKED = 48
 # A warp holds a row of this length, and picks so many from it sooner than a block sorts it.
@@ -95,10 +97,15 @@ class _Sorter:
         rows, length, wanted = self.rows, self.length, self.wanted
         longest = length if extents.is_static(length) else _LONGEST
         span = min(1 << (longest - 1).bit_length(), largest)
-        # Enough short rows for each thread to have a pair to compare.
-        together = max(1, 2 * _THREADS // span)
+        # A thread has a pair to compare or, if that leaves the card busy and all are sorted, eight.
+        is_full = span >= held or 4 * self.kernel.size(rows) * span >= held * multiprocessors(
+            self.target
+        )
+        levels = 3 if is_full and not (merges and span > 2 * _THREADS) else 1
+        together = max(1, min(_THREADS << levels, held) // span)
         run, held = span * together, min(span * together, held)
         constants = {"TILE": run, "SPAN": span, "ROWS": together, "HELD": held, "THREADS": _THREADS}
+        constants["LEVELS"] = levels
         arguments = [self.source, self.out, self.work, rows, length, wanted]
         blocks = extents.ceil_div(rows, together) * extents.ceil_div(length, run)
         shared = 2 * self.key_bytes * held + 32
@@ -117,19 +124,24 @@ class _Sorter:
     def by_radix(self) -> list[Launch]:
         tile = _SMALL_BLOCK * _RADIX_EACH
         parts = parts_of_rows(self.target, self.rows, self.length, tile, _MOST_PARTS)
-        counts = workspace([self.rows * parts, 256], "uint32")
+        counts = workspace([self.rows * (parts + 1), 256], "uint32")
         arguments = [self.source, self.out, self.work, counts, self.length, self.wanted, parts]
-        return [
-            self._launch(
-                "sort_digit",
-                {"THREADS": _SMALL_BLOCK, "EACH": _RADIX_EACH, "COUNTS": is_counting},
-                [*arguments, digit],
-                self.rows * parts,
-                4 * 256 * (_SMALL_BLOCK // 32 + 1) + 16,
+        sizes = {"THREADS": _SMALL_BLOCK, "EACH": _RADIX_EACH, "FEW_PARTS": _FEW_PARTS}
+        shared, launches = 4 * 256 * (_SMALL_BLOCK // 32 + 1) + 16, []
+        summing = self._launch("sum_counts", sizes, [counts, parts], self.rows * 32, shared)
+        for digit in range(self.key_bytes):
+            counting, moving = (
+                self._launch(
+                    "sort_digit",
+                    sizes | {"COUNTS": x},
+                    [*arguments, digit],
+                    self.rows * parts,
+                    shared,
+                )
+                for x in (True, False)
             )
-            for digit in range(self.key_bytes)
-            for is_counting in (True, False)
-        ]
+            launches += [counting, *only_if(parts > _FEW_PARTS, [summing]), moving]
+        return launches
 
     def _launch(
         self,

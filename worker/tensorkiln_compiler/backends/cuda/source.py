@@ -90,12 +90,12 @@ class CudaSource:
     def __init__(
         self,
         kernel: FusedKernel,
-        anchors: Sequence[tirx.Var],
+        anchors: Sequence[tirx.Var] | None,
         vector: int,
         result: tirx.Var | None = None,
         workspace: Sequence[tirx.Var] = (),
     ) -> None:
-        """`anchors` are the buffers whose values the template computes.
+        """`anchors` are the buffers whose values the template computes. None is for no epilogue.
 
         `workspace` is what passes between a kernel's launches, and an earlier one's `result`.
         """
@@ -112,14 +112,16 @@ class CudaSource:
         self.names |= {symbol: f"s{index}" for index, symbol in enumerate(self._symbols)}
         self._sizes = Printer(kernel, self.names, lambda *_: None)
         self._header: list[str] = []
-        epilogue = Epilogue(kernel, self.names, anchors, self.result, vector)
-        self._members, self.row_bytes = epilogue.members(), epilogue.row_bytes
+        epilogue = Epilogue(kernel, self.names, anchors or (), self.result, vector)
+        self._has_epilogue = anchors is not None
+        self._members = epilogue.members() if self._has_epilogue else []
+        self.row_bytes = epilogue.row_bytes
         self._shape, self._crossing = epilogue.shape, epilogue.crossing_axis
         self.rows, self.columns = extents.product(epilogue.shape[:-1]), epilogue.shape[-1]
         self.constants(VECTOR=vector)
         self.sizes(columns=self.columns)
-        is_wide = anchors and str(anchors[0].dtype) not in HALVES
-        self.types(Result=self.result, Sum=anchors[0] if is_wide else "float32")
+        total = str(anchors[0].dtype) if anchors else "float32"
+        self.types(Result=self.result, Sum="float32" if total in HALVES else total)
 
     def types(self, **buffers: tirx.Var | str) -> None:
         """Names the element type of each."""
@@ -203,7 +205,7 @@ class CudaSource:
             *(f"  {member};" for member in declared),
             *(f"  {member}" for member in self._members),
             "};",
-            template("epilogue.cuh"),
+            *[template("epilogue.cuh")] * self._has_epilogue,
             f"#define PARAMETERS {', '.join(parameters)}",
             f"#define ARGUMENTS {', '.join(member.split()[-1] for member in declared)}",
             *map(template, headers),
@@ -232,6 +234,11 @@ class CudaSource:
         self.macros(CROSSING=int(crosses))
         if crosses and axis is not None:
             self.sizes(crossing=self._shape[axis], inner=inner)
+            width = self.vector * np.dtype(str(self.result.dtype)).itemsize
+            if width < 16 and min(size(self._shape[axis]), size(inner)) >= 16 and not in_place:
+                tiles = [extents.ceil_div(n, 32) for n in (self._shape[axis], inner)]
+                blocks = extents.product([*self._shape[:axis], *tiles])
+                return self.launch("transpose", target, blocks, threads, 32 * 33 * width + 16)
             bands = extents.ceil_div(self._shape[axis], threads // 4)
             blocks = extents.product([*self._shape[:axis], bands, extents.ceil_div(inner, 4)])
         spare = size(blocks) // (_ENOUGH_BLOCKS * multiprocessors(target))

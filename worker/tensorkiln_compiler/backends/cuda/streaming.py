@@ -37,6 +37,8 @@ _BUSY_THREADS = 512
 _SCRATCH = 2 * 32 * 4 + 16
 # Up to so many vectors, a block takes a whole row in less time than a second launch.
 _ONE_BLOCK = 1 << 14
+# The threads of `cuda.reduction` share a window of so many pixels, if there are few windows.
+_LARGE_WINDOW = 64
 
 
 class CudaRows(TemplateRule):
@@ -139,6 +141,9 @@ class CudaWindow(TemplateRule):
         if not extents.is_static(shape[3]) or operator.reach(1) > 32:
             return []
         widest, elements = widest_vector(kernel, shape[3]), kernel.size(extents.product(shape))
+        is_idle = elements < _BUSY_THREADS * multiprocessors(target)
+        if isinstance(operator, Pool) and is_idle and math.prod(operator.window) >= _LARGE_WINDOW:
+            return []
         sizes = [(4, widest), (2, widest), (1, widest), (2, widest // 2), (1, widest // 2)]
         sizes = [(pixels, vector) for pixels, vector in [*sizes, (1, widest // 4)] if vector]
         enough = _BUSY_THREADS // 2 * multiprocessors(target)

@@ -7,7 +7,6 @@ that are due, just before the host next acts on what the device computed.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -115,26 +114,26 @@ def _write(checks: Sequence[_Check], teams: int, kernel: TeamKernel, *arrays: Ar
             values, limit = inputs[place], kernel.size(checks[place].limit)
             share = (values.shape[0] + (teams - 1)) // teams
             first, is_wrong = team * share, checks[place].is_wrong
-            with (
-                _if_any_is_wrong(kernel, values, first, share, checks[place]),
-                kernel.shared(share) as step,
-                kernel.when(first + step < values.shape[0]),
-            ):
-                value = values[first + step].astype("int64")
-                with kernel.when(is_wrong(value, limit)):
-                    row: list[Any] = [place + 1, value, limit]
+            count = tirx.min(share, values.shape[0] - first)
+            with kernel.shared(kernel.threads) as lane, kernel.when(count > 0):
+                # A first look has no branch, so that a CPU takes vectors and a GPU reads ahead.
+                found, step = kernel.variable(0), kernel.threads
+                turns = ((share if kernel.on_gpu else count) + (step - 1)) // step
+                read = partial(_element, kernel, values, first + lane, first + count)
+                with kernel.serial(turns) as turn:
+                    found[0] = found[0] | is_wrong(read(turn), limit).astype("int64")
+                with (
+                    kernel.when(found[0] != 0),
+                    kernel.serial(turns) as turn,
+                    kernel.when(is_wrong(read(turn), limit)),
+                ):
+                    row: list[Any] = [place + 1, read(turn), limit]
                     for column, entry in enumerate(row):
                         table[team * KERNEL_ROW + column] = entry
 
 
-def _if_any_is_wrong(
-    kernel: TeamKernel, values: Array, first: tirx.Expr, share: tirx.Expr, each: _Check
-) -> AbstractContextManager[None]:
-    """A CPU first looks through its share in a loop with no branch, which is vectorized."""
-    if kernel.on_gpu:
-        return nullcontext()
-    found = kernel.variable(0)
-    with kernel.serial(tirx.min(share, values.shape[0] - first)) as step:
-        wrong = each.is_wrong(values[first + step].astype("int64"), kernel.size(each.limit))
-        found[0] = found[0] | wrong.astype("int64")
-    return kernel.when(found[0] != 0)
+def _element(
+    kernel: TeamKernel, values: Array, start: tirx.Expr, end: tirx.Expr, turn: tirx.Expr
+) -> tirx.Expr:
+    place = start + turn * kernel.threads
+    return values[tirx.min(place, end - 1) if kernel.on_gpu else place].astype("int64")

@@ -46,6 +46,7 @@ from tensorkiln_compiler.frontends.graph.team_kernel import Array, TeamKernel
 from tensorkiln_compiler.frontends.graph.value import Invalid, Value, constant, may_fold
 from tensorkiln_compiler.ir.dtypes import BYTES
 from tensorkiln_compiler.ir.host_calls import NUMBER
+from tensorkiln_compiler.operators.serial import ScatterAdd
 
 _COMBINE: dict[str, Callable[[Any, Any], Any]] = {
     "set": lambda old, new: new,
@@ -54,7 +55,8 @@ _COMBINE: dict[str, Callable[[Any, Any], Any]] = {
     "max": tirx.max,
     "min": tirx.min,
 }
-# A GPU thread takes a third of a microsecond for each update of a line. More are sorted first.
+# A GPU thread takes a third of a microsecond for each update of a line. More are sorted first,
+# or added all at once.
 _FEW_UPDATES = 128
 
 
@@ -236,7 +238,9 @@ def _scatter(x: Value, at: Value, new: Value, combine: str) -> Value:
         counts = _scatter(full(x.shape, 1, wide), at, full(new.shape, 1, wide), "add")
         total = _scatter(x.to(wide), at, new.to(wide), "add")
         return (total / counts if x.is_float else total // counts).to(x.dtype)
-    if x.dtype in ("bool", "bfloat16"):
+    is_many = not dims.at_most(at.shape[1], _FEW_UPDATES)
+    at_once = combine == "add" and is_many and "scatter_add" in current().whole
+    if x.dtype in ("bool", "bfloat16") or (at_once and x.dtype == "float16"):
         wide = "int32" if x.dtype == "bool" else "float32"
         return _scatter(x.to(wide), at, new.to(wide), combine).to(x.dtype)
     if combine == "set" and at.is_constant and may_fold([at.shape[0], x.shape[1], at.shape[2]]):
@@ -246,12 +250,13 @@ def _scatter(x: Value, at: Value, new: Value, combine: str) -> Value:
         chosen = constant(np.maximum(source, 0))
         moved = take(new, flatten(chosen), 1) if at.shape[::2] == (1, 1) else gather(new, chosen, 1)
         return where(constant(source >= 0), moved, x)
-    write, operands = partial(_write_rows, combine), [x, at, new]
-    if "sort" in current().whole and not dims.at_most(at.shape[1], _FEW_UPDATES):
+    write, operands, outputs = partial(_write_rows, combine), [x, at, new], [(x.shape, x.dtype)]
+    operator = ScatterAdd() if at_once and x.dtype in ScatterAdd.dtypes else None
+    if "sort" in current().whole and is_many and not operator:
         keys = clip(at, -1, x.shape[1]).to("int32") if dims.at_most(x.shape[1], 2**31 - 1) else at
         order = argsort(keys, 1)
         write, operands = partial(_write_runs, combine), [x, gather(keys, order, 1), order, new]
-    return team_kernel.run(f"scatter_{combine}", write, operands, [(x.shape, x.dtype)])[0]
+    return team_kernel.run(f"scatter_{combine}", write, operands, outputs, operator)[0]
 
 
 def _unexpanded(indices: Value) -> Value:

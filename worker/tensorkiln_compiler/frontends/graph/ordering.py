@@ -25,6 +25,7 @@ from tensorkiln_compiler.frontends.graph.movement import (
     narrow,
     pad,
     reshape,
+    select,
     stack,
 )
 from tensorkiln_compiler.frontends.graph.reading import read_sizes
@@ -137,15 +138,16 @@ def true_positions(mask: Value) -> Value:
     if not current().on_gpu:
         return _compact(mask.to("uint8"), most)
     ones = mask.to("int32" if dims.at_most(mask.size, dims.LARGEST) else "int64")
-    (count,) = read_sizes(reduce("sum", ones, None).to("int64"), most)
+    ranks = cumulate("sum", ones, 0)
+    is_known = dims.at_most(1, mask.size)
+    total = select(ranks, 0, -1) if is_known else reduce("sum", ones, None)
+    (count,) = read_sizes(total.to("int64"), most)
 
     def write(kernel: TeamKernel, flags: Array, ranks: Array, out: Array) -> None:
         with kernel.each(flags.shape[0]) as i, kernel.when(flags[i] != 0):
             out[ranks[i].astype("int64") - 1] = i
 
-    return team_kernel.run(
-        "nonzero", write, [ones, cumulate("sum", ones, 0)], [([count], "int64")]
-    )[0]
+    return team_kernel.run("nonzero", write, [ones, ranks], [([count], "int64")])[0]
 
 
 def _compact(flags: Value, most: int) -> Value:
@@ -202,7 +204,7 @@ def nonzero_matrix(x: Value, axis: int) -> Value:
             rest = tirx.Select(place[axis].equal(number), each, rest)
         return rest.astype("int64")
 
-    if flat.is_constant or x.rank < 2 or current().on_gpu:
+    if flat.is_constant or x.rank < 2:
         return stack(unravel(flat, x), axis)
     shape = [x.rank, flat.size] if axis == 0 else [flat.size, x.rank]
     return compute("coordinates", shape, element, flat, list(x.shape))

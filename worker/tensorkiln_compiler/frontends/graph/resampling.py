@@ -11,6 +11,7 @@ from typing import Any
 from tvm import te, tirx
 
 from tensorkiln_compiler.frontends.graph import dims
+from tensorkiln_compiler.frontends.graph.builder import current
 from tensorkiln_compiler.frontends.graph.dims import Dim
 from tensorkiln_compiler.frontends.graph.elementwise import clip, maximum, minimum, unary, where
 from tensorkiln_compiler.frontends.graph.indexing import check_range, floor_index, subscript, take
@@ -180,7 +181,7 @@ def _mix_in_one_pass(x: Value, places: Sequence[Value], zero_outside: bool) -> V
         return fold_left(operator.add, terms)
 
     shape, planes = [*x.shape[:2], *places[0].shape[1:]], reshape(x, [*x.shape[:2], height * width])
-    return compute("bilinear", shape, mixed, planes, *places, fuse=False)
+    return compute("bilinear", shape, mixed, planes, *places, fuse=current().on_gpu)
 
 
 def _tap(place: tirx.Expr, tap: tirx.Expr, size: Any) -> tuple[tirx.Expr, tirx.Expr, tirx.Expr]:

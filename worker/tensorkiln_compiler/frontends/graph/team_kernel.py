@@ -54,6 +54,8 @@ class Array:
 class TeamKernel:
     def __init__(self, writer: KernelWriter, on_gpu: bool) -> None:
         self._writer, self.on_gpu = writer, on_gpu
+        self.threads = _THREADS if on_gpu else 1
+        """Of a team."""
         self._statements: list[tirx.Stmt] = []
         self._thread: tirx.Expr | None = None
 
@@ -132,7 +134,7 @@ class TeamKernel:
     @contextmanager
     def each(self, extent: Any) -> Iterator[tirx.Expr]:
         """A stage of independent iterations."""
-        extent, width = self.size(extent), _THREADS if self.on_gpu else 1
+        extent, width = self.size(extent), self.threads
         with self.teams((extent + (width - 1)) // width) as team:
             item = team * width + (self._thread if self.on_gpu else 0)
             with self.when(item < extent):

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -17,7 +18,7 @@ from tensorkiln_compiler.frontends.graph.constraints import require, unify
 from tensorkiln_compiler.frontends.graph.dims import Dim
 from tensorkiln_compiler.frontends.graph.elementwise import clip, where
 from tensorkiln_compiler.frontends.graph.indexing import gather, take
-from tensorkiln_compiler.frontends.graph.kernels import compute
+from tensorkiln_compiler.frontends.graph.kernels import compute, flat_index
 from tensorkiln_compiler.frontends.graph.movement import (
     along,
     flatten,
@@ -44,6 +45,8 @@ from tensorkiln_compiler.frontends.graph.value import (
 )
 from tensorkiln_compiler.ir.dtypes import accumulator, lowest
 from tensorkiln_compiler.ir.host_calls import NUMBER
+
+_FEW_OVERLAPS = 16
 
 
 @dataclass(frozen=True)
@@ -347,11 +350,40 @@ def flat_positions(x: Value, axes: Sequence[int]) -> Value:
     return index
 
 
+def _add_few_patches(
+    x: Value, lengths: Sequence[Dim], windows: Sequence[Window], steps: Sequence[Dim]
+) -> Value:
+    """In one formula, with a term for each window that may cover a pixel."""
+
+    def covering(at: Any, window: Window, count: Any) -> Iterator[tuple[Any, Any, Any]]:
+        """The tap, the window's place, and whether there is such a window."""
+        for back in range(-(-window.size // window.stride)):
+            tap = (at + window.before) % window.stride + back * window.stride
+            place = (at + window.before) // window.stride - back * window.dilation
+            yield tap, place, tirx.all(tap < window.size, place >= 0, place < count)
+
+    def element(index: list[Any], data: te.Tensor) -> tirx.Expr:
+        total = zero = tirx.const(0, x.dtype)
+        for chosen in itertools.product(*map(covering, index[2:], windows, steps)):
+            taps, places, exists = zip(*chosen, strict=True)
+            row = flat_index([index[1], *taps], [1, *sizes])
+            value = data(index[0], row, flat_index(places, steps))
+            total = total + tirx.if_then_else(tirx.all(*exists), value, zero)
+        return total
+
+    sizes = [window.size for window in windows]
+    return compute("fold", [x.shape[0], x.shape[1] // math.prod(sizes), *lengths], element, x)
+
+
 def add_patches(x: Value, lengths: Sequence[Dim], windows: Sequence[Window]) -> Value:
     """Sums [batch, channels * window, places] back into images of these lengths."""
     sizes = [window.size for window in windows]
     steps = [window.steps(length) for window, length in zip(windows, lengths, strict=True)]
     result = reshape(x, [x.shape[0], x.shape[1] // math.prod(sizes), *sizes, *steps])
+    overlaps = math.prod(-(-window.size // window.stride) for window in windows)
+    is_regular = all(1 in (window.stride, window.dilation) for window in windows)
+    if is_regular and overlaps <= _FEW_OVERLAPS and is_static([*x.shape[1:], *lengths]):
+        return _add_few_patches(x.widened(), lengths, windows, steps).to(x.dtype)
     for done, (window, length, count) in enumerate(zip(windows, lengths, steps, strict=True)):
         # The axes are: batch, channels, the taps left, the lengths done, the places left.
         offset = unsqueeze(iota(length) + window.before, 1) - iota(window.size) * window.dilation

@@ -81,6 +81,21 @@ INLINE void wait_for_inputs() {
 #endif
 }
 
+// Atomic for each element, in global memory.
+template <int COUNT>
+INLINE void add_at(float* target, const float (&values)[COUNT]) {
+#if __CUDA_ARCH__ >= 900
+  if constexpr (COUNT == 4) {
+    asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};"
+                 ::"l"(target), "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3]) : "memory");
+    return;
+  }
+#endif
+  for (int i = 0; i < COUNT; ++i) atomicAdd(target + i, values[i]);
+}
+INLINE void add_at(int32_t* target, const int32_t (&value)[1]) { atomicAdd(target, *value); }
+INLINE void add_at(int64_t* target, const int64_t (&value)[1]) { atomicAdd(reinterpret_cast<unsigned long long*>(target), *value); }
+
 INLINE void prefetch_line(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }

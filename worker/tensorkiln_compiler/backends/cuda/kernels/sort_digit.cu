@@ -3,6 +3,7 @@
 // A launch with COUNTS gives how often each value of the byte is in each part. The one after it moves
 // each item behind all with a lower byte, and behind the earlier ones with the same. The first pass reads
 // the elements themselves, the last gives places to `out`, and the others go between the halves of `work`.
+// With more than FEW_PARTS, sum_counts.cu runs between the two.
 
 constexpr int WARPS = THREADS / 32, TILE = THREADS * EACH;
 static_assert(THREADS == 256, "a thread has one value of the byte");
@@ -14,6 +15,7 @@ sort_digit(const Element* source, int64_t* out, Item* work, unsigned* counts, in
   const int64_t row = blockIdx.x / parts, share = (((int64_t(length) + TILE - 1) / TILE + parts - 1) / parts) * TILE;
   const int64_t end = smaller(int64_t(length), (part + 1) * share);
   const Item* from = work + (row * 2 + (digit + 1) % 2) * length;
+  counts += row * (parts + 1) * 256 + threadIdx.x;
   auto byte_of = [&](const Item& item) { return unsigned(item.key >> 8 * digit) & 255; };
   Item items[EACH];
   auto load = [&](int64_t start) {
@@ -36,14 +38,15 @@ sort_digit(const Element* source, int64_t* out, Item* work, unsigned* counts, in
     __syncthreads();
     unsigned count = 0;
     UNROLL for (int each = 0; each < WARPS; ++each) count += seen[each][threadIdx.x];
-    counts[int64_t(blockIdx.x) * 256 + threadIdx.x] = count;
+    counts[part * 256] = count;
     return;
   }
 
   // Where this block's next item goes whose byte is this thread's.
   unsigned next = 0, total = 0, *lower = seen[WARPS];
-  _Pragma("unroll 16") for (int each = 0; each < parts; ++each) {
-    const unsigned count = counts[(row * parts + each) * 256 + threadIdx.x];
+  if (parts > FEW_PARTS) next = counts[part * 256], total = counts[parts * 256];
+  else _Pragma("unroll 16") for (int each = 0; each < parts; ++each) {
+    const unsigned count = counts[each * 256];
     total += count, next += each < part ? count : 0;
   }
   unsigned running = total;
