@@ -166,20 +166,10 @@ class CudaCompiler(DeviceCompiler):
 def _start_early(source: str) -> str:
     """Has each of TVM's kernels wait for the one before it, as `wait_for_inputs` does in ours.
 
-    Its body becomes a function of its own: in a kernel, reads through a `__restrict__` parameter
-    count as constant, and may move above the wait.
+    Reads through a `__restrict__` pointer count as constant, and could move above the wait.
     """
-
-    def wrapped(kernel: re.Match[str]) -> str:
-        head, name, parameters = kernel.groups()
-        names = ", ".join(each.split()[-1] for each in parameters.split(",") if each)
-        body = f"static __device__ __forceinline__ void {name}_body({parameters})"
-        return (
-            f"{body};\n{head}{name}({parameters.replace(' __restrict__', '')}) {{\n"
-            f"  {_WAIT}\n  {name}_body({names});\n}}\n{body} {{"
-        )
-
-    changed, count = re.subn(r'(?m)^(extern "C" __global__ .* )(\w+)\((.*)\) \{$', wrapped, source)
+    source = source.replace(" __restrict__", "")
+    changed, count = re.subn(r'(?m)^extern "C" __global__ .*\) \{$', rf"\g<0>\n  {_WAIT}", source)
     assert count == len(set(re.findall(r"__global__ .* (\w+)\(", source)))
     return changed
 
