@@ -16,7 +16,7 @@ import math
 import random
 import statistics
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict
 from pathlib import Path
@@ -30,7 +30,14 @@ from benchmarks.gpu.entrant import SPAWN
 from tensorkiln.contract.spec import Spec
 from tensorkiln.targets import resolve
 from tensorkiln.targets.probe import probe
-from tensorkiln_compiler.backends.cuda.gemm_estimate import COSTS, COSTS_FILE, estimate, tilings
+from tensorkiln_compiler.backends.cuda.gemm_estimate import (
+    COSTS,
+    COSTS_FILE,
+    Costs,
+    estimate,
+    kind_of,
+    tilings,
+)
 from tensorkiln_compiler.backends.cuda.gemm_operands import PRODUCTS, GemmOperands
 from tensorkiln_compiler.backends.cuda.gemm_space import GemmProblem, Tiling
 from tensorkiln_compiler.ir.anchor import find_anchor
@@ -51,26 +58,33 @@ _EPILOGUES = ("y = Add(p, b)", "q = Add(p, b)  y = Gelu(q)", "q = Add(p, b)  y =
 
 def random_layer(draw: random.Random) -> onnx.ModelProto:
     """A product or a convolution of 0.1 to 100 GFLOP, with one of the usual epilogues."""
-    kind, flops = "float" if draw.random() < 0.15 else "float16", 0.0
+    (kind,), flops = draw.choices(("float", "float16", "uint8"), (1, 5, 3)), 0.0
     while not 1e8 < flops < (1e10 if kind == "float" else 1e11):
         depth, columns = draw.choices(_WIDTHS, k=2)
         if draw.random() < 0.6:
-            rows, weights, product = [int(2 ** draw.uniform(6, 15))], [depth, columns], "MatMul"
+            rows, weights, product = [int(2 ** draw.uniform(6, 18))], [depth, columns], "MatMul"
             given, result, bias = [*rows, depth], [*rows, columns], [columns]
         else:
-            batch, side = draw.choice((1, 2, 8, 32)), draw.choice((7, 14, 16, 28, 40, 64, 112))
+            batch, side = draw.choice((1, 2, 8, 32, 128)), draw.choice((7, 14, 16, 28, 40, 64, 112))
             rows, weights = [batch, side, side], [columns, depth, 3, 3]
             given, result = ([batch, n, side, side] for n in (depth, columns))
             product, bias = "Conv<pads=[1, 1, 1, 1]>", [columns, 1, 1]
         flops = 2 * math.prod(rows) * math.prod(weights) if math.prod(weights) < 2e7 else 0
     # An image's residual would be in another layout.
     epilogue = draw.choice(_EPILOGUES[: 3 if product == "MatMul" else 2])
+    body, real = f"p = {product}(x, w)  {epilogue}", "float16" if kind == "float16" else "float32"
+    constants = {"w": np.full(weights, 0.01, real), "b": np.full(bias, 0.01, real)}
+    if kind == "uint8":
+        body = "  ".join(f"real_{x} = DequantizeLinear({x}, step)" for x in "xwr") + "  "
+        body += f"p = {product}(real_x, real_w)  "
+        body += epilogue.replace("y =", "real_y =").replace(", r)", ", real_r)")
+        body += "  y = QuantizeLinear(real_y, step)"
+        constants |= {"w": np.full(weights, 3, "int8"), "step": np.array(0.05, real)}
     model = onnx.parser.parse_model(
         f"""<ir_version: 9, opset_import: ["": 20]> layer ({kind}{given} x, {kind}{result} r)
-        => ({kind}{result} y) {{ p = {product}(x, w)  {epilogue} }}"""
+        => ({kind}{result} y) {{ {body} }}"""
     )
-    for name, shape in (("w", weights), ("b", bias)):
-        values = np.full(shape, 0.01, "float32" if kind == "float" else kind)
+    for name, values in constants.items():
         model.graph.initializer.append(onnx.numpy_helper.from_array(values, name))
     return model
 
@@ -128,13 +142,13 @@ def read_timings(path: Path) -> list[Timed]:
     return [(problem(r["problem"]), [(Tiling(**t), s) for t, s in r["times"]]) for r in rows]
 
 
-def fit(timings: Sequence[Timed]) -> dict[str, float]:
+def fit(timings: Sequence[Timed], start: Costs) -> dict[str, float]:
     """Mostly to the differences within a shape, which decide a pick, and most to its fastest."""
 
     def costs_at(logs: np.ndarray) -> dict[str, float]:
         return {
             name: float(value * math.exp(log))
-            for (name, value), log in zip(COSTS.items(), logs, strict=True)
+            for (name, value), log in zip(start.items(), logs, strict=True)
         }
 
     def residuals(logs: np.ndarray) -> np.ndarray:
@@ -148,11 +162,11 @@ def fit(timings: Sequence[Timed]) -> dict[str, float]:
         return np.concatenate(found)
 
     return costs_at(
-        least_squares(residuals, np.zeros(len(COSTS)), loss="soft_l1", f_scale=0.1, max_nfev=20).x
+        least_squares(residuals, np.zeros(len(start)), loss="soft_l1", f_scale=0.1, max_nfev=60).x
     )
 
 
-def judge(timings: Sequence[Timed], costs: Mapping[str, float]) -> str:
+def judge(timings: Sequence[Timed], costs: Costs) -> str:
     ratios = [
         min(times, key=lambda each: estimate(problem, each[0], costs))[1] / min(s for _, s in times)
         for problem, times in timings
@@ -179,12 +193,14 @@ def main() -> None:
                 for row in measure(kernels, options.tilings, folder, pool):
                     print(json.dumps(row), file=file, flush=True)
         return
-    timings = read_timings(options.file)
-    fitted = [each for number, each in enumerate(timings) if number % 3]
-    costs = {name: float(f"{value:.3g}") for name, value in fit(fitted).items()}
-    for title, values in (("Now", COSTS), ("Fitted", costs)):
-        print(f"{title}, in the fit, {judge(fitted, values)}")
-        print(f"{title}, kept out, {judge(timings[::3], values)}")
+    everything, costs = read_timings(options.file), dict(COSTS)
+    for kind in {kind_of(problem) for problem, _ in everything}:
+        timings = [each for each in everything if kind_of(each[0]) == kind]
+        fitted = [each for number, each in enumerate(timings) if number % 3]
+        costs[kind] = {name: float(f"{n:.3g}") for name, n in fit(fitted, COSTS[kind]).items()}
+        for title, values in (("now", COSTS[kind]), ("fitted", costs[kind])):
+            print(f"Of {kind}, {title}, in the fit, {judge(fitted, values)}")
+            print(f"Of {kind}, {title}, kept out, {judge(timings[::3], values)}")
     if options.write:
         COSTS_FILE.write_text(json.dumps(costs, indent=2) + "\n")
 

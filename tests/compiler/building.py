@@ -22,7 +22,7 @@ hardware = functools.cache(probe)
 
 def save_model(folder, text, dtype="float32", opset=20, **weights):
     """`text` is an ONNX graph in which T is the float type. A tuple is a random weight's shape."""
-    name = {"float32": "float", "float16": "float16"}[dtype]
+    name = {"float32": "float", "float16": "float16", "float64": "double"}[dtype]
     header = f'<ir_version: 9, opset_import: ["" : {opset}]> model '
     model = onnx.parser.parse_model(header + text.replace("T[", f"{name}["))
     rng = np.random.default_rng(0)

@@ -41,8 +41,9 @@ CANDIDATES: dict[str, Allowed] = {
         "turns": _EITHER,
         "cluster": (1, 2),
         "staged": _EITHER,
+        "line": (64, 128),
     },
-    "cuda.few_rows": {"tiles": _POWERS[:4]},
+    "cuda.few_rows": {"tiles": range(1, 9), "warps": (8, 16)},
     "cuda.dots": {"lanes": (32, 128)},
     "cuda.span_attention": {"teams": (1, 2, 3), "keys": range(32, 129, 16), "turns": _EITHER},
     "cuda.mask_spans": {},
@@ -56,7 +57,7 @@ CANDIDATES: dict[str, Allowed] = {
     "cuda.reduction": {"lanes": _POWERS, "across": _POWERS[:6], "parts": range(1, 1025)},
     "cuda.narrow_groups": {"pixels": _POWERS[:4]},
     "cuda.mean": {"across": _POWERS[:4], "threads": _THREADS},
-    "cuda.elementwise": {"vector": _VECTOR, "threads": _THREADS},
+    "cuda.elementwise": {"vector": _POWERS[:5], "threads": _THREADS},
     "portable.product": {
         "tile": ("16x32", "32x32", "64x32", "64x64", "128x64"),
         "split": (1, 2, 3, 4, 6, 8, 12, 16),
@@ -76,7 +77,7 @@ CANDIDATES: dict[str, Allowed] = {
 TRACE = "metaschedule"
 # A CPU's generic schedule has no threads to set, and a tiling leaves its defaults unsaid.
 _OPTIONAL = {("generic", "threads")}
-_OPTIONAL |= {("cuda.gemm", name) for name in ("slices", "turns", "cluster", "staged")}
+_OPTIONAL |= {("cuda.gemm", name) for name in ("slices", "turns", "cluster", "staged", "line")}
 
 
 def fault_in(source: str, settings: Mapping[str, Any]) -> str | None:

@@ -45,6 +45,10 @@ class FusedKernel:
         size = extents.evaluate(extent, guesses | dict(self.sizes))
         return _UNKNOWN_SIZE if size is None else size
 
+    def is_guessed(self, extent: Extent) -> bool:
+        """Whether it depends on the data, so that its typical size says nothing."""
+        return any(var.name not in self.sizes for var in extents.symbols(extents.plain(extent)))
+
     def spell_shapes(self) -> str:
         """Its first buffers and its last, at the typical sizes: `float32[8, 64], float32[8]`."""
         spelled = [f"{b.dtype}{[self.size(size) for size in b.shape]}" for b in self.buffers]

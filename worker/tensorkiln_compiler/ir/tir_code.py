@@ -36,6 +36,26 @@ def is_spatial(block: s_tir.SBlock) -> bool:
     return parallel and block.init is None and isinstance(block.body, tirx.BufferStore)
 
 
+def without_idle_divisions(block: s_tir.SBlock) -> Any:
+    """Its formula, less the divisions and remainders that change nothing within its loops.
+
+    TVM spells a reshape with one of each for every axis, even for those that it leaves alone.
+    """
+    bounds = tvm.sym.Analyzer()
+    for axis in block.iter_vars:
+        bounds.bind(axis.var, axis.dom)
+
+    def reduced(node: Any) -> Any:
+        known = bounds.const_int_bound(node.a)
+        if not isinstance(node.b, tirx.IntImm) or known.min_value < 0:
+            return node
+        if known.max_value >= node.b.value:
+            return node
+        return node.a if isinstance(node, tirx.FloorMod) else tirx.IntImm(node.ty.dtype, 0)
+
+    return tvm_ffi.structural_map(block.body.value, ((tirx.FloorDiv, tirx.FloorMod), reduced))
+
+
 def statements(body: Any) -> list[Any]:
     return list(body.seq) if isinstance(body, tirx.SeqStmt) else [body]
 

@@ -1,4 +1,4 @@
-"""Copies that bring a tensor into the shape that a vectorized contraction needs."""
+"""Copies that bring a tensor into the shape that a kernel needs."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 
 from tvm import te, tirx
 
+from tensorkiln_compiler.ir import extents
 from tensorkiln_compiler.ir.operator import INJECTIVE, OPAQUE, Operator, tensor
 
 
@@ -90,3 +91,27 @@ class UnfoldDepth(Operator):
 
         shape = [batch, self.slices, height, width, self.groups, self.taps, run]
         return tensor(shape, element, self.name)
+
+
+@dataclass(frozen=True)
+class TakeEvenly(Operator):
+    """`take` along an axis, at the indices `first + steps · position` of a tensor of `sizes`."""
+
+    name: ClassVar[str] = "take_evenly"
+    fusion: ClassVar[int] = INJECTIVE
+    axis: int
+    first: int
+    steps: Sequence[int]
+    sizes: Sequence[int]
+
+    def compute(self, *inputs: te.Tensor) -> te.Tensor:
+        (source,), axis, end = inputs, self.axis, self.axis + len(self.sizes)
+
+        def element(*index: Any) -> tirx.Expr:
+            terms = (i * step for i, step in zip(index[axis:end], self.steps, strict=True))
+            return source(
+                *index[:axis], sum(terms, extents.as_expression(self.first)), *index[end:]
+            )
+
+        shape = list(source.shape)
+        return tensor([*shape[:axis], *self.sizes, *shape[axis + 1 :]], element, self.name)

@@ -24,7 +24,7 @@ struct half_t { unsigned short bits; };
 struct bfloat_t { unsigned short bits; };
 struct e4m3_t { unsigned char bits; };
 struct CUtensorMap { char* data; long element, swizzle, sizes[5], strides[5], box[5], steps[5]; };
-struct { unsigned x; } threadIdx, blockIdx, gridDim;
+struct { unsigned x, y; } threadIdx, blockIdx, gridDim;
 
 namespace emulation {
 using Work = std::vector<std::function<void()>>;
@@ -100,10 +100,10 @@ const char* launch(int grid, int threads, int shared, int cluster_size, std::fun
   return fault;
 }
 
-// The byte that SWIZZLE_128B puts in place of another.
-char* swizzle(const void* address) {
+// The byte that the swizzle of 128 or 64 bytes puts in place of another.
+char* swizzle(const void* address, int line) {
   const auto bits = reinterpret_cast<uintptr_t>(address);
-  return reinterpret_cast<char*>(bits ^ (bits >> 7 & 7) << 4);
+  return reinterpret_cast<char*>(bits ^ (bits >> 7 & line / 16 - 1) << 4);
 }
 }  // namespace emulation
 
@@ -184,6 +184,18 @@ inline unsigned __ballot_sync(unsigned, bool vote) {
   return votes;
 }
 inline bool __any_sync(unsigned mask, bool vote) { return __ballot_sync(mask, vote); }
+template <typename Step>
+unsigned pack_steps(Step, float low, float high, unsigned above) {
+  constexpr int LEAST = Step(-1) < 0 ? -128 : 0;
+  auto step = [](float x) { return x != x ? 0 : int(rintf(fminf(fmaxf(x, LEAST), LEAST + 255))) & 255; };
+  return above << 16 | step(high) << 8 | step(low);
+}
+inline unsigned and_or(unsigned bits, unsigned kept, unsigned set) { return bits & kept | set; }
+inline unsigned __byte_perm(unsigned low, unsigned high, unsigned picks) {
+  unsigned picked = 0;
+  for (int i = 0; i < 4; ++i) picked |= ((uint64_t(high) << 32 | low) >> 8 * (picks >> 4 * i & 7) & 255) << 8 * i;
+  return picked;
+}
 inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
 inline long long __double_as_longlong(double value) { long long bits; memcpy(&bits, &value, 8); return bits; }
 inline double __longlong_as_double(long long bits) { double value; memcpy(&value, &bits, 8); return value; }
@@ -211,16 +223,20 @@ inline void prefetch_bytes(const void* address, int count) {
   if (reinterpret_cast<uintptr_t>(address) % 16 || count % 16 || count <= 0) emulation::fault = "a misaligned prefetch";
 }
 inline void prefetch_map(const CUtensorMap*) {}
+inline void prefetch_tile(const CUtensorMap*, const int (&)[3]) {}
 inline void fence_async_shared() {}
 
 template <int BYTES>
-void stream_async(void* shared, const void* global, bool valid) {
+void stream_async(void* shared, const void* global, bool wanted, bool valid = true) {
+  if (!wanted) return;
   if ((reinterpret_cast<uintptr_t>(shared) | reinterpret_cast<uintptr_t>(global)) % BYTES) emulation::fault = "a misaligned copy";
   memset(shared, 0xff, BYTES);  // Whoever still reads the old bytes is racing with the copy.
   emulation::current->open.push_back([=] { valid ? memcpy(shared, global, BYTES) : memset(shared, 0, BYTES); });
 }
 template <bool REUSED = false>
-void copy_async(void* shared, const void* global, bool valid) { stream_async<16>(shared, global, valid); }
+void copy_async(void* shared, const void* global, bool valid) { stream_async<16>(shared, global, true, valid); }
+template <typename Value>
+Value settled(Value value) { return value; }
 inline void commit_copies() {
   emulation::current->copies.push_back(std::move(emulation::current->open));
   emulation::current->open.clear();
@@ -289,12 +305,12 @@ long each_element(const CUtensorMap& map, const int (&at)[RANK], Visit visit) {
 
 template <int BLOCKS = 1, int RANK>
 void copy_tile(void* shared, const CUtensorMap* map, const int (&at)[RANK], Barrier* barrier) {
-  if (reinterpret_cast<uintptr_t>(shared) & 1023 || map->swizzle != 128) emulation::fault = "a misaligned tile";
+  if (reinterpret_cast<uintptr_t>(shared) & 1023 || map->swizzle != map->box[0] * map->element) emulation::fault = "a misaligned tile";
   for (int rank = 0; rank < BLOCKS; ++rank) {
     const int block = BLOCKS > 1 ? rank : emulation::current->block;
     Barrier* own = in_block(barrier, block);
     own->bytes -= each_element(*map, at, [&](long offset, const char* source) {
-      char* place = emulation::swizzle(in_block(static_cast<char*>(shared), block) + offset);
+      char* place = emulation::swizzle(in_block(static_cast<char*>(shared), block) + offset, map->swizzle);
       source ? memcpy(place, source, map->element) : memset(place, 0, map->element);
     });
     own->settle();
@@ -332,9 +348,10 @@ void wait_for_wgmma() {
 template <bool ALONG_K, typename Type>
 auto described(unsigned long long bits, int line, int k) {
   const long start = (bits & 0x3fff) << 4, panel = (bits >> 16 & 0x3fff) << 4, group = (bits >> 32 & 0x3fff) << 4;
-  const long offset = ALONG_K ? line / 8 * group + line % 8 * 128 + k * sizeof(Type)
+  const int width = 256 >> (bits >> 62);
+  const long offset = ALONG_K ? line / 8 * group + line % 8 * width + k * sizeof(Type)
                               : line / 64 * panel + k / 8 * group + k % 8 * 128 + line % 64 * 2;
-  return element(Type{}, emulation::swizzle(emulation::block().shared - 16 + start + offset), 0);
+  return element(Type{}, emulation::swizzle(emulation::block().shared - 16 + start + offset, width), 0);
 }
 
 template <bool TRANSPOSED, typename Right, typename Sum, int COUNT, typename Row>

@@ -35,6 +35,28 @@ def _roots_of_unity(kernel, arrays):
     arrays[0][...] = np.stack([np.cos(angles), np.sin(angles)], -1)
 
 
+def _whole_steps(kernel, arrays):
+    """Scales are powers of two, so that sums are exact and many fall halfway between two steps."""
+    rng = np.random.default_rng(2)
+    for array in arrays[:-1]:
+        if array.dtype.kind == "f":
+            array[...] = 2.0 ** rng.integers(-7, -4, array.shape)
+        else:
+            array[...] = rng.integers(0, 256, array.shape).astype(array.dtype)
+    arrays[0] >>= 4
+
+
+_IN_STEPS = """({kind}{x} x, {kind}{y} r) => ({kind}{y} y) {{
+    a = DequantizeLinear(x, step)  k = DequantizeLinear(w, step)  s = DequantizeLinear(r, step)
+    p = {product}(a, k)  q = Add(p, s)  y = QuantizeLinear(q, step, zero) }}"""
+
+
+def _in_steps(kind, product, x, w, y, *settings):
+    text = _IN_STEPS.format(kind=kind, product=product, x=x, y=y)
+    weights = {"w": np.ones(w, "int8"), "step": 0.25, "zero": np.zeros((), kind)}
+    return Family("cuda.gemm", text, weights, settings, "float32", prepare=_whole_steps)
+
+
 _DENSE = """(T[3, 47, 330] x, T[3, 47, 72] r) => (T[3, 47, 72] y) {
     p = MatMul(x, w)  q = Add(p, b)  g = Gelu(q)  y = Add(g, r) }"""
 _DENSE_WEIGHTS = {"w": (330, 72), "b": (72,)}
@@ -94,6 +116,25 @@ FAMILIES = {
         "float32",
         {"precision": "bf16", **_BOUNDED},
     ),
+    "dense int8": _in_steps(
+        "int8",
+        "MatMul",
+        [300, 48],
+        [48, 192],
+        [300, 192],
+        persistent(64, 128, turns=True, line=64),
+        persistent(128, 64, cluster=2, staged=True),
+        persistent(64, 96, turns=True),
+        tiling("mma", 64, 32, 3),
+    ),
+    "conv uint8": _in_steps(
+        "uint8",
+        "Conv<pads=[1, 1, 1, 1]>",
+        [2, 64, 5, 7],
+        [64, 64, 3, 3],
+        [2, 64, 5, 7],
+        persistent(64, 64, turns=True, cluster=2, line=64),
+    ),
     "one row": Family(
         "cuda.dots",
         "(T[2, 1100] x) => (T[2, 37] y) { p = MatMul(x, w)  y = Add(p, b) }",
@@ -134,6 +175,7 @@ FAMILIES = {
             tiling("wgmma", 128, 32, 3, split=2),
             tiling("mma", 64, 32, 3),
             persistent(64, 32, turns=True),
+            persistent(128, 32, line=64),
         ),
     ),
     "first conv": Family(

@@ -120,9 +120,9 @@ FUSED_FAMILIES = {
         "cuda.few_rows",
         _GATE.format(s=11, norm=_NORM),
         _GATE_WEIGHTS | _NORM_WEIGHTS,
-        ({"tiles": 1}, {"tiles": 8}),
+        ({"tiles": 1, "warps": 16}, {"tiles": 7, "warps": 8}),
     ),
-    "few rows with a rotary embedding": _decoder("cuda.few_rows", "s", 1, {"tiles": 2}),
+    "few rows with a rotary embedding": _decoder("cuda.few_rows", "s", 1, {"tiles": 3, "warps": 8}),
     "few long rows": Family(
         "cuda.few_rows",
         """(T[7, 4104] x, T[7, 21] r) => (T[7, 21] y) {
@@ -139,7 +139,7 @@ FUSED_FAMILIES = {
         "cuda.few_rows",
         "(T[9, 520] x) => (T[9, 70] y) { y = MatMul(x, w) }",
         {"w": (520, 70)},
-        ({"tiles": 4},),
+        ({"tiles": 5, "warps": 16},),
         "float32",
         {"weight_precision": "int8"},
     ),

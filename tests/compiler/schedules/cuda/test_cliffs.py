@@ -22,24 +22,26 @@ def sources_of(model):
     return {Choice(kernel, backend).option.source for kernel in build.kernels}
 
 
-def test_a_softmax_across_many_pixels_gets_a_thread_for_each(tmp_path):
-    assert "thread_reduction" in sources_of(save_model(tmp_path, _ACROSS_PIXELS))
+def test_a_softmax_across_many_pixels_in_float64_gets_a_thread_for_each(tmp_path):
+    assert "thread_reduction" in sources_of(save_model(tmp_path, _ACROSS_PIXELS, "float64"))
 
 
 @pytest.mark.gpu
-def test_a_softmax_across_many_pixels_verifies_on_a_gpu(tmp_path):
-    assert compile_ok(save_model(tmp_path, _ACROSS_PIXELS), "cuda").verification.status == "passed"
+@pytest.mark.parametrize("dtype", ["float16", "float64"])
+def test_a_softmax_across_many_pixels_verifies_on_a_gpu(tmp_path, dtype):
+    report = compile_ok(save_model(tmp_path, _ACROSS_PIXELS, dtype), "cuda")
+    assert report.verification.status == "passed"
 
 
 @pytest.mark.parametrize(("count", "expected"), [(100, False), (5000, True)])
 def test_a_long_scatter_sorts_its_places(tmp_path, count, expected):
-    model = save_model(tmp_path, _SCATTER.format(count=count, width=1, combine="add"))
+    model = save_model(tmp_path, _SCATTER.format(count=count, width=1, combine="max"))
     assert ("cuda.selection" in sources_of(model)) == expected
 
 
 @pytest.mark.parametrize("target", ["native", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize(
-    ("count", "width", "combine"), [(5000, 1, "add"), ("n", 3, "none"), (300, 3, "max")]
+    ("count", "width", "combine"), [(400, 1, "mul"), ("n", 3, "none"), (300, 3, "max")]
 )
 def test_a_sorted_scatter_keeps_the_order_of_its_updates(
     tmp_path, monkeypatch, target, count, width, combine

@@ -27,6 +27,7 @@ from tensorkiln_compiler.backends.cuda.printer import (
     Unprintable,
 )
 from tensorkiln_compiler.ir import extents
+from tensorkiln_compiler.ir.dtypes import BYTES
 from tensorkiln_compiler.ir.kernel import FusedKernel
 from tensorkiln_compiler.ir.tir_code import loads
 
@@ -62,19 +63,17 @@ class Epilogue:
         self._fields: dict[bool, list[str]] = {False: [], True: []}
         self._reads: dict[bool, list[str]] = {False: [], True: []}
         self._read: dict[tuple[tirx.Var, str], str] = {}
-        self._conditional_reads = 0
+        self._conditional_reads: set[tuple[tirx.Var, str]] = set()
 
     def members(self) -> list[str]:
         result, shape, early, last = self._result, self.shape, self._early, self._axes[-1].name
-        value = self._anchors.get(result) or self._late.element(
-            result, self._place[: len(result.shape)]
-        )
+        value, store = self._value()
         coordinates = []
         for axis, size in enumerate(shape[:-1]):
             inner = early.index(extents.product(shape[axis + 1 : -1]))
             wrap = f" % {early.index(size)}" if axis else ""
             coordinates.append(f"const int c{axis} = UnsignedIndex(row) / {inner}{wrap};")
-        is_narrow, column = str(result.dtype) in NARROW_FLOATS, f"const int {last} = column;"
+        column = f"const int {last} = column;"
         given = "const ByColumn& by_column, const ByRow& by_row, Index row, int column, "
         return [
             f"struct ByColumn {{ {' '.join(self._fields[False])} }};",
@@ -87,12 +86,12 @@ class Epilogue:
             "}",
             f"INLINE void finish(Result* place, {given}const Sum* anchor) const {{",
             *_indented(coordinates),
-            f"  {'float' if is_narrow else 'Result'} results[VECTOR];",
+            f"  {'Result' if store == 'store_pack' else 'float'} results[VECTOR];",
             "  UNROLL for (int lane = 0; lane < VECTOR; ++lane) {",
             *_indented([f"const int {last} = column + lane;", *self._late.statements], 2),
             f"    results[lane] = {value};",
             "  }",
-            f"  {'store_rounded' if is_narrow else 'store_pack'}(place, results);",
+            f"  {store}(place, results);",
             "}",
             "INLINE Result* result(Index row, int column) const {",
             f"  return {self._buffers[result]} + {self._position};",
@@ -101,6 +100,16 @@ class Epilogue:
             "  finish(result(row, column), by_column, by_row, row, column, anchor);",
             "}",
         ]
+
+    def _value(self) -> tuple[str, str]:
+        """A lane's result, and the function that stores a vector of those."""
+        result, place = self._result, self._place[: len(self._result.shape)]
+        store = "store_rounded" if str(result.dtype) in NARROW_FLOATS else "store_pack"
+        if result in self._anchors:
+            return self._anchors[result], store
+        if self._vector % 4 == 0 and (real := self._late.unrounded(result, place)):
+            return real, "store_steps"
+        return self._late.to_store(result, place), store
 
     def _intercept(self, buffer: tirx.Var, indices: Sequence[Any], conditional: bool) -> str | None:
         sizes = [extents.plain(size) for size in buffer.shape]
@@ -122,7 +131,7 @@ class Epilogue:
             return None
         count = self._vector if is_vector else 1
         if conditional and not here and (nested or not self._has_read(buffer, indices)):
-            if nested or count == 1 or not self._may_read_anyway(sizes):
+            if nested or count == 1 or not self._may_read_anyway(buffer, indices):
                 return None
             ends = [*(size - 1 for size in sizes[:-1]), sizes[-1] - count]
             indices = [
@@ -134,6 +143,10 @@ class Epilogue:
             used = {var for index in indices for var in extents.symbols(index)}
             by_row = bool(nested or used & set(self._axes[:-1])) or here
             self._read[buffer, offset] = self._add_read(buffer, offset, count, by_row)
+        if _in_words(buffer, count):
+            return (
+                f"byte_of<{STORAGE_TYPES[str(buffer.dtype)]}>({self._read[buffer, offset]}, lane)"
+            )
         return f"widen({self._read[buffer, offset]}.at[{'lane' if is_vector else 0}])"
 
     def _has_read(self, buffer: tirx.Var, indices: Sequence[Any]) -> bool:
@@ -151,23 +164,31 @@ class Epilogue:
         shift = extents.simplify(index.astype("int64") - last)
         return extents.is_static(shift) and shift % vector == 0
 
-    def _may_read_anyway(self, sizes: Sequence[extents.Extent]) -> bool:
+    def _may_read_anyway(self, buffer: tirx.Var, indices: Sequence[Any]) -> bool:
         """Whether a load that a condition guards can be moved inside its buffer, and made early."""
-        self._conditional_reads += 1
-        return self._conditional_reads <= _MOST_CONDITIONAL_READS and all(
+        read, known = (buffer, self._early.offset(buffer, indices)), self._conditional_reads
+        if len(known) < _MOST_CONDITIONAL_READS:
+            known.add(read)
+        return read in known and all(
             size > 0 if extents.is_static(size) else any(extents.equal(size, n) for n in self.shape)
-            for size in sizes
+            for size in map(extents.plain, buffer.shape)
         )
 
     def _add_read(self, buffer: tirx.Var, offset: str, count: int, by_row: bool) -> str:
         name = f"p{len(self._fields[by_row])}"
         field = f"by_{'row' if by_row else 'column'}.{name}"
-        self._fields[by_row].append(f"Pack<{STORAGE_TYPES[str(buffer.dtype)]}, {count}> {name};")
-        self._reads[by_row].append(
-            f"{field} = load_pack<{count}>({self._buffers[buffer]} + {offset});"
-        )
         self.row_bytes += by_row * max(4, count * np.dtype(str(buffer.dtype)).itemsize)
+        kind, place = STORAGE_TYPES[str(buffer.dtype)], f"{self._buffers[buffer]} + {offset}"
+        if _in_words(buffer, count):
+            kind, count, place = "unsigned", count // 4, f"(const unsigned*)({place})"
+        self._fields[by_row].append(f"Pack<{kind}, {count}> {name};")
+        self._reads[by_row].append(f"{field} = load_pack<{count}>({place});")
         return field
+
+
+def _in_words(buffer: tirx.Var, count: int) -> bool:
+    """Bytes that stay four to a register become floats in fewer steps."""
+    return str(buffer.dtype) in BYTES and count % 4 == 0
 
 
 def _indented(lines: Sequence[str], depth: int = 1) -> list[str]:

@@ -5,6 +5,7 @@ Where the number of rows is symbolic, a tiled product takes any call that has mo
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -31,7 +32,12 @@ from tensorkiln_compiler.operators import FusedMatmul, Matmul
 from tensorkiln_compiler.schedules.candidate import Settings
 
 MOST_ROWS = 16
-_THREADS, _HELD_BYTES, _RING_BYTES = 256, 32 << 10, 66 << 10
+_MOST_TILES, _HELD_BYTES = 8, 32 << 10
+# Of the weights that a block has on their way. Alone on a multiprocessor it needs more, unless
+# unpacking limits it. Either leaves room for the next kernel to start beside it.
+_RING_BYTES, _LONE_RING_BYTES = 66 << 10, 100 << 10
+# A multiprocessor runs so many of the kernel's warps at once.
+_WARPS = 16
 # What the tiled product is chosen for: a part of a prompt.
 _MANY_ROWS = 256
 
@@ -52,10 +58,16 @@ class FewRows(TemplateRule):
         if not is_layer or not 0 < kernel.size(product.rows) <= MOST_ROWS:
             return []
         count = math.ceil(product.columns / _width(anchor, product, target))
-        # The most tiles for a block that still leave most multiprocessors a block.
-        best = next((n for n in (8, 4, 2) if count / n >= 0.9 * multiprocessors(target)), 1)
-        others = sorted((1, 2, 4, 8), key=lambda tiles: abs(math.log(tiles / best)))
-        return [{"tiles": tiles} for tiles in others]
+        each = count / multiprocessors(target)
+        usual = _WARPS if packed else _WARPS // 2
+
+        def distance(settings: Settings) -> tuple[int, bool]:
+            """From the fewest tiles with which all blocks run at once."""
+            fewest = min(math.ceil(each * settings["warps"] / _WARPS), _MOST_TILES)
+            return abs(settings["tiles"] - fewest), settings["warps"] != usual
+
+        shapes = itertools.product(range(1, _MOST_TILES + 1), (_WARPS // 2, _WARPS))
+        return sorted(({"tiles": tiles, "warps": warps} for tiles, warps in shapes), key=distance)
 
     def launches(
         self, kernel: FusedKernel, anchor: Anchor, target: Target, settings: Settings
@@ -78,6 +90,8 @@ class FewRows(TemplateRule):
         product, norm = GemmOperands.of(anchor), getattr(anchor.operator, "norm", ())
         assert product is not None
         tiles, width, held = settings["tiles"], _width(anchor, product, target), _held(product)
+        slices = settings["warps"] // tiles
+        threads = 32 * tiles * slices
         workspace = [product.left] if norm else []
         source = CudaSource(kernel, product.anchors, 1, workspace=workspace)
         product.describe(source)
@@ -91,7 +105,7 @@ class FewRows(TemplateRule):
         epsilon, centred = norm or (0, False)
         most = product.rows if extents.is_static(product.rows) else MOST_ROWS
         source.constants(EPSILON=float(epsilon), CENTRED=bool(centred), MOST_ROWS=most)
-        source.constants(THREADS=_THREADS, TILES=tiles, WIDTH=width, HELD=held)
+        source.constants(THREADS=threads, TILES=tiles, SLICES=slices, WIDTH=width, HELD=held)
         source.constants(HELD_PITCH=_pitch(product) // product.element_bytes)
         is_packed, count = "unpacked" in anchor.roles, math.ceil(product.columns / width)
         if is_packed:
@@ -99,22 +113,25 @@ class FewRows(TemplateRule):
         else:
             source.pointers(right=product.right)
         step_bytes, blocks = 512 if is_packed else 128 * width, math.ceil(count / tiles)
-        parts = _THREADS // 32 // tiles * 16 * (tiles * width + 4) * 4
-        shared = parts + held * _pitch(product) + 16
-        slot, step = step_bytes * _THREADS // 32, 64
+        parts = slices * 16 * (tiles * width + 4) * 4
+        shared = 4 * threads + held * _pitch(product) + 16
+        slot, step = step_bytes * threads // 32, 64
         if is_packed:
             assert isinstance(anchor.operator, FusedMatmul)
             scales = preparation.packed_weights(anchor)[1 : anchor.operator.packing[2]]
-            slot += sum(_THREADS * np.dtype(str(each.dtype)).itemsize for each in scales) + 16
+            slot += sum(threads * np.dtype(str(each.dtype)).itemsize for each in scales) + 16
             step = 128 // anchor.operator.packing[0]
-        turns = math.ceil(product.depth / step / (_THREADS // 32 // tiles))
-        ring = min(turns, min(_RING_BYTES, shared_limit(target) - shared) // slot)
+        turns = math.ceil(product.depth / step / slices)
+        is_alone = blocks <= multiprocessors(target) and not is_packed
+        room = min(_LONE_RING_BYTES if is_alone else _RING_BYTES, shared_limit(target) - shared)
+        ring = min(turns, room // slot)
         ring -= ring % 2 * (6 < ring < turns)
-        source.constants(RING=ring)
-        shared += ring * slot
+        source.constants(RING=ring, BUFFER_BYTES=max(ring * slot, parts))
+        source.constants(RESIDENT=_WARPS // settings["warps"])
+        shared += max(ring * slot, parts)
         weights = f"few_rows/{'packed' if is_packed else 'dense'}.cuh"
         headers = ["pairs.cuh", "few_rows/rows.cuh", weights]
-        return source.launch("few_rows", target, blocks, _THREADS, shared, headers=headers)
+        return source.launch("few_rows", target, blocks, threads, shared, headers=headers)
 
 
 def _width(anchor: Anchor, product: GemmOperands, target: Target) -> int:

@@ -66,6 +66,8 @@ class Gemm(TemplateRule):
         if not fits or tiling.math not in (*problem.maths, "fma"):
             raise ValueError(f"the target cannot run {tiling}")
         vector, workspace = widest_vector(kernel, product.columns), workspace_of(anchor)
+        if tiling.math == "persistent" and tiling.span(problem) == 64:
+            vector = 16
         source = CudaSource(kernel, product.anchors, vector, workspace=workspace)
         source.types(Left=product.left, Right=product.right)
         source.pointers(left=product.left, right=product.right)

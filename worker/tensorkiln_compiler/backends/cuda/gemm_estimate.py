@@ -15,15 +15,22 @@ from pathlib import Path
 from tensorkiln_compiler.backends.cuda.gemm_space import GemmProblem, Tiling, all_tilings
 
 COSTS_FILE = Path(__file__).with_name("gemm_costs.json")
-COSTS: Mapping[str, float] = json.loads(COSTS_FILE.read_text())
+Costs = Mapping[str, float]
+COSTS: Mapping[str, Costs] = json.loads(COSTS_FILE.read_text())
+
+
+def kind_of(problem: GemmProblem) -> str:
+    """Operands of one byte have costs of their own."""
+    return "bytes" if problem.element_bytes == 1 else "floats"
 
 
 def tilings(problem: GemmProblem) -> list[Tiling]:
     """Every tiling that fits the card, the fastest by estimate first."""
-    return sorted(all_tilings(problem), key=lambda tiling: estimate(problem, tiling))
+    costs = COSTS[kind_of(problem)]
+    return sorted(all_tilings(problem), key=lambda tiling: estimate(problem, tiling, costs))
 
 
-def estimate(problem: GemmProblem, tiling: Tiling, costs: Mapping[str, float] = COSTS) -> float:
+def estimate(problem: GemmProblem, tiling: Tiling, costs: Costs) -> float:
     model = _persistent if tiling.math == "persistent" else _one_tile_each
     memory = problem.memory_bytes / costs["memory_bytes"]
     return costs["launch"] + _larger(model(problem, tiling, costs), memory)
@@ -33,7 +40,7 @@ def _larger(*limits: float) -> float:
     return float(sum(limit**4 for limit in limits) ** 0.25)
 
 
-def _one_tile_each(problem: GemmProblem, tiling: Tiling, costs: Mapping[str, float]) -> float:
+def _one_tile_each(problem: GemmProblem, tiling: Tiling, costs: Costs) -> float:
     area = tiling.rows * tiling.columns
     k_tiles = math.ceil(problem.k_tiles / tiling.split)
     # Clusters of more than two blocks cannot fill every multiprocessor.
@@ -58,31 +65,36 @@ def _one_tile_each(problem: GemmProblem, tiling: Tiling, costs: Mapping[str, flo
     return math.hypot(alone * waves, (blocks - 1) * (busy + ending))
 
 
-def _persistent(problem: GemmProblem, tiling: Tiling, costs: Mapping[str, float]) -> float:
+def _persistent(problem: GemmProblem, tiling: Tiling, costs: Costs) -> float:
     area, waves = (
         tiling.rows * tiling.columns,
         math.ceil(tiling.tiles(problem) / problem.multiprocessors),
     )
-    k_tiles = problem.taps * math.ceil(problem.depth / problem.taps * problem.element_bytes / 128)
+    k_tiles = problem.taps * math.ceil(problem.run_bytes / tiling.line)
+    filled = min(math.ceil(problem.run_bytes / 32) / 4, 1)
     shared = costs["multicast_share"] if tiling.cluster > 1 else 1
     # A row that does not start on a line of the cache takes longer to fetch.
     left = costs["boxed_row"] ** bool(problem.pixels) * costs["odd_row"] ** (
         problem.row_bytes % 64 > 0
     )
+    line = costs["half_line"] if tiling.line < 128 else 128 * costs["cut_line"] ** (filled < 1)
     step = _larger(
-        area * 64 / costs["persistent_rate"]
+        area * 64 * filled / costs["persistent_rate"]
         + costs["persistent_step"]
         + costs["persistent_row"] * tiling.rows,
-        (tiling.rows * left + tiling.columns * shared) * 128 / costs["persistent_bytes"],
+        (tiling.rows * left + tiling.columns * shared) * line / costs["persistent_bytes"],
         costs["persistent_latency"] / (tiling.stages - 2),
         (costs["cluster_step"] + costs["cluster_column"] * tiling.columns) * (tiling.cluster > 1),
     )
-    element = costs["staged_byte" if tiling.staged else "stored_byte"] * problem.result_bytes
+    stored = max(problem.result_bytes, 64 / tiling.span(problem))
+    element = costs["staged_byte" if tiling.staged else "stored_byte"] * stored
     element += costs["persistent_instruction"] * problem.epilogue_work
     # With many accumulators, a thread has few registers to fetch a residual into.
     sums = area / (128 if tiling.turns else 256)
     element += problem.has_residual * (costs["residual"] + costs["late_residual"] * (sums > 128))
     element += costs["late_instruction"] * problem.epilogue_work * (sums > 160)
+    # A thread with two rows reads each column's operands for those alone.
+    element *= costs["two_rows"] ** (tiling.rows <= (64 if tiling.turns else 128))
     mainloop = k_tiles * step
     ending = costs["persistent_tile"] + area / (1 + problem.gated) * element
     each = mainloop + ending
@@ -90,6 +102,7 @@ def _persistent(problem: GemmProblem, tiling: Tiling, costs: Mapping[str, float]
         # One warpgroup takes longer over an epilogue, and may have two mainloops' time for both.
         ending *= costs["lone_ending"]
         each = _larger(mainloop + costs["overlap"] * ending, (mainloop + ending) / 2)
+    each *= costs["lone_half_line"] ** (tiling.line < 128 and tiling.cluster == 1)
     start = costs["persistent_start"] + costs["cluster_start"] * (tiling.cluster > 1)
     # A card that is not full has power and bandwidth to spare.
     full = tiling.tiles(problem) / problem.multiprocessors / waves

@@ -169,6 +169,12 @@ class GemmOperands:
             "}",
         )
 
+    def residuals(self, kernel: FusedKernel) -> list[tirx.Var]:
+        """What the epilogue reads that is as large as the result."""
+        result = result_of(kernel)
+        others = (b for b in kernel.buffers if b not in {self.left, self.right, result})
+        return [b for b in others if extents.same_shape(b.shape, result.shape)]
+
     def problem(self, kernel: FusedKernel, target: Target) -> GemmProblem:
         window, taps = self.window, 1
         pixels: tuple[int, ...] = (1, 1, 1, 1)
@@ -193,12 +199,7 @@ class GemmOperands:
             strides=tuple(window.strides) if window else (),
             taps=taps,
             row_bytes=(window.channels if window else self.depth) * self.element_bytes,
-            has_residual=sum(
-                extents.same_shape(b.shape, result.shape)
-                for b in kernel.buffers
-                if not b.same_as(self.left)
-            )
-            > 1,
+            has_residual=bool(self.residuals(kernel)),
             pair_columns=2 * getattr(self.operator, "distance", 0),
             gated=self.pairing not in ("", ROTARY),
             result_bytes=np.dtype(str(result.dtype)).itemsize,

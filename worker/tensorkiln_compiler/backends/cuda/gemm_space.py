@@ -9,6 +9,8 @@ from dataclasses import MISSING, dataclass, fields, replace
 from functools import cache
 from typing import Any, Literal
 
+from tensorkiln_compiler.ir.extents import power_below
+
 Math = Literal["fma", "mma", "wgmma", "persistent"]
 
 _SMALL_TILES = [(32, 32), (32, 64), (64, 32), (64, 64), (128, 64), (64, 128), (128, 128)]
@@ -68,6 +70,10 @@ class GemmProblem:
     def k_tiles(self) -> int:
         return math.ceil(self.depth * self.element_bytes / 128)
 
+    @property
+    def run_bytes(self) -> int:
+        return self.depth // self.taps * self.element_bytes
+
 
 @dataclass(frozen=True)
 class Tiling:
@@ -82,6 +88,8 @@ class Tiling:
     turns: bool = False
     cluster: int = 1
     staged: bool = False
+    # The bytes of K in a stage.
+    line: int = 128
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -100,11 +108,16 @@ class Tiling:
             return 256 if self.rows * self.columns > 8192 else 128
         if self.slices > 1:
             return self.slices * max(32, self.rows * self.columns // 64)
-        return max(64, min(256, 1 << (self.rows * self.columns // 32).bit_length() - 1))
+        return max(64, min(256, power_below(self.rows * self.columns // 32)))
 
     @property
     def stage_bytes(self) -> int:
-        return (self.rows + self.columns) * 128
+        return (self.rows + self.columns) * self.line
+
+    def span(self, problem: GemmProblem) -> int:
+        """The columns of a row that a persistent product stores at once."""
+        is_whole = problem.columns % 64 == self.columns % 64 == 0 and not problem.pair_columns
+        return 64 if problem.result_bytes == 1 and problem.transposed and is_whole else 32
 
     def buffer_bytes(self, problem: GemmProblem) -> int:
         """The stages that are ever filled, and the sums or results, which may take their place."""
@@ -198,11 +211,12 @@ def _persistent(problem: GemmProblem) -> Iterator[Tiling]:
     clusters = (1,) if problem.is_batched else (1, 2)
     # A tensor map's rows start on 16 bytes.
     may_stage = not problem.pixels and problem.columns * problem.result_bytes % 16 == 0
-    for (height, columns), turns, cluster, staged in itertools.product(
-        _TEAM_TILES, (False, True), clusters, (False, True)[: 1 + may_stage]
+    lines = (64, 128) if problem.transposed and problem.run_bytes <= 64 else (128,)
+    for (height, columns), turns, cluster, staged, line in itertools.product(
+        _TEAM_TILES, (False, True), clusters, (False, True)[: 1 + may_stage], lines
     ):
         rows = height if turns else 2 * height
-        tiling = Tiling("persistent", rows, columns, 0, 1, True, 1, turns, cluster, staged)
+        tiling = Tiling("persistent", rows, columns, 0, 1, True, 1, turns, cluster, staged, line)
         room = problem.shared_limit - tiling.shared_bytes(problem)
         stages = min(room // (tiling.stage_bytes + 16), 8)
         if stages >= 3 and rows <= _LONGEST_BOX and (problem.transposed or columns % 64 == 0):

@@ -13,9 +13,9 @@ import tvm
 from tvm import tirx
 
 from tensorkiln_compiler.ir import extents
-from tensorkiln_compiler.ir.dtypes import BYTES, FLOAT8, HALVES, SINGLE_AND_HALVES
+from tensorkiln_compiler.ir.dtypes import BYTES, FLOAT8, HALVES, SINGLE_AND_HALVES, highest, lowest
 from tensorkiln_compiler.ir.kernel import FusedKernel
-from tensorkiln_compiler.ir.tir_code import function_name, is_spatial, loads
+from tensorkiln_compiler.ir.tir_code import function_name, is_spatial, loads, without_idle_divisions
 
 STORAGE_TYPES = {
     "float16": "half_t",
@@ -80,6 +80,7 @@ class Printer:
             for block in kernel.blocks
             if is_spatial(block) and _stores_in_order(block)
         }
+        self._formulas: dict[tirx.Var, Any] = {}
         self._known: dict[tuple[tirx.Var, tuple[str, ...]], str] = {}
         self._bounds = tvm.sym.Analyzer()
         for var in names:
@@ -90,6 +91,29 @@ class Printer:
 
     def element(self, buffer: tirx.Var, indices: Sequence[Any], conditional: bool = False) -> str:
         """What the kernel computes for one element of a buffer that it writes."""
+        return self.value(self._formula(buffer, indices), conditional)
+
+    def to_store(self, buffer: tirx.Var, indices: Sequence[Any]) -> str:
+        """The same, but for a last rounding to the buffer's own type, which storing it does."""
+        node = self._formula(buffer, indices)
+        if str(buffer.dtype) == FLOAT8 and isinstance(node, tirx.Cast):
+            node = _unclamped(node.value, FLOAT8)
+        return self.value(node)
+
+    def unrounded(self, buffer: tirx.Var, indices: Sequence[Any]) -> str | None:
+        """If that element is a quantizer's step with no zero point: the real number before it is
+        rounded and brought within the type's limits."""
+        node, dtype = self._formula(buffer, indices), str(buffer.dtype)
+        if dtype not in BYTES or not isinstance(node, tirx.Cast):
+            return None
+        if not isinstance(node.value, tirx.Cast) or not _rounds_small_number(node.value.value):
+            return None
+        (within,) = node.value.value.args
+        if within.a.b.value < lowest(dtype) or within.b.value > highest(dtype):
+            return None
+        return self.value(_unclamped(within, dtype))
+
+    def _formula(self, buffer: tirx.Var, indices: Sequence[Any]) -> Any:
         if buffer not in self._producers:
             raise Unprintable(f"{buffer.name} is not elementwise")
         block = self._producers[buffer]
@@ -99,7 +123,9 @@ class Printer:
             for var, index in zip(axes, indices, strict=False)
         }
         places |= dict.fromkeys(axes[len(indices) :], 0)
-        return self.value(extents.substitute(block.body.value, places), conditional)
+        if buffer not in self._formulas:
+            self._formulas[buffer] = without_idle_divisions(block)
+        return extents.substitute(self._formulas[buffer], places)
 
     def index(self, expression: Any, conditional: bool = False) -> str:
         """An integer expression in 32 bits, unless it loads wider values."""
@@ -145,9 +171,11 @@ class Printer:
         if kind is tirx.Cast:
             if dtype == "int32" and _rounds_small_number(node.value):
                 return f"nearest_small({part(node.value.args[0])})"
-            value = part(node.value)
             if dtype == "float32" and str(node.value.ty.dtype) in BYTES:
-                return f"float_of_small({value})"
+                is_load = isinstance(node.value, tvm.ir.TensorLoad)
+                byte = self._load(node.value, conditional) if is_load else part(node.value)
+                return f"float_of_small({byte})"
+            value = part(node.value)
             if dtype in NARROW_FLOATS:
                 return f"rounded<{STORAGE_TYPES[dtype]}>({value})"
             widens = narrow and str(node.value.ty.dtype) in ("int32", dtype)
@@ -160,8 +188,8 @@ class Printer:
         if kind is tirx.Not:
             return f"(!{part(node.a)})"
         if kind is tirx.Select:
-            yes, no = part(node.true_value, True), part(node.false_value, True)
-            return f"({part(node.condition)} ? {yes} : {no})"
+            condition, yes, no = node.condition, node.true_value, node.false_value
+            return f"({part(condition)} ? {part(yes, True)} : {part(no, True)})"
         if kind in (tirx.Min, tirx.Max):
             names = ("min_nan", "max_nan") if is_float else ("smaller", "larger")
             return f"{names[kind is tirx.Max]}({part(node.a)}, {part(node.b)})"
@@ -236,10 +264,20 @@ def _rounds_small_number(node: Any) -> bool:
     if not isinstance(node, tvm.ir.Call) or not function_name(node).endswith("nearbyint"):
         return False
     (within,) = node.args
-    if not isinstance(within, tirx.Min) or not isinstance(within.a, tirx.Max):
-        return False
-    limits = within.b, within.a.b
-    return all(isinstance(each, tirx.FloatImm) and abs(each.value) < 2**22 for each in limits)
+    return _is_clamp(within) and max(abs(within.b.value), abs(within.a.b.value)) < 2**22
+
+
+def _is_clamp(node: Any) -> bool:
+    is_both = isinstance(node, tirx.Min) and isinstance(node.a, tirx.Max)
+    return is_both and all(isinstance(each, tirx.FloatImm) for each in (node.b, node.a.b))
+
+
+def _unclamped(node: Any, dtype: str) -> Any:
+    """Without the limits that a saturating conversion to the type keeps to by itself."""
+    if not _is_clamp(node):
+        return node
+    value = tirx.Max(node.a.a, node.a.b) if node.a.b.value > lowest(dtype) else node.a.a
+    return tirx.Min(value, node.b) if node.b.value < highest(dtype) else value
 
 
 def _stores_in_order(block: Any) -> bool:

@@ -23,6 +23,8 @@ _LEAST_THREADS, _MOST_THREADS, _MOST_PARTS = 256, 1024, 1024
 _IN_FLIGHT, _MOST_HELD, _LONG_SHARE = 8, 16, 32
 # So many adjacent floats fill a sector of memory.
 _SECTOR = 8
+# The terms of a short row that a thread reads at once.
+_RUN = 4
 # A symbolic length may be far above its typical one.
 _LEAST_SYMBOLIC = 64
 
@@ -62,7 +64,9 @@ class CudaReduction:
             held = extents.is_static(each) and each <= _MOST_HELD
             threads, items = max(_LEAST_THREADS, lanes * across), each if held else _IN_FLIGHT
             source.constants(THREADS=threads, LANES=lanes, ACROSS=across)
-            source.constants(HELD=held, ITEMS=max(items, 1))
+            steps, items = left or chain.steps, max(items, 1)
+            has_runs = held and across == 1 and lanes < 32 and not (steps % _RUN or items % _RUN)
+            source.constants(HELD=held, ITEMS=items, RUN=_RUN if has_runs else 1)
             source.macros(PARTS=parts, SPREADS=int(chain.spreads))
             blocks = extents.ceil_div(chain.results, threads // lanes) * parts
             scratch = 2 * threads // 32 * across * 8 + 16
@@ -86,7 +90,8 @@ def _settings(
     if results < across * multiprocessors(target):
         across = min(across, _SECTOR)
     busy = _MOST_THREADS * multiprocessors(target)
-    for_whole_reads = min(32 // across, length // _IN_FLIGHT)
+    has_runs = across == 1 and length >= _RUN * _MOST_HELD and length.bit_count() == 1
+    for_whole_reads = min(32 // across, length // (_MOST_HELD if has_runs else _IN_FLIGHT))
     for_the_card = min(busy // results, length // (_IN_FLIGHT // 2), _MOST_THREADS // across)
     lanes = extents.power_below(max(for_whole_reads, for_the_card))
     if passes > 1:

@@ -159,7 +159,10 @@ class Terms:
             ]
         store, sizes = self._store(), sizes_of(chain.reduced)
         fields = [f"{STORAGE_TYPES[str(b.dtype)]} {name};" for (b, _), name in self._reads.items()]
-        reads = [f"read.{name} = {self._names[b]}[{at}];" for (b, at), name in self._reads.items()]
+        reads = [
+            f"read.{name} = aligned({self._names[b]})[{at}];"
+            for (b, at), name in self._reads.items()
+        ]
         reads = [*self._result(), *self._step(), *self._early.statements, *reads]
         steps = " * ".join([*(f"Step({self._early.index(size)})" for size in sizes), "1"])
         if parts:

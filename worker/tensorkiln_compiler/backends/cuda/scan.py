@@ -46,7 +46,8 @@ class CudaScan:
         operator, (source, result) = kernel.written_operator, kernel.buffers
         assert isinstance(operator, Scan)
         (rows, length), dtype = map(extents.plain, source.shape), str(source.dtype)
-        widest, (lanes, each) = min(_EACH, 16 // np.dtype(dtype).itemsize), _tile(kernel, length)
+        lanes, each = _tile(kernel, length)
+        widest = min(each, 16 // np.dtype(dtype).itemsize)
         threads = lanes if lanes > 32 else _THREADS
         parts = parts_of_rows(target, rows, length, lanes * each, _MOST_PARTS)
         is_whole = extents.is_one(parts)
@@ -64,6 +65,9 @@ class CudaScan:
 
         def in_vectors(vector: int) -> list[Launch]:
             sizes = {"THREADS": threads, "LANES": lanes, "EACH": each, "VECTOR": vector}
+            sizes["ONE_TILE"] = (
+                length if extents.is_static(length) and length <= lanes * each else 0
+            )
             first, last = (
                 plain_launch("scan", target, sizes | {"TOTALS": x}, header, arguments, blocks, 288)
                 for x in (True, False)
@@ -80,7 +84,7 @@ class CudaScan:
 def _tile(kernel: FusedKernel, length: extents.Extent) -> tuple[int, int]:
     """The threads of a row, and the elements of each. One tile has a whole row if it can."""
     usual = max(kernel.size(length), 1 if extents.is_static(length) else _THREADS * _EACH)
-    each = _EACH if usual <= _THREADS * _EACH else 2 * _EACH
+    each = _EACH // 2 if usual <= 32 else _EACH if usual <= _THREADS * _EACH else 2 * _EACH
     lanes = 1 << ((usual - 1) // each).bit_length()
     return lanes if lanes <= _MOST_THREADS else _THREADS, each
 

@@ -242,6 +242,7 @@ class CudaSource:
             bands = extents.ceil_div(self._shape[axis], threads // 4)
             blocks = extents.product([*self._shape[:axis], bands, extents.ceil_div(inner, 4)])
         spare = size(blocks) // (_ENOUGH_BLOCKS * multiprocessors(target))
+        spare = 4 if self.kernel.is_guessed(blocks) else spare
         most = min(spare, 4 if self.vector > 1 else 8, _HELD_BYTES // max(self.row_bytes, 1))
         items = max(most, 1) if sum(map(len, self._members)) < _LONGEST_REPEATED else 1
         self.constants(ITEMS=items)

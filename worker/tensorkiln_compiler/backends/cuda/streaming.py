@@ -19,6 +19,7 @@ from tensorkiln_compiler.backends.cuda.source import (
 from tensorkiln_compiler.backends.cuda.source_kernel import Launch, launcher, workspace
 from tensorkiln_compiler.ir import extents
 from tensorkiln_compiler.ir.anchor import Anchor
+from tensorkiln_compiler.ir.dtypes import BYTES
 from tensorkiln_compiler.ir.kernel import FusedKernel
 from tensorkiln_compiler.ir.operator import Operator
 from tensorkiln_compiler.ir.tir_code import is_spatial
@@ -145,6 +146,8 @@ class CudaWindow(TemplateRule):
         if isinstance(operator, Pool) and is_idle and math.prod(operator.window) >= _LARGE_WINDOW:
             return []
         sizes = [(4, widest), (2, widest), (1, widest), (2, widest // 2), (1, widest // 2)]
+        if str(anchor.operands()[0].dtype) in BYTES and widest == 8:  # They are widened to floats.
+            sizes = [(2, 4), *(size for size in sizes if size != (2, 4))]
         sizes = [(pixels, vector) for pixels, vector in [*sizes, (1, widest // 4)] if vector]
         enough = _BUSY_THREADS // 2 * multiprocessors(target)
         # The most work for a thread that still leaves enough threads, or else the least.
@@ -218,11 +221,16 @@ class CudaElementwise:
         if not kernel.blocks or not all(map(is_spatial, kernel.blocks)):
             return []
         shape = result_of(kernel).shape
-        widest = widest_vector(kernel, shape[-1] if shape else 1)
+        widest, count = widest_vector(kernel, shape[-1] if shape else 1), extents.product(shape)
         vectors = list(dict.fromkeys([widest, max(widest // 4, 1)]))
-        if kernel.size(extents.product(shape)) < 4 * _BUSY_THREADS * multiprocessors(target):
-            vectors.reverse()
-        return [{"vector": vector, "threads": n} for n in (128, 256) for vector in vectors]
+        # If a thread has a whole short row, its columns are constants, and so are their divisions.
+        if widest == 8 and extents.equal(shape[-1], 16):
+            vectors.insert(0, 16)
+        is_small = kernel.size(count) < 4 * _BUSY_THREADS * multiprocessors(target)
+        sizes = [256, 128]
+        if is_small and not kernel.is_guessed(count):
+            vectors, sizes = vectors[::-1], sizes[::-1]
+        return [{"vector": vector, "threads": n} for n in sizes for vector in vectors]
 
     def apply(self, kernel: FusedKernel, target: Target, settings: Settings) -> tirx.PrimFunc:
         return launcher(kernel.func, self.launches(kernel, None, target, settings))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable
 from functools import reduce
@@ -133,6 +134,9 @@ def _power(a: Value, b: Value) -> Value:
         return _integer_power(a, b)
     if exponent in (0.5, -0.5):
         return unary("sqrt" if exponent > 0 else "rsqrt", a)
+    if exponent == 0.75:  # That of nearly every local response norm.
+        root = unary("sqrt", where(a.equals(-math.inf), math.inf, a.widened()))
+        return (root * unary("sqrt", root)).to(a.dtype)
     if exponent in (-1, -2):
         return 1 / _power(a, -b)
     return c_function("pow", a, b)

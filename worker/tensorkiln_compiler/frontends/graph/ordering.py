@@ -137,7 +137,9 @@ def true_positions(mask: Value) -> Value:
     most = min(int(dims.bounds(mask.size)[1]), dims.LARGEST)
     if not current().on_gpu:
         return _compact(mask.to("uint8"), most)
-    ones = mask.to("int32" if dims.at_most(mask.size, dims.LARGEST) else "int64")
+    dtype = "int32" if dims.at_most(mask.size, dims.LARGEST) else "int64"
+    # A plain cast would go before the reshape, which would then need a kernel of its own.
+    ones = compute("ones", mask.shape, lambda i, flags: flags(*i).astype(dtype), mask)
     ranks = cumulate("sum", ones, 0)
     is_known = dims.at_most(1, mask.size)
     total = select(ranks, 0, -1) if is_known else reduce("sum", ones, None)

@@ -6,7 +6,7 @@
 
 constexpr int TEAMS = THREADS / LANES, WARPS = THREADS / 32;
 // The rounds of keys whose loads are in flight together.
-constexpr int ROUNDS = 4;
+constexpr int ROUNDS = 5;
 // The peak starts here, so that a score of minus infinity gets the weight 0.
 constexpr float LOWEST = -3.4028234663852886e38f;
 static_assert(KEY_DEPTH % PIECE == 0 && KEY_DEPTH <= LANES * PIECE && LANES <= 32);

@@ -2,6 +2,15 @@
 
 #define UNROLL _Pragma("unroll")
 
+template <int VALUE>
+struct Number { INLINE constexpr operator int() const { return VALUE; } };
+
+// Calls `visit` with each number below COUNT. The compiler gives up on UNROLL where a loop grows large.
+template <int COUNT, typename Visit>
+INLINE void unrolled(Visit visit) {
+  if constexpr (COUNT > 0) unrolled<COUNT - 1>(visit), visit(Number<COUNT - 1>{});
+}
+
 INLINE float widen(half_t value) { return half_to_float(value.bits); }
 INLINE float widen(bfloat_t value) { return __uint_as_float(static_cast<unsigned>(value.bits) << 16); }
 INLINE float widen(e4m3_t value) { return e4m3_to_float(value.bits); }
@@ -19,6 +28,10 @@ template <typename Value, int COUNT>
 struct alignas(sizeof(Value) * COUNT < 16 ? sizeof(Value) * COUNT : 16) Pack {
   Value at[COUNT];
 };
+
+// A tensor's start, so that the compiler may join adjacent reads.
+template <typename Value>
+INLINE Value* aligned(Value* tensor) { return static_cast<Value*>(__builtin_assume_aligned(tensor, 16)); }
 
 template <int COUNT, typename Value>
 INLINE Pack<Value, COUNT> load_pack(const Value* source) {
@@ -64,6 +77,32 @@ INLINE constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 constexpr float ROUNDER = 12582912.0f;
 INLINE int nearest_small(float value) { return __float_as_uint(value + ROUNDER) - __float_as_uint(ROUNDER); }
 INLINE float float_of_small(int value) { return __uint_as_float(__float_as_uint(ROUNDER) + value) - ROUNDER; }
+
+// One of four bytes that are in a register together.
+template <typename Step>
+struct Byte {
+  unsigned word;
+  int place;
+  INLINE operator Step() const { return word >> 8 * place; }
+};
+
+template <typename Step>
+INLINE float float_of_small(Byte<Step> byte) {
+  constexpr unsigned SIGN = Step(-1) < 0 ? 128 : 0;
+  return __uint_as_float(__byte_perm(__float_as_uint(ROUNDER), byte.word ^ SIGN * 0x01010101, 0x3214 + byte.place)) - (ROUNDER + SIGN);
+}
+
+template <typename Step, int WORDS>
+INLINE Byte<Step> byte_of(const Pack<unsigned, WORDS>& pack, int place) { return {pack.at[place / 4], place % 4}; }
+
+// Rounds to whole steps within the type's limits.
+template <int COUNT, typename Step>
+INLINE void store_steps(Step* target, const float (&values)[COUNT]) {
+  unsigned words[COUNT / 4];
+  UNROLL for (int i = 0; i < COUNT; i += 4)
+    words[i / 4] = pack_steps(Step{}, values[i], values[i + 1], pack_steps(Step{}, values[i + 2], values[i + 3], 0));
+  store_pack(reinterpret_cast<unsigned*>(target), words);
+}
 
 constexpr float LOG2_E = 1.4426950408889634f;
 

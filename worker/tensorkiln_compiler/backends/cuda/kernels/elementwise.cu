@@ -19,21 +19,28 @@ INLINE UnsignedIndex vector_in(const Arguments& args, UnsignedIndex run) {
 extern "C" __global__ void __launch_bounds__(THREADS) elementwise(PARAMETERS) {
   const Arguments args{ARGUMENTS};
   const unsigned across = args.columns() / VECTOR;
+  const UnsignedIndex count = UnsignedIndex(args.rows()) * across;
+  // Past the end, a thread computes the last vector again, so that no branch keeps its loads apart.
   auto each_vector = [&](auto visit) {
     UNROLL for (int item = 0; item < ITEMS; ++item) {
-      const UnsignedIndex id = vector_in(args, UnsignedIndex(blockIdx.x) * ITEMS + item);
-      if (id < UnsignedIndex(args.rows()) * across) visit(item, Index(id / across), int(id % across * VECTOR));
+      const UnsignedIndex own = vector_in(args, UnsignedIndex(blockIdx.x) * ITEMS + item), id = smaller(own, count - 1);
+      visit(item, Index(id / across), int(id % across * VECTOR), own < count);
     }
   };
   wait_for_inputs();
   Epilogue epilogue[ITEMS];
-  each_vector([&](int item, Index row, int column) { epilogue[item].load(args, row, column); });
-  each_vector([&](int item, Index row, int column) {
+  // The stores come last, as the compiler moves no load above one.
+  Pack<Result, VECTOR> results[ITEMS];
+  each_vector([&](int item, Index row, int column, bool) { epilogue[item].load(args, row, column); });
+  each_vector([&](int item, Index row, int column, bool) {
     float anchor[VECTOR] = {};
 #if IN_PLACE
     const auto unfinished = load_pack<VECTOR>(args.unfinished() + row * args.columns() + column);
     UNROLL for (int i = 0; i < VECTOR; ++i) anchor[i] = widen(unfinished.at[i]);
 #endif
-    epilogue[item].store(args, row, column, anchor);
+    args.finish(results[item].at, epilogue[item].by_column, epilogue[item].by_row, row, column, anchor);
+  });
+  each_vector([&](int item, Index row, int column, bool is_own) {
+    if (is_own) *reinterpret_cast<Pack<Result, VECTOR>*>(args.result(row, column)) = results[item];
   });
 }

@@ -9,7 +9,7 @@
 //   dense.cuh, packed.cuh  `Weights`: how a step is loaded and multiplied
 //   rows.cuh               `hold_rows`
 
-constexpr int SLICES = THREADS / 32 / TILES, COLUMNS = TILES * WIDTH, PARTS_PITCH = COLUMNS + 4;
+constexpr int COLUMNS = TILES * WIDTH, PARTS_PITCH = COLUMNS + 4;
 constexpr int RESULTS = GATED ? COLUMNS / 2 : COLUMNS;
 constexpr int TURNS = ceil_div(Weights::STEPS, SLICES);
 // Steps that are multiplied together, so that their instructions can overlap.
@@ -17,15 +17,16 @@ constexpr int AT_ONCE = RING % 2 == 0 && RING >= 6 ? 2 : 1;
 
 static_assert(SLICES * TILES * 32 == THREADS && VECTOR == 1, "the warps form a full grid");
 
-extern "C" __global__ void __launch_bounds__(THREADS, 2) few_rows(PARAMETERS) {
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) few_rows(PARAMETERS) {
   const Arguments args{ARGUMENTS};
   Weights::Step* ring = reinterpret_cast<Weights::Step*>(shared_memory(16));
-  float* parts = reinterpret_cast<float*>(ring + RING);
-  Left* held = reinterpret_cast<Left*>(parts + SLICES * 16 * PARTS_PITCH);
+  // The warps' sums take the ring's place at the end.
+  float *parts = reinterpret_cast<float*>(ring), *scratch = parts + BUFFER_BYTES / 4;
+  Left* held = reinterpret_cast<Left*>(scratch + THREADS);
   const int lane = threadIdx.x % 32, slice = threadIdx.x / 32 % SLICES, tile = threadIdx.x / 32 / SLICES;
   const int rows = args.rows();
   const Weights weights(args, blockIdx.x * TILES + tile);
-  UNROLL for (int turn = 0; turn < RING; ++turn) weights.load(ring[turn], turn * SLICES + slice), commit_copies();
+  UNROLL for (int turn = 0; turn < RING; ++turn) weights.load(ring[turn], slice, turn * SLICES), commit_copies();
   Affine affine(args);
   wait_for_inputs();
 
@@ -38,32 +39,42 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) few_rows(PARAMETERS) {
   if (row < rows) epilogue.load(args, row, column);
 
   const bool holds = rows <= HELD;
-  if (holds) hold_rows(args, affine, held, parts);
-  const Left* left[2];
-  UNROLL for (int half = 0; half < 2; ++half)
-    left[half] = (holds ? held : args.left()) + smaller(half * 8 + lane / 4, rows - 1) * (holds ? HELD_PITCH : K);
+  if (holds) hold_rows(args, affine, held, scratch);
 
-  auto multiply = [&](auto halves) {
-    constexpr int HALVES = sizeof(halves.at);
+  auto multiply = [&](auto halves, auto is_usual, const Left* first_row, int pitch) {
+    constexpr int HALVES = halves;
+    // The usual call goes round the ring unrolled, where every address is a constant away from the last round's.
+    constexpr int UNROLLED = is_usual ? RING : 1;
+    const int own_k = slice * Weights::DEPTH + lane % 4 * smaller(Weights::DEPTH / 4, 8);
+    const Left* left[HALVES];
+    UNROLL for (int half = 0; half < HALVES; ++half) left[half] = first_row + smaller(half * 8 + lane / 4, rows - 1) * pitch + own_k;
     float sums[HALVES][larger(WIDTH / 4, 4)] = {};
-    _Pragma("unroll 1") for (int turn = 0, place = 0; turn < TURNS; turn += AT_ONCE) {
-      wait_for_copies<RING - AT_ONCE>();
-      if (Weights::SHARED) __syncwarp();
-      UNROLL for (int i = 0; i < AT_ONCE; ++i)
-        UNROLL for (int half = 0; half < HALVES; ++half)
-          weights.multiply(sums[half], ring[place + i], left[half], (turn + i) * SLICES + slice);
-      if (Weights::SHARED) __syncwarp();
-      UNROLL for (int i = 0; i < AT_ONCE; ++i) {
-        if (TURNS > RING) weights.load(ring[place + i], (turn + i + RING) * SLICES + slice);
-        commit_copies();
+    _Pragma("unroll 1") for (int turn = 0; turn < TURNS; turn += RING) {
+      _Pragma("unroll (UNROLLED)") for (int place = 0; place < RING; place += AT_ONCE) {
+        if (TURNS % RING && place >= TURNS % RING && turn + RING > TURNS) break;
+        wait_for_copies<RING - AT_ONCE>();
+        if (Weights::SHARED) __syncwarp();
+        UNROLL for (int at = place; at < place + AT_ONCE; ++at)
+          UNROLL for (int half = 0; half < HALVES; ++half)
+            if (const int step = (turn + at) * SLICES + slice; Weights::STEPS % (AT_ONCE * SLICES) == 0 || step < Weights::STEPS)
+              weights.multiply(sums[half], ring[at], left[half] + at * SLICES * Weights::DEPTH, step);
+        if (Weights::SHARED) __syncwarp();
+        UNROLL for (int at = place; at < place + AT_ONCE; ++at) {
+          if (TURNS > RING) weights.load(ring[at], turn * SLICES + slice, (at + RING) * SLICES);
+          commit_copies();
+        }
       }
-      place = place + AT_ONCE == RING ? 0 : place + AT_ONCE;
+      UNROLL for (auto& row : left) row += RING * SLICES * Weights::DEPTH;
     }
+    __syncthreads();
     UNROLL for (int half = 0; half < HALVES; ++half)
       UNROLL for (int i = 0; i < WIDTH / 4; ++i)
         parts[(slice * 16 + half * 8 + lane % 4 * 2 + i % 2) * PARTS_PITCH + tile * WIDTH + Weights::place(i / 2)] = sums[half][i];
   };
-  if (MOST_ROWS > 8 && rows > 8) multiply(Pack<char, 2>{}); else multiply(Pack<char, 1>{});
+  const Left* first_row = holds ? held : args.left();
+  if (MOST_ROWS > 8 && rows > 8) multiply(Number<2>{}, Number<false>{}, first_row, holds ? HELD_PITCH : K);
+  else if (holds) multiply(Number<1>{}, Number<true>{}, held, HELD_PITCH);
+  else multiply(Number<1>{}, Number<false>{}, args.left(), K);
   __syncthreads();
 
   while (row < rows) {

@@ -8,7 +8,11 @@ extern "C" __global__ void tensorkiln_latch(const long long* table, long long si
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
   bool found = false;
-  for (long long at = threadIdx.x * ROW; at < size; at += 32 * ROW) found |= table[at] != 0;
+  for (long long first = threadIdx.x * ROW; first < size; first += 8 * 32 * ROW) {
+    long long marks = 0;
+    for (int i = 0; i < 8; ++i) marks |= table[first + i * 32 * ROW < size ? first + i * 32 * ROW : first];
+    found |= marks != 0;
+  }
   if (!__any_sync(~0u, found) || threadIdx.x || latch[0]) return;
   const long long* first = nullptr;
   for (const long long* row = table; row < table + size; row += ROW)

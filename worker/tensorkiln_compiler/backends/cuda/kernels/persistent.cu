@@ -37,10 +37,11 @@ INLINE void produce(const Arguments& args, Ring<STAGES>& ring, char* stages, con
     for (int stage = 0; stage < STAGES; ++stage, at.next()) ring.wait_until_empty(at);
 }
 
-INLINE void consume(const Arguments& args, Ring<STAGES>& ring, char* stages, const CUtensorMap* result) {
+INLINE void consume(const Arguments& args, Ring<STAGES>& ring, char* stages, const CUtensorMap* result,
+                    const CUtensorMap* residual) {
   const Tiles tiles(args, Rows::tile_count(args));
   const int team = warpgroup(), lane = threadIdx.x % 32, first_row = TURNS ? 0 : team * TEAM_ROWS;
-  const Operand left = Operand::at(stages + first_row * 128), right = Operand::at(stages + LEFT_BYTES, PANEL_BYTES);
+  const Operand left = Operand::at(stages + first_row * LINE, 16, LINE), right = Operand::at(stages + LEFT_BYTES, PANEL_BYTES, LINE);
   auto release = [&](int stage) {
     if constexpr (CLUSTER > 1) { if (lane < CLUSTER) arrive_in_block(ring.empty + stage, lane); }
     else if (lane == 0) arrive(ring.empty + stage);
@@ -52,6 +53,12 @@ INLINE void consume(const Arguments& args, Ring<STAGES>& ring, char* stages, con
   for (unsigned number = tiles.first + TURNS * team * tiles.step; number < tiles.count; number += (1 + TURNS) * tiles.step) {
     RegisterEpilogue epilogue(args, tiles[number], first_row);
     if (FETCH_EARLY) epilogue.start();
+#if FETCHES_RESIDUAL
+    if (const unsigned next = number + 2 * tiles.step; next < tiles.count && threadIdx.x % 128 == 0) {
+      const Rows rows(args, tiles[next]);
+      prefetch_tile(residual, {tiles[next].column, rows.first, rows.batch});
+    }
+#endif
     Sum sums[FRAGMENTS][TILE_N / 2];
     if (TURNS && number != tiles.first) wait_at(1 + team, 256);
     int previous = 0;
@@ -59,9 +66,9 @@ INLINE void consume(const Arguments& args, Ring<STAGES>& ring, char* stages, con
       ring.wait_until_full(at);
       const Operand a = left + at.stage * STAGE_BYTES, b = right + at.stage * STAGE_BYTES;
       begin_wgmma();
-      UNROLL for (int step = 0; step < 4; ++step)
+      UNROLL for (int step = 0; step < Rows::STEPS; ++step)
         UNROLL for (int i = 0; i < FRAGMENTS; ++i)
-          wgmma<TRANSPOSED>(Left{}, Right{}, sums[i], (a + (i * 64 * 128 + step * 32)).bits,
+          wgmma<TRANSPOSED>(Left{}, Right{}, sums[i], (a + (i * 64 * LINE + step * 32)).bits,
                             (b + step * (TRANSPOSED ? 32 : 16 * 128)).bits, step || k);
       commit_wgmma();
       wait_for_wgmma<1>();
@@ -95,6 +102,6 @@ extern "C" __global__ void __launch_bounds__(384, 1) persistent(PARAMETERS) {
     if (threadIdx.x == 256) produce(args, ring, stages, &map0, &map1);
   } else {
     raise_registers<232>();
-    consume(args, ring, stages, &RESULT_MAP);
+    consume(args, ring, stages, &RESULT_MAP, &RESIDUAL_MAP);
   }
 }

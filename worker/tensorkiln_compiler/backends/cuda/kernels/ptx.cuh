@@ -52,6 +52,31 @@ INLINE float e4m3_to_float(unsigned short bits) {
   return half_to_float(pair);
 }
 
+// The nearest steps to two values, or the type's limits, below the low half of `above`.
+#if __CUDA_ARCH__ >= 750
+#define DEFINE_PACK_STEPS(STEP, TYPE)                                                          \
+  INLINE unsigned pack_steps(STEP, float low, float high, unsigned above) {                    \
+    asm("{.reg .s32 a, b; cvt.rni.s32.f32 a, %1; cvt.rni.s32.f32 b, %2;\n"                     \
+        "cvt.pack.sat." TYPE ".s32.b32 %0, b, a, %0;}" : "+r"(above) : "f"(low), "f"(high));   \
+    return above;                                                                              \
+  }
+DEFINE_PACK_STEPS(int8_t, "s8")
+DEFINE_PACK_STEPS(uint8_t, "u8")
+#else
+template <typename Step>
+INLINE unsigned pack_steps(Step, float low, float high, unsigned above) {
+  constexpr int LEAST = Step(-1) < 0 ? -128 : 0;
+  auto step = [](float value) { return min(max(__float2int_rn(value), LEAST), LEAST + 255) & 255; };
+  return above << 16 | step(high) << 8 | step(low);
+}
+#endif
+
+// In one instruction, which the compiler does not find where two of them are constants.
+INLINE unsigned and_or(unsigned bits, unsigned kept, unsigned set) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(bits) : "r"(kept), "r"(set));
+  return bits;
+}
+
 INLINE float quick_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
@@ -132,16 +157,21 @@ INLINE void copy_async(void* shared, const void* global, bool valid) {
 #endif
 }
 
-// The same for 4, 8 or 16 bytes of a long run that is read in order, from sm_80.
+// The same for 4, 8 or 16 bytes of a long run that is read in order, from sm_80. It does nothing unless
+// `wanted`, which as a branch would cost more than the copy.
 template <int BYTES>
-INLINE void stream_async(void* shared, const void* global, bool valid) {
+INLINE void stream_async(void* shared, const void* global, bool wanted, bool valid = true) {
   if constexpr (BYTES == 16)
-    asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;"
-                 ::"r"(shared_address(shared)), "l"(global), "r"(valid ? 16 : 0) : "memory");
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0; @p cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2; }"
+                 ::"r"(shared_address(shared)), "l"(global), "r"(valid ? 16 : 0), "r"(int(wanted)) : "memory");
   else
-    asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], %3, %2;"
-                 ::"r"(shared_address(shared)), "l"(global), "r"(valid ? BYTES : 0), "n"(BYTES) : "memory");
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0; @p cp.async.ca.shared.global.L2::128B [%0], [%1], %4, %2; }"
+                 ::"r"(shared_address(shared)), "l"(global), "r"(valid ? BYTES : 0), "r"(int(wanted)), "n"(BYTES) : "memory");
 }
+
+// The same pointer, which the compiler then keeps in a register and does not work out again from its parts.
+template <typename Value>
+INLINE Value* settled(Value* pointer) { asm("" : "+l"(pointer)); return pointer; }
 
 INLINE void commit_copies() {
 #if __CUDA_ARCH__ >= 800
@@ -256,6 +286,10 @@ INLINE void copy_tile(void* shared, const CUtensorMap* map, const int (&at)[RANK
   COPY_OF_RANK(5, "{%4, %5, %6, %7, %8}")
 #undef COPY_OF_RANK
 #undef COPY
+}
+
+INLINE void prefetch_tile(const CUtensorMap* map, const int (&at)[3]) {
+  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(map), "r"(at[0]), "r"(at[1]), "r"(at[2]));
 }
 
 // Starts a copy the other way. Nothing is written beyond the map's edges.

@@ -4,9 +4,10 @@
 // LANES threads share a result. Between them lie the threads of ACROSS adjacent results, so that a warp
 // reads adjacent terms whichever axis is reduced. A thread reads ITEMS steps at a time, and if those are all
 // that it has, they are HELD for every pass. With PARTS above one, so many blocks share the same results and
-// each leaves a partial one. A second launch has those as its terms.
+// each leaves a partial one. A second launch has those as its terms. A thread's steps come in RUNs, whose reads
+// the compiler can join.
 
-static_assert(THREADS % (LANES * ACROSS) == 0);
+static_assert(THREADS % (LANES * ACROSS) == 0 && ITEMS % RUN == 0);
 
 extern "C" __global__ void __launch_bounds__(THREADS) reduce(PARAMETERS) {
   using Step = Arguments::Step;
@@ -15,13 +16,13 @@ extern "C" __global__ void __launch_bounds__(THREADS) reduce(PARAMETERS) {
   const int part = blockIdx.x % PARTS, lane = threadIdx.x / ACROSS % LANES;
   const int slot = threadIdx.x / (ACROSS * LANES) * ACROSS + threadIdx.x % ACROSS;
   const UnsignedIndex result = UnsignedIndex(blockIdx.x / PARTS) * (THREADS / LANES) + slot;
-  const Step own = part * LANES + lane, steps = args.steps();
+  const Step own = (part * LANES + lane) * RUN, steps = args.steps();
   const bool exists = result < args.results();
 
   Arguments::Read reads[ITEMS];
   auto batch = [&](Step first, auto visit) {
-    UNROLL for (int i = 0; i < ITEMS; ++i)
-      if (first + i * STRIDE < steps) visit(reads[i], first + i * STRIDE);
+    UNROLL for (int i = 0; i < ITEMS; i += RUN)
+      if (first + i * STRIDE < steps) UNROLL for (int j = 0; j < RUN; ++j) visit(reads[i + j], first + i * STRIDE + j);
   };
   auto read = [&](Arguments::Read& into, Step step) { args.read(into, result, step); };
   auto each_step = [&](auto visit) {

@@ -2,7 +2,7 @@
 // the tile, and goes through it in ROUNDS of a vector for each thread.
 //
 // A long row has several `parts`. A launch with TOTALS gives each part's total, and the one after it
-// starts each part from those before.
+// starts each part from those before. ONE_TILE is the length, if that is known and no more than a tile.
 
 constexpr int WIDTH = smaller(LANES, 32), ROUNDS = EACH / VECTOR, TILE = LANES * EACH;
 static_assert(THREADS % LANES == 0 && (LANES <= 32 || LANES == THREADS) && EACH % VECTOR == 0);
@@ -22,6 +22,7 @@ INLINE Element scan_lanes(Element& value) {
 extern "C" __global__ void __launch_bounds__(THREADS)
 scan(const Element* source, Element* result, Element* totals, long long rows, long long length, int parts) {
   Element* scratch = reinterpret_cast<Element*>(shared_memory(16));
+  if (ONE_TILE) length = ONE_TILE, parts = 1;
   const int part = blockIdx.x % parts, lane = threadIdx.x % LANES, warp = lane / 32;
   const long long row = (long long)(blockIdx.x / parts) * (THREADS / LANES) + threadIdx.x / LANES;
   const long long share = unsigned((length + TILE - 1) / TILE + parts - 1) / unsigned(parts) * (long long)TILE;

@@ -1,12 +1,12 @@
 // What kernels with warpgroup products share: operands in shared memory, and the rings that hold them.
 
-// Rows of 128 bytes with the 128-byte swizzle, in groups of eight that lie 1024 bytes apart. Where the
+// Rows of `line` bytes, 128 or 64, with the swizzle of that width, in groups of eight. Where the
 // rows are along K, each 128 bytes of N are a panel of their own, and those lie `panel_bytes` apart.
 struct Operand {
   unsigned long long bits;
 
-  INLINE static Operand at(const void* tile, unsigned panel_bytes = 16) {
-    return {(shared_address(tile) & 0x3ffff) >> 4 | panel_bytes >> 4 << 16 | 64ull << 32 | 1ull << 62};
+  INLINE static Operand at(const void* tile, unsigned panel_bytes = 16, unsigned long long line = 128) {
+    return {(shared_address(tile) & 0x3ffff) >> 4 | panel_bytes >> 4 << 16 | line / 2 << 32 | 128 / line << 62};
   }
 
   INLINE Operand operator+(unsigned bytes) const { return {bits >> 32 << 32 | (unsigned(bits) + (bytes >> 4))}; }
@@ -55,8 +55,8 @@ struct Ring {
 
 // Of 32 columns of accumulators, a lane holds two in each run of eight. It trades them with the other
 // three lanes of its row for the whole run numbered lane % 4.
-template <typename Value>
-INLINE void gather_run(Value (&values)[8]) {
+template <typename Value, int COUNT>
+INLINE void gather_run(Value (&values)[COUNT]) {
   UNROLL for (int bit = 1; bit <= 2; ++bit) {
     const bool upper = threadIdx.x & bit;
     UNROLL for (int i = 0; i < 8; ++i)

@@ -9,9 +9,9 @@ static_assert(GROUPS == (UPSAMPLED ? 4 : 1), "the channels are one group");
 static_assert(K == WINDOW_Z * WINDOW_Y * TAPS_X * RUN, "K is one window");
 
 struct Rows {
-  static constexpr int PIXELS = BOX_N * BOX_Z * BOX_Y * BOX_X, BYTES = PIXELS * 128;
+  static constexpr int PIXELS = BOX_N * BOX_Z * BOX_Y * BOX_X, BYTES = PIXELS * LINE;
   static constexpr unsigned PER_TAP = ceil_div(RUN, TILE_K);
-  static constexpr int K_TILES = WINDOW_Z * WINDOW_Y * TAPS_X * PER_TAP;
+  static constexpr int K_TILES = WINDOW_Z * WINDOW_Y * TAPS_X * PER_TAP, STEPS = steps_for(RUN);
   static_assert(PIXELS <= TILE_M, "a tile has room for the box");
   int x, y, z, image, group;
 

@@ -1,7 +1,7 @@
 // A tile's rows when `left` is a row-major [batches, M, K] matrix, as its tensor map is.
 
 struct Rows {
-  static constexpr int K_TILES = ceil_div(K, TILE_K), BYTES = LEFT_BYTES;
+  static constexpr int K_TILES = ceil_div(K, TILE_K), BYTES = LEFT_BYTES, STEPS = steps_for(K);
   int batch, first;
 
   INLINE static int tile_count(const Arguments& args) { return args.batches() * ceil_div(args.rows(), TILE_M); }
