@@ -15,6 +15,7 @@ from tensorkiln_compiler.lowering.divided_indices import (
 from tensorkiln_compiler.lowering.divisions import call_divisions
 from tensorkiln_compiler.lowering.non_finite import lower_non_finite, protect_non_finite
 from tensorkiln_compiler.lowering.plain_loops import has_plain_loops, plain_pipeline
+from tensorkiln_compiler.lowering.remainders import call_remainders
 
 # The host's functions, and each device's.
 LoweredUnit = tuple[tvm.IRModule, list[tuple[tvm.IRModule, tvm.target.Target]]]
@@ -30,7 +31,9 @@ def lower(unit: tvm.IRModule, target: tvm.target.Target, dialect: Dialect) -> Lo
     except tvm.error.InternalError:
         lowered = split_host_device_mods(reveal_indices(pipeline(hide_divided_indices(unit))))
     host, devices = lowered
-    host = lower_non_finite(finish_host()(call_divisions(host)), Llvm.of(target.host))
+    host = lower_non_finite(
+        finish_host()(call_remainders(call_divisions(host))), Llvm.of(target.host)
+    )
     return host, [
         (lower_non_finite(finish_device()(dialect.lower_math(code)), dialect), on)
         for on, code in devices.items()

@@ -63,14 +63,18 @@ def test_the_order_is_stable_with_nan_on_top(tmp_path, dtype, length, k, largest
     check(top_k(tmp_path, dtype, x.shape, k, largest)(x), x, k, largest)
 
 
-@pytest.mark.parametrize(("kind", "largest"), [("float", True), ("float", False), ("int32", False)])
+@pytest.mark.parametrize(
+    ("kind", "largest"),
+    [("float", True), ("float", False), ("int32", False), ("int32", True), ("float16", True)],
+)
 def test_a_few_of_each_column_need_no_sort(tmp_path, kind, largest):
-    x = np.tile(hard_rows({"float": "float32"}.get(kind, kind), 21), (7, 1))
+    x = np.tile(hard_rows({"float": "float32"}.get(kind, kind), 21), (77, 1))
     text = f"""({kind}[21, n] x) => ({kind}[4, n] y, int64[4, n] places) {{
         y, places = TopK<axis = 0, largest = {int(largest)}>(x, k) }}"""
     report, run = verified(save_onnx(tmp_path, text, k=[4]))
     assert "cpu.selection" not in {kernel.source for kernel in report.kernels}
-    check([each.T for each in run(x.T.copy())], x, 4, largest)
+    for rows in (x, x[:5]):
+        check([each.T for each in run(rows.T.copy())], rows, 4, largest)
 
 
 def test_one_kernel_serves_every_length_and_k(tmp_path):

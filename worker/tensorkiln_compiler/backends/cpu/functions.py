@@ -18,6 +18,7 @@ from tensorkiln_compiler.backends.cpu.bindings import Bindings, legalize_binding
 from tensorkiln_compiler.backends.cpu.code import fma
 from tensorkiln_compiler.ir.dtypes import SINGLE_AND_HALVES
 from tensorkiln_compiler.ir.tir_code import function_name
+from tensorkiln_compiler.lowering.remainders import remainder
 
 Expr = Any
 
@@ -54,8 +55,6 @@ _EXP2 = tuple(math.log(2) ** n / math.factorial(n) for n in range(9))
 _WIDE_ROOT_OF_HALF_BITS, _WIDE_ROUNDER = 0x3FE6A09E667F3BCD, 1.5 * 2**52
 # atan(t) = t + t³ P(t²) for |t| <= tan(π/8), by its series.
 _ARCTANGENT = tuple((-1) ** n / (2 * n + 1) for n in range(1, 10))
-# In float64, a float32 times so many bits of a quotient is exact. So many such cover any quotient.
-_QUOTIENT_BITS, _QUOTIENT_PARTS = 28, 10
 
 
 def exp(let: Bindings, x: Expr) -> Expr:
@@ -198,16 +197,7 @@ def atan(let: Bindings, x: Expr) -> Expr:
 
 
 def fmod(let: Bindings, x: Expr, y: Expr) -> Expr:
-    """Exact, by a long division that takes no branch."""
-    x, y = let(x), let(y)
-    rest, divisor = (let(tirx.abs(each).astype("float64")) for each in (x, y))
-    inverse = let(_wide(1) / divisor)
-    for part in reversed(range(_QUOTIENT_PARTS)):
-        scale = 2.0 ** (part * _QUOTIENT_BITS)
-        digits = fma(rest, inverse * _wide(1 / scale), _wide(_WIDE_ROUNDER)) - _wide(_WIDE_ROUNDER)
-        rest = let(fma(digits, divisor * _wide(-scale), rest))
-    size = (rest + tirx.Select(rest < _wide(0), divisor, _wide(0))).astype("float32")
-    return tirx.Select(tirx.abs(x) < tirx.abs(y), x, _with_sign(size, x))
+    return remainder(x, y)
 
 
 def _with_sign(size: Expr, of: Expr) -> Expr:

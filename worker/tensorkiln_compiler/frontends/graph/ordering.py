@@ -1,8 +1,7 @@
-"""Running totals, top-k, and selections whose size depends on the data."""
+"""Running totals, and selections whose size depends on the data."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -12,7 +11,6 @@ from tvm import tirx
 
 from tensorkiln_compiler.frontends.graph import dims, team_kernel
 from tensorkiln_compiler.frontends.graph.builder import current
-from tensorkiln_compiler.frontends.graph.dims import Dim
 from tensorkiln_compiler.frontends.graph.elementwise import unary
 from tensorkiln_compiler.frontends.graph.indexing import gather, put_points, take
 from tensorkiln_compiler.frontends.graph.kernels import compute
@@ -29,11 +27,10 @@ from tensorkiln_compiler.frontends.graph.movement import (
     stack,
 )
 from tensorkiln_compiler.frontends.graph.reading import read_sizes
-from tensorkiln_compiler.frontends.graph.reductions import first_few, reduce
+from tensorkiln_compiler.frontends.graph.reductions import reduce
 from tensorkiln_compiler.frontends.graph.sorting import along_rows, argsort, is_below, merge_sort
-from tensorkiln_compiler.frontends.graph.team_kernel import Array, TeamKernel, index
+from tensorkiln_compiler.frontends.graph.team_kernel import Array, TeamKernel
 from tensorkiln_compiler.frontends.graph.value import Value, constant
-from tensorkiln_compiler.ir.dtypes import TYPES
 from tensorkiln_compiler.operators.serial import Scan
 
 
@@ -52,7 +49,7 @@ _STEPS: dict[str, Callable[[Any, Any], Any]] = {
 }
 # Where a GPU has no kernel for scans, a long line goes in pieces, a thread each.
 _PIECE = 32
-_FEW_COLUMNS, _FEW_PASSES, _BAND, _COMPACTED = 15, 8, 256, 4096
+_FEW_COLUMNS, _BAND, _COMPACTED = 15, 256, 4096
 
 
 def cumulate(
@@ -98,10 +95,7 @@ def cumulate(
 
 def _scan_columns(name: str, axis: int, kernel: TeamKernel, x: Array, out: Array) -> None:
     """Adjacent columns go down together, so that a CPU takes them in vectors."""
-    outer, length, inner = (
-        math.prod(sizes, start=index(1))
-        for sizes in (x.shape[:axis], x.shape[axis : axis + 1], x.shape[axis + 1 :])
-    )
+    outer, length, inner = x.around(axis)
     bands = (inner + (_BAND - 1)) // _BAND
     with kernel.teams(outer * bands) as team, kernel.when(length > 0):
         first = team % bands * _BAND
@@ -111,22 +105,6 @@ def _scan_columns(name: str, axis: int, kernel: TeamKernel, x: Array, out: Array
         with kernel.serial(length - 1) as i, kernel.shared(width) as j:
             above, here = (x.flat(start + (i + step) * inner + j) for step in (0, 1))
             out[here] = _STEPS[name](out[above], x[here])
-
-
-def top_k(x: Value, k: Dim, axis: int, largest: bool) -> list[Value]:
-    if isinstance(k, int) and _suits_passes(x, k, axis):
-        indices = first_few(x, x.axis(axis), k, largest)
-    else:
-        indices = argsort(x, axis, largest, k)
-    return [gather(x, indices, axis), indices]
-
-
-def _suits_passes(x: Value, k: int, axis: int) -> bool:
-    """As for the best classes of each pixel, where a CPU takes adjacent lines in vectors."""
-    if current().on_gpu or x.data is not None or not x.rank or TYPES[x.dtype].bits > 32:
-        return False
-    is_across = not dims.at_most(dims.product(x.shape[x.axis(axis) + 1 :]), _FEW_COLUMNS)
-    return is_across and 0 < k <= _FEW_PASSES and dims.at_most(k + 1, x.shape[axis])
 
 
 def true_positions(mask: Value) -> Value:

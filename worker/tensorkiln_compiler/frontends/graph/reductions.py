@@ -19,7 +19,6 @@ from tensorkiln_compiler.frontends.graph.elementwise import binary, is_infinite,
 from tensorkiln_compiler.frontends.graph.kernels import compute
 from tensorkiln_compiler.frontends.graph.movement import (
     along,
-    concat,
     expand,
     full,
     permute,
@@ -96,7 +95,8 @@ def _arg_extreme_in_one_pass(name: str, x: Value, axis: int, keep: bool, last: b
     """The maximum of integers that hold each element's rank above its position."""
 
     def packed(index: list[Any], data: te.Tensor) -> tirx.Expr:
-        return _key(_rank(data(*index), name == "min"), index[axis], last)
+        rank, place = rank_of(data(*index), name == "min"), index[axis].astype("int64")
+        return (rank.astype("int64") << _POSITION_BITS) | (place if last else _POSITIONS - place)
 
     found = (
         reduce("max", compute("ranked", x.shape, packed, x.widened()), [axis], keep) & _POSITIONS
@@ -104,31 +104,7 @@ def _arg_extreme_in_one_pass(name: str, x: Value, axis: int, keep: bool, last: b
     return found if last else _POSITIONS - found
 
 
-def first_few(x: Value, axis: int, count: int, largest: bool) -> Value:
-    """The first places of a stable sort with NaN on top, by a pass over the axis for each."""
-
-    def packed(index: list[Any], data: te.Tensor, *earlier: te.Tensor) -> tirx.Expr:
-        rank = _rank(data(*index), False)
-        key = _key(rank if largest else ~rank, index[axis], last=False)
-        for bound in earlier:
-            is_left = key < bound(*replaced(index, axis, 0))
-            key = tirx.Select(is_left, key, tirx.const(lowest("int64"), "int64"))
-        return key
-
-    found: list[Value] = []
-    for _ in range(count):
-        keys = compute("ranked", x.shape, packed, x.widened(), *found[-1:])
-        found.append(reduce("max", keys, [axis], True))
-    return _POSITIONS - (concat(found, axis) & _POSITIONS)
-
-
-def _key(rank: tirx.Expr, place: tirx.Expr, last: bool) -> tirx.Expr:
-    """The rank above the position. Among equal ranks, the first or the `last` has the largest."""
-    place = place.astype("int64")
-    return (rank.astype("int64") << _POSITION_BITS) | (place if last else _POSITIONS - place)
-
-
-def _rank(value: tirx.Expr, reverse: bool) -> tirx.Expr:
+def rank_of(value: tirx.Expr, reverse: bool) -> tirx.Expr:
     """An int32 in the values' order. The two zeros are equal, and NaN is on top either way."""
     dtype = str(value.ty.dtype)
     if dtype != "float32":

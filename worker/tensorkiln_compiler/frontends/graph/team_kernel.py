@@ -7,6 +7,7 @@ share out its inner loops; on a CPU it is one iteration of a parallel loop.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -21,6 +22,7 @@ from tensorkiln_compiler.ir.operator import Operator
 
 # The largest block that every GPU API allows.
 _THREADS = 256
+_LANES = 16
 
 
 def index(number: Any) -> tirx.Expr:
@@ -41,6 +43,11 @@ class Array:
         if isinstance(value, int | float):
             value = tirx.const(value, self.dtype)
         self._kernel.add(tirx.BufferStore(self.buffer, value.astype(self.dtype), self._indices(at)))
+
+    def around(self, axis: int) -> list[tirx.Expr]:
+        """The numbers of elements before the axis, along it and after it."""
+        parts = self.shape[:axis], self.shape[axis : axis + 1], self.shape[axis + 1 :]
+        return [math.prod(sizes, start=index(1)) for sizes in parts]
 
     def flat(self, position: Any) -> tuple[Any, ...]:
         """The subscript for a position in memory. Nothing checks an index against its own axis."""
@@ -93,11 +100,27 @@ class TeamKernel:
     def repeat_while(self, condition: tirx.Expr) -> Any:
         return self._nested(lambda body: tirx.While(condition, body))
 
+    def strips(self, extent: tirx.Expr) -> Iterator[tuple[tirx.Expr, Any]]:
+        """Covers a range with a CPU's vectors, and then the rest with single elements.
+
+        Yields the start of each, and a loop over its lanes, which may hold no `variable`.
+        """
+        whole = self.variable(extent // _LANES)[0]
+        with self.serial(whole) as strip:
+            yield strip * _LANES, self._loop(_LANES, tirx.ForKind.VECTORIZED)
+        with self.serial(extent - whole * _LANES) as item:
+            yield whole * _LANES + item, self.serial(1)
+
+    def local(self, size: int, dtype: str) -> Array:
+        """Private to the thread."""
+        buffer = tirx.decl_buffer([size], dtype, "variable", scope="local", layout=None)
+        on_stack = {"disable_lower_builtin": tirx.const(1, "int32")}
+        self.add(tirx.AllocBuffer(buffer, on_stack if size > 1 else {}))
+        return Array(self, buffer, dtype)
+
     def variable(self, initial: Any, dtype: str = "int64") -> Array:
-        """One element, private to the thread, at subscript 0."""
-        buffer = tirx.decl_buffer([1], dtype, "variable", scope="local", layout=None)
-        self.add(tirx.AllocBuffer(buffer))
-        array = Array(self, buffer, dtype)
+        """One such element, at subscript 0."""
+        array = self.local(1, dtype)
         array[0] = initial
         return array
 

@@ -24,6 +24,7 @@ from tensorkiln_compiler.frontends.graph.movement import (
 )
 from tensorkiln_compiler.frontends.graph.reading import read_signed, read_sizes
 from tensorkiln_compiler.frontends.graph.reductions import reduce
+from tensorkiln_compiler.frontends.graph.top_k import top_k
 from tensorkiln_compiler.frontends.graph.value import Unsupported, Value, constant
 from tensorkiln_compiler.frontends.onnx.table import (
     OnnxNode,
@@ -278,7 +279,7 @@ def _top_k(
     # A sorted result is also a valid unsorted one.
     count, size = read_sizes(given)[0] if given else k, x.shape[axis]
     require(count, size, f"wants the top {NUMBER} of only {NUMBER}", count, size)
-    return tuple(ordering.top_k(x, count, axis, bool(largest)))
+    return tuple(top_k(x, count, axis, bool(largest)))
 
 
 @converts("NonMaxSuppression")

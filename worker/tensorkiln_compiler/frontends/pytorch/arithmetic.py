@@ -28,6 +28,7 @@ from tensorkiln_compiler.frontends.graph.movement import (
 )
 from tensorkiln_compiler.frontends.graph.packed import weight_product
 from tensorkiln_compiler.frontends.graph.reductions import reduce
+from tensorkiln_compiler.frontends.graph.top_k import top_k
 from tensorkiln_compiler.frontends.graph.value import Value, as_value, constant
 from tensorkiln_compiler.frontends.pytorch.table import convert_all, converts
 from tensorkiln_compiler.ir.dtypes import HALVES
@@ -237,7 +238,7 @@ def _median(x: Value, axis: int, keep: bool) -> list[Value]:
 def _top_k(x: Value, k: Any, axis: int, largest: bool, _sorted: bool = True) -> list[Value]:
     size = x.shape[axis] if x.rank else 1
     require(k, size, f"wants the top {NUMBER} of only {NUMBER}", k, size)
-    return ordering.top_k(x, k, axis, largest)
+    return top_k(x, k, axis, largest)
 
 
 @converts("kthvalue.default")
@@ -306,8 +307,8 @@ convert_all(
         "logcumsumexp": lambda x, axis: ordering.cumulate("logsumexp", x, axis),
         "cummax": _running_extreme("max"),
         "cummin": _running_extreme("min"),
-        "sort.default sort.stable": lambda x, dim=-1, descending=False, *, stable=None: (
-            ordering.top_k(x, x.shape[dim] if x.rank else 1, dim, descending)
+        "sort.default sort.stable": lambda x, dim=-1, descending=False, *, stable=None: top_k(
+            x, x.shape[dim] if x.rank else 1, dim, descending
         ),
         "median.dim": _median,
         "median.default": lambda x: _median(flatten(x), 0, False)[0],

@@ -12,10 +12,11 @@ from typing import Any
 
 import torch
 
-from tensorkiln_compiler.frontends.graph import faults, noise, ordering, reductions
+from tensorkiln_compiler.frontends.graph import faults, noise, reductions
 from tensorkiln_compiler.frontends.graph.builder import current
 from tensorkiln_compiler.frontends.graph.elementwise import unary, where
 from tensorkiln_compiler.frontends.graph.movement import unsqueeze
+from tensorkiln_compiler.frontends.graph.top_k import top_k
 from tensorkiln_compiler.frontends.graph.value import Value
 from tensorkiln_compiler.frontends.pytorch.table import converts
 
@@ -41,7 +42,7 @@ class _InLibrary:
         return reductions.arg_extreme("max", x, -1, False)
 
     def ranked(self, x: Any, count: Any) -> Any:
-        return ordering.top_k(x, count, -1, True)[1]
+        return top_k(x, count, -1, True)[1]
 
 
 def _positions(shape: Sequence[int]) -> torch.Tensor:
