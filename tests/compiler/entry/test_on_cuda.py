@@ -192,7 +192,7 @@ def test_state_weights_and_faults(total):
 
 
 def test_a_fault_that_was_not_waited_for_is_returned_once(tmp_path):
-    table, ids = torch.arange(64.0).view(16, 4), torch.tensor([1, 2])
+    table, ids = torch.arange(64.0).view(16, 4), torch.tensor([1, 0])
     path = save_program(tmp_path, lambda ids, table: table[ids].cumsum(0), ids, table)
     _, verified = loaded(path, [ids, table], "cuda")
     model = tensorkiln.load(verified._path, wait=False)

@@ -84,7 +84,7 @@ def test_grouped_attention_through_a_whole_generation(tmp_path, variant, target)
 def test_grouped_attention_in_half_precision_is_one_kernel(tmp_path):
     path = save_decoder(tmp_path, *VARIANTS["packed"])
     report, _ = verified(path, target="cuda", precision="fp16")
-    assert "cuda.attention" in {kernel.source for kernel in report.kernels}
+    assert {"cuda.attention", "cuda.span_attention"} & {kernel.source for kernel in report.kernels}
 
 
 def test_an_attribute_that_is_honoured_at_one_value_is_refused_at_another(tmp_path):

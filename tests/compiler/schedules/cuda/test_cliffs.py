@@ -59,3 +59,24 @@ def test_a_sorted_scatter_keeps_the_order_of_its_updates(
                 "new": rng.standard_normal((2, size, 3), "float32"),
             }
             np.testing.assert_array_equal(loaded.run(given)["y"], session.run(None, given)[0])
+
+
+_MASKED = """(float{shape} x, float[5, 7] scores) => (float[] picked, float{shape} y) {{
+    zero = Constant<value_float=0.0>()  mask = Greater(scores, zero)
+    found = NonZero(mask)  at = Transpose(found)
+    picked = GatherND(x, at)  new = Neg(picked)  y = ScatterND(x, at, new) }}"""
+
+
+@pytest.mark.parametrize("target", ["native", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("shape", [[5, 7], [5, 7, 3], [6, 9]])
+def test_a_mask_picks_and_replaces_elements(tmp_path, target, shape):
+    model = save_model(tmp_path, _MASKED.format(shape=shape))
+    report = compile_ok(model, target, verify="off")
+    is_checked = any(kernel.name.startswith("check_values") for kernel in report.kernels)
+    assert is_checked == (shape[:2] != [5, 7])
+    rng = np.random.default_rng(0)
+    x, scores = (rng.normal(size=size).astype("float32") for size in (shape, (5, 7)))
+    wanted = onnxruntime.InferenceSession(model).run(None, {"x": x, "scores": scores})
+    with tensorkiln.load(next(tmp_path.rglob("model.so"))) as loaded:
+        for got, want in zip(loaded(x, scores), wanted, strict=True):
+            np.testing.assert_array_equal(got, want, strict=True)

@@ -170,8 +170,24 @@ def gather(x: Value, indices: Value, axis: int) -> Value:
     return result
 
 
+def unravel(flat: Value, shape: Sequence[Dim]) -> list[Value]:
+    """For each axis, the indices that flat ones stand for."""
+    steps = [flat // dims.product(shape[axis + 1 :]) for axis in range(len(shape))]
+    indices = [*steps[:1], *(steps[a] - steps[a - 1] * shape[a] for a in range(1, len(shape)))]
+    current().memo["unravelled", *indices] = flat, tuple(shape)
+    return indices
+
+
+def known_flat(x: Value, indices: Sequence[Value]) -> Value | None:
+    """What `unravel` made them from, if they are for the first axes of `x`."""
+    flat, shape = current().memo.get(("unravelled", *indices), (None, None))
+    return flat if shape == x.shape[: len(indices)] else None
+
+
 def _flat_indices(x: Value, indices: Sequence[Value], reading: bool) -> Value:
     """Indices into the first axes as indices into their product; -1 marks one to skip."""
+    if known := known_flat(x, indices):
+        return known
     flat, valid = constant(0, "int64"), constant(True)
     for index, size in zip(indices, x.shape, strict=False):
         index = _readable(index, size) if reading else from_start(index, size)

@@ -12,7 +12,7 @@ from tvm import tirx
 from tensorkiln_compiler.frontends.graph import dims, team_kernel
 from tensorkiln_compiler.frontends.graph.builder import current
 from tensorkiln_compiler.frontends.graph.elementwise import unary
-from tensorkiln_compiler.frontends.graph.indexing import gather, put_points, take
+from tensorkiln_compiler.frontends.graph.indexing import gather, put_points, take, unravel
 from tensorkiln_compiler.frontends.graph.kernels import compute
 from tensorkiln_compiler.frontends.graph.movement import (
     flatten,
@@ -159,13 +159,7 @@ def _compact(flags: Value, most: int) -> Value:
 
 def nonzero(x: Value) -> list[Value]:
     """For each axis, the indices of the elements that are not zero."""
-    return unravel(true_positions(x), x)
-
-
-def unravel(flat: Value, x: Value) -> list[Value]:
-    """For each axis of `x`, the indices that flat ones stand for."""
-    steps = [flat // dims.product(x.shape[axis + 1 :]) for axis in range(x.rank)]
-    return [*steps[:1], *(steps[a] - steps[a - 1] * x.shape[a] for a in range(1, x.rank))]
+    return unravel(true_positions(x), x.shape)
 
 
 def nonzero_matrix(x: Value, axis: int) -> Value:
@@ -185,9 +179,11 @@ def nonzero_matrix(x: Value, axis: int) -> Value:
         return rest.astype("int64")
 
     if flat.is_constant or x.rank < 2:
-        return stack(unravel(flat, x), axis)
+        return stack(unravel(flat, x.shape), axis)
     shape = [x.rank, flat.size] if axis == 0 else [flat.size, x.rank]
-    return compute("coordinates", shape, element, flat, list(x.shape))
+    matrix = compute("coordinates", shape, element, flat, list(x.shape))
+    matrix.origin = ("nonzero", flat, x.shape, axis)
+    return matrix
 
 
 def unique(x: Value, axis: int | None, in_order: bool = True) -> list[Value]:

@@ -174,9 +174,10 @@ def _mix_in_one_pass(x: Value, places: Sequence[Value], zero_outside: bool) -> V
         for (row, down, has_row), (column, across, has_column) in itertools.product(*options):
             pixel = data(index[0], index[1], (row * width + column).astype("int64"))
             if zero_outside:
-                # As a number, or TVM would drop the clamps but still load both sides.
-                is_inside = has_row.astype("int32") & has_column.astype("int32")
-                pixel = tirx.Select(is_inside > 0, pixel, tirx.const(0, x.dtype))
+                # With a choice, a GPU would wait for each load in a branch of its own.
+                bits = x.dtype.replace("float", "int")
+                mask = 0 - (has_row.astype(bits) & has_column.astype(bits))
+                pixel = tirx.reinterpret(x.dtype, tirx.reinterpret(bits, pixel) & mask)
             terms.append(pixel * (down * across))
         return fold_left(operator.add, terms)
 

@@ -199,10 +199,15 @@ def _gather_nd(x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
 
 
 def _checked_points(x: Value, columns: list[Value]) -> list[Value]:
+    if indexing.known_flat(x, columns):
+        return columns
     return [checked(x, column, axis) for axis, column in enumerate(columns)]
 
 
 def _columns(indices: Value) -> list[Value]:
+    match indices.origin:
+        case ("permute", Value(origin=("nonzero", flat, shape, 0)), _):  # That is, `x[mask]`.
+            return indexing.unravel(flat, shape)
     if not isinstance(indices.shape[-1], int):
         raise Unsupported("has indices whose last size is symbolic")
     return [select(indices, -1, column) for column in range(indices.shape[-1])]

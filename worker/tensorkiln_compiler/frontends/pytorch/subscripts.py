@@ -224,7 +224,7 @@ def _nonzero_static(x: Value, *, size: Dim, fill_value: int = -1) -> Value:
     flags = flatten(x.to("bool"))
     turns = where(flags, ordering.cumulate("sum", flags.to("int64"), 0, exclusive=True), size)
     flat = indexing.put_points(full([size], -1, "int64"), [turns], iota(x.size))
-    return where(unsqueeze(flat, 1) < 0, fill_value, stack(ordering.unravel(flat, x), 1))
+    return where(unsqueeze(flat, 1) < 0, fill_value, stack(indexing.unravel(flat, x.shape), 1))
 
 
 @converts("histc")
