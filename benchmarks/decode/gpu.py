@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import argparse
 import statistics
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -80,6 +81,8 @@ def ours(row: Workload, folder: Path, await_turn: AwaitTurn) -> Result:
     spec = {"kv_cache": {"max_length": ROOM}, "weight_precision": precision or "model"}
     report = build_here(source, folder, "cuda", verify="off", **spec)
     source.unlink()
+    stages = ", ".join(f"{stage.name} {stage.seconds:.0f}" for stage in report.stages)
+    print(f"{row.model} is built. Seconds: {stages}", file=sys.stderr, flush=True)
     await_turn()
     free = torch.cuda.mem_get_info()[0]
     with tensorkiln.load(folder / "model.so") as loaded:

@@ -5,6 +5,9 @@ import onnxruntime
 import pytest
 
 import tensorkiln
+from tensorkiln_compiler.backends.cuda.gemm import Gemm
+from tensorkiln_compiler.backends.cuda.gemm_space import Tiling
+from tensorkiln_compiler.backends.cuda.source_kernel import attached
 from tensorkiln_compiler.backends.registry import backend_for
 from tensorkiln_compiler.frontends import conversion
 from tensorkiln_compiler.schedules.choice import Choice
@@ -80,3 +83,13 @@ def test_a_mask_picks_and_replaces_elements(tmp_path, target, shape):
     with tensorkiln.load(next(tmp_path.rglob("model.so"))) as loaded:
         for got, want in zip(loaded(x, scores), wanted, strict=True):
             np.testing.assert_array_equal(got, want, strict=True)
+
+
+@pytest.mark.parametrize(("rows", "is_alone"), [(4096, True), (64, False), (1 << 20, False)])
+def test_a_few_long_blocks_cannot_share_a_multiprocessor(tmp_path, rows, is_alone):
+    text = f"(float[{rows}, 128] x) => (float[{rows}, 256] y) {{ y = MatMul(x, w) }}"
+    build = legalized(save_model(tmp_path, text, w=(128, 256)), "h100")
+    side = 32 if rows == 64 else 128
+    tiling = Tiling("fma", side, max(side // 2, 32), 2, 1, False)
+    (kernel,) = attached(Gemm().apply(*build.kernels, build.request.target, tiling.settings))
+    assert (kernel.shared_bytes > 227 * 1024 / 2) == is_alone

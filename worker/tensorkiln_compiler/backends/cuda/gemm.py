@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
 from tensorkiln.contract.hardware import Target
-from tensorkiln_compiler.backends.cuda.gemm_estimate import tilings
+from tensorkiln_compiler.backends.cuda.gemm_estimate import COSTS, estimate, kind_of, tilings
 from tensorkiln_compiler.backends.cuda.gemm_operands import PRODUCTS, GemmOperands
-from tensorkiln_compiler.backends.cuda.gemm_space import Math, Tiling, all_tilings
+from tensorkiln_compiler.backends.cuda.gemm_space import GemmProblem, Math, Tiling, all_tilings
 from tensorkiln_compiler.backends.cuda.persistent import persistent_launch
 from tensorkiln_compiler.backends.cuda.preparation import normed, unpacked, workspace_of
 from tensorkiln_compiler.backends.cuda.rule import TemplateRule
-from tensorkiln_compiler.backends.cuda.source import CudaSource, widest_vector
+from tensorkiln_compiler.backends.cuda.source import CudaSource, oldest_architecture, widest_vector
 from tensorkiln_compiler.backends.cuda.source_kernel import Launch, TensorMap, at_least_one
 from tensorkiln_compiler.backends.cuda.wgmma import wgmma_function
 from tensorkiln_compiler.ir import extents
@@ -22,6 +23,7 @@ from tensorkiln_compiler.ir.kernel import FusedKernel
 from tensorkiln_compiler.schedules.candidate import Settings
 
 _TRIED = 32
+_LONG_CYCLES, _FEW_BLOCKS = 7000, 3
 # The estimate is rough, so no one tile shape may fill the space with its variants.
 _VARIANTS_OF_A_TILE = 4
 # By instruction set and use of TMA: a mainloop's file, after those of its accumulators.
@@ -94,17 +96,30 @@ class Gemm(TemplateRule):
         )
         across = extents.ceil_div(product.columns, tiling.columns) * product.groups * tiling.split
         blocks = product.batches * extents.ceil_div(product.rows, tiling.rows) * across
+        shared = tiling.shared_bytes(problem)
+        if extents.is_static(blocks) and oldest_architecture(target) >= 90:
+            shared = max(shared, _bytes_to_spread(problem, tiling))
         return source.launch(
             "gemm",
             target,
             blocks,
             tiling.threads + 32 * tiling.tma,
-            tiling.shared_bytes(problem),
+            shared,
             tiling.split,
             _tensor_maps(product, tiling) if tiling.tma else (),
             macros,
             _headers(tiling, product),
         )
+
+
+def _bytes_to_spread(problem: GemmProblem, tiling: Tiling) -> int:
+    """So much shared memory that no multiprocessor takes more than its share of a few long blocks.
+
+    They start while the kernel before still runs, and would crowd onto the first to fall idle.
+    """
+    each = math.ceil(tiling.tiles(problem) * tiling.split / problem.multiprocessors)
+    is_long = estimate(problem, tiling, COSTS[kind_of(problem)]) >= _LONG_CYCLES
+    return (problem.shared_limit + 1024) // (each + 1) if is_long and 0 < each <= _FEW_BLOCKS else 0
 
 
 def _has_thin_groups(product: GemmOperands) -> bool:
