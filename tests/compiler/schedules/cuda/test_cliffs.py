@@ -85,11 +85,12 @@ def test_a_mask_picks_and_replaces_elements(tmp_path, target, shape):
             np.testing.assert_array_equal(got, want, strict=True)
 
 
-@pytest.mark.parametrize(("rows", "is_alone"), [(4096, True), (64, False), (1 << 20, False)])
-def test_a_few_long_blocks_cannot_share_a_multiprocessor(tmp_path, rows, is_alone):
-    text = f"(float[{rows}, 128] x) => (float[{rows}, 256] y) {{ y = MatMul(x, w) }}"
-    build = legalized(save_model(tmp_path, text, w=(128, 256)), "h100")
-    side = 32 if rows == 64 else 128
-    tiling = Tiling("fma", side, max(side // 2, 32), 2, 1, False)
+@pytest.mark.parametrize(
+    ("rows", "depth", "is_alone"), [(2048, 512, True), (2048, 32, False), (1 << 20, 512, False)]
+)
+def test_a_few_long_blocks_cannot_share_a_multiprocessor(tmp_path, rows, depth, is_alone):
+    text = f"(float[{rows}, {depth}] x) => (float[{rows}, 64] y) {{ y = MatMul(x, w) }}"
+    build = legalized(save_model(tmp_path, text, w=(depth, 64)), "h100")
+    tiling = Tiling("fma", 32, 32, 2, 1, False)
     (kernel,) = attached(Gemm().apply(*build.kernels, build.request.target, tiling.settings))
     assert (kernel.shared_bytes > 227 * 1024 / 2) == is_alone
