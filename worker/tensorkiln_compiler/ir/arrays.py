@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
@@ -30,17 +31,24 @@ def as_tensor(array: np.ndarray) -> tvm.runtime.Tensor:
         return tvm.runtime.tensor(np.asarray(array, order="C"))
     tensor = tvm.runtime.empty(array.shape, str(array.dtype))
     source, target = (each.view(f"u{array.itemsize}") for each in (array, as_array(tensor)))
-    width = array.shape[1] if array.strides[1] == array.itemsize else _BAND
 
     def copy(rows: slice) -> None:
-        for first in range(0, array.shape[1], width):
-            target[rows, first : first + width] = source[rows, first : first + width]
+        target[rows] = source[rows]
 
-    in_bands(copy, len(array))
+    def transpose(rows: slice) -> None:
+        # Rows whose distance is a power of two would push each other out of the cache.
+        room = np.empty((_BAND, _BAND + 32), source.dtype)
+        for first in range(0, array.shape[1], _BAND):
+            part = source[rows, first : first + _BAND].T
+            tile = room[: len(part), : part.shape[1]]
+            tile[:] = part
+            target[rows, first : first + _BAND] = tile.T
+
+    in_bands(copy if array.strides[1] == array.itemsize else transpose, len(array))
     return tensor
 
 
 def in_bands(work: Callable[[slice], None], length: int, band: int = _BAND) -> None:
     """On all cores, since NumPy releases the GIL."""
-    with ThreadPoolExecutor() as threads:
+    with ThreadPoolExecutor(os.cpu_count()) as threads:
         list(threads.map(work, (slice(n, n + band) for n in range(0, length, band))))

@@ -9,7 +9,6 @@ from pathlib import Path
 import numpy as np
 import tvm
 from tvm import relax, tirx
-from tvm.relax import vm_build
 
 from tensorkiln.contract.hardware import Target
 from tensorkiln.contract.manifest import Manifest, Origin
@@ -33,6 +32,7 @@ from tensorkiln_compiler.packaging.entry.device_tables import device_tables
 from tensorkiln_compiler.packaging.entry.tables import Tables, symbol_at
 from tensorkiln_compiler.packaging.kernels import CompiledKernels, compile_kernels
 from tensorkiln_compiler.packaging.mapped_weights import MappedWeights
+from tensorkiln_compiler.packaging.program_file import write_program
 from tensorkiln_compiler.request import FILES_FOLDER
 from tensorkiln_compiler.targets import to_tvm
 
@@ -54,18 +54,16 @@ def build_library(
     `tensorkiln.load` checks and names its inputs by `signature`, and starts an input that is state
     from its value in `examples`. `older` has the kernels as scheduled for each older level.
     """
-    builder, weights = relax.ExecBuilder(), MappedWeights()
-    backend = backend_for(target)
+    backend, weights = backend_for(target), MappedWeights()
     if backend.has_c_entry:
         _check_signature(module["main"], signature)
     called = host_source.runtime_sources(module)
-    maps_weights = backend.has_c_entry and target.is_cpu
-    module = vm_build._vmcodegen(builder, weights.take_from(module) if maps_weights else module)
+    if backend.has_c_entry and target.is_cpu:
+        module = weights.take_from(module)
     with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
         folder, steps = Path(scratch), Code()
         program = folder / "program"
-        link_program = tvm.get_global_func("relax.VMLink")
-        link_program(builder, to_tvm(target), None, [], {}).write_to_file(str(program))
+        module = write_program(module, to_tvm(target), program)
         if backend.has_c_entry:
             kernels = {name.name_hint for name in module.get_global_vars()}
             steps = translate(read_program(program), kernels)

@@ -36,11 +36,11 @@ class MappedWeights:
 
     def number(self, array: np.ndarray) -> int:
         """Equal weights share one."""
-        data = _bytes(array)
+        data = as_bytes(array)
         key = (array.shape, array.dtype, data[:_COMPARED_FIRST].tobytes())
         alike = self._alike.setdefault(key, [])
         for number in alike:
-            if np.array_equal(data, _bytes(self.arrays[number])):
+            if np.array_equal(data, as_bytes(self.arrays[number])):
                 return number
         alike.append(len(self.arrays))
         self.arrays.append(array)
@@ -53,7 +53,7 @@ class MappedWeights:
             for array in self.arrays:
                 file.write(bytes(-(start + file.tell()) % _ALIGNMENT))
                 offsets.append(start + file.tell())
-                file.write(_bytes(array).data)
+                file.write(as_bytes(array).data)
         payload.append(folder / "weights")
         return offsets
 
@@ -80,5 +80,5 @@ class _LookUpWeights(relax.PyExprMutator):
         return self.builder_.emit(call)
 
 
-def _bytes(array: np.ndarray) -> np.ndarray:
+def as_bytes(array: np.ndarray) -> np.ndarray:
     return array.reshape(-1).view("uint8")

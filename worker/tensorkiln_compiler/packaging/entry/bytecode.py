@@ -49,6 +49,7 @@ class Pooled:
 
 
 Operand = Register | int | float | Dtype | bytes | tuple[int, ...] | Pooled | None
+_TableEntry = tuple[int, str, tuple[int, ...]]
 
 
 class Instruction(NamedTuple):
@@ -69,10 +70,7 @@ class Function(NamedTuple):
 def read_program(path: Path) -> dict[str, Function]:
     with path.open("rb") as file:
         reader = Reader(file)
-        reader.number(), reader.string()  # The format's mark and version.
-        table = reader.items(lambda: _table_entry(reader))
-        reader.items(lambda: (reader.number(), reader.string()))  # Memory scopes.
-        constants = reader.items(lambda: _constant(reader, path))
+        table, constants = _head(reader, path)
         starts, words = _numbers(reader), _numbers(reader)
     names = [name for _, name, _ in table]
     code = [_instruction(words[a:b], names, constants) for a, b in pairwise([*starts, len(words)])]
@@ -83,7 +81,20 @@ def read_program(path: Path) -> dict[str, Function]:
     }
 
 
-def _table_entry(reader: Reader) -> tuple[int, str, tuple[int, ...]]:
+def pooled_tensors(path: Path) -> list[Pooled]:
+    """In the order of the file."""
+    with path.open("rb") as file:
+        return [each for each in _head(Reader(file), path)[1] if isinstance(each, Pooled)]
+
+
+def _head(reader: Reader, path: Path) -> tuple[list[_TableEntry], list[Operand]]:
+    reader.number(), reader.string()  # The format's mark and version.
+    table = reader.items(lambda: _table_entry(reader))
+    reader.items(lambda: (reader.number(), reader.string()))  # Memory scopes.
+    return table, reader.items(lambda: _constant(reader, path))
+
+
+def _table_entry(reader: Reader) -> _TableEntry:
     (kind,), name = struct.unpack("<i", reader.read(4)), reader.string().decode()
     numbers = _numbers(reader, 4)
     reader.items(reader.string)  # The names of its parameters.
