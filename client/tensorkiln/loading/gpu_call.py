@@ -22,6 +22,9 @@ class GpuCall:
         self._outputs = (DLTensor * len(entry.output_infos))()
         self._arguments = list(map(Argument, self._inputs))
         self._results = list(map(Argument, self._outputs))
+        # Where an output goes whose shape is known only after the call.
+        self._kept = [DLTensor() for _ in self._outputs]
+        self._copies = list(map(Argument, self._kept))
         self._types = [dtype_named(each["dtype"]) for each in entry.output_infos]
         self._shapes: list[tuple[int, ...] | None] | None = None
         counts = ctypes.c_int(len(self._inputs)), ctypes.c_int(len(self._outputs))
@@ -46,7 +49,7 @@ class GpuCall:
                 for place, result in enumerate(results)
             ]
         finally:
-            for argument in self._arguments + self._results:
+            for argument in self._arguments + self._results + self._copies:
                 argument.array = None
 
     def run_in_place(self, tensors: Sequence[Tensor], memory: GpuMemory) -> None:
@@ -78,8 +81,8 @@ class GpuCall:
             self._entry.library.check(status)
 
     def _keep(self, place: int, memory: GpuMemory) -> GpuTensor:
-        filled, kept = self._outputs[place], DLTensor()
+        filled, kept = self._outputs[place], self._kept[place]
         tensor = memory.empty(tuple(filled.shape[: filled.ndim]), self._types[place])
-        Argument(kept).point_at(tensor)
+        self._copies[place].point_at(tensor)
         self._entry.call("tk_copy", byref(filled), byref(kept), c_void_p(memory.stream))
         return tensor

@@ -8,11 +8,18 @@ from tensorkiln.contract.hardware import Target
 from tensorkiln.targets.nvidia import arch_number
 
 Whole = Literal[
-    "packed_product", "packed_extreme", "log_softmax", "scan", "sort", "fourier", "scatter_add"
+    "packed_product",
+    "packed_extreme",
+    "log_softmax",
+    "scan",
+    "sort",
+    "fourier",
+    "scatter_add",
+    "true_positions",
 ]
 _ON_BOTH: frozenset[Whole] = frozenset(("packed_extreme", "log_softmax", "scan"))
 ON_CPUS: frozenset[Whole] = _ON_BOTH | {"packed_product"}
-_ON_CUDA: frozenset[Whole] = _ON_BOTH | {"sort", "fourier", "scatter_add"}
+_ON_CUDA: frozenset[Whole] = _ON_BOTH | {"sort", "fourier", "scatter_add", "true_positions"}
 
 
 def kept_whole(target: Target) -> frozenset[Whole]:

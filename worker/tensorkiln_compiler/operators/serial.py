@@ -35,6 +35,13 @@ class Scan(Operator):
 
 
 @dataclass(frozen=True)
+class TruePositions(Operator):
+    """Gives the positions of the bytes that are not zero, with room for all, and their count."""
+
+    name: ClassVar[str] = "true_positions"
+
+
+@dataclass(frozen=True)
 class ScatterAdd(Operator):
     """A copy of `[outer, size, inner]`, with updates added along the middle axis in any order.
 

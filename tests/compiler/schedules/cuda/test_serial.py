@@ -35,7 +35,7 @@ def emulated(model, source, folder):
         pairs = zip(buffers[0].shape, inputs[0].shape, strict=True)
         sizes = {size.name: value for size, value in pairs if not extents.is_static(size)}
         kernel = replace(choice.kernel, sizes=sizes)
-        rest = [np.full([*map(kernel.size, b.shape)], -1, str(b.dtype)) for b in buffers]
+        rest = [np.full([*map(kernel.size, b.shape)], -1).astype(str(b.dtype)) for b in buffers]
         return emulate_all(kernel, launches, [*inputs, *rest[len(inputs) :]], folder)[len(inputs) :]
 
     return run
@@ -117,6 +117,23 @@ def test_many_short_rows_and_one_long_row_are_sorted(tmp_path, on_gpu, rows, len
     else:
         places = emulated(model, "cuda.selection", tmp_path)(x)[0]
     np.testing.assert_array_equal(places, np.argsort(-x, 1, kind="stable"))
+
+
+@on_both
+@pytest.mark.parametrize(("length", "tried"), [(1, [1]), (4099, [4099]), ("n", [31, 2048, 70_001])])
+def test_true_positions_are_listed_in_order(tmp_path, on_gpu, length, tried):
+    model = save_model(tmp_path, f"(bool[{length}] x) => (int64[1, m] y) {{ y = NonZero(x) }}")
+    source = "cuda.true_positions"
+    run = on_card(model, source) if on_gpu else emulated(model, source, tmp_path)
+    for size in tried + [5_000_011] * (on_gpu and length == "n"):
+        for share in (0, 0.3, 1):
+            mask = np.random.default_rng(0).random(size) < share
+            if on_gpu:
+                got = run(mask)[0]
+            else:
+                positions, (count,) = run(mask.astype("uint8"))
+                got = positions[:count]
+            np.testing.assert_array_equal(got, np.flatnonzero(mask))
 
 
 @on_both

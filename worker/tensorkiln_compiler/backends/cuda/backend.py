@@ -57,6 +57,7 @@ from tensorkiln_compiler.backends.cuda.streaming import (
     CudaRows,
     CudaWindow,
 )
+from tensorkiln_compiler.backends.cuda.true_positions import CudaTruePositions
 from tensorkiln_compiler.backends.cuda.vendor.calls import CublasLt, Cudnn
 from tensorkiln_compiler.backends.eight_bits import EightBits
 from tensorkiln_compiler.backends.gpu import Gpu
@@ -157,7 +158,14 @@ class Cuda(Gpu):
 
     @property
     def replacements(self) -> Sequence[Candidate]:
-        return [CudaSelection(), CudaScan(), CudaScatterAdd(), CudaRecurrence(), CudaCacheWrite()]
+        return [
+            CudaSelection(),
+            CudaScan(),
+            CudaTruePositions(),
+            CudaScatterAdd(),
+            CudaRecurrence(),
+            CudaCacheWrite(),
+        ]
 
     def takes(self, kernel: FusedKernel, option: Option) -> bool:
         """Only our templates assume anything of their settings, such as a vector that divides."""

@@ -31,7 +31,7 @@ from tensorkiln_compiler.frontends.graph.reductions import reduce
 from tensorkiln_compiler.frontends.graph.sorting import along_rows, argsort, is_below, merge_sort
 from tensorkiln_compiler.frontends.graph.team_kernel import Array, TeamKernel
 from tensorkiln_compiler.frontends.graph.value import Value, constant
-from tensorkiln_compiler.operators.serial import Scan
+from tensorkiln_compiler.operators.serial import Scan, TruePositions
 
 
 def _log_add_exp(a: Any, b: Any) -> Any:
@@ -116,6 +116,8 @@ def true_positions(mask: Value) -> Value:
     if not current().on_gpu:
         return _compact(mask.to("uint8"), most)
     dtype = "int32" if dims.at_most(mask.size, dims.LARGEST) else "int64"
+    if "true_positions" in current().whole and mask.size != 0:
+        return _listed(mask, dtype, most)
     # A plain cast would go before the reshape, which would then need a kernel of its own.
     ones = compute("ones", mask.shape, lambda i, flags: flags(*i).astype(dtype), mask)
     ranks = cumulate("sum", ones, 0)
@@ -128,6 +130,24 @@ def true_positions(mask: Value) -> Value:
             out[ranks[i].astype("int64") - 1] = i
 
     return team_kernel.run("nonzero", write, [ones, ranks], [([count], "int64")])[0]
+
+
+def _listed(mask: Value, dtype: str, most: int) -> Value:
+    """All the work is queued before the count is waited for."""
+
+    def write(kernel: TeamKernel, flags: Array, out: Array, total: Array) -> None:
+        with kernel.each(1):
+            place = kernel.variable(0)
+            with kernel.serial(flags.shape[0]) as i, kernel.when(flags[i] != 0):
+                out[place[0]] = i.astype(dtype)
+                place[0] = place[0] + 1
+            total[0] = place[0]
+
+    flags = compute("flags", mask.shape, lambda i, given: given(*i).astype("uint8"), mask)
+    outputs: list[Any] = [(mask.shape, dtype), ([1], "int64")]
+    found, total = team_kernel.run("true_positions", write, [flags], outputs, TruePositions())
+    count = read_sizes(total, most)
+    return compute("nonzero", count, lambda i, given: given(*i).astype("int64"), found)
 
 
 def _compact(flags: Value, most: int) -> Value:
