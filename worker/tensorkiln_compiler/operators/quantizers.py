@@ -56,8 +56,8 @@ class Requantize(Operator):
             return (tirx.nearbyint(within).astype("int32") + self.zero).astype(self.dtype)
         # Ties go to the even step before the zero point is added.
         odd = self.zero % 2
-        bits = tirx.reinterpret("int32", within + _number(_ROUNDER + self.zero - odd))
-        return (bits + odd).astype(self.dtype)
+        raised = within + _number(_ROUNDER + self.zero - odd)
+        return tirx.reinterpret("int32", raised + _number(1) if odd else raised).astype(self.dtype)
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,8 @@ from tvm.relax import op
 
 from tensorkiln.targets import can_run, resolve
 from tensorkiln.targets.probe import probe
+from tensorkiln_compiler.backends.registry import backend_for
+from tensorkiln_compiler.schedules.choice import Choice, Option
 from tests.compiler.schedules.cpu import formulas
 from tests.compiler.schedules.cpu.building import (
     assert_close,
@@ -33,6 +35,22 @@ def test_constant_weights(target, rows, depth, columns):
     model, x = build(make, (rows, depth), target=target), sample(rows, depth)
     assert model.sources == {"cpu.product"}
     assert_close(model(x), formula(x))
+
+
+@on_each_vector_width
+@pytest.mark.parametrize("depth", [7, 8, 15, 18])
+def test_every_row_of_a_block_gets_its_residual(target, depth):
+    """The depths lie around those with a pause in the steps for each row of the tile before."""
+    weights = sample(depth, 133)
+    shapes = ("n", depth), ("n", 133)
+    module, (usual,) = choose(
+        lambda x, r: op.matmul(x, constant(weights)) + r, shapes, target=target
+    )
+    option = Option("cpu.product", {"height": 4, "block": 3, "prefetch": depth == 18})
+    model = load(module, [Choice(usual.kernel, backend_for(target), [option])], target)
+    for rows in (3, 4, 5, 8, 12, 13, 73):
+        x, residual = sample(rows, depth), sample(rows, 133)
+        assert_close(model(x, residual), x.astype("float64") @ weights + residual)
 
 
 def test_an_epilogue_that_compares():

@@ -29,6 +29,7 @@ from tensorkiln_compiler.backends.cpu.code import (
 from tensorkiln_compiler.backends.cpu.epilogue import Epilogue
 from tensorkiln_compiler.backends.cpu.machine import Machine
 from tensorkiln_compiler.backends.cpu.tile import (
+    LEAST_STEPS_BETWEEN,
     IntegerTile,
     PairTile,
     Panel,
@@ -54,6 +55,8 @@ from tensorkiln_compiler.schedules.candidate import Settings
 # What stays in a core's own cache, the second level, beside the operand that streams through it.
 _CACHED_BYTES = 160 << 10
 _STREAMED_ROWS, _LEAST_BLOCK = 256, 3
+# Tiles in a block, where weights stay in the cache: enough for most epilogues to overlap a tile.
+_SHORT_BLOCKS = range(12, 3, -1)
 # Rows that are copied into panels side by side: few enough for the CPU to prefetch each.
 _PACKED_ROWS = 8
 # A narrow product does so little with each row that rows should stay with one core from layer to
@@ -121,7 +124,7 @@ class Product:
         elif isinstance(operator, _IN_RUNS):
             lines = 2 if sizes.typical(kernel).rows < _PREFETCHING_TILES * tile.height else 1
             tile = IntegerTile(tile.height, tile.width, machine.for_integers().lanes, run, lines)
-        multiply(code, tile, sizes, settings, parallel, rows, right, finish)
+        multiply(code, tile, sizes, settings, parallel, rows, right, finish, machine.is_x86)
         return epilogue.finish()
 
 
@@ -132,6 +135,11 @@ def tilings(machine: Machine, sizes: Sizes, fixed_rows: bool = True) -> list[Set
     tiles = -(-sizes.rows // heights[0])
     if 4 * sizes.depth * sizes.columns <= _CACHED_BYTES:
         block, prefetch = 1, False
+        if machine.is_x86 and sizes.depth >= LEAST_STEPS_BETWEEN * heights[0]:
+            even = (
+                n for n in _SHORT_BLOCKS if _is_even(sizes, parts(tiles, n), machine.cores, 0.98)
+            )
+            block = next(even, 1)
     else:
         block, prefetch = _STREAMED_ROWS // most, True
         if min(sizes.depth, sizes.columns) <= _NARROW and tiles >= _SHARE_TILES * machine.cores:
@@ -145,10 +153,10 @@ def tilings(machine: Machine, sizes: Sizes, fixed_rows: bool = True) -> list[Set
     return [best, *(best | change for change in others)]
 
 
-def _is_even(sizes: Sizes, blocks: int, cores: int) -> bool:
-    """Whether equal numbers of tasks leave the cores idle for a tenth of the time at most."""
+def _is_even(sizes: Sizes, blocks: int, cores: int, busy: float = 0.9) -> bool:
+    """Whether equal numbers of tasks keep the cores busy for this share of the time."""
     tasks = sizes.batches * blocks * sizes.panels
-    return bool(tasks >= 0.9 * parts(tasks, cores) * cores)
+    return bool(tasks >= busy * parts(tasks, cores) * cores)
 
 
 def multiply(
@@ -160,8 +168,13 @@ def multiply(
     rows_of: Callable[[Value], Rows],
     panels: Buffer,
     finish: Callable[[Value, Value, Value, Value], None],
+    may_overlap: bool = False,
 ) -> None:
-    """`panels` is `[batches, panels, depth, width]`. `finish` gets batch, row, column and sum."""
+    """`panels` is `[batches, panels, depth, width]`. `finish` gets batch, row, column and sum.
+
+    With overlap, a tile is finished row by row among the steps of the next one in its block. That
+    work then uses the units that products leave idle, and its waits for memory hold nothing up.
+    """
     tiles = parts(sizes.rows, tile.height)
     blocks = parts(tiles, settings["block"]) if settings["block"] else 1
     length = sizes.depth * sizes.width
@@ -175,6 +188,18 @@ def multiply(
         else:
             begin = code.keep(quotient(block * tiles, blocks))
             count = code.keep(quotient((block + 1) * tiles, blocks) - begin)
+        sums = tile.room(code)
+
+        def finish_row(first: Value, row: Value) -> None:
+            for lane in code.strip(number, sizes.width, sizes.columns):
+                value = load(sums, row * tile.width + lane)
+                finish(batch, first + row, number * tile.width + lane, value)
+
+        def finish_earlier(row: Value) -> None:
+            with code.when(row < unfinished):
+                finish_row(first - tile.height, row)
+
+        overlaps = may_overlap and not extents.is_one(count) and tile.steps_between(rows) > 0
         with code.loop(count) as step:
             if settings["prefetch"]:
                 # The first tiles fetch the next panel between them, so that none waits for memory.
@@ -182,11 +207,10 @@ def multiply(
                 upcoming = panel.start + length + remainder(ahead, tirx.max(length, 1))
                 panel = replace(panel, upcoming=code.keep(upcoming))
             first = code.keep((begin + step) * tile.height)
-            sums, height = tile.multiply(code, rows, first, panel)
-            with code.loop(height) as row:
-                for lane in code.strip(number, sizes.width, sizes.columns):
-                    value = load(sums, row * tile.width + lane)
-                    finish(batch, first + row, number * tile.width + lane, value)
+            unfinished = code.keep(least(step, 1) * tile.height) if overlaps else 0
+            height = tile.fill(code, sums, rows, first, panel, finish_earlier if overlaps else None)
+            with code.when(not overlaps or step + 1 >= count), code.loop(height) as row:
+                finish_row(first, row)
 
 
 def product_sizes(anchor: Anchor, kernel: FusedKernel, machine: Machine) -> Sizes:

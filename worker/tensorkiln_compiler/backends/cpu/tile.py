@@ -35,6 +35,7 @@ from tensorkiln_compiler.ir.extents import Extent
 LINE_BYTES = 64
 # Two multiply-add units with a latency of four cycles are kept busy by this many sums.
 SUMS_IN_FLIGHT = 8
+LEAST_STEPS_BETWEEN = 2
 _STEPS_PER_PREFETCHED_LINE = 4
 _BFLOAT16_PRODUCTS = Path(__file__).with_name("bfloat16.ll").read_text()
 _PAIR_PRODUCTS = {
@@ -79,22 +80,45 @@ class Tile:
     def unroll(self) -> int:
         return 4
 
+    def room(self, code: Code) -> Buffer:
+        """For the sums, as `[height, width]`."""
+        return code.aligned_local(self.height * self.width, self.sum_type, self.lanes)
+
     def multiply(self, code: Code, rows: Rows, first: Value, panel: Panel) -> tuple[Buffer, Value]:
-        """The sums for the rows from `first` on, as `[height, width]`, and how many rows exist."""
-        sums = code.aligned_local(self.height * self.width, self.sum_type, self.lanes)
+        """The sums for the rows from `first` on, and how many rows exist."""
+        sums = self.room(code)
+        return sums, self.fill(code, sums, rows, first, panel)
+
+    def fill(
+        self,
+        code: Code,
+        sums: Buffer,
+        rows: Rows,
+        first: Value,
+        panel: Panel,
+        between: Callable[[Value], None] | None = None,
+    ) -> Value:
+        """Calls `between` with 0, 1 and so on before every few steps, and writes `sums` last."""
         count = code.keep(least(rows.count - first, self.height))
         heights = self._heights(rows.count)
 
         def emit(choice: int) -> None:
             if choice == len(heights) - 1:
-                return self._sum(code, heights[choice], rows, first, panel, sums)
+                return self._sum(code, heights[choice], rows, first, panel, sums, between)
             with code.when(count > heights[choice + 1]):
-                self._sum(code, heights[choice], rows, first, panel, sums)
+                self._sum(code, heights[choice], rows, first, panel, sums, between)
             with code.otherwise():
                 emit(choice + 1)
 
         emit(0)
-        return sums, heights[0] if len(heights) == 1 and extents.is_static(rows.count) else count
+        return heights[0] if len(heights) == 1 and extents.is_static(rows.count) else count
+
+    def steps_between(self, rows: Rows) -> int:
+        """The most that leave a call of `between` for each row of a tile, or 0 if too few pay."""
+        if not isinstance(depth := rows.depth, int):
+            return 0
+        steps = range(LEAST_STEPS_BETWEEN, self.unroll + 1, 2)
+        return max((n for n in steps if rows.runs * (depth // n) >= self.height), default=0)
 
     def prefetched(self, rows: Rows, weights: Buffer) -> Extent:
         """How far one tile moves `Panel.upcoming` on."""
@@ -111,8 +135,16 @@ class Tile:
         return [self.height, *(height for height in shorter if height < self.height)]
 
     def _sum(
-        self, code: Code, height: int, rows: Rows, first: Value, panel: Panel, result: Buffer
+        self,
+        code: Code,
+        height: int,
+        rows: Rows,
+        first: Value,
+        panel: Panel,
+        result: Buffer,
+        between: Callable[[Value], None] | None,
     ) -> None:
+        unroll = self.steps_between(rows) if between else self.unroll
         vectors = height * self.width // self.lanes
         sums, starts = code.local(height * self.width, self.sum_type), code.local(height, "int64")
         with code.unrolled(height) as row:
@@ -132,18 +164,20 @@ class Tile:
                     target = row * self.width + column
                     self._add(code, sums, target, rows.buffer, left, panel.buffer, source + column)
 
-            whole, rest = quotient(rows.depth, self.unroll), remainder(rows.depth, self.unroll)
+            whole, rest = quotient(rows.depth, unroll), remainder(rows.depth, unroll)
             with code.loop(whole) as group:
+                if between:  # First, or LLVM would move the sums past it and spill their operands.
+                    between(run * whole + group)
                 if panel.upcoming is not None:
-                    steps = run * rows.depth + group * self.unroll
+                    steps = run * rows.depth + group * unroll
                     ahead = panel.upcoming + steps * self._prefetch_step(panel.buffer)
                     for line in range(self.lines):
                         code.prefetch(panel.buffer, ahead * self.run + line * _line(panel.buffer))
-                with code.unrolled(self.unroll) as k:
-                    step(group * self.unroll + k)
+                with code.unrolled(unroll) as k:
+                    step(group * unroll + k)
             if not extents.equal(rest, 0):
                 with code.loop(rest) as k:
-                    step(whole * self.unroll + k)
+                    step(whole * unroll + k)
         with code.unrolled(vectors) as part, code.lanes(self.lanes) as lane:
             code.store(result, part * self.lanes + lane, load(sums, part * self.lanes + lane))
 
