@@ -109,6 +109,24 @@ def test_a_tab_never_shows_one_projects_jobs_under_anothers_name(page, site):
     assert not page.evaluate("sessionStorage.mixed")
 
 
+def test_work_that_ends_after_the_session_shows_nothing(page, site):
+    show(page, f"{site.url}/jobs", site.ours)
+    # No content for the reload, so the emptied page stays, as it does until a slow one arrives.
+    page.route(f"{site.url}/jobs", lambda route: route.fulfill(status=204))
+    left = page.evaluate(
+        """async () => {
+            const script = document.querySelector("script[type=module]").src;
+            const {guarded} = await import(new URL("api.js", script));
+            await guarded(() => new Promise((resolve) => {
+                new MutationObserver(resolve).observe(document.body, {childList: true});
+                new BroadcastChannel(`${location.origin}/v1/session`).postMessage("signed out");
+            }))();
+            return document.body.innerHTML;
+        }"""
+    )
+    assert left == ""
+
+
 def test_a_sign_out_that_fails_says_so(page, site):
     show(page, f"{site.url}/jobs", site.ours)
     page.route("**/v1/session", lambda route: route.abort())

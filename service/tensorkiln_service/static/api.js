@@ -9,6 +9,7 @@ const CHECK_SECONDS = 2;
 // Tells the other tabs that the cookie, which they share, has changed.
 const tabs = new BroadcastChannel(at("/v1/session"));
 const pause = (seconds) => new Promise((resolve) => setTimeout(resolve, seconds * 1000));
+let hasLeft = false;
 
 function problemOf(status, text) {
   try {
@@ -33,6 +34,7 @@ async function send(path, { method = "GET", json, headers } = {}) {
 
 // Empties the page, which then loads again as whoever is signed in now, or asks for a token.
 function leave() {
+  hasLeft = true;
   document.title = "TensorKiln";
   document.body.replaceChildren();
   sessionStorage.removeItem("project");
@@ -100,7 +102,8 @@ export function guarded(action, place = "problem") {
       await action(...values);
       fill($(place));
     } catch (problem) {
-      fill($(place), notice(problem));
+      // An answer may still arrive once the page has been emptied.
+      if (!hasLeft) fill($(place), notice(problem));
     }
   };
 }
