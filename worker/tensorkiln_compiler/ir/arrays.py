@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import ctypes
-import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import tvm
+
+from tensorkiln.targets.probe.cpu import usable_cores
 
 # So many rows and columns of a matrix stay in the cache while they are transposed.
 _BAND = 256
@@ -50,5 +51,5 @@ def as_tensor(array: np.ndarray) -> tvm.runtime.Tensor:
 
 def in_bands(work: Callable[[slice], None], length: int, band: int = _BAND) -> None:
     """On all cores, since NumPy releases the GIL."""
-    with ThreadPoolExecutor(os.cpu_count()) as threads:
+    with ThreadPoolExecutor(usable_cores()) as threads:
         list(threads.map(work, (slice(n, n + band) for n in range(0, length, band))))

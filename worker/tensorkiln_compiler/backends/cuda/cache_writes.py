@@ -11,14 +11,14 @@ from tvm import relax, tirx
 from tensorkiln.contract.hardware import Target
 from tensorkiln_compiler.backends.cuda.fusion.heads import by_position
 from tensorkiln_compiler.backends.cuda.printer import STORAGE_TYPES
+from tensorkiln_compiler.backends.cuda.rule import Replacement
 from tensorkiln_compiler.backends.cuda.source import plain_launch
-from tensorkiln_compiler.backends.cuda.source_kernel import Launch, launcher
+from tensorkiln_compiler.backends.cuda.source_kernel import Launch
 from tensorkiln_compiler.ir import extents
 from tensorkiln_compiler.ir.graph import Graph, Node
 from tensorkiln_compiler.ir.kernel import FusedKernel
 from tensorkiln_compiler.ir.operator import ANCHOR
 from tensorkiln_compiler.operators.cache import CachedAttention, CacheWrite
-from tensorkiln_compiler.schedules.candidate import Settings
 
 _THREADS = 128
 
@@ -70,14 +70,9 @@ def _definition(operator: CacheWrite, operands: Sequence[Node]) -> tirx.PrimFunc
     return func.with_attr({ANCHOR: operator.annotation()[ANCHOR], "tirx.is_scheduled": True})
 
 
-class CudaCacheWrite:
+class CudaCacheWrite(Replacement):
     source = "cuda.cache_write"
-
-    def space(self, kernel: FusedKernel, target: Target) -> Sequence[Settings]:
-        return [{}] if isinstance(kernel.written_operator, CacheWrite) else []
-
-    def apply(self, kernel: FusedKernel, target: Target, settings: Settings) -> tirx.PrimFunc:
-        return launcher(kernel.func, self.launches(kernel, target))
+    operator = CacheWrite
 
     def launches(self, kernel: FusedKernel, target: Target) -> list[Launch]:
         operator, buffers = kernel.written_operator, kernel.buffers

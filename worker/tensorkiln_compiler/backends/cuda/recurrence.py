@@ -7,42 +7,36 @@ cluster would need them all on the card at once, which nothing assures where it 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from dataclasses import replace
 
 from tvm import tirx
 
 from tensorkiln.contract.hardware import Target
 from tensorkiln_compiler.backends.cuda.printer import STORAGE_TYPES, Printer
-from tensorkiln_compiler.backends.cuda.rule import shared_limit
+from tensorkiln_compiler.backends.cuda.rule import Replacement, shared_limit
 from tensorkiln_compiler.backends.cuda.source import (
     multiprocessors,
     oldest_architecture,
     plain_launch,
 )
-from tensorkiln_compiler.backends.cuda.source_kernel import Launch, Repeated, launcher
+from tensorkiln_compiler.backends.cuda.source_kernel import Launch, Repeated
 from tensorkiln_compiler.ir import extents
 from tensorkiln_compiler.ir.dtypes import HALVES
 from tensorkiln_compiler.ir.kernel import FusedKernel
 from tensorkiln_compiler.operators.serial import Recurrence, Unit
-from tensorkiln_compiler.schedules.candidate import Settings
 
 _THREADS, _UNITS = 256, 8
 # In one launch: a block's warps, and the pieces of 16 bytes that a thread keeps in registers.
 _WARPS, _HELD = 16, 18
 
 
-class CudaRecurrence:
+class CudaRecurrence(Replacement):
     source = "cuda.recurrence"
+    operator = Recurrence
 
-    def space(self, kernel: FusedKernel, target: Target) -> Sequence[Settings]:
-        if not isinstance(kernel.written_operator, Recurrence):
-            return []
+    def suits(self, kernel: FusedKernel) -> bool:
         weights = kernel.buffers[1]
-        return [{}] if str(weights.dtype) == "float32" and extents.is_static(*weights.shape) else []
-
-    def apply(self, kernel: FusedKernel, target: Target, settings: Settings) -> tirx.PrimFunc:
-        return launcher(kernel.func, self.launches(kernel, target))
+        return str(weights.dtype) == "float32" and extents.is_static(*weights.shape)
 
     def launches(self, kernel: FusedKernel, target: Target) -> list[Launch | Repeated]:
         operator, buffers = kernel.written_operator, list(kernel.buffers)

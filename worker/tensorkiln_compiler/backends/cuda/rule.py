@@ -9,7 +9,7 @@ from tvm import tirx
 
 from tensorkiln.contract.hardware import Target
 from tensorkiln_compiler.backends.cuda.source import CudaSource, multiprocessors
-from tensorkiln_compiler.backends.cuda.source_kernel import Launch, launcher
+from tensorkiln_compiler.backends.cuda.source_kernel import Launch, Repeated, launcher
 from tensorkiln_compiler.ir import extents
 from tensorkiln_compiler.ir.anchor import Anchor, find_anchor
 from tensorkiln_compiler.ir.extents import Extent
@@ -44,6 +44,26 @@ class TemplateRule:
     def launch(
         self, kernel: FusedKernel, anchor: Anchor, target: Target, settings: Settings
     ) -> Launch:
+        raise NotImplementedError
+
+
+class Replacement:
+    """Takes the place of the kernel that a front end wrote for `operator`. It has no settings."""
+
+    source: ClassVar[str]
+    operator: ClassVar[type[Operator]]
+
+    def space(self, kernel: FusedKernel, target: Target) -> Sequence[Settings]:
+        is_its_own = isinstance(kernel.written_operator, self.operator)
+        return [{}] if is_its_own and self.suits(kernel) else []
+
+    def apply(self, kernel: FusedKernel, target: Target, settings: Settings) -> tirx.PrimFunc:
+        return launcher(kernel.func, self.launches(kernel, target))
+
+    def suits(self, kernel: FusedKernel) -> bool:
+        return True
+
+    def launches(self, kernel: FusedKernel, target: Target) -> Sequence[Launch | Repeated]:
         raise NotImplementedError
 
 

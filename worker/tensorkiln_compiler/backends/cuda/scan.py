@@ -3,21 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 
 import numpy as np
-from tvm import tirx
 
 from tensorkiln.contract.hardware import Target
 from tensorkiln_compiler.backends.cuda.printer import ANY_TYPES, literal
-from tensorkiln_compiler.backends.cuda.rule import parts_of_rows
+from tensorkiln_compiler.backends.cuda.rule import Replacement, parts_of_rows
 from tensorkiln_compiler.backends.cuda.source import plain_launch, template
-from tensorkiln_compiler.backends.cuda.source_kernel import Launch, launcher, only_if, workspace
+from tensorkiln_compiler.backends.cuda.source_kernel import Launch, only_if, workspace
 from tensorkiln_compiler.ir import extents
 from tensorkiln_compiler.ir.dtypes import highest, is_float, lowest
 from tensorkiln_compiler.ir.kernel import FusedKernel
 from tensorkiln_compiler.operators.serial import Scan
-from tensorkiln_compiler.schedules.candidate import Settings
 
 _THREADS, _MOST_THREADS, _EACH, _MOST_PARTS = 256, 1024, 8, 1024
 _COMBINATIONS = {
@@ -30,17 +27,13 @@ _COMBINATIONS = {
 }
 
 
-class CudaScan:
+class CudaScan(Replacement):
     source = "cuda.scan"
+    operator = Scan
 
-    def space(self, kernel: FusedKernel, target: Target) -> Sequence[Settings]:
-        operator = kernel.written_operator
-        if not isinstance(operator, Scan) or str(kernel.buffers[0].dtype) == "bool":
-            return []
-        return [{}] if operator.kind != "logsumexp" or is_float(kernel.buffers[0].dtype) else []
-
-    def apply(self, kernel: FusedKernel, target: Target, settings: Settings) -> tirx.PrimFunc:
-        return launcher(kernel.func, self.launches(kernel, target))
+    def suits(self, kernel: FusedKernel) -> bool:
+        dtype = str(kernel.buffers[0].dtype)
+        return is_float(dtype) if kernel.written_operator == Scan("logsumexp") else dtype != "bool"
 
     def launches(self, kernel: FusedKernel, target: Target) -> list[Launch]:
         operator, (source, result) = kernel.written_operator, kernel.buffers

@@ -3,30 +3,22 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-
-from tvm import tirx
 
 from tensorkiln.contract.hardware import Target
 from tensorkiln_compiler.backends.cuda.printer import STORAGE_TYPES
+from tensorkiln_compiler.backends.cuda.rule import Replacement
 from tensorkiln_compiler.backends.cuda.source import plain_launch
-from tensorkiln_compiler.backends.cuda.source_kernel import Launch, launcher
+from tensorkiln_compiler.backends.cuda.source_kernel import Launch
 from tensorkiln_compiler.ir import extents
 from tensorkiln_compiler.ir.kernel import FusedKernel
 from tensorkiln_compiler.operators.serial import ScatterAdd
-from tensorkiln_compiler.schedules.candidate import Settings
 
 _THREADS = 256
 
 
-class CudaScatterAdd:
+class CudaScatterAdd(Replacement):
     source = "cuda.scatter_add"
-
-    def space(self, kernel: FusedKernel, target: Target) -> Sequence[Settings]:
-        return [{}] if isinstance(kernel.written_operator, ScatterAdd) else []
-
-    def apply(self, kernel: FusedKernel, target: Target, settings: Settings) -> tirx.PrimFunc:
-        return launcher(kernel.func, self.launches(kernel, target))
+    operator = ScatterAdd
 
     def launches(self, kernel: FusedKernel, target: Target) -> list[Launch]:
         source, places, updates, result = kernel.buffers

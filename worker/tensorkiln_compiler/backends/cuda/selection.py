@@ -7,7 +7,7 @@ is sorted by radix.
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,14 +16,13 @@ from tvm import tirx
 
 from tensorkiln.contract.hardware import Target
 from tensorkiln_compiler.backends.cuda.printer import ANY_TYPES
-from tensorkiln_compiler.backends.cuda.rule import parts_of_rows
+from tensorkiln_compiler.backends.cuda.rule import Replacement, parts_of_rows
 from tensorkiln_compiler.backends.cuda.source import multiprocessors, plain_launch, template
-from tensorkiln_compiler.backends.cuda.source_kernel import Launch, launcher, only_if, workspace
+from tensorkiln_compiler.backends.cuda.source_kernel import Launch, only_if, workspace
 from tensorkiln_compiler.ir import extents
 from tensorkiln_compiler.ir.extents import Extent
 from tensorkiln_compiler.ir.kernel import FusedKernel
 from tensorkiln_compiler.operators.serial import Selection
-from tensorkiln_compiler.schedules.candidate import Settings
 
 _HELD_BYTES, _THREADS, _WAYS, _SMALL_BLOCK = 32 << 10, 512, 4, 256
 _LONGEST = 2**31 - 1
@@ -38,14 +37,9 @@ _RANKED = 48
 _IN_A_WARP, _ROUNDS = 1024, 16
 
 
-class CudaSelection:
+class CudaSelection(Replacement):
     source = "cuda.selection"
-
-    def space(self, kernel: FusedKernel, target: Target) -> Sequence[Settings]:
-        return [{}] if isinstance(kernel.written_operator, Selection) else []
-
-    def apply(self, kernel: FusedKernel, target: Target, settings: Settings) -> tirx.PrimFunc:
-        return launcher(kernel.func, self.launches(kernel, target))
+    operator = Selection
 
     def launches(self, kernel: FusedKernel, target: Target) -> list[Launch]:
         source, out, work = kernel.buffers

@@ -2,31 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
-from tvm import tirx
-
 from tensorkiln.contract.hardware import Target
 from tensorkiln_compiler.backends.cuda.printer import STORAGE_TYPES
-from tensorkiln_compiler.backends.cuda.rule import parts_of_rows
+from tensorkiln_compiler.backends.cuda.rule import Replacement, parts_of_rows
 from tensorkiln_compiler.backends.cuda.source import plain_launch, template
-from tensorkiln_compiler.backends.cuda.source_kernel import Launch, launcher, workspace
+from tensorkiln_compiler.backends.cuda.source_kernel import Launch, workspace
 from tensorkiln_compiler.ir import extents
 from tensorkiln_compiler.ir.kernel import FusedKernel
 from tensorkiln_compiler.operators.serial import TruePositions
-from tensorkiln_compiler.schedules.candidate import Settings
 
 _WARPS, _TILE, _MOST_BLOCKS = 8, 2048, 1024
 
 
-class CudaTruePositions:
+class CudaTruePositions(Replacement):
     source = "cuda.true_positions"
-
-    def space(self, kernel: FusedKernel, target: Target) -> Sequence[Settings]:
-        return [{}] if isinstance(kernel.written_operator, TruePositions) else []
-
-    def apply(self, kernel: FusedKernel, target: Target, settings: Settings) -> tirx.PrimFunc:
-        return launcher(kernel.func, self.launches(kernel, target))
+    operator = TruePositions
 
     def launches(self, kernel: FusedKernel, target: Target) -> list[Launch]:
         flags, positions, total = kernel.buffers
