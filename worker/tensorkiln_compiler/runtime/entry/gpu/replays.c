@@ -163,6 +163,10 @@ static Graph* whole_graph(TkModel* model, Replay* replay) {
   const int count = PROGRAM.parameter_count + PROGRAM.result_count;
   void* addresses[count];
   for (int i = 0; i < count; ++i) addresses[i] = address_of(model, from_parameter(i));
+  // Nothing goes to the spare buffer of state that is updated in place, so it may move.
+  for (int i = 0; i < PROGRAM.result_count; ++i)
+    if (model->machine.destinations[i].buffer && !replay->sizes[size_count() + (size_t)i])
+      addresses[PROGRAM.parameter_count + i] = NULL;
   for (Whole* whole = replay->wholes; whole < replay->wholes + MOST_WHOLE_GRAPHS; ++whole) {
     if (!whole->addresses || memcmp(whole->addresses, addresses, sizeof addresses)) continue;
     if (whole->sightings < SIGHTINGS_OF_ADDRESSES && ++whole->sightings == SIGHTINGS_OF_ADDRESSES)
