@@ -32,6 +32,10 @@ class Anchor:
             buffers[0] = self.operands("padded")[0]
         return buffers
 
+    def parts(self, operand: tirx.Var) -> list[tirx.Var]:
+        """The tensors that are `side_by_side` in its first operand, which may be just that one."""
+        return self.operands("joined") if "joined" in self.roles else [operand]
+
 
 def find_anchor(kernel: FusedKernel) -> Anchor | None:
     marked = [block for block in kernel.blocks if ANCHOR in block.annotations]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import json
 from collections.abc import Sequence
 from typing import Any, ClassVar
@@ -87,6 +88,22 @@ class Windowed(Operator):
 
         shape = [batch, height + (top + bottom), width + (left + right), channels]
         return te.compute(shape, pixel, "padded", attrs={ROLE: "padded"})
+
+
+def side_by_side(parts: Sequence[te.Tensor]) -> te.Tensor:
+    """Their concatenation along the last axis, which a kernel may read with no copy."""
+    if len(parts) == 1:
+        return parts[0]
+    starts = [0, *itertools.accumulate(extents.plain(part.shape[-1]) for part in parts)]
+
+    def element(*index: Any) -> tirx.Expr:
+        *rest, column = index
+        *earlier, value = (part(*rest, column - n) for part, n in zip(parts, starts, strict=False))
+        for own, end in reversed(list(zip(earlier, starts[1:], strict=False))):
+            value = tirx.if_then_else(column < end, own, value)
+        return value
+
+    return tensor([*parts[0].shape[:-1], starts[-1]], element, "joined", {ROLE: "joined"})
 
 
 def reduce_axis(extent: Extent, name: str) -> tirx.IterVar:

@@ -1,7 +1,7 @@
 """Matrix products and convolutions.
 
 Each gives fp32, or int32 if its operands are integers. Scales, bias and the final cast or
-requantization are its epilogue.
+requantization are its epilogue. `Matmul` and `Conv` may have their first operand in several parts.
 """
 
 from __future__ import annotations
@@ -11,7 +11,15 @@ from typing import Any, ClassVar
 
 from tvm import te, tirx
 
-from tensorkiln_compiler.ir.operator import Operator, Windowed, reduce_axis, tensor, times, wide
+from tensorkiln_compiler.ir.operator import (
+    Operator,
+    Windowed,
+    reduce_axis,
+    side_by_side,
+    tensor,
+    times,
+    wide,
+)
 
 
 @dataclass(frozen=True)
@@ -27,7 +35,7 @@ class Matmul(Operator):
     tf32: bool = False
 
     def compute(self, *inputs: te.Tensor) -> te.Tensor:
-        left, right = inputs
+        left, right = side_by_side(inputs[:-1]), inputs[-1]
         k = reduce_axis(left.shape[-1], "k")
 
         def element(*index: Any) -> tirx.Expr:
@@ -51,7 +59,7 @@ class Conv(Windowed):
     tf32: bool = False
 
     def compute(self, *inputs: te.Tensor) -> te.Tensor:
-        image, weights = inputs
+        image, weights = side_by_side(inputs[:-1]), inputs[-1]
         padded = self.padded(image, tirx.const(0, image.dtype))
         filters = weights.shape[0 if self.transposed else 3]
         depth = weights.shape[3 if self.transposed else 2]

@@ -10,7 +10,15 @@ from tvm import te, tirx
 
 from tensorkiln_compiler.ir import extents
 from tensorkiln_compiler.ir.dtypes import lowest
-from tensorkiln_compiler.ir.operator import ROLE, Operator, Windowed, reduce_axis, tensor, wide
+from tensorkiln_compiler.ir.operator import (
+    ROLE,
+    Operator,
+    Windowed,
+    reduce_axis,
+    side_by_side,
+    tensor,
+    wide,
+)
 
 _FIRST = {ROLE: "first"}
 
@@ -97,7 +105,7 @@ class GroupNormalize(Operator):
     epsilon: float
 
     def compute(self, *inputs: te.Tensor) -> te.Tensor:
-        (image,) = inputs
+        image = side_by_side(inputs)
         batch, *sizes, channels = image.shape
         run = extents.plain(channels) // self.groups
         count = wide(extents.as_expression(extents.product([*sizes, run])))

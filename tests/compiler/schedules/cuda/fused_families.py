@@ -71,6 +71,16 @@ _BATCH = {"dims": {"n": {"typical": 2, "max": 4}}}
 _GROUP_NORM = """(T[2, 8, 9, 11] x) => (T[2, 40, 9, 11] y) {{
     c = Conv(x, w)  {norm}  s = Sigmoid(n)  a = Mul(n, s)  y = Conv(a, v) }}"""
 _GROUP_WEIGHTS = {"w": (40, 8, 1, 1), "v": (40, 40, 1, 1)}
+# Three parts, of which the last does not fill a step of K.
+_JOINED = """(T[2, 8, 5, 7] x) => (T[2, 40, {h}, {w}] y) {{
+    a = Conv(x, wa)  b = Conv(x, wb)  c = Conv(x, wc)  r = Relu(b)  j = Concat<axis=1>(a, r, c)
+    {reader} }}"""
+_JOINED_WEIGHTS = {"wa": (128, 8, 1, 1), "wb": (64, 8, 1, 1), "wc": (24, 8, 1, 1)}
+
+
+def _joined(source, reader, weights, *settings, h=5, w=7, **options):
+    text = _JOINED.format(reader=reader, h=h, w=w)
+    return Family(source, text, _JOINED_WEIGHTS | weights, settings or ({},), **options)
 
 
 def _spans(first, end):
@@ -163,6 +173,30 @@ FUSED_FAMILIES = {
         (persistent(64, 32, turns=True), tiling("fma", 32, 32, 2)),
         "float32",
         {"precision": "bf16"},
+    ),
+    "conv of a concatenation": _joined(
+        "cuda.gemm",
+        "y = Conv<pads=[1, 0, 1, 0]>(j, w)",
+        {"w": (40, 216, 3, 2)},
+        persistent(64, 32, turns=True, cluster=2),
+        tiling("wgmma", 64, 48, 3, split=3),
+        w=6,
+    ),
+    "pointwise conv of a concatenation": _joined(
+        "cuda.gemm",
+        "y = Conv(j, w)",
+        {"w": (40, 216, 1, 1)},
+        persistent(128, 64, staged=True),
+        tiling("wgmma", 64, 32, 2, split=2, tma=True),
+        tiling("mma", 32, 64, 2),
+    ),
+    "fp32 conv of a concatenation": _joined(
+        "cuda.gemm", "y = Conv<pads=[1, 1, 1, 1]>(j, w)", {"w": (40, 216, 3, 3)}, dtype="float32"
+    ),
+    "norm of a concatenation": _joined(
+        "cuda.group_norm",
+        "n = InstanceNormalization(j, scale, shift)  y = Conv(n, w)",
+        {"w": (40, 216, 1, 1), "scale": (216,), "shift": (216,)},
     ),
     "sliding attention": _decoder(
         "cuda.span_attention",

@@ -30,6 +30,7 @@ from tensorkiln_compiler.backends.cuda.fusion.attention import (
     read_queries_in_place,
     store_by_head,
 )
+from tensorkiln_compiler.backends.cuda.fusion.concatenations import read_parts_in_place
 from tensorkiln_compiler.backends.cuda.fusion.convolutions import FuseConvolutions
 from tensorkiln_compiler.backends.cuda.fusion.layers import FuseLayers, share_sources
 from tensorkiln_compiler.backends.cuda.fusion.masks import drop_true_mask
@@ -121,6 +122,7 @@ class Cuda(Gpu):
         yield SelectOperators(True, tf32, halves_in_place=is_hopper), simplify_views
         yield (layers.norm,)
         yield narrow_biases, narrow_indices
+        yield (read_parts_in_place,)
         yield (split_reductions,)
         yield from quantizer_rows()
 

@@ -27,7 +27,7 @@ class CudaDots(TemplateRule):
 
     def settings(self, kernel: FusedKernel, anchor: Anchor, target: Target) -> Sequence[Settings]:
         product = GemmOperands.of(anchor)
-        if product is None or not product.is_plain or not product.transposed:
+        if product is None or not product.is_plain or not product.transposed or product.is_in_parts:
             return []
         is_thin = min(extents.upper_bound(product.rows), product.columns) <= _THIN
         is_float = str(product.left.dtype) in SINGLE_AND_HALVES

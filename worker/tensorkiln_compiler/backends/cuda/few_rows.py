@@ -55,7 +55,7 @@ class FewRows(TemplateRule):
         if product is None or not has_few_rows_kernel(target, str(product.left.dtype), packed):
             return []
         is_layer = product.is_plain and product.transposed and product.operator.constant_right
-        if not is_layer or not 0 < kernel.size(product.rows) <= MOST_ROWS:
+        if not is_layer or product.is_in_parts or not 0 < kernel.size(product.rows) <= MOST_ROWS:
             return []
         count = math.ceil(product.columns / _width(anchor, product, target))
         each = count / multiprocessors(target)

@@ -7,6 +7,8 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
+from tvm import tirx
+
 from tensorkiln.contract.hardware import Target
 from tensorkiln_compiler.backends.cuda.gemm_estimate import COSTS, estimate, kind_of, tilings
 from tensorkiln_compiler.backends.cuda.gemm_operands import PRODUCTS, GemmOperands
@@ -15,7 +17,7 @@ from tensorkiln_compiler.backends.cuda.persistent import persistent_launch
 from tensorkiln_compiler.backends.cuda.preparation import normed, unpacked, workspace_of
 from tensorkiln_compiler.backends.cuda.rule import TemplateRule
 from tensorkiln_compiler.backends.cuda.source import CudaSource, oldest_architecture, widest_vector
-from tensorkiln_compiler.backends.cuda.source_kernel import Launch, TensorMap, at_least_one
+from tensorkiln_compiler.backends.cuda.source_kernel import Launch, TensorMap
 from tensorkiln_compiler.backends.cuda.wgmma import wgmma_function
 from tensorkiln_compiler.ir import extents
 from tensorkiln_compiler.ir.anchor import Anchor, find_anchor
@@ -72,7 +74,8 @@ class Gemm(TemplateRule):
             vector = 16
         source = CudaSource(kernel, product.anchors, vector, workspace=workspace)
         source.types(Left=product.left, Right=product.right)
-        source.pointers(left=product.left, right=product.right)
+        source.pointers(right=product.right)
+        source.sources(product.parts)
         product.describe(source)
         source.constants(TILE_M=tiling.rows, TILE_N=tiling.columns, STAGES=tiling.stages)
         macros, types = {}, (str(product.left.dtype), str(product.right.dtype))
@@ -81,7 +84,7 @@ class Gemm(TemplateRule):
         if tiling.math == "persistent":
             return persistent_launch(source, product, problem, tiling, target, macros)
         window = product.window
-        source.macros(AND_TENSOR_MAPS=", &map0, &map1" if tiling.tma else "")
+        source.macros(AND_TENSOR_MAPS=", LEFT_MAPS, &map1" if tiling.tma else "")
         source.constants(
             # With few channels one load covers neighbouring pixels, which the next row wants too.
             OVERLAPPING=window is not None and window.channels * problem.element_bytes < 128,
@@ -106,7 +109,7 @@ class Gemm(TemplateRule):
             tiling.threads + 32 * tiling.tma,
             shared,
             tiling.split,
-            _tensor_maps(product, tiling) if tiling.tma else (),
+            _tensor_maps(source, product, tiling) if tiling.tma else (),
             macros,
             _headers(tiling, product),
         )
@@ -137,14 +140,14 @@ def _headers(tiling: Tiling, product: GemmOperands) -> list[str]:
     return [*shared, *(f"gemm/{name}.cuh" for name in names)]
 
 
-def _tensor_maps(product: GemmOperands, tiling: Tiling) -> list[TensorMap]:
-    rows = at_least_one(product.rows)
-    sides = ((product.left, rows, tiling.rows), (product.right, product.columns, tiling.columns))
-    stride, box = product.depth * product.element_bytes, 128 // product.element_bytes
-    return [
-        TensorMap(buffer, [product.depth, length], [stride], [box, tile], swizzle_bytes=128)
-        for buffer, length, tile in sides
-    ]
+def _tensor_maps(source: CudaSource, product: GemmOperands, tiling: Tiling) -> list[TensorMap]:
+    def of_matrix(buffer: tirx.Var, rows: extents.Extent, tile: int) -> TensorMap:
+        box = [128 // product.element_bytes, tile]
+        return TensorMap.of_dense(buffer, [extents.plain(buffer.shape[-1]), rows], box, 128)
+
+    lefts = [of_matrix(part, product.rows, tiling.rows) for part in product.parts]
+    right = of_matrix(product.right, product.columns, tiling.columns)
+    return product.with_other_maps(source, lefts, [right])
 
 
 def is_tiling(kernel: FusedKernel, target: Target, settings: Settings) -> bool:

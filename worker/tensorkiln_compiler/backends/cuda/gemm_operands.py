@@ -20,6 +20,7 @@ from tensorkiln_compiler.backends.cuda.source import (
     oldest_architecture,
     result_of,
 )
+from tensorkiln_compiler.backends.cuda.source_kernel import TensorMap
 from tensorkiln_compiler.ir import extents
 from tensorkiln_compiler.ir.anchor import Anchor
 from tensorkiln_compiler.ir.dtypes import FLOAT8, HALVES
@@ -48,9 +49,13 @@ class Window:
     dilation: Sequence[int]
     starts: Sequence[int]
     channels: int
+    is_one_tensor: bool
 
     @classmethod
-    def of(cls, operator: Windowed, image: tirx.Var, right: tirx.Var, result: tirx.Var) -> Window:
+    def of(cls, anchor: Anchor, image: tirx.Var, right: tirx.Var) -> Window:
+        operator, result = anchor.operator, anchor.result
+        assert isinstance(operator, Windowed)
+
         def three(values: Any, otherwise: int = 1) -> list[Any]:
             return [otherwise, *map(extents.plain, values)][-3:]
 
@@ -63,6 +68,7 @@ class Window:
             three(operator.dilation),
             three(operator.padding[: len(operator.window)], 0),
             extents.plain(right.shape[-1]),
+            len(anchor.parts(image)) == 1,
         )
 
     @property
@@ -70,7 +76,7 @@ class Window:
         """How many taps along the width are always one run of memory."""
         needed = (self.steps[2] - 1) * self.strides[2] + self.taps[2] - self.sizes[2]
         is_inside = self.starts[2] == 0 and extents.is_static(needed) and needed <= 0
-        return self.taps[2] if is_inside and self.dilation[2] == 1 else 1
+        return self.taps[2] if is_inside and self.dilation[2] == 1 and self.is_one_tensor else 1
 
     def describe(self, source: CudaSource) -> None:
         named = {"WINDOW": self.taps, "STRIDE": self.strides, "DILATION": self.dilation}
@@ -92,6 +98,8 @@ class GemmOperands:
 
     operator: Product
     left: tirx.Var
+    # The tensors that `left` is the concatenation of. Mostly it is the only one.
+    parts: Sequence[tirx.Var]
     right: tirx.Var
     # Those whose values the template computes.
     anchors: Sequence[tirx.Var]
@@ -114,18 +122,19 @@ class GemmOperands:
         if any(extents.plain(n) * np.dtype(str(right.dtype)).itemsize % 16 for n in row_lengths):
             return None
         columns, anchors = extents.plain(shape[-1]), [anchor.result]
+        tensors = left, anchor.parts(left), right
         if isinstance(operator, Windowed):
-            window = Window.of(operator, left, right, anchor.result)
+            window = Window.of(anchor, left, right)
             rows, depth = [window.images, *window.steps], extents.product(right.shape[1:])
             groups = 4 if isinstance(operator, UpsampledConv) else getattr(operator, "groups", 1)
             sizes = extents.product(rows), extents.plain(right.shape[0]) // groups, depth, 1, groups
-            return cls(operator, left, right, anchors, *sizes, window) if transposed else None
+            return cls(operator, *tensors, anchors, *sizes, window) if transposed else None
         if isinstance(operator, FusedMatmul) and operator.pairing:
             columns = operator.columns
             anchors = [anchor.roles[role].body.buffer for role in ("own", "partner")]
         leading, depth = len(right.shape) - 2, extents.plain(left.shape[-1])
         count, batches = extents.product(shape[leading:-1]), extents.product(shape[:leading])
-        return cls(operator, left, right, anchors, count, columns, depth, batches)
+        return cls(operator, *tensors, anchors, count, columns, depth, batches)
 
     @property
     def transposed(self) -> bool:
@@ -135,6 +144,11 @@ class GemmOperands:
     def is_plain(self) -> bool:
         """One product of two matrices."""
         return self.window is None and extents.is_one(self.batches)
+
+    @property
+    def is_in_parts(self) -> bool:
+        """Then only `cuda.gemm` reads it."""
+        return len(self.parts) > 1
 
     @property
     def pairing(self) -> str:
@@ -169,10 +183,19 @@ class GemmOperands:
             "}",
         )
 
+    def with_other_maps(
+        self, source: CudaSource, lefts: Sequence[TensorMap], others: Sequence[TensorMap]
+    ) -> list[TensorMap]:
+        """A launch's tensor maps: the first part's, the others, and those of further parts."""
+        numbers = [0, *range(len(others) + 1, len(others) + len(self.parts))]
+        listed = ", ".join(f"&map{number}" for number in numbers)
+        source.macros(LEFT_MAPS=f"Sources<const CUtensorMap*>{{{{{listed}}}}}")
+        return [lefts[0], *others, *lefts[1:]]
+
     def residuals(self, kernel: FusedKernel) -> list[tirx.Var]:
         """What the epilogue reads that is as large as the result."""
         result = result_of(kernel)
-        others = (b for b in kernel.buffers if b not in {self.left, self.right, result})
+        others = (b for b in kernel.buffers if b not in {*self.parts, self.right, result})
         return [b for b in others if extents.same_shape(b.shape, result.shape)]
 
     def problem(self, kernel: FusedKernel, target: Target) -> GemmProblem:

@@ -12,6 +12,7 @@ from tensorkiln_compiler.backends.cuda.source import (
     CudaSource,
     multiprocessors,
     plain_launch,
+    spell_sources,
     template,
     widest_vector,
 )
@@ -57,17 +58,27 @@ class CudaGroupNorm(TemplateRule):
         moments = workspace([batch, parts, operator.groups, 2], "float32")
         vector, blocks = widest_vector(kernel, channels), batch * parts
         constants = {"N": channels, "GROUPS": operator.groups, "PARTS": parts, "THREADS": threads}
+        images = anchor.parts(image)
+        names = [f"image{number}" for number in range(len(images))]
+        header = [
+            f"using Element = {STORAGE_TYPES[str(image.dtype)]};",
+            f"#define IMAGES {', '.join(names)}",
+            f"#define IMAGE_PARAMETERS {', '.join(f'const Element* {name}' for name in names)}",
+            *spell_sources(images),
+            *map(template, ("sources.cuh", "moments.cuh")),
+        ]
         first = plain_launch(
             "group_moments",
             target,
             constants | {"VECTOR": vector},
-            [f"using Element = {STORAGE_TYPES[str(image.dtype)]};", template("moments.cuh")],
-            [image, moments, pixels],
+            header,
+            [*images, moments, pixels],
             blocks,
             8 * threads * vector + 16,
         )
         source = CudaSource(kernel, [anchor.result], vector, workspace=[moments])
-        source.operands(source=image)
+        source.types(Element=image)
+        source.sources(images)
         source.pointers(moments=moments)
         source.sizes(pixels=pixels)
         source.constants(**constants, EPSILON=float(operator.epsilon))

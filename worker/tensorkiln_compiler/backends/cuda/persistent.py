@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 
+import numpy as np
 from tvm import tirx
 
 from tensorkiln.contract.hardware import Target
@@ -34,13 +35,13 @@ def persistent_launch(
         source.constants(**{f"BOX_{axis}": side for axis, side in zip("NZYX", box, strict=True)})
         joined = window.joined_taps
         source.constants(RUN=joined * window.channels, TAPS_X=window.taps[2] // joined)
-        left = _image_map(product, window, box, line)
+        lefts = [_image_map(part, window, box, line) for part in product.parts]
         down = extents.product(map(extents.ceil_div, [window.images, *window.steps], box))
     else:
-        shape = [product.depth, product.rows, product.batches]
-        left = TensorMap.of_dense(product.left, shape, [tile_k, tiling.rows, 1], line)
+        rest, sides = [product.rows, product.batches], [tile_k, tiling.rows, 1]
+        lefts = [TensorMap.of_dense(p, [p.shape[-1], *rest], sides, line) for p in product.parts]
         down = extents.product([product.batches, extents.ceil_div(product.rows, tiling.rows)])
-    maps = [left, _right_map(product, tiling, span * permuted)]
+    maps = [_right_map(product, tiling, span * permuted)]
     shape = [source.columns, product.rows, product.batches]
     if tiling.staged:
         maps.append(TensorMap.of_dense(source.result, shape, [span, 16, 1]))
@@ -48,7 +49,8 @@ def persistent_launch(
     residuals = product.residuals(source.kernel) * (product.columns % 16 == 0)
     if fetches := tiling.turns and bool(residuals) and not (window or product.pairing):
         maps.append(TensorMap.of_dense(residuals[0], shape, [tiling.columns, tiling.rows, 1]))
-    source.macros(FETCHES_RESIDUAL=int(fetches), RESIDUAL_MAP=f"map{len(maps) - 1}")
+    source.macros(FETCHES_RESIDUAL=int(fetches), RESIDUAL_MAP=f"map{len(maps)}")
+    maps = product.with_other_maps(source, lefts, maps)
     across = math.ceil(product.columns / tiling.columns) * product.groups
     clusters = extents.as_expression(extents.ceil_div(down, tiling.cluster) * across)
     blocks = tirx.min(clusters, max(problem.multiprocessors // tiling.cluster, 1)) * tiling.cluster
@@ -60,16 +62,16 @@ def persistent_launch(
     )
 
 
-def _image_map(product: GemmOperands, window: Window, box: tuple[int, ...], line: int) -> TensorMap:
+def _image_map(image: tirx.Var, window: Window, box: tuple[int, ...], line: int) -> TensorMap:
     """Where taps are joined, each pixel's run overlaps those of the pixels after it."""
     joined, (slices, height, width) = window.joined_taps, window.sizes
-    shape = [window.channels, width, height, slices, window.images]
+    shape = [extents.plain(image.shape[-1]), width, height, slices, window.images]
     steps = [1, *reversed(window.strides), 1]
-    sides = [line // product.element_bytes, *reversed(box)]
+    sides = [line // np.dtype(str(image.dtype)).itemsize, *reversed(box)]
     return TensorMap(
-        product.left,
-        [joined * window.channels, *map(at_least_one, [width - joined + 1, *shape[2:]])],
-        TensorMap.of_dense(product.left, shape, sides).byte_strides,
+        image,
+        [joined * shape[0], *map(at_least_one, [width - joined + 1, *shape[2:]])],
+        TensorMap.of_dense(image, shape, sides).byte_strides,
         [side * step for side, step in zip(sides, steps, strict=True)],
         swizzle_bytes=line,
         element_strides=steps,

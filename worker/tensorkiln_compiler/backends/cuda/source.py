@@ -6,6 +6,7 @@ names, and the members that `epilogue.py` describes.
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from functools import cache
@@ -62,6 +63,12 @@ def widest_vector(kernel: FusedKernel, columns: Extent) -> int:
 def _declared(constants: Mapping[str, float]) -> list[str]:
     types = {bool: "bool", int: "int", float: "float"}
     return [f"constexpr {types[type(x)]} {name} = {literal(x)};" for name, x in constants.items()]
+
+
+def spell_sources(parts: Sequence[tirx.Var]) -> list[str]:
+    """What `kernels/sources.cuh` is told."""
+    ends = itertools.accumulate(extents.plain(part.shape[-1]) for part in parts)
+    return [*_declared({"SOURCES": len(parts)}), f"#define SOURCE_ENDS {', '.join(map(str, ends))}"]
 
 
 def plain_launch(
@@ -153,6 +160,12 @@ class CudaSource:
             if buffer not in self.names:
                 raise Unprintable("the operands")
             self._members.append(f"INLINE auto {name}() const {{ return {self.names[buffer]}; }}")
+
+    def sources(self, parts: Sequence[tirx.Var]) -> None:
+        """`sources()` has the parts of an operand."""
+        self._header += [*spell_sources(parts), template("sources.cuh")]
+        kind, names = STORAGE_TYPES[str(parts[0].dtype)], ", ".join(map(self.names.__getitem__, parts))
+        self.members(f"INLINE Sources<const {kind}*> sources() const {{ return {{{{{names}}}}}; }}")
 
     def members(self, *lines: str) -> None:
         self._members += lines

@@ -5,14 +5,16 @@
 
 constexpr int RUN = N / GROUPS;
 
-extern "C" __global__ void __launch_bounds__(THREADS) group_moments(const Element* image, float* moments, int pixels) {
+extern "C" __global__ void __launch_bounds__(THREADS) group_moments(IMAGE_PARAMETERS, float* moments, int pixels) {
   float* means = reinterpret_cast<float*>(shared_memory(16));
   float* squares = means + DOWN * N;
   const int across = threadIdx.x % (N / VECTOR), down = threadIdx.x / (N / VECTOR);
   const int share = ceil_div(pixels, PARTS), first = blockIdx.x % PARTS * share;
   const int count = larger(smaller(share, pixels - first), 0);
   auto count_of = [&](int row) { return (count + DOWN - 1 - row) / DOWN; };
-  const Element* own = image + ((long long)(blockIdx.x / PARTS) * pixels + first + down) * N + across * VECTOR;
+  const auto source = Sources<const Element*>{{IMAGES}}.of(across * VECTOR);
+  const Element* own = source.handle + ((long long)(blockIdx.x / PARTS) * pixels + first + down) * source.width +
+                       (across * VECTOR - source.first);
   wait_for_inputs();
 
   if (down < DOWN) {
@@ -21,7 +23,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) group_moments(const Elemen
     for (int step = 0; step < steps; step += BATCH) {
       Pack<Element, VECTOR> loaded[BATCH];
       UNROLL for (int i = 0; i < BATCH; ++i)
-        if (step + i < steps) loaded[i] = load_pack<VECTOR>(own + (long long)(step + i) * DOWN * N);
+        if (step + i < steps) loaded[i] = load_pack<VECTOR>(own + (long long)(step + i) * DOWN * source.width);
       if (step == 0) UNROLL for (int j = 0; j < VECTOR; ++j) pivot[j] = widen(loaded[0].at[j]);
       UNROLL for (int i = 0; i < BATCH; ++i)
         if (step + i < steps) UNROLL for (int j = 0; j < VECTOR; ++j) {

@@ -10,6 +10,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) group_norm(PARAMETERS) {
   auto count_of = [&](int part) { return larger(smaller(share, pixels - part * share), 0); };
   const int steps = down < DOWN ? (count_of(blockIdx.x % PARTS) + DOWN - 1 - down) / DOWN : 0;
   const Index first = Index(image) * pixels + int(blockIdx.x % PARTS) * share + down;
+  const auto source = args.sources().of(column);
   wait_for_inputs();
 
   // Backwards, since the end of a part is what L2 still has.
@@ -18,7 +19,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) group_norm(PARAMETERS) {
   Arguments::ByRow by_row[AT_ONCE];
   auto fetch = [&](int i, int step) {
     if (step < 0) return;
-    loaded[i] = load_pack<VECTOR>(args.source() + (first + step * DOWN) * N + column);
+    loaded[i] = load_pack<VECTOR>(source.handle + (first + step * DOWN) * source.width + (column - source.first));
     args.load_by_row(by_row[i], first + step * DOWN, column);
   };
   UNROLL for (int i = 0; i < AT_ONCE; ++i) fetch(i, steps - 1 - i);

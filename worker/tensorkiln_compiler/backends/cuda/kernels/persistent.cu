@@ -10,7 +10,7 @@
 //   right.cuh                        how `right` is loaded
 //   epilogue.cuh                     from the accumulators' registers to the result
 
-INLINE void produce(const Arguments& args, Ring<STAGES>& ring, char* stages, const CUtensorMap* left,
+INLINE void produce(const Arguments& args, Ring<STAGES>& ring, char* stages, const Sources<const CUtensorMap*>& left,
                     const CUtensorMap* right) {
   const Tiles tiles(args, Rows::tile_count(args));
   Cursor<STAGES> at;
@@ -22,7 +22,7 @@ INLINE void produce(const Arguments& args, Ring<STAGES>& ring, char* stages, con
   // Weights need not wait for the kernel before.
   int early = CONSTANT_RIGHT && tiles.first < tiles.count ? smaller(STAGES, Rows::K_TILES) : 0;
   for (int k = 0; k < early; ++k) load_right(tiles[tiles.first], Rows(args, tiles[tiles.first]), {k, 0}, k);
-  prefetch_map(left);
+  UNROLL for (const CUtensorMap* map : left.handles) prefetch_map(map);
   wait_for_inputs();
   for (unsigned number = tiles.first; number < tiles.count; number += tiles.step, early = 0) {
     const Tile tile = tiles[number];
@@ -99,7 +99,7 @@ extern "C" __global__ void __launch_bounds__(384, 1) persistent(PARAMETERS) {
   if constexpr (CLUSTER > 1) sync_cluster(); else __syncthreads();
   if (warpgroup() == 2) {
     lower_registers<40>();
-    if (threadIdx.x == 256) produce(args, ring, stages, &map0, &map1);
+    if (threadIdx.x == 256) produce(args, ring, stages, LEFT_MAPS, &map1);
   } else {
     raise_registers<232>();
     consume(args, ring, stages, &RESULT_MAP, &RESIDUAL_MAP);

@@ -8,18 +8,17 @@ static_assert(CHANNELS % CHUNK == 0, "a 16-byte chunk lies within one pixel");
 static_assert(K == WINDOW_Z * WINDOW_Y * WINDOW_X * CHANNELS, "K is one window of one group's channels");
 static_assert(!BATCHED, "a convolution counts its images among the rows");
 
-constexpr int PIXEL = UPSAMPLED ? CHANNELS : GROUPS * CHANNELS;
-
 // The same element of K in every row, as a distance from the window's corner.
 struct LeftColumn {
+  Source<const Left*> source;
   int z, y, x;
   Index offset;
 
-  INLINE LeftColumn(const Arguments& args, unsigned k) {
+  INLINE LeftColumn(const Arguments& args, unsigned k) : source(args.sources().of(k % CHANNELS)) {
     const unsigned line = k / CHANNELS / WINDOW_X;
     z = VOLUME ? line / WINDOW_Y * DILATION_Z : 0;
     y = (VOLUME ? line % WINDOW_Y : line) * DILATION_Y, x = k / CHANNELS % WINDOW_X * DILATION_X;
-    offset = ((Index(z) * args.height() + y) * args.width() + x) * PIXEL + int(k % CHANNELS);
+    offset = ((Index(z) * args.height() + y) * args.width() + x) * source.width + (int(k % CHANNELS) - source.first);
   }
 };
 
@@ -35,7 +34,7 @@ struct LeftRow {
     left = int(row % width) * STRIDE_X - PAD_LEFT + (UPSAMPLED ? tile.group % 2 : 0);
     const Index image = row / width / height / slices;
     const Index pixel = ((image * args.slices() + front) * args.height() + top) * args.width() + left;
-    offset = pixel * PIXEL + (UPSAMPLED ? 0 : tile.group * CHANNELS);
+    offset = SOURCES > 1 ? pixel : (UPSAMPLED ? pixel : pixel * GROUPS + tile.group) * CHANNELS;
     // A row beyond the last is put far above the image, where it reads only zeros.
     if (!exists) top = -(1 << 30);
   }

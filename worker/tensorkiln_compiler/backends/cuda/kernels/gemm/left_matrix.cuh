@@ -2,9 +2,10 @@
 
 // The same element of K in every row.
 struct LeftColumn {
+  Source<const Left*> source;
   Index offset;
 
-  INLINE LeftColumn(const Arguments&, unsigned k) : offset(k) {}
+  INLINE LeftColumn(const Arguments& args, unsigned k) : source(args.sources().of(k)), offset(k - source.first) {}
 };
 
 struct LeftRow {
@@ -13,7 +14,7 @@ struct LeftRow {
 
   INLINE void locate(const Arguments& args, const Tile& tile, unsigned row, bool exists) {
     this->exists = exists;
-    offset = (tile.batch * args.rows() + Index(row)) * K;
+    offset = (tile.batch * args.rows() + Index(row)) * (SOURCES > 1 ? 1 : K);
   }
 
   INLINE bool has(const Arguments&, const LeftColumn&) const { return exists; }

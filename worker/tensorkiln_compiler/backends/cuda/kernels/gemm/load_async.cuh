@@ -27,13 +27,15 @@ struct Loader {
   INLINE void load_left(char* stage, int k_tile) const {
     const unsigned k = (tile.first_k + k_tile) * TILE_K + chunk * CHUNK;
     const LeftColumn column(args, k);
+    // Sources differ in width, so a row's offset then counts rows and not elements.
+    const int scale = SOURCES > 1 ? column.source.width : 1;
     UNROLL for (int i = 0; i < LEFT_ROWS; ++i) {
       const int row = first_row + i * STEP;
       bool valid = left[i].has(args, column);
       valid = valid && (K % TILE_K == 0 || k < K);
       if (TILE_M % STEP == 0 || row < TILE_M)
         copy_async<OVERLAPPING>(stage + swizzled(row, chunk),
-                                args.left() + (valid ? left[i].offset + column.offset : 0), valid);
+                                column.source.handle + (valid ? left[i].offset * scale + column.offset : 0), valid);
     }
   }
 

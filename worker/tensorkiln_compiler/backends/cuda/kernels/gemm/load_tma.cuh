@@ -11,9 +11,11 @@ static_assert(TILE_M <= 256 && TILE_N <= 256, "a tensor map's box has at most 25
 static_assert(BUFFER_BYTES % sizeof(Barrier) == 0, "the barriers are aligned");
 
 INLINE void produce(const Tile& tile, char* stages, Barrier* full, Barrier* empty,
-                    const CUtensorMap* left, const CUtensorMap* right) {
+                    const Sources<const CUtensorMap*>& left, const CUtensorMap* right) {
   auto load_left = [&](int stage, int k) {
-    copy_tile(stages + stage * STAGE_BYTES, left, {(tile.first_k + k) * TILE_K, tile.row}, full + stage);
+    const int column = (tile.first_k + k) * TILE_K;
+    const auto source = left.of(column);
+    copy_tile(stages + stage * STAGE_BYTES, source.handle, {column - source.first, tile.row}, full + stage);
   };
   auto load_right = [&](int stage, int k) {
     arrive_expecting(full + stage, STAGE_BYTES);
@@ -21,7 +23,7 @@ INLINE void produce(const Tile& tile, char* stages, Barrier* full, Barrier* empt
               full + stage);
   };
   const int first = smaller(STAGES, tile.k_tiles);
-  prefetch_map(left);
+  UNROLL for (const CUtensorMap* map : left.handles) prefetch_map(map);
   if (!CONSTANT_RIGHT) wait_for_inputs();
   for (int k = 0; k < first; ++k) load_right(k, k);
   if (CONSTANT_RIGHT) wait_for_inputs();

@@ -7,7 +7,7 @@
 static_assert(STAGES >= 2, "a stage is released only after the next one is full");
 
 INLINE void mainloop(const Arguments& args, const Tile& tile, char* stages, Accumulator& accumulator,
-                     TileEpilogue& epilogue, const CUtensorMap* left, const CUtensorMap* right) {
+                     TileEpilogue& epilogue, const Sources<const CUtensorMap*>& left, const CUtensorMap* right) {
   Barrier* full = reinterpret_cast<Barrier*>(stages + BUFFER_BYTES);
   Barrier* empty = full + STAGES;
   if (threadIdx.x == THREADS) {

@@ -36,12 +36,14 @@ struct Rows {
 
   INLINE int matrix(const Tile& tile) const { return tile.group; }
 
-  INLINE void copy(char* stage, const CUtensorMap* map, unsigned k_tile, Barrier* full) const {
+  INLINE void copy(char* stage, const Sources<const CUtensorMap*>& maps, unsigned k_tile, Barrier* full) const {
     const unsigned tap = k_tile / PER_TAP;
     const int left = x * STRIDE_X - PAD_LEFT + int(tap % TAPS_X) * DILATION_X + (UPSAMPLED ? group % 2 : 0);
     const int top = y * STRIDE_Y - PAD_TOP + int(tap / TAPS_X % WINDOW_Y) * DILATION_Y + (UPSAMPLED ? group / 2 : 0);
     const int front = z * STRIDE_Z - PAD_FRONT + int(tap / TAPS_X / WINDOW_Y) * DILATION_Z;
-    copy_tile(stage, map, {int(k_tile % PER_TAP * TILE_K), left, top, front, image}, full);
+    const int channel = k_tile % PER_TAP * TILE_K;
+    const auto source = maps.of(channel);
+    copy_tile(stage, source.handle, {channel - source.first, left, top, front, image}, full);
   }
 
   // Negative if there is none.

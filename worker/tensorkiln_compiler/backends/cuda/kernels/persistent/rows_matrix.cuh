@@ -16,8 +16,9 @@ struct Rows {
   // Which of `right` they are multiplied by.
   INLINE int matrix(const Tile&) const { return batch; }
 
-  INLINE void copy(char* stage, const CUtensorMap* map, int k_tile, Barrier* full) const {
-    copy_tile(stage, map, {k_tile * TILE_K, first, batch}, full);
+  INLINE void copy(char* stage, const Sources<const CUtensorMap*>& maps, int k_tile, Barrier* full) const {
+    const auto source = maps.of(k_tile * TILE_K);
+    copy_tile(stage, source.handle, {k_tile * TILE_K - source.first, first, batch}, full);
   }
 
   // Negative if there is none.
