@@ -90,7 +90,7 @@ def ours(row: Workload, folder: Path, await_turn: AwaitTurn) -> Result:
             got = loaded.run(step_inputs(loaded.signature, tokens.tolist(), start))["logits"][0]
         result = _time_tokens(lambda: loaded.generate(prompt, TOKENS, stop_tokens=[]))
         result["peak"] = free - torch.cuda.mem_get_info()[0]
-    products = (kernel for kernel in report.kernels if kernel.source == "cuda.few_rows")
+    products = (kernel for kernel in report.kernels if kernel.source.startswith("cuda.few_rows"))
     return result | {
         "read": sum(kernel.bytes * kernel.calls for kernel in products),
         "error": float(np.linalg.norm(got - wanted) / np.linalg.norm(wanted)),

@@ -1,5 +1,7 @@
 """A language model for CUDA: its kernel in emulation, its calls to the driver, and on a card."""
 
+from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -10,13 +12,15 @@ from tensorkiln import KilnError
 from tensorkiln.targets import resolve
 from tensorkiln_compiler.backends.cuda.cache_writes import CudaCacheWrite
 from tensorkiln_compiler.backends.cuda.cached_attention import CudaCachedAttention
+from tensorkiln_compiler.backends.cuda.cached_products import CudaCachedProduct
 from tensorkiln_compiler.backends.cuda.compiler import pick_source
-from tensorkiln_compiler.backends.cuda.few_rows import FewRows
+from tensorkiln_compiler.backends.registry import backend_for
 from tensorkiln_compiler.ir.anchor import find_anchor
 from tensorkiln_compiler.operators.cache import cache_operands
+from tensorkiln_compiler.schedules.choice import Choice
 from tests.compiler.building import hardware, legalized
 from tests.compiler.entry.test_cuda_driver import compile_driver, script
-from tests.compiler.schedules.cuda.emulator import compile_emulated, emulate
+from tests.compiler.schedules.cuda.emulator import compile_emulated, emulate, emulate_all
 from tests.compiler.schedules.cuda.test_kernels import operands_of, run
 from tests.generation.models import (
     PROMPT,
@@ -66,29 +70,66 @@ def test_attention_matches_its_definition_in_emulation(family, dtype, batch, tol
     assert np.abs(got - want).max() <= tolerance * np.abs(want).max()
 
 
-def test_a_batch_has_the_kernels_of_one_text_and_writes_each_at_its_own_places(tmp_path):
-    model, kernels = (
-        causal_lm("llama", num_hidden_layers=1, hidden_size=256, intermediate_size=256).bfloat16(),
-        {},
-    )
-    for batch in (1, 3):
-        spec = {"kv_cache": {"max_length": ROOM, "batch": batch}}
-        build = legalized(exported(model, tmp_path, batch=batch), "h100", **spec)
-        target, rules = build.request.target, (FewRows(), CudaCachedAttention(), CudaCacheWrite())
-        taken = [[each for each in build.kernels if rule.space(each, target)] for rule in rules]
-        kernels[batch] = [len(build.kernels), *map(len, taken)]
+def one_layer(folder, batch, family="llama", **spec):
+    model = causal_lm(family, num_hidden_layers=1, hidden_size=256, intermediate_size=256)
+    path = exported(model.bfloat16(), folder, batch=batch)
+    build = legalized(path, "h100", kv_cache={"max_length": ROOM, "batch": batch}, **spec)
+    backend = backend_for(build.request.target)
+    return [Choice(kernel, backend) for kernel in build.kernels], build.request.target
+
+
+def with_new_rows(cache, rows, first, places):
+    cache, (_, heads, _, depth) = cache.copy(), cache.shape
+    for (text, token), place in np.ndenumerate(places):
+        if place >= 0:
+            cache[text, :, place] = rows[text, token, first:][: heads * depth].reshape(heads, depth)
+    return cache
+
+
+def test_a_batch_has_the_kernels_of_one_text(tmp_path):
+    one, three = (Counter(c.option.source for c in one_layer(tmp_path, n)[0]) for n in (1, 3))
     # A rotary embedding or a norm that was not fused would be a further kernel.
-    assert kernels[3][0] <= kernels[1][0] and kernels[3][1:] == kernels[1][1:] == [4, 1, 1]
-    (write,) = taken[2]
+    assert three.total() <= one.total()
+    sources = ["few_rows", "few_rows_to_cache", "cached_attention", "cache_write"]
+    for counts in (one, three):
+        assert [counts[f"cuda.{source}"] for source in sources] == [3, 1, 1, 0]
+
+
+def test_a_large_batch_writes_each_text_at_its_own_place(tmp_path):
+    choices, target = one_layer(tmp_path, 17)
+    (write,) = (each.kernel for each in choices if each.option.source == "cuda.cache_write")
     arrays = operands_of(write)
-    arrays[-1][:] = [[7], [-1], [ROOM - 1]]
+    arrays[-1][:, 0] = [-1, ROOM - 1, *range(15)]
     got = emulate(write, *CudaCacheWrite().launches(write, target), arrays, tmp_path)
-    for cache, rows, first, after in zip(
-        arrays, arrays[2:], write.written_operator.firsts, got, strict=False
-    ):
-        columns = rows[:, 0, first : first + cache[0, :, 0].size].reshape(cache[:, :, 0].shape)
-        cache[0, :, 7], cache[2, :, -1] = columns[0], columns[2]
-        np.testing.assert_array_equal(after, cache)
+    for number, first in enumerate(write.written_operator.firsts):
+        wanted = with_new_rows(arrays[number], arrays[2 + number], first, arrays[-1])
+        np.testing.assert_array_equal(got[number], wanted)
+
+
+@pytest.mark.parametrize(
+    ("family", "spec"),
+    [("llama", {"weight_precision": "int4"}), ("gpt2", {})],
+    ids=["turned", "plain"],
+)
+def test_the_product_writes_the_cache_in_emulation(family, spec, tmp_path):
+    choices, target = one_layer(tmp_path, 2, family, **spec)
+    (choice,) = (each for each in choices if each.option.source == CudaCachedProduct.source)
+    assert choice.kernel.nodes and not choice.rejected
+    launches = CudaCachedProduct().launches(choice.kernel, target, choice.option.settings)
+    cpu = resolve("native", [hardware()])
+    for tokens in (1, 5, 9):
+        kernel = replace(choice.kernel, sizes=dict.fromkeys(choice.kernel.sizes, tokens))
+        assert sum(kernel.size(each.grid[0]) > 0 for each in launches) == 1 or tokens == 9
+        arrays = operands_of(kernel)
+        *_, keys, values, places, _ = arrays
+        places[:] = [range(ROOM - tokens, ROOM), range(-1, tokens - 1)]
+        wanted = run(kernel, kernel.func, cpu, arrays, tmp_path / f"plain-{tokens}.so")
+        *_, new_keys, new_values, _, got = emulate_all(kernel, launches, arrays, tmp_path)
+        error = np.abs(got.astype("float64") - wanted.astype("float64"))
+        assert error.max() <= 1e-2 * np.abs(wanted.astype("float64")).max()
+        firsts = kernel.written_operator.firsts
+        for old, new, first in zip((keys, values), (new_keys, new_values), firsts, strict=True):
+            np.testing.assert_array_equal(new, with_new_rows(old, got, first, places))
 
 
 @pytest.fixture(scope="module")
@@ -207,7 +248,7 @@ def test_a_batch_in_bfloat16_on_a_card(batch, tmp_path):
     model = causal_lm("llama", hidden_size=256, intermediate_size=256).bfloat16()
     report, library = built(exported(model, tmp_path, 700, batch), "cuda", 700, batch)
     assert report.verification.status == "passed"
-    assert "cuda.cache_write" in sources_of(report)
+    assert ("cuda.cache_write" if batch > 16 else "cuda.few_rows_to_cache") in sources_of(report)
     prompts, options = [*PROMPTS, list(range(90)) * 3], {"top_p": 0.9, "seed": 1}
     with tensorkiln.load(library) as loaded:
         alone = [list(loaded.generate(each, 30, **options)) for each in prompts]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import ClassVar
 
@@ -144,6 +144,12 @@ class Backend(ABC):
     def as_one_graph(self, module: tvm.IRModule, input_count: int) -> tvm.IRModule | None:
         """The fused module arranged for the driver to replay its kernels together, if it can."""
         return None
+
+    def join_kernels(
+        self, module: tvm.IRModule, nodes: dict[str, list[str]], sizes: Mapping[str, int]
+    ) -> tuple[tvm.IRModule, dict[str, list[str]]]:
+        """For those that TVM's fusion leaves apart. `nodes` has the model's, by kernel."""
+        return module, nodes
 
     def runtime_need(self) -> str:
         """What TVM's runtime must have that PyPI's lacks, to follow its name."""

@@ -19,6 +19,7 @@ from tensorkiln_compiler.ir import extents
 from tensorkiln_compiler.ir.extents import Extent
 from tensorkiln_compiler.ir.operator import ANCHOR, Operator
 from tensorkiln_compiler.ir.relax_code import bindings, op_name
+from tensorkiln_compiler.ir.tir_code import loads
 
 # Stands in for a size that depends on the data, when a rule must pick a schedule.
 _UNKNOWN_SIZE = 64
@@ -106,10 +107,14 @@ class FusedKernel:
     @cached_property
     def bytes(self) -> int:
         """The least memory traffic: each output once, and no more of an input than steps taken."""
+        # A cache, of which plain loops write a few rows, does not count.
+        used = {load.source for block in self.blocks for load in loads(block.body)}
+        used |= {region.source for block in self.blocks for region in block.writes}
         return sum(
             int(min(math.prod(map(self.size, buffer.shape)), self.flops))
             * np.dtype(str(buffer.dtype)).itemsize
             for buffer in self.buffers
+            if buffer in used
         )
 
     @property

@@ -121,6 +121,15 @@ class CacheWrite(Operator):
     firsts: Sequence[int]
 
 
+@dataclass(frozen=True)
+class ProductAndWrite(Operator):
+    """A fused product, and then a `CacheWrite` from its result into two caches. Its buffers are the
+    product's inputs, the caches, the rows' places and the result."""
+
+    name: ClassVar[str] = "product_and_write"
+    firsts: Sequence[int]
+
+
 def cache_operands(anchor: Anchor) -> list[tirx.Var]:
     """In a fused kernel: the queries, keys, values, and the two edges."""
     edges = [*anchor.operands("first"), *anchor.operands("end")]

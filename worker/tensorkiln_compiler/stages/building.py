@@ -96,6 +96,7 @@ def legalize(context: Context, rewritten: Rewritten) -> Fused:
     graph = backend.as_one_graph(module, len(signature.inputs))
     module = module if graph is None else graph
     sizes = {name: size.typical for name, size in signature.dims.items() if size.typical}
+    module, nodes = backend.join_kernels(module, nodes, sizes)
     kernels = find_kernels(module, sizes, nodes)
     return Fused(rewritten.model, module, kernels, graph is not None, recipe)
 

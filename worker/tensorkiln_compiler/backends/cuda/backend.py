@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,10 @@ from tensorkiln_compiler.backends.base import DeviceCompiler
 from tensorkiln_compiler.backends.cuda import attention, source_kernel
 from tensorkiln_compiler.backends.cuda.cache_writes import CudaCacheWrite, join_cache_writes
 from tensorkiln_compiler.backends.cuda.cached_attention import CudaCachedAttention, accepts_depths
+from tensorkiln_compiler.backends.cuda.cached_products import (
+    CudaCachedProduct,
+    join_writes_to_products,
+)
 from tensorkiln_compiler.backends.cuda.compiler import CudaCompiler
 from tensorkiln_compiler.backends.cuda.dots import CudaDots
 from tensorkiln_compiler.backends.cuda.eight_bits import TensorCores
@@ -68,6 +72,7 @@ from tensorkiln_compiler.passes.fold_scales import fold_scales
 from tensorkiln_compiler.passes.fuse_attention import fuse_attention
 from tensorkiln_compiler.passes.fuse_cached_attention import fuse_cached_attention
 from tensorkiln_compiler.passes.fuse_group_norm import fuse_group_norm
+from tensorkiln_compiler.passes.fuse_kernels import Origins
 from tensorkiln_compiler.passes.join_reductions import Suits
 from tensorkiln_compiler.passes.restate_norms import norm_in_place
 from tensorkiln_compiler.passes.restate_pools import add_few_taps, pool_planes
@@ -167,6 +172,7 @@ class Cuda(Gpu):
             CudaScatterAdd(),
             CudaRecurrence(),
             CudaCacheWrite(),
+            CudaCachedProduct(),
         ]
 
     def takes(self, kernel: FusedKernel, option: Option) -> bool:
@@ -205,6 +211,11 @@ class Cuda(Gpu):
 
     def as_one_graph(self, module: tvm.IRModule, input_count: int) -> tvm.IRModule | None:
         return stage_inputs(module, input_count) if is_one_long_run(module) else None
+
+    def join_kernels(
+        self, module: tvm.IRModule, nodes: Origins, sizes: Mapping[str, int]
+    ) -> tuple[tvm.IRModule, Origins]:
+        return join_writes_to_products(module, nodes, self.target, sizes)
 
     def device_needs(self, cuda: Any) -> list[str]:
         gpu = f"An NVIDIA GPU of architecture {' or '.join(cuda.architectures)}"

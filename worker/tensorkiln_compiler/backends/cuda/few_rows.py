@@ -14,6 +14,7 @@ import numpy as np
 
 from tensorkiln.contract.hardware import Target
 from tensorkiln_compiler.backends.cuda import preparation
+from tensorkiln_compiler.backends.cuda.cache_writes import CacheRows
 from tensorkiln_compiler.backends.cuda.gemm import Gemm
 from tensorkiln_compiler.backends.cuda.gemm_estimate import tilings
 from tensorkiln_compiler.backends.cuda.gemm_operands import GemmOperands
@@ -50,6 +51,10 @@ class FewRows(TemplateRule):
     source = "cuda.few_rows"
     operators = (Matmul, FusedMatmul)
 
+    def __init__(self, cached: CacheRows | None = None) -> None:
+        """`cached` says which columns of the result it also writes into caches."""
+        self._cached = cached
+
     def settings(self, kernel: FusedKernel, anchor: Anchor, target: Target) -> Sequence[Settings]:
         product, packed = GemmOperands.of(anchor), "unpacked" in anchor.roles
         if product is None or not has_few_rows_kernel(target, str(product.left.dtype), packed):
@@ -82,7 +87,8 @@ class FewRows(TemplateRule):
         tiling = tilings(replace(product.problem(kernel, target), rows=_MANY_ROWS))[0]
         tiled = Gemm().launch(kernel, anchor, target, tiling.settings)
         unpacked = preparation.unpacked(kernel, anchor, target)
-        return launches + only_if(rows > MOST_ROWS, [*unpacked, tiled])
+        write = [self._cached.launch(target)] if self._cached else []
+        return launches + only_if(rows > MOST_ROWS, [*unpacked, tiled, *write])
 
     def launch(
         self, kernel: FusedKernel, anchor: Anchor, target: Target, settings: Settings
@@ -92,8 +98,14 @@ class FewRows(TemplateRule):
         tiles, width, held = settings["tiles"], _width(anchor, product, target), _held(product)
         slices = settings["warps"] // tiles
         threads = 32 * tiles * slices
-        workspace = [product.left] if norm else []
-        source = CudaSource(kernel, product.anchors, 1, workspace=workspace)
+        cached, others = self._cached, [product.left] if norm else []
+        others += [*cached.caches, cached.places] if cached else []
+        source = CudaSource(kernel, product.anchors, 1, workspace=others)
+        source.macros(EPILOGUE="CachingEpilogue" if cached else "Epilogue")
+        if cached:
+            source.declarations(*cached.header)
+            source.pointers(keys=cached.caches[0], values=cached.caches[1], places=cached.places)
+            source.sizes(tokens=cached.places.shape[1])
         product.describe(source)
         source.types(Left=product.left)
         given = anchor.operands("first")[0] if norm else product.left
@@ -130,7 +142,12 @@ class FewRows(TemplateRule):
         source.constants(RESIDENT=_WARPS // settings["warps"])
         shared += max(ring * slot, parts)
         weights = f"few_rows/{'packed' if is_packed else 'dense'}.cuh"
-        headers = ["pairs.cuh", "few_rows/rows.cuh", weights]
+        headers = [
+            "pairs.cuh",
+            "few_rows/rows.cuh",
+            weights,
+            *["few_rows/caches.cuh"] * bool(cached),
+        ]
         return source.launch("few_rows", target, blocks, threads, shared, headers=headers)
 
 

@@ -139,6 +139,9 @@ class CudaSource:
     def constants(self, **values: float) -> None:
         self._header += _declared(values)
 
+    def declarations(self, *lines: str) -> None:
+        self._header += lines
+
     def macros(self, **values: object) -> None:
         self._header += [f"#define {name} {value}" for name, value in values.items()]
 
@@ -163,8 +166,11 @@ class CudaSource:
 
     def sources(self, parts: Sequence[tirx.Var]) -> None:
         """`sources()` has the parts of an operand."""
-        self._header += [*spell_sources(parts), template("sources.cuh")]
-        kind, names = STORAGE_TYPES[str(parts[0].dtype)], ", ".join(map(self.names.__getitem__, parts))
+        self.declarations(*spell_sources(parts), template("sources.cuh"))
+        kind, names = (
+            STORAGE_TYPES[str(parts[0].dtype)],
+            ", ".join(map(self.names.__getitem__, parts)),
+        )
         self.members(f"INLINE Sources<const {kind}*> sources() const {{ return {{{{{names}}}}}; }}")
 
     def members(self, *lines: str) -> None:

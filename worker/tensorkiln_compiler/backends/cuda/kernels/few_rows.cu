@@ -8,6 +8,7 @@
 //
 //   dense.cuh, packed.cuh  `Weights`: how a step is loaded and multiplied
 //   rows.cuh               `hold_rows`
+//   caches.cuh             the EPILOGUE where some columns go to a cache
 
 constexpr int COLUMNS = TILES * WIDTH, PARTS_PITCH = COLUMNS + 4;
 constexpr int RESULTS = GATED ? COLUMNS / 2 : COLUMNS;
@@ -35,7 +36,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) few_rows(PARAMET
   const int own_number = blockIdx.x * TILES + own_tile;
   const int column = GATED ? own_number * (WIDTH / 2) + own_place : column_of(own_number, own_place);
   int row = column < RESULT_N ? threadIdx.x / RESULTS : rows;
-  Epilogue epilogue;
+  EPILOGUE epilogue;
   if (row < rows) epilogue.load(args, row, column);
 
   const bool holds = rows <= HELD;

@@ -2,14 +2,12 @@
 
 template <int WHICH>
 INLINE void write(Element* cache, const Element* source, const long long* places, int count, unsigned id) {
-  constexpr Layout layout = LAYOUTS[WHICH];
-  constexpr int ACROSS = layout.heads * layout.depth / VECTOR;
+  using Row = CacheRow<WHICH>;
+  constexpr int ACROSS = Row::WIDTH / VECTOR, COLUMNS = LAYOUTS[WHICH].columns;
   if (id >= BATCHES * count * ACROSS) return;
   const int row = id / ACROSS, column = id % ACROSS * VECTOR;
-  const auto values = load_pack<VECTOR>(source + (long long)row * layout.columns + layout.first + column);
-  const long long place = places[row], head = row / count * layout.heads + column / layout.depth;
-  if (place >= 0 && place < layout.room)
-    store_pack(cache + (head * layout.room + place) * layout.depth + column % layout.depth, values.at);
+  const auto values = load_pack<VECTOR>(source + (long long)row * COLUMNS + Row::FIRST + column);
+  if (const long long offset = Row::offset(row / count, places[row], column); offset >= 0) store_pack(cache + offset, values.at);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)
