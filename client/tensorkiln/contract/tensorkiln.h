@@ -72,6 +72,10 @@ typedef struct TkOptions {
   int32_t host_tensors;
   // In a library for several levels of x86-64, the newest to use, from 1. 0: the newest that runs.
   int32_t level;
+  // Gives the memory for an output that tk_run fills in on a GPU, so that you can keep it with no
+  // copy: `size` bytes, aligned to 64, or NULL for the model's own. It is called on the caller's
+  // thread, at most once for each output of a call. Set that output's `data` to NULL before the next.
+  void* (*allocate_output)(void* context, int32_t output, size_t size);
 } TkOptions;
 
 // How a language model's next token is picked. Zero is each member's default, as in TkOptions.
@@ -128,10 +132,6 @@ TK_EXPORT int tk_step(TkModel* model, const DLTensor* inputs, int input_count,
 // Returns once the model's calls have ended. On a CPU they end before tk_run returns. Replays of a
 // graph that you have captured are yours to wait for; it then returns any fault that they found.
 TK_EXPORT int tk_wait(TkModel* model);
-
-// Copies between two tensors of one type and shape, as the model's next work on `stream`. With it
-// you can keep an output that was filled in.
-TK_EXPORT int tk_copy(TkModel* model, const DLTensor* from, const DLTensor* to, void* stream);
 
 // Copies in the value of an input that is state, or of a separate weight. This and the next two
 // wait for the model's calls, and for their own work. `value` must be ready.

@@ -23,6 +23,9 @@ from tensorkiln.loading.dlpack import DLTensor
 # Gets each kernel's name and seconds.
 OnKernel = Callable[[str, float], None]
 _ON_KERNEL = ctypes.CFUNCTYPE(None, c_void_p, c_char_p, ctypes.c_double)
+# Gets an output's number and bytes, and gives an address.
+Allocate = Callable[[int, int], int | None]
+_ALLOCATE = ctypes.CFUNCTYPE(c_void_p, c_void_p, ctypes.c_int32, ctypes.c_size_t)
 _openings = itertools.count()
 
 
@@ -56,6 +59,7 @@ class Options(ctypes.Structure):
         ("key", ctypes.c_uint64),
         ("host_tensors", ctypes.c_int32),
         ("level", ctypes.c_int32),
+        ("allocate_output", _ALLOCATE),
     )
 
 
@@ -107,6 +111,7 @@ class CEntry:
         key: int = 0,
         level: int = 0,
         on_kernel: OnKernel | None = None,
+        allocate: Allocate | None = None,
     ) -> None:
         self.library, self.handle, functions = library, c_void_p(), library.functions
         self._options = Options(ctypes.sizeof(Options), device, threads, seed, key=key, level=level)
@@ -114,6 +119,8 @@ class CEntry:
         self._options.weights_file = os.fsencode(weights_file or "")
         if on_kernel:
             self._options.on_kernel = _ON_KERNEL(lambda _, name, x: on_kernel(name.decode(), x))
+        if allocate:
+            self._options.allocate_output = _ALLOCATE(lambda _, x, size: allocate(x, size))
         library.check(functions.tk_create(byref(self._options), byref(self.handle)))
         # Not at exit, when a daemon thread may still be in a call.
         self._finalizer = weakref.finalize(self, _destroy, library, self.handle)

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from tensorkiln.contract.late_error import kiln_error
-from tensorkiln.loading.c_entry import CEntry, EntryError, Library, Status
+from tensorkiln.loading.c_entry import Allocate, CEntry, EntryError, Library, Status
 from tensorkiln.loading.c_step import CStep
 from tensorkiln.loading.c_tensors import Tensor
 from tensorkiln.loading.dlpack import CPU, HostTensor, as_array, dtype_named, is_dlpack
@@ -35,7 +35,9 @@ _ERRORS = {
 
 
 class CModel(Model):
-    def __init__(self, path: Path, library: Library, opening: Opening) -> None:
+    def __init__(
+        self, path: Path, library: Library, opening: Opening, allocate: Allocate | None = None
+    ) -> None:
         super().__init__(path, library.fields)
         self._library, self._opening = library, opening._replace(weights=None)
         kind = library.kind
@@ -57,6 +59,7 @@ class CModel(Model):
                 seed=whole_seed(opening.seed),
                 key=opening.key,
                 on_kernel=opening.on_kernel,
+                allocate=allocate,
             )
         except EntryError as error:
             if error.status == Status.WRONG_HARDWARE:

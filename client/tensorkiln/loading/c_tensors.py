@@ -34,6 +34,10 @@ class Argument:
         self.array: Any = None
         self._card: int | None = None
 
+    def forget(self) -> None:
+        """Its DLTensor is about to be changed by another."""
+        self._dtype = None
+
     def point_at(self, array: Any) -> bool:
         """At a `Tensor`. Gives whether its shape or type differs from the last one's."""
         tensor, card = self._tensor, None

@@ -13,7 +13,7 @@ from tensorkiln.contract.late_error import kiln_error
 from tensorkiln.loading.c_entry import EntryError, Library
 from tensorkiln.loading.c_model import CModel, explained, writable
 from tensorkiln.loading.dlpack import CUDA, is_dlpack
-from tensorkiln.loading.gpu_call import GpuCall
+from tensorkiln.loading.gpu_call import GpuCall, LateOutputs
 from tensorkiln.loading.gpu_tensors import GpuMemory, GpuTensor, TorchMemory, is_torch_tensor
 from tensorkiln.loading.model import Opening
 
@@ -25,8 +25,9 @@ class CudaModel(CModel):
 
             for file in files:
                 vendor.load(file)
-        super().__init__(path, library, opening)
-        self._gpu_call = GpuCall(self._entry)
+        late = LateOutputs()
+        super().__init__(path, library, opening, late.allocate)
+        self._gpu_call = GpuCall(self._entry, late)
         # That of the call that is running, unless all its tensors are NumPy's.
         self._memory: GpuMemory | None = None
 

@@ -34,6 +34,10 @@ class GpuTensor:
     def reshape(self, shape: Sequence[int]) -> GpuTensor:
         return GpuTensor(self.data, tuple(shape), self.dtype, self.card, self.owner)
 
+    def start(self, shape: tuple[int, ...]) -> GpuTensor:
+        """The first elements of one that has a single axis."""
+        return self.reshape(shape)
+
     def numpy(self) -> np.ndarray:
         array = np.empty(self.shape, self.dtype)
         places = c_void_p(array.ctypes.data), c_void_p(self.data)
@@ -56,6 +60,11 @@ class _TorchTensor(GpuTensor):
         result = _TorchTensor(self.data, tuple(shape), self.dtype, self.card, self.owner)
         result.owner, result.written_on = self.owner.view(result.shape), self.written_on
         return result
+
+    def start(self, shape: tuple[int, ...]) -> GpuTensor:
+        count = math.prod(shape)
+        elements = self.owner if count == self.shape[0] else self.owner[:count]
+        return _TorchTensor(self.data, shape, self.dtype, self.card, elements.view(shape))
 
     def numpy(self) -> np.ndarray:
         return as_array(sys.modules["torch"].from_dlpack(self))

@@ -10,6 +10,7 @@ from tensorkiln.contract.manifest import read_manifest
 from tensorkiln.loading.c_entry import Status
 from tensorkiln.targets import toolchain
 from tests.compiler.codegen.binaries import elf
+from tests.compiler.codegen.models import build, parse
 from tests.compiler.entry.models import deep, running_total
 from tests.compiler.entry.programs import (
     compile_program,
@@ -113,6 +114,42 @@ def test_a_callers_capture_gets_every_kernel_and_keeps_its_memory(driver, librar
     assert count("alive") > held
     """
     script(driver, library, text)
+
+
+def test_an_output_of_a_late_size_is_written_where_the_caller_keeps_it(driver, tmp_path):
+    """No kernel runs here, so the script writes the count."""
+    graph = """late (float[70] x) => (int64[1, n] y, float[70] same) {
+        y = NonZero(x)  same = Identity(x) }"""
+    library = build(tmp_path / "out", parse(graph), "h100", verify="off")
+    text = """
+    from ctypes import POINTER, c_char_p, c_long, c_uint, c_void_p
+    launches, found = [], 5
+    @ctypes.CFUNCTYPE(None, c_char_p, c_uint, c_uint, c_uint, POINTER(POINTER(c_void_p)))
+    def on_launch(name, blocks, threads, shared, arguments):
+        if name.startswith(b"true_positions"):
+            c_long.from_address(arguments[2][0]).value = found
+        launches.append(arguments[1][0])
+    change("on_launch", ctypes.cast(on_launch, c_void_p).value, c_void_p)
+    model = tensorkiln.load(sys.argv[2])
+    memory = model._own_memory
+    x = memory.copy_of(np.arange(70, dtype="float32"))
+    first, same = model(x)
+    assert first.shape == (1, 5) and first.data in launches and same.numpy()[69] == 69
+    second, _ = model(x)
+    assert second.data in launches and second.data != first.data
+    found = 0
+    assert model(x)[0].shape == (1, 0)
+    found = 9
+    assert model(np.ones(70, "float32"))[0].shape == (1, 9)
+    given = memory.empty((1, 9), np.dtype("int64"))
+    assert model.run({"x": x}, out={"y": given})["y"] is given and given.data in launches
+    change("most_bytes", count("bytes") + 300, c_long)
+    try:
+        model(x)
+    except RuntimeError as error:
+        print(error)
+    """
+    assert "cuMemAlloc" in script(driver, library, text)
 
 
 @pytest.mark.parametrize(

@@ -44,6 +44,8 @@ typedef struct {
   Buffer* buffer;        // For state, of any size.
   bool given;            // Whether `data` is the caller's, of `size` bytes.
   bool is_brought_back;  // From a GPU to the host.
+  bool may_allocate;     // Whether `allocate_output` is yet to be asked, for the output `number`.
+  int number;
   char* data;
   size_t size, taken;  // `taken` is how much of `buffer` the program asked for.
   int64_t* shape;
@@ -70,6 +72,7 @@ struct Machine {
   uint64_t key;   // 0: the system gives one.
   int64_t drawn;  // This call's key, if it has needed one.
   void (*on_kernel)(void* context, const char* name, double seconds);
+  void* (*allocate_output)(void* context, int32_t output, size_t size);
   void* context;
   Held* unused[32];  // By size class.
   bool takes_host_tensors;
@@ -86,6 +89,8 @@ struct Machine {
 
 int call_function(Machine* machine, int number, const struct Any* arguments, int count,
                   struct Any* result);
+// Sets the place's `data`, if the caller has an allocator that gives it any.
+int allocate_output(Machine* machine, Destination* place, size_t size);
 int draw_key(Machine* machine);
 void release(Machine* machine, struct Any* value);
 void free_unused(Machine* machine);

@@ -79,6 +79,13 @@ static int make_heap(Machine* machine, int64_t length, Value* result) {
   return take_from_arena(&machine->team.arena, bytes_of_sizes((int)length), result->pointer);
 }
 
+int allocate_output(Machine* machine, Destination* place, size_t size) {
+  if (!place->may_allocate || !size) return TK_OK;
+  place->may_allocate = false;
+  place->data = machine->allocate_output(machine->context, place->number, size);
+  return is_aligned(place->data) ? TK_OK : refuse(TK_BAD_OUTPUT, "`allocate_output` gave memory that is not aligned to 64 bytes.");
+}
+
 static int make_storage(Machine* machine, const DLTensor* shape, int64_t output, Value* result) {
   const int64_t bytes = shape->shape[0];
   if (bytes < 0)
@@ -87,10 +94,12 @@ static int make_storage(Machine* machine, const DLTensor* shape, int64_t output,
   Held* held = result->pointer;
   held->view.shape[0] = bytes;
   Destination* place = output < 0 ? &(Destination){0} : machine->destinations + output;
+  // A call that may be replayed must not depend on that address, so its output is copied there.
+  if (machine->has_read && allocate_output(machine, place, (size_t)bytes)) return last_error.status;
   if (place->buffer) {
     if (buffer_fit(place->buffer, place->taken = (size_t)bytes)) return last_error.status;
     held->view.data = place->buffer->data;
-  } else if (takes_kernels(place) && place->size == (size_t)bytes) {
+  } else if (place->given ? takes_kernels(place) && place->size == (size_t)bytes : !!place->data) {
     held->view.data = place->data;
   } else {
     return take_from_arena(ON_GPU ? &machine->team.device->tensors : &machine->team.arena, (size_t)bytes, held);

@@ -90,6 +90,7 @@ static int prepare(TkModel* model, const TkOptions* options) {
   machine->takes_host_tensors = !ON_GPU || options->host_tensors || !DRIVER.takes_device_tensors;
   machine->key = options->key;
   machine->on_kernel = options->on_kernel;
+  machine->allocate_output = ON_GPU ? options->allocate_output : NULL;
   machine->context = options->context;
   model->seed = options->key ? 0 : options->seed;
   int status = ON_GPU ? constants_open(machine) : TK_OK;
@@ -154,18 +155,4 @@ void tk_destroy(TkModel* model) {
 int tk_wait(TkModel* model) {
   if (claim(model)) return TK_BAD_ARGUMENT;
   return unclaim(model, ON_GPU ? device_wait_for_calls(model->machine.team.device) : TK_OK);
-}
-
-static int copy(Machine* machine, const DLTensor* from, const DLTensor* to) {
-  if (check_sound(machine, "from", from, TK_BAD_INPUT) || check_writable(machine, "to", to) ||
-      check_fits("from", to, from) || transfer(machine, start_of(to), is_on_host(to), from))
-    return last_error.status;
-  return ON_GPU && is_on_host(from) ? device_wait(machine->team.device) : TK_OK;
-}
-
-int tk_copy(TkModel* model, const DLTensor* from, const DLTensor* to, void* stream) {
-  if (!from || !to) return refuse(TK_BAD_ARGUMENT, "A tensor is NULL.");
-  if (claim(model)) return TK_BAD_ARGUMENT;
-  const int status = begin_work(model, stream, false);
-  return end_work(model, status ? status : copy(&model->machine, from, to));
 }

@@ -44,9 +44,13 @@ static int choose_destinations(Call* call) {
       place->buffer = &call->model->slots[result->state].spare;
       continue;
     }
+    place->number = (int)(output - call->outputs);
     const DLTensor* given = output++;
     call->uses_host |= place->is_brought_back = goes_to_host(machine, given);
-    if (!given->data || is_models(machine, given->data)) continue;
+    if (!given->data || is_models(machine, given->data)) {
+      place->may_allocate = machine->allocate_output && !place->is_brought_back && !call->picks;
+      continue;
+    }
     if (check_writable(machine, result->name, given)) return TK_BAD_OUTPUT;
     place->given = true, place->data = start_of(given), place->size = bytes_of(given);
     for (int other = 0; other < i; ++other)
@@ -149,7 +153,8 @@ static int make_room_for_results(const Call* call) {
       place->data = place->buffer->data;
     } else if (place->given) {
       if (check_fits(PROGRAM.results[i].name, output, result)) return TK_BAD_OUTPUT;
-    } else if (!(place->data = room_for_output(machine, place, result))) {
+    } else if (allocate_output(machine, place, bytes_of(result)) ||
+               (!place->data && !(place->data = room_for_output(machine, place, result)))) {
       return last_error.status;
     }
     output += !place->buffer;
