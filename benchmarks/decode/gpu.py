@@ -7,6 +7,8 @@ room for 2,048 tokens and is half full. A token's time includes picking it and f
 from __future__ import annotations
 
 import argparse
+import fcntl
+import gc
 import statistics
 import sys
 import tempfile
@@ -61,6 +63,24 @@ def _time_tokens(start: Callable[[], Iterator[int]]) -> Result:
     return {"ms": statistics.median(steps[1:]), "first": steps[0]}
 
 
+def _exported(name: str, root: Path) -> tuple[Path, Any]:
+    """The file, and the logits after 200 tokens. The rows of one model share them."""
+    import numpy as np
+    import torch
+
+    from tensorkiln.sdk.causal_lm import export_step
+
+    source, logits = root / f"{name}.pt2", root / f"{name}.npy"
+    with open(root / f"{name}.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not logits.exists():
+            model = seeded_model(name)
+            wanted = model(_prompt()[:, :200].cuda()).logits[0, -1].float().cpu().numpy()
+            torch.export.save(export_step(torch, model.cpu(), ROOM), source)
+            np.save(logits, wanted)
+    return source, np.load(logits)
+
+
 def ours(row: Workload, folder: Path, await_turn: AwaitTurn) -> Result:
     from benchmarks.building import build_here  # isort: skip  It chooses how TVM loads.
 
@@ -69,18 +89,14 @@ def ours(row: Workload, folder: Path, await_turn: AwaitTurn) -> Result:
 
     import tensorkiln
     from tensorkiln.loading.steps import step_inputs
-    from tensorkiln.sdk.causal_lm import export_step
 
     name, _, precision = row.model.partition(":")
-    model, prompt, source = seeded_model(name), _prompt(), folder / "model.pt2"
-    wanted = model(prompt[:, :200].cuda()).logits[0, -1].float().cpu().numpy()
+    (source, wanted), prompt = _exported(name, folder.parent), _prompt()
     folder.mkdir()
-    torch.export.save(export_step(torch, model.cpu(), ROOM), source)
-    del model
+    gc.collect()
     torch.cuda.empty_cache()
     spec = {"kv_cache": {"max_length": ROOM}, "weight_precision": precision or "model"}
     report = build_here(source, folder, "cuda", verify="off", **spec)
-    source.unlink()
     stages = ", ".join(f"{stage.name} {stage.seconds:.0f}" for stage in report.stages)
     print(f"{row.model} is built. Seconds: {stages}", file=sys.stderr, flush=True)
     await_turn()
