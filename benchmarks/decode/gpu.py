@@ -183,6 +183,7 @@ def main() -> None:
         print_row(["---"] * (len(titles) + 2))
         for entrant in sorted(entrants, key=lambda each: options.rows.index(each.row.model)):
             print_row([entrant.row.model, entrant.name, *_cells(entrant.result(), speed)])
+            entrant.process.join()  # What it frees would count against the next one's peak.
 
 
 def _cells(found: dict[str, Any], speed: float) -> list[str]:

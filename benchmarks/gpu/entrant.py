@@ -20,7 +20,8 @@ class Entrant:
         self._message: dict[str, Any] | None = None
         job = (theirs, run, row, root / row.name)
         # No daemon, as torch.compile starts processes. It ends when its pipe closes.
-        SPAWN.Process(target=_contend, args=job).start()
+        self.process = SPAWN.Process(target=_contend, args=job)
+        self.process.start()
         atexit.register(self._connection.close)
         theirs.close()
 
