@@ -1,6 +1,10 @@
 """A concatenation of channels is not written where its readers can take the parts."""
 
+import numpy as np
+import onnxruntime
 import pytest
+import tvm
+from tvm import relax
 
 from tensorkiln_compiler.backends.registry import backend_for
 from tensorkiln_compiler.ir.anchor import find_anchor
@@ -52,6 +56,40 @@ def test_it_takes_no_kernel(readers, parts, sources, target, tmp_path):
     assert not any("concat" in kernel.name for kernel in build.kernels)
     kernels = compile_ok(model, target, verify="off", **_DIMS).kernels
     assert all(kernel.source.startswith("cuda.") for kernel in kernels)
+
+
+def decoder_step(folder):
+    """In fp32. A small image is enlarged, and joined to the one that it came from."""
+    text = """(T[2, 8, 6, 6] x) => (T[2, 32, 6, 6] y) {
+        a = Conv(x, wa)  skip = Relu(a)  p = MaxPool<kernel_shape=[2, 2], strides=[2, 2]>(skip)
+        b = Conv(p, wb)  u = Resize<mode="nearest">(b, , twice)  j = Concat<axis=1>(u, skip)
+        y = Conv<pads=[1, 1, 1, 1]>(j, w) }"""
+    sizes = {"wa": (64, 8, 1, 1), "wb": (64, 64, 1, 1), "w": (32, 128, 3, 3)}
+    return save_model(folder, text, "float32", **sizes, twice=[1.0, 1, 2, 2])
+
+
+@pytest.mark.parametrize("precision", ["model", "fp16"])
+def test_a_part_may_be_an_enlarged_image(precision, tmp_path):
+    model = decoder_step(tmp_path)
+    build = legalized(model, "h100", precision=precision)
+    assert readers_of_parts(build) == ["cuda.gemm"]
+    # The definitions of those kernels, as a CPU runs them, against the original.
+    assert error_on_cpu(build, model) < (1e-5 if precision == "model" else 3e-3)
+
+
+def error_on_cpu(build, model):
+    x = np.random.default_rng(0).standard_normal((2, 8, 6, 6), "float32")
+    (wanted,) = onnxruntime.InferenceSession(model).run(None, {"x": x})
+    machine = relax.VirtualMachine(relax.build(build.module, "llvm"), tvm.cpu())
+    got = machine["main"](tvm.runtime.tensor(x)).numpy()
+    return np.linalg.norm(got - wanted) / np.linalg.norm(wanted)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", ["model", "fp16"])
+def test_an_enlarged_image_on_a_gpu(precision, tmp_path):
+    report = compile_ok(decoder_step(tmp_path), "cuda", precision=precision)
+    assert report.verification.status == "passed"
 
 
 @pytest.mark.parametrize(

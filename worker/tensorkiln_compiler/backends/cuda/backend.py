@@ -34,7 +34,10 @@ from tensorkiln_compiler.backends.cuda.fusion.attention import (
     read_queries_in_place,
     store_by_head,
 )
-from tensorkiln_compiler.backends.cuda.fusion.concatenations import read_parts_in_place
+from tensorkiln_compiler.backends.cuda.fusion.concatenations import (
+    join_channels_last,
+    read_parts_in_place,
+)
 from tensorkiln_compiler.backends.cuda.fusion.convolutions import FuseConvolutions
 from tensorkiln_compiler.backends.cuda.fusion.layers import FuseLayers, share_sources
 from tensorkiln_compiler.backends.cuda.fusion.masks import drop_true_mask
@@ -111,6 +114,7 @@ class Cuda(Gpu):
         yield from product_rows(cores.byte_type, cores, float_integers, has_float8=cores.has("fp8"))
         yield from precision_rows(precision, rest="fp16")
         yield convolutions.upsampled, share_sources, multiply_in_memory_order, *TIDY
+        yield join_channels_last, *TIDY
         yield fold_scales, drop_true_mask
         yield (layers.gate,)
         yield (layers.siblings,)
