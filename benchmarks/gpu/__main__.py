@@ -70,6 +70,8 @@ def main() -> None:
         peers += enter(of_files)
         libraries: list[tuple[Workload, str, Path]] = []
         service = {"data_dir": Path(scratch, "service"), "workers": options.workers}
+        # Builds verify side by side, and PyTorch's spinning threads would hold each other up.
+        os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
         with embedded_service(**service) as client:
             if options.load_records:
                 records = json.loads(options.load_records.read_text())

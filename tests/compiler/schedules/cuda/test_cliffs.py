@@ -36,6 +36,15 @@ def test_a_softmax_across_many_pixels_verifies_on_a_gpu(tmp_path, dtype):
     assert report.verification.status == "passed"
 
 
+def test_a_pool_of_planes_gives_adjacent_threads_adjacent_pixels(tmp_path):
+    text = """(T[2, 64, 112, 112] x) => (T[] y) {
+        y = MaxPool<kernel_shape=[3, 3], strides=[2, 2]>(x) }"""
+    build = legalized(save_model(tmp_path, text, "float32"), "h100")
+    (kernel,) = build.kernels
+    option = Choice(kernel, backend_for(build.request.target)).option
+    assert (option.source, option.settings["pixels"]) == ("cuda.window", 1)
+
+
 @pytest.mark.parametrize(("count", "expected"), [(100, False), (5000, True)])
 def test_a_long_scatter_sorts_its_places(tmp_path, count, expected):
     model = save_model(tmp_path, _SCATTER.format(count=count, width=1, combine="max"))

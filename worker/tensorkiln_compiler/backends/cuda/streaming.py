@@ -152,9 +152,14 @@ class CudaWindow(TemplateRule):
         enough = _BUSY_THREADS // 2 * multiprocessors(target)
         # The most work for a thread that still leaves enough threads, or else the least.
         sizes.sort(key=lambda size: max(enough - elements / (size[0] * size[1]), 0))
+        # With one channel, adjacent threads read adjacent memory only if each has one pixel.
+        is_plane = extents.is_one(shape[3])
+        if is_plane:
+            sizes.sort()
+        blocks = (256, 128) if is_plane else (128, 256)
         return [
             {"pixels": pixels, "vector": vector, "threads": threads}
-            for threads, (pixels, vector) in itertools.product((128, 256), sizes)
+            for threads, (pixels, vector) in itertools.product(blocks, sizes)
         ]
 
     def launch(
