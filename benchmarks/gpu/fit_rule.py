@@ -19,8 +19,9 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
@@ -56,20 +57,39 @@ _WIDTHS = (64, 96, 128, 192, 256, 320, 384, 512, 640, 768, 1024, 1280, 1536, 204
 _EPILOGUES = ("y = Add(p, b)", "q = Add(p, b)  y = Gelu(q)", "q = Add(p, b)  y = Add(q, r)")
 
 
-def random_layer(draw: random.Random) -> onnx.ModelProto:
-    """A product or a convolution of 0.1 to 100 GFLOP, with one of the usual epilogues."""
-    (kind,), flops = draw.choices(("float", "float16", "uint8"), (1, 5, 3)), 0.0
-    while not 1e8 < flops < (1e10 if kind == "float" else 1e11):
+class _Kind(NamedTuple):
+    share: int
+    type: str
+    least_flops: float
+    most_flops: float
+
+
+_KINDS = {
+    "fp32": _Kind(3, "float", 1e7, 1e10),
+    "fp16": _Kind(5, "float16", 1e8, 1e11),
+    "small": _Kind(2, "float16", 5e6, 5e8),
+    "odd": _Kind(1, "float16", 1e8, 1e11),
+    "int8": _Kind(3, "uint8", 1e8, 1e11),
+}
+
+
+def random_layer(draw: random.Random, kinds: Sequence[str]) -> onnx.ModelProto:
+    """A product or a convolution with one of the usual epilogues."""
+    (name,), flops = draw.choices(kinds, [_KINDS[each].share for each in kinds]), 0.0
+    _, kind, least, most = _KINDS[name]
+    while not least < flops < most:
         depth, columns = draw.choices(_WIDTHS, k=2)
-        if draw.random() < 0.6:
-            rows, weights, product = [int(2 ** draw.uniform(6, 18))], [depth, columns], "MatMul"
+        if name == "odd":  # As many vocabularies are.
+            columns = 8 * int(2 ** draw.uniform(5, 12.6)) + draw.choice((1, 2, 3, 4, 7))
+        if name == "odd" or draw.random() < 0.6:
+            rows, weights, product = [int(2 ** draw.uniform(5, 18))], [depth, columns], "MatMul"
             given, result, bias = [*rows, depth], [*rows, columns], [columns]
         else:
             batch, side = draw.choice((1, 2, 8, 32, 128)), draw.choice((7, 14, 16, 28, 40, 64, 112))
             rows, weights = [batch, side, side], [columns, depth, 3, 3]
             given, result = ([batch, n, side, side] for n in (depth, columns))
             product, bias = "Conv<pads=[1, 1, 1, 1]>", [columns, 1, 1]
-        flops = 2 * math.prod(rows) * math.prod(weights) if math.prod(weights) < 2e7 else 0
+        flops = 2 * math.prod(rows) * math.prod(weights) if math.prod(weights) < 4e7 else 0
     # An image's residual would be in another layout.
     epilogue = draw.choice(_EPILOGUES[: 3 if product == "MatMul" else 2])
     body, real = f"p = {product}(x, w)  {epilogue}", "float16" if kind == "float16" else "float32"
@@ -80,8 +100,11 @@ def random_layer(draw: random.Random) -> onnx.ModelProto:
         body += epilogue.replace("y =", "real_y =").replace(", r)", ", real_r)")
         body += "  y = QuantizeLinear(real_y, step)"
         constants |= {"w": np.full(weights, 3, "int8"), "step": np.array(0.05, real)}
+    inputs = f"{kind}{given} x, {kind}{result} r"
+    if kind == "float" and product == "MatMul" and draw.random() < 0.25:
+        inputs += f", float{list(constants.pop('w').shape)} w"
     model = onnx.parser.parse_model(
-        f"""<ir_version: 9, opset_import: ["": 20]> layer ({kind}{given} x, {kind}{result} r)
+        f"""<ir_version: 9, opset_import: ["": 20]> layer ({inputs})
         => ({kind}{result} y) {{ {body} }}"""
     )
     for name, values in constants.items():
@@ -89,9 +112,9 @@ def random_layer(draw: random.Random) -> onnx.ModelProto:
     return model
 
 
-def product_of(seed: int, folder: Path) -> FusedKernel:
+def product_of(seed: int, folder: Path, kinds: Sequence[str]) -> FusedKernel:
     (folder := folder / f"shape-{seed}").mkdir()
-    onnx.save(random_layer(random.Random(seed)), path := folder / "model.onnx")
+    onnx.save(random_layer(random.Random(seed), kinds), path := folder / "model.onnx")
     target, hardware = resolve("h100", []), probe()
     request = Request(
         model=path,
@@ -109,9 +132,9 @@ def product_of(seed: int, folder: Path) -> FusedKernel:
 
 
 def worth_timing(problem: GemmProblem, count: int) -> list[Tiling]:
-    """The likeliest of each instruction set, and a draw of the next."""
+    """The likeliest of each instruction set and way of storing, and a draw of the next."""
     ranked = tilings(problem)
-    firsts = list({tiling.math: tiling for tiling in reversed(ranked)}.values())
+    firsts = list({(tiling.math, tiling.staged): tiling for tiling in reversed(ranked)}.values())
     likely = list(dict.fromkeys([*ranked[: count // 3], *firsts]))
     others = [tiling for tiling in ranked[: 4 * count] if tiling not in likely]
     return likely + random.Random(0).sample(others, min(len(others), count - len(likely)))
@@ -142,14 +165,13 @@ def read_timings(path: Path) -> list[Timed]:
     return [(problem(r["problem"]), [(Tiling(**t), s) for t, s in r["times"]]) for r in rows]
 
 
-def fit(timings: Sequence[Timed], start: Costs) -> dict[str, float]:
+def fit(timings: Sequence[Timed], start: Costs, only: str) -> dict[str, float]:
     """Mostly to the differences within a shape, which decide a pick, and most to its fastest."""
+    free = [name for name in start if only in name]
 
     def costs_at(logs: np.ndarray) -> dict[str, float]:
-        return {
-            name: float(value * math.exp(log))
-            for (name, value), log in zip(start.items(), logs, strict=True)
-        }
+        pairs = zip(free, logs, strict=True)
+        return {**start, **{name: start[name] * math.exp(log) for name, log in pairs}}
 
     def residuals(logs: np.ndarray) -> np.ndarray:
         costs, found = costs_at(logs), [0.03 * logs]
@@ -162,7 +184,7 @@ def fit(timings: Sequence[Timed], start: Costs) -> dict[str, float]:
         return np.concatenate(found)
 
     return costs_at(
-        least_squares(residuals, np.zeros(len(start)), loss="soft_l1", f_scale=0.1, max_nfev=60).x
+        least_squares(residuals, np.zeros(len(free)), loss="soft_l1", f_scale=0.1, max_nfev=60).x
     )
 
 
@@ -183,12 +205,16 @@ def main() -> None:
     parser.add_argument("file", type=Path)
     parser.add_argument("--shapes", type=int, default=90)
     parser.add_argument("--tilings", type=int, default=14, help="for each shape")
+    parser.add_argument(
+        "--kinds", nargs="+", choices=_KINDS, default=list(_KINDS), help="of shapes"
+    )
+    parser.add_argument("--only", default="", help="fit only the constants with this in their name")
     parser.add_argument("--write", action="store_true", help="replace the compiler's constants")
     options = parser.parse_args()
     if options.step == "measure":
         with tempfile.TemporaryDirectory() as name, ProcessPoolExecutor(mp_context=SPAWN) as pool:
             folder, seeds = Path(name), range(options.shapes)
-            kernels = list(pool.map(product_of, seeds, [folder] * len(seeds)))
+            kernels = list(pool.map(partial(product_of, folder=folder, kinds=options.kinds), seeds))
             with options.file.open("w") as file:
                 for row in measure(kernels, options.tilings, folder, pool):
                     print(json.dumps(row), file=file, flush=True)
@@ -197,7 +223,8 @@ def main() -> None:
     for kind in {kind_of(problem) for problem, _ in everything}:
         timings = [each for each in everything if kind_of(each[0]) == kind]
         fitted = [each for number, each in enumerate(timings) if number % 3]
-        costs[kind] = {name: float(f"{n:.3g}") for name, n in fit(fitted, COSTS[kind]).items()}
+        found = fit(fitted, COSTS[kind], options.only)
+        costs[kind] = {name: float(f"{value:.3g}") for name, value in found.items()}
         for title, values in (("now", COSTS[kind]), ("fitted", costs[kind])):
             print(f"Of {kind}, {title}, in the fit, {judge(fitted, values)}")
             print(f"Of {kind}, {title}, kept out, {judge(timings[::3], values)}")

@@ -25,6 +25,7 @@ from tensorkiln_compiler.ir.graph import Rule
 from tensorkiln_compiler.ir.kernel import FusedKernel
 from tensorkiln_compiler.lowering.dialect import Dialect
 from tensorkiln_compiler.lowering.lower import LoweredUnit, lower
+from tensorkiln_compiler.passes.fuse_kernels import Origins
 from tensorkiln_compiler.passes.join_reductions import Suits
 from tensorkiln_compiler.schedules.candidate import Candidate
 from tensorkiln_compiler.schedules.choice import Option
@@ -146,9 +147,9 @@ class Backend(ABC):
         return None
 
     def join_kernels(
-        self, module: tvm.IRModule, nodes: dict[str, list[str]], sizes: Mapping[str, int]
-    ) -> tuple[tvm.IRModule, dict[str, list[str]]]:
-        """For those that TVM's fusion leaves apart. `nodes` has the model's, by kernel."""
+        self, module: tvm.IRModule, nodes: Origins, sizes: Mapping[str, int]
+    ) -> tuple[tvm.IRModule, Origins]:
+        """For those that TVM's fusion leaves apart."""
         return module, nodes
 
     def runtime_need(self) -> str:

@@ -44,7 +44,7 @@ class Gpu(Backend):
         yield from product_rows()
         yield from precision_rows(precision)
         # With no kernel of ours, attention is faster as separate products than as a generic one.
-        yield fuse_attention(lambda dtype, depth: False), *TIDY
+        yield fuse_attention(lambda *_: False), *TIDY
         yield from self.layout_rows()
         yield FLATTEN_VIEWS
         yield SelectOperators(transposed=False, tf32=False), simplify_views

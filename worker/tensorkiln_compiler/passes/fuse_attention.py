@@ -23,8 +23,8 @@ _SWAP_HEADS = [0, 2, 1, 3]
 _MAX_STEPS = 8
 _VIEWS = ("reshape", "permute_dims", "multiply")
 
-Accepts = Callable[[str, int], bool]
-"""Whether the target has a fused kernel for this type and head depth."""
+Accepts = Callable[[str, int, Sequence[extents.Extent]], bool]
+"""Whether the target has a fused kernel for this type, head depth and shape of the scores."""
 
 
 def fuse_attention(accepts: Accepts) -> Rule:
@@ -37,7 +37,7 @@ def fuse_attention(accepts: Accepts) -> Rule:
         query, key = chain[0].inputs
         value, depth = node.inputs[1], node.shape[-1]
         heads = node.shape[1] if node.rank == 4 else 1
-        if not extents.is_static(heads, depth) or not accepts(value.dtype, depth):
+        if not extents.is_static(heads, depth) or not accepts(value.dtype, depth, chain[0].shape):
             return None
         if query.dtype != value.dtype or not extents.same_shape(query.shape, node.shape):
             return None

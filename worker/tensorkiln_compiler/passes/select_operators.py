@@ -31,7 +31,7 @@ from tensorkiln_compiler.operators import (
 )
 from tensorkiln_compiler.passes.fuse_attention import find_softmax
 
-_LOAD_BYTES, _LARGE_SIDE = 16, 512
+LOAD_BYTES, _LARGE_SIDE = 16, 512
 _ACCUMULATING = frozenset(
     {
         "sum", "mean", "variance", "std", "prod", "cumsum", "nn.softmax", "nn.log_softmax",
@@ -145,7 +145,7 @@ def _go_together(left: Node, right: Node) -> bool:
 
 
 def _aligned_length(node: Node, length: int) -> int:
-    step = _LOAD_BYTES // np.dtype(node.dtype).itemsize
+    step = LOAD_BYTES // np.dtype(node.dtype).itemsize
     return int(-(-length // step) * step)
 
 

@@ -46,6 +46,12 @@ def _whole_steps(kernel, arrays):
     arrays[0] >>= 4
 
 
+def _band(kernel, arrays):
+    """A query sees the 30 keys before it, so the first sees none."""
+    mask = next(array for array in arrays if array.dtype == bool)
+    mask[...] = np.triu(np.tril(np.ones_like(mask), -1), -30)
+
+
 _IN_STEPS = """({kind}{x} x, {kind}{y} r) => ({kind}{y} y) {{
     a = DequantizeLinear(x, step)  k = DequantizeLinear(w, step)  s = DequantizeLinear(r, step)
     p = {product}(a, k)  q = Add(p, s)  y = QuantizeLinear(q, step, zero) }}"""
@@ -116,6 +122,15 @@ FAMILIES = {
         "float32",
         {"precision": "bf16", **_BOUNDED},
     ),
+    **{
+        f"dense to {columns} columns": Family(
+            "cuda.gemm",
+            _DENSE.replace("72", str(columns)),
+            {"w": (330, columns), "b": (columns,)},
+            (persistent(128, 96, turns=True, staged=True), persistent(128, 64, staged=True)),
+        )
+        for columns in (101, 102)
+    },
     "dense int8": _in_steps(
         "int8",
         "MatMul",
@@ -214,6 +229,24 @@ FAMILIES = {
             b=1, s=37, mask="bool[1, 1, 37, 1] mask", masking="Where(mask, s, low)"
         ).replace("p = Softmax<axis=-1>(m)", _SAFE_SOFTMAX),
         _ATTENTION_WEIGHTS | _SAFE_WEIGHTS,
+    ),
+    "attention fp32": Family(
+        "cuda.fma_attention",
+        _ATTENTION.format(b=2, s=72, mask="T[2, 1, 1, 72] mask", masking="Add(s, mask)"),
+        _ATTENTION_WEIGHTS,
+        ({"rows": 8, "warps": 2, "keys": 64}, {"rows": 1, "warps": 4, "keys": 32}),
+        "float32",
+    ),
+    "causal attention fp32": Family(
+        "cuda.fma_attention",
+        _ATTENTION.format(
+            b="n", s="s", mask="bool[n, 1, s, s] mask", masking="Where(mask, s, low)"
+        ).replace("p = Softmax<axis=-1>(m)", _SAFE_SOFTMAX),
+        _ATTENTION_WEIGHTS | _SAFE_WEIGHTS | {"split": [0, 0, 1, 48]},
+        ({}, {"rows": 2, "warps": 2, "keys": 32}),
+        "float32",
+        {"dims": {"n": {"typical": 2}, "s": {"typical": 101}}},
+        prepare=_band,
     ),
     "layer norm": Family(
         "cuda.rows",

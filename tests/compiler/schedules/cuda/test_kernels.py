@@ -96,7 +96,7 @@ def test_emulated_kernel_matches_its_definition(family, tmp_path):
     "name",
     [
         *("dense tf32", "conv", "max pool", "softmax", "symbolic softmax", "safe attention"),
-        "minimum of rows",
+        *("minimum of rows", "attention fp32"),
     ],
 )
 def test_emulated_kernel_passes_nan_on(name, tmp_path):
@@ -105,7 +105,17 @@ def test_emulated_kernel_passes_nan_on(name, tmp_path):
 
 @pytest.mark.parametrize("architecture", ["sm_75", "sm_80", "sm_89", "sm_90"])
 @pytest.mark.parametrize(
-    "name", ["dense", "conv", "attention", "layer norm", "depthwise", "mean", "embedding"]
+    "name",
+    [
+        "dense",
+        "conv",
+        "attention",
+        "attention fp32",
+        "layer norm",
+        "depthwise",
+        "mean",
+        "embedding",
+    ],
 )
 def test_kernel_compiles_for_each_generation(name, architecture, tmp_path):
     family = FAMILIES[name]

@@ -64,7 +64,7 @@ class Cpu(Backend):
         yield from product_rows(machine.byte_type, PackIntegers(machine))
         yield from precision_rows(precision)
         yield (fuse_cached_attention(lambda key_depth, value_depth: True),)
-        yield fuse_attention(lambda dtype, depth: depth > 0), *TIDY
+        yield fuse_attention(lambda dtype, depth, scores: depth > 0), *TIDY
         yield unfold_depth, use_channels_last, *TIDY
         yield partial(fuse_group_norm, lambda channels: channels > 0), *TIDY
         yield split_volume_pool, pool_planes, *TIDY

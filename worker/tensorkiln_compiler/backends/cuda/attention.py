@@ -1,4 +1,4 @@
-"""Fused attention, by `kernels/attention.cu`."""
+"""Fused attention in 16 bits, by `kernels/attention.cu`."""
 
 from __future__ import annotations
 
@@ -35,13 +35,10 @@ class FlashAttention(TemplateRule):
     operators = (Attention,)
 
     def settings(self, kernel: FusedKernel, anchor: Anchor, target: Target) -> Sequence[Settings]:
-        operator, buffers = _operands(anchor)
-        aligned = all(
-            extents.is_static(buffer.shape[2])
-            and kernel.size(buffer.shape[2]) % 8 == first % 8 == 0
-            for buffer, (_, first) in zip(buffers, operator.sources, strict=True)
-        )
-        if not aligned or not accepts(target, str(buffers[0].dtype), operator.depth):
+        operator, buffers = operands_of(anchor)
+        if not is_aligned(kernel, anchor, 8) or not accepts(
+            target, str(buffers[0].dtype), operator.depth
+        ):
             return []
         batches, queries = map(kernel.size, buffers[0].shape[:2])
         keys = buffers[1].shape[1]
@@ -57,23 +54,11 @@ class FlashAttention(TemplateRule):
     def launch(
         self, kernel: FusedKernel, anchor: Anchor, target: Target, settings: Settings
     ) -> Launch:
-        operator, buffers = _operands(anchor)
+        operator, buffers = operands_of(anchor)
         warps, step = settings["warps"], settings["keys"]
         (batches, queries, _), keys = buffers[0].shape, extents.plain(buffers[1].shape[1])
-        source = CudaSource(kernel, [anchor.result], widest_vector(kernel, operator.depth))
-        roles = ("query", "key", "value")
-        source.operands(**dict(zip(roles, buffers, strict=True)))
-        for role, buffer, (_, first) in zip(roles, buffers, operator.sources, strict=True):
-            stride = extents.plain(buffer.shape[2])
-            source.constants(**{f"{role.upper()}_STRIDE": stride, f"{role.upper()}_OFFSET": first})
-        source.constants(
-            HEADS=operator.heads,
-            DEPTH=operator.depth,
-            WARPS=warps,
-            KEYS=step,
-            WHOLE_TILES=extents.is_static(keys) and keys % step == 0,
-        )
-        source.sizes(batches=batches, queries=queries, keys=keys)
+        source = attention_source(kernel, anchor, widest_vector(kernel, operator.depth), step)
+        source.constants(WARPS=warps)
         add_scores(source, anchor, 2)
         tiles = extents.ceil_div(extents.plain(queries), 16 * warps)
         blocks = extents.product([batches, operator.heads, tiles])
@@ -81,9 +66,34 @@ class FlashAttention(TemplateRule):
         return source.launch("attention", target, blocks, 32 * warps, shared)
 
 
-def _operands(anchor: Anchor) -> tuple[Attention, list[tirx.Var]]:
+def operands_of(anchor: Anchor) -> tuple[Attention, list[tirx.Var]]:
     assert isinstance(anchor.operator, Attention)
     return anchor.operator, [*anchor.operands("dots"), anchor.operands("mixed")[1]]
+
+
+def is_aligned(kernel: FusedKernel, anchor: Anchor, count: int) -> bool:
+    """Whether every row of Q, K and V starts at a multiple of so many elements."""
+    operator, buffers = operands_of(anchor)
+    return all(
+        extents.is_static(buffer.shape[2])
+        and kernel.size(buffer.shape[2]) % count == first % count == 0
+        for buffer, (_, first) in zip(buffers, operator.sources, strict=True)
+    )
+
+
+def attention_source(kernel: FusedKernel, anchor: Anchor, vector: int, step: int) -> CudaSource:
+    """It knows where Q, K and V lie, for a kernel that takes `step` keys at a time."""
+    operator, buffers = operands_of(anchor)
+    (batches, queries, _), keys = buffers[0].shape, extents.plain(buffers[1].shape[1])
+    source, roles = CudaSource(kernel, [anchor.result], vector), ("query", "key", "value")
+    source.operands(**dict(zip(roles, buffers, strict=True)))
+    for role, buffer, (_, first) in zip(roles, buffers, operator.sources, strict=True):
+        stride = extents.plain(buffer.shape[2])
+        source.constants(**{f"{role.upper()}_STRIDE": stride, f"{role.upper()}_OFFSET": first})
+    is_whole = extents.is_static(keys) and keys % step == 0
+    source.constants(HEADS=operator.heads, DEPTH=operator.depth, KEYS=step, WHOLE_TILES=is_whole)
+    source.sizes(batches=batches, queries=queries, keys=keys)
+    return source
 
 
 def _shared_bytes(depth: int, keys: extents.Extent, warps: int, step: int) -> int:

@@ -28,6 +28,7 @@ from tensorkiln_compiler.backends.cuda.dots import CudaDots
 from tensorkiln_compiler.backends.cuda.eight_bits import TensorCores
 from tensorkiln_compiler.backends.cuda.few_rows import FewRows
 from tensorkiln_compiler.backends.cuda.float_integers import float_integers
+from tensorkiln_compiler.backends.cuda.fma_attention import FmaAttention, suits_fmas
 from tensorkiln_compiler.backends.cuda.fourier import CudaFourier
 from tensorkiln_compiler.backends.cuda.fusion.attention import (
     FuseSpanAttention,
@@ -120,8 +121,12 @@ class Cuda(Gpu):
         yield (layers.siblings,)
         yield fuse_cached_attention(accepts_depths), layers.packed
         yield read_queries_in_place, join_cache_writes
-        older = fuse_attention(partial(attention.accepts, self.target))
-        yield FuseSpanAttention(self.target), older, *TIDY
+        halves = fuse_attention(
+            lambda dtype, depth, _: attention.accepts(self.target, dtype, depth)
+        )
+        # Separate products on tensor cores beat one kernel without them.
+        singles = () if tf32 else (fuse_attention(suits_fmas),)
+        yield FuseSpanAttention(self.target), halves, *singles, *TIDY
         yield multiply_in_memory_order, finish_before_reordering, *TIDY
         yield multiply_outer, convolutions.volume, unfold_depth, use_channels_last, *TIDY
         group_norms = partial(fuse_group_norm, accepts_channels)
@@ -144,6 +149,7 @@ class Cuda(Gpu):
             CublasLt(),
             Cudnn(),
             attention.FlashAttention(),
+            FmaAttention(),
             CudaSpanAttention(),
             CudaMaskSpans(),
             CudaCachedAttention(),

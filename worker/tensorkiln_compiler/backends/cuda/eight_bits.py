@@ -19,10 +19,11 @@ from tensorkiln_compiler.ir.graph import Graph, Node
 from tensorkiln_compiler.operators.quantizers import flipped
 from tensorkiln_compiler.passes.fold_scales import widened
 from tensorkiln_compiler.passes.integer_layers import IntegerLayer
+from tensorkiln_compiler.passes.select_operators import LOAD_BYTES
 from tensorkiln_compiler.passes.widen_products import PRODUCTS
 
 _FIRST_ARCHITECTURE = {"int8": 80, "fp8": 89}
-_LOAD_BYTES, _LEAST_COLUMNS = 16, 8
+_LEAST_COLUMNS = 8
 # For a target that names no card: those of an H100. A kernel of its own costs a microsecond too.
 _USUAL_FLOPS, _USUAL_BYTES_PER_SECOND, _KERNEL_SECONDS = 9e14, 3e12, 1e-6
 
@@ -73,7 +74,7 @@ class TensorCores:
         ):
             return False
         if layer.is_epilogue:
-            return layer.depth >= _LOAD_BYTES
+            return layer.depth >= LOAD_BYTES
         rate = self.target.limits.get("fp16_flops", _USUAL_FLOPS)
         bandwidth = self.target.limits.get("memory_bytes_per_second", _USUAL_BYTES_PER_SECOND)
         weights, values = layer.depth * layer.columns, layer.rows * layer.depth
@@ -84,7 +85,7 @@ class TensorCores:
 
 def _fills_loads(groups: int, channels: int, columns: int) -> bool:
     """One group's channels are padded to whole loads. Narrower groups go to the fp16 kernels."""
-    return groups == 1 or (channels % _LOAD_BYTES == 0 and columns % (groups * _LEAST_COLUMNS) == 0)
+    return groups == 1 or (channels % LOAD_BYTES == 0 and columns % (groups * _LEAST_COLUMNS) == 0)
 
 
 def _multiply(graph: Graph, layer: IntegerLayer) -> Node:

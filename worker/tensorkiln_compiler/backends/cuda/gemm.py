@@ -121,7 +121,8 @@ def _bytes_to_spread(problem: GemmProblem, tiling: Tiling) -> int:
     They start while the kernel before still runs, and would crowd onto the first to fall idle.
     """
     each = math.ceil(tiling.tiles(problem) * tiling.split / problem.multiprocessors)
-    is_long = estimate(problem, tiling, COSTS[kind_of(problem)]) >= _LONG_CYCLES
+    costs = COSTS[kind_of(replace(problem, maths=(tiling.math,)))]
+    is_long = estimate(problem, tiling, costs) >= _LONG_CYCLES
     return (problem.shared_limit + 1024) // (each + 1) if is_long and 0 < each <= _FEW_BLOCKS else 0
 
 

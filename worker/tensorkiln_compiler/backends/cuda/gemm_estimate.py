@@ -20,7 +20,9 @@ COSTS: Mapping[str, Costs] = json.loads(COSTS_FILE.read_text())
 
 
 def kind_of(problem: GemmProblem) -> str:
-    """Operands of one byte have costs of their own."""
+    """Operands of one byte have costs of their own, and so have products with no tensor cores."""
+    if problem.maths == ("fma",):
+        return "fmas"
     return "bytes" if problem.element_bytes == 1 else "floats"
 
 
@@ -59,6 +61,7 @@ def _one_tile_each(problem: GemmProblem, tiling: Tiling, costs: Costs) -> float:
     ending = area * (costs["element"] + costs["instruction"] * problem.epilogue_work) / tiling.split
     ending += costs["split"] + costs["split_element"] * area if tiling.split > 1 else 0
     ending += area * costs["tiled_residual"] * problem.has_residual / tiling.split
+    ending += area * costs["tiled_narrow"] * problem.narrow_stores / tiling.split
     alone = math.hypot(busy, waiting) + ending + costs["start"]
     waves = math.ceil(blocks / tiling.resident(problem))
     busy *= costs["shared_fma" if tiling.math == "fma" else "shared_tensor"]
@@ -89,6 +92,7 @@ def _persistent(problem: GemmProblem, tiling: Tiling, costs: Costs) -> float:
     stored = max(problem.result_bytes, 64 / tiling.span(problem))
     element = costs["staged_byte" if tiling.staged else "stored_byte"] * stored
     element += costs["persistent_instruction"] * problem.epilogue_work
+    element += costs["staged_narrow" if tiling.staged else "stored_narrow"] * problem.narrow_stores
     # With many accumulators, a thread has few registers to fetch a residual into.
     sums = area / (128 if tiling.turns else 256)
     element += problem.has_residual * (costs["residual"] + costs["late_residual"] * (sums > 128))

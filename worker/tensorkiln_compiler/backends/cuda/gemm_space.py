@@ -74,6 +74,11 @@ class GemmProblem:
     def run_bytes(self) -> int:
         return self.depth // self.taps * self.element_bytes
 
+    @property
+    def narrow_stores(self) -> float:
+        """For each result, if its rows do not start on 16 bytes as a tensor map's must. Else 0."""
+        return 1 / math.gcd(self.columns, 8) if self.columns * self.result_bytes % 16 else 0
+
 
 @dataclass(frozen=True)
 class Tiling:
@@ -209,8 +214,7 @@ def _persistent(problem: GemmProblem) -> Iterator[Tiling]:
     if "persistent" not in problem.maths or problem.pair_columns % 64:
         return
     clusters = (1,) if problem.is_batched else (1, 2)
-    # A tensor map's rows start on 16 bytes.
-    may_stage = not problem.pixels and problem.columns * problem.result_bytes % 16 == 0
+    may_stage = not problem.pixels
     lines = (64, 128) if problem.transposed and problem.run_bytes <= 64 else (128,)
     for (height, columns), turns, cluster, staged, line in itertools.product(
         _TEAM_TILES, (False, True), clusters, (False, True)[: 1 + may_stage], lines

@@ -29,7 +29,9 @@ def persistent_launch(
     permuted = product.transposed and product.columns % 32 == 0
     source.constants(TURNS=tiling.turns, CLUSTER=tiling.cluster, PERMUTED=permuted)
     source.constants(LINE=line, SPAN=span)
-    source.macros(STAGED=int(tiling.staged), RESULT_MAP="map2" if tiling.staged else "map0")
+    has_map = tiling.staged and not problem.narrow_stores
+    source.constants(STAGED=tiling.staged)
+    source.macros(STORES_BY_TMA=int(has_map), RESULT_MAP="map2" if has_map else "map0")
     if window:
         box = best_box(problem.pixels, problem.strides, tiling.rows)
         source.constants(**{f"BOX_{axis}": side for axis, side in zip("NZYX", box, strict=True)})
@@ -43,7 +45,7 @@ def persistent_launch(
         down = extents.product([product.batches, extents.ceil_div(product.rows, tiling.rows)])
     maps = [_right_map(product, tiling, span * permuted)]
     shape = [source.columns, product.rows, product.batches]
-    if tiling.staged:
+    if has_map:
         maps.append(TensorMap.of_dense(source.result, shape, [span, 16, 1]))
     # Warpgroups that take turns each fetch their next tile's residual to L2.
     residuals = product.residuals(source.kernel) * (product.columns % 16 == 0)

@@ -10,11 +10,12 @@ from tensorkiln_compiler.ir import extents
 from tensorkiln_compiler.ir.dtypes import SINGLE_AND_HALVES
 from tensorkiln_compiler.ir.graph import ELEMENTWISE, Graph, Node, permutation
 from tensorkiln_compiler.operators import Conv, GroupNormalize, Matmul
+from tensorkiln_compiler.passes.select_operators import LOAD_BYTES
 from tensorkiln_compiler.passes.sink_layouts import TO_NCHW
 
 _MOST_PARTS = 8
 # A step of a product takes so many bytes of each row, all from one tensor.
-_STEP_BYTES, _LOAD_BYTES = 128, 16
+_STEP_BYTES = 128
 # Fewer are left to the kernels for thin products.
 _LEAST_FILTERS = 8
 
@@ -72,7 +73,7 @@ def _fill_whole_steps(parts: list[Node], dtype: str) -> bool:
     widths = [part.shape[3] * np.dtype(dtype).itemsize for part in parts]
     if not 1 < len(parts) <= _MOST_PARTS or not extents.is_static(*widths) or not all(widths):
         return False
-    return all(n % _STEP_BYTES == 0 for n in widths[:-1]) and widths[-1] % _LOAD_BYTES == 0
+    return all(n % _STEP_BYTES == 0 for n in widths[:-1]) and widths[-1] % LOAD_BYTES == 0
 
 
 def _is_stored(node: Node, dtype: str) -> bool:

@@ -83,7 +83,7 @@ INLINE void consume(const Arguments& args, Ring<STAGES>& ring, char* stages, con
     if (TURNS) at.skip(Rows::K_TILES);
     epilogue.write(sums, stages + STAGES * STAGE_BYTES, result);
   }
-  if (STAGED) wait_for_stored_tiles();
+  if (STORES_BY_TMA) wait_for_stored_tiles();
 }
 
 extern "C" __global__ void __launch_bounds__(384, 1) persistent(PARAMETERS) {

@@ -3,7 +3,8 @@
 // Of every run of SPAN columns, a lane finishes a quarter, in each of its ROWS rows. A run of bytes has
 // 64, since L2 takes as long over a store of one sector as over one of two. The operands of the next runs
 // are in flight meanwhile. If STAGED, a warp puts its results in shared memory, from where TMA stores
-// them while the next tile is multiplied.
+// them while the next tile is multiplied. Rows that do not start on 16 bytes the warp stores itself, with
+// adjacent lanes at adjacent places.
 
 constexpr int WIDTH = GATED ? TILE_N / 2 : TILE_N;
 constexpr int STAGED_BYTES = STAGED ? 2 * TEAM_ROWS * WIDTH * sizeof(Result) : 0;
@@ -54,7 +55,8 @@ struct RegisterEpilogue {
     const int lane = threadIdx.x % 32;
     // A warp has a box of 16 x SPAN results for each run and fragment.
     Result* staged = reinterpret_cast<Result*>(staging) + threadIdx.x / 32 * RUNS * FRAGMENTS * 16 * SPAN;
-    if (STAGED) wait_for_stored_tiles(), __syncwarp();
+    if (STORES_BY_TMA) wait_for_stored_tiles();
+    if (STAGED) __syncwarp();
     unrolled<RUNS>([&](auto run) {
       UNROLL for (int i = 0; i < ROWS; ++i) {
         Sum values[SIDES][OWN];
@@ -63,25 +65,44 @@ struct RegisterEpilogue {
             values[side][j] = sums[i / 2][product_column(run * SPAN, side) / 2 + j / 2 * 4 + i % 2 * 2 + j % 2];
           if (!PERMUTED) gather_run(values[side]);
         }
+        Result* own = staged + (run * ROWS + i) * 8 * SPAN + lane * OWN;
+        Pack<Result, OWN> joined = {};
         UNROLL for (int vector = 0; vector < VECTORS; ++vector) {
           const int column = column_of(run, vector);
           Sum anchor[SIDES * VECTOR];
           UNROLL for (int j = 0; j < SIDES * VECTOR; ++j) anchor[j] = values[j / VECTOR][vector * VECTOR + j % VECTOR];
-          Result* place = STAGED ? staged + (run * ROWS + i) * 8 * SPAN + lane * OWN + vector * VECTOR : args.result(rows[i], column);
+          Result* place = STAGED ? (STORES_BY_TMA ? own : joined.at) + vector * VECTOR : args.result(rows[i], column);
           if (rows[i] >= 0 && exists(column))
             args.finish(place, by_column[run % COLUMNS_AHEAD][vector], by_row[run % ROWS_AHEAD][i][vector], rows[i], column, anchor);
         }
+        if (STAGED && !STORES_BY_TMA) store_pack(own, joined.at);
       }
       fetch(run + 1);
     });
-#if STAGED
+#if STORES_BY_TMA
     fence_async_shared();
     __syncwarp();
     const Rows located(args, tile);
     if (lane < RUNS * FRAGMENTS)
       store_tile(staged + lane * 16 * SPAN, map,
                  {first_column + lane / FRAGMENTS * SPAN, located.first + first_row + lane % FRAGMENTS * 64, located.batch});
+#else
+    if constexpr (STAGED) store_rows(staged);
 #endif
+  }
+
+  INLINE void store_rows(const Result* staged) const {
+    const Rows located(args, tile);
+    __syncwarp();
+    _Pragma("unroll 4") for (int i = 0; i < 16 * FRAGMENTS; ++i) {
+      const Index row = located.result_row(args, tile, first_row + i / 16 * 64 + i % 16);
+      UNROLL for (int first = 0; first < WIDTH; first += 32 * VECTOR) {
+        const int column = first + threadIdx.x % 32 * VECTOR;
+        if (row >= 0 && column < WIDTH && exists(first_column + column))
+          store_pack(args.result(row, first_column + column),
+                     load_pack<VECTOR>(staged + (column / SPAN * 16 * FRAGMENTS + i) * SPAN + column % SPAN).at);
+      }
+    }
   }
 };
 

@@ -1,0 +1,71 @@
+"""Fused attention in fp32, by `kernels/fma_attention.cu`."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+
+from tensorkiln.contract.hardware import Target
+from tensorkiln_compiler.backends.cuda.attention import attention_source, is_aligned, operands_of
+from tensorkiln_compiler.backends.cuda.rule import TemplateRule, shared_limit
+from tensorkiln_compiler.backends.cuda.scores import add_scores
+from tensorkiln_compiler.backends.cuda.source import multiprocessors, widest_vector
+from tensorkiln_compiler.backends.cuda.source_kernel import Launch
+from tensorkiln_compiler.ir import extents
+from tensorkiln_compiler.ir.anchor import Anchor
+from tensorkiln_compiler.ir.extents import Extent
+from tensorkiln_compiler.ir.kernel import FusedKernel
+from tensorkiln_compiler.operators import Attention, ScoreStep
+from tensorkiln_compiler.schedules.candidate import Settings
+
+_FEW_KEYS, _MANY_QUERIES = 256, 2048
+
+
+def suits_fmas(dtype: str, depth: int, scores: Sequence[Extent]) -> bool:
+    """A warp walks through all the keys, so few queries over many keys are better left apart."""
+    *rows, keys = scores
+    known = math.prod(extents.plain(size) for size in rows if extents.is_static(size))
+    is_short = extents.is_static(keys) and extents.plain(keys) <= _FEW_KEYS
+    is_busy = is_short or known >= _MANY_QUERIES or extents.equal(rows[-1], keys)
+    return dtype == "float32" and depth % 4 == 0 and 0 < depth <= 128 and is_busy
+
+
+class FmaAttention(TemplateRule):
+    source = "cuda.fma_attention"
+    operators = (Attention,)
+
+    def settings(self, kernel: FusedKernel, anchor: Anchor, target: Target) -> Sequence[Settings]:
+        operator, buffers = operands_of(anchor)
+        if str(buffers[0].dtype) != "float32" or not is_aligned(kernel, anchor, 4):
+            return []
+        return [
+            {"rows": rows, "warps": warps, "keys": step}
+            for step, warps, rows in itertools.product((64, 32), (4, 8, 2), (4, 2, 8, 1))
+            if _shared_bytes(operator.depth, 4 * rows * warps, step) <= shared_limit(target)
+            and (rows < 8 or operator.depth <= 64)
+        ]
+
+    def launch(
+        self, kernel: FusedKernel, anchor: Anchor, target: Target, settings: Settings
+    ) -> Launch:
+        operator, (query, *_) = operands_of(anchor)
+        rows, warps, step = settings["rows"], settings["warps"], settings["keys"]
+        source = attention_source(
+            kernel, anchor, min(widest_vector(kernel, operator.depth), 4), step
+        )
+        source.constants(ROWS=rows, WARPS=warps, MAY_HIDE=_may_hide(operator.steps))
+        add_scores(source, anchor, step // 8)
+        tiles = extents.ceil_div(extents.plain(query.shape[1]), 4 * rows * warps)
+        blocks = extents.product([query.shape[0], operator.heads, tiles])
+        shared = _shared_bytes(operator.depth, 4 * rows * warps, step)
+        return source.launch("fma_attention", target, blocks, 32 * warps, shared)
+
+
+def _may_hide(steps: Sequence[ScoreStep]) -> bool:
+    """Whether a score that is minus infinity for a dot product of zero is so for any other."""
+    return not any(op == "divide" and operands[1] is None for op, operands in steps)
+
+
+def _shared_bytes(depth: int, queries: int, step: int) -> int:
+    return 4 * ((queries + 2 * step) * (depth // 4 | 1) * 4 + queries * (step + 4)) + 16
