@@ -132,7 +132,7 @@ def _build_all(
     def build(row: Workload, suffix: str, tuning: dict[str, Any]) -> tuple[Workload, str, Path]:
         name, folder = f"{mode}/{suffix}", root / row.name
         spec = {"target": "cuda", "tuning": tuning, "libraries": mode == "libraries"}
-        if mode != "rules":  # The error column checks these, in less of the GPU's time.
+        if not options.verify:  # The error column checks them, in less of the GPU's time.
             spec["verify"] = "off"
         if row.lowered:
             spec["precision"] = "fp16"
@@ -226,6 +226,7 @@ def _parse() -> argparse.Namespace:
         help="docs/performance.md describes each")  # fmt: skip
     add("--tune", type=float, default=180, help="seconds for each model")
     add("--workers", type=int, default=max(1, (os.cpu_count() or 1) // 2))
+    add("--verify", action="store_true", help="also verify each build, and time its kernels")
     add("--folder", type=Path, help="keeps the exported models between runs")
     add("--load-records", type=Path)
     add("--save-records", type=Path)

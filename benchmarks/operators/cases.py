@@ -222,6 +222,13 @@ SWEEP = {
     "matmul/vector": layer(nn.Linear, (2048, 2048), (1, 2048)),
     "matmul/one_column": layer(nn.Linear, (512, 1), (4096, 512)),
     "matmul/small_batches": of(torch.matmul, (8192, 4, 4), (8192, 4, 4)),
+    "attention/causal": of(
+        partial(F.scaled_dot_product_attention, is_causal=True), *[(2, 8, 1024, 64)] * 3
+    ),
+    "attention/short": of(F.scaled_dot_product_attention, *[(64, 6, 49, 32)] * 3),
+    "attention/one_query": of(
+        F.scaled_dot_product_attention, (1, 12, 1, 64), *[(1, 12, 1500, 64)] * 2
+    ),
     "lstm/one_step": layer(nn.LSTM, (128, 128), (1, 1, 128)),
     "lstm/odd": layer(nn.LSTM, (77, 150), (61, 5, 77), bidirectional=True),
     "lstm/symbolic": layer(nn.LSTM, (256, 256), (100, 8, 256), symbolic=(0, 1)),

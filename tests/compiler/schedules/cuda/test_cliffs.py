@@ -45,6 +45,30 @@ def test_a_pool_of_planes_gives_adjacent_threads_adjacent_pixels(tmp_path):
     assert (option.source, option.settings["pixels"]) == ("cuda.window", 1)
 
 
+@pytest.mark.parametrize("rows", [128, 2048])
+def test_a_product_to_an_odd_vocabulary_stores_adjacent_results_together(tmp_path, rows):
+    text = f"(T[{rows}, 256] x) => (T[] y) {{ y = MatMul(x, w) }}"
+    build = legalized(save_model(tmp_path, text, "float16", w=(256, 50257)), "h100")
+    (kernel,) = build.kernels
+    tiling = Tiling(**Choice(kernel, backend_for(build.request.target)).option.settings)
+    assert tiling.staged or tiling.math != "persistent"
+
+
+_ATTENDS = """(T[4, {queries}, 64] q, T[4, 64, {keys}] k, T[4, {keys}, 64] v) => (T[] y) {{
+    s = MatMul(q, k)  p = Softmax(s)  y = MatMul(p, v) }}"""
+
+
+@pytest.mark.parametrize(
+    ("queries", "keys", "is_fused"),
+    [(700, 700, True), ("n", "n", True), (1, 77, True), (1, 1500, False), ("n", 1500, False)],
+)
+def test_fp32_attention_is_one_kernel_unless_few_queries_meet_many_keys(
+    tmp_path, queries, keys, is_fused
+):
+    model = save_model(tmp_path, _ATTENDS.format(queries=queries, keys=keys))
+    assert ("cuda.fma_attention" in sources_of(model)) == is_fused
+
+
 @pytest.mark.parametrize(("count", "expected"), [(100, False), (5000, True)])
 def test_a_long_scatter_sorts_its_places(tmp_path, count, expected):
     model = save_model(tmp_path, _SCATTER.format(count=count, width=1, combine="max"))

@@ -20,6 +20,8 @@ from tensorkiln_compiler.operators import Attention, ScoreStep
 from tensorkiln_compiler.schedules.candidate import Settings
 
 _FEW_KEYS, _MANY_QUERIES = 256, 2048
+# Queries for each multiprocessor.
+_BUSY, _VERY_BUSY = 128, 480
 
 
 def suits_fmas(dtype: str, depth: int, scores: Sequence[Extent]) -> bool:
@@ -39,11 +41,18 @@ class FmaAttention(TemplateRule):
         operator, buffers = operands_of(anchor)
         if str(buffers[0].dtype) != "float32" or not is_aligned(kernel, anchor, 4):
             return []
+        batches, queries = map(kernel.size, buffers[0].shape[:2])
+        load = batches * operator.heads * queries / multiprocessors(target)
+        # More queries for a lane take fewer reads of shared memory, but leave fewer warps.
+        most = 8 if operator.depth <= 64 else 4
+        wanted = 2 if load < _BUSY else 4 if load < _VERY_BUSY else 8
+        best = min(wanted, most, extents.power_below(max(queries // 12, 1)))
+        counts = sorted((n for n in (1, 2, 4, 8) if n <= most), key=lambda n: abs(n - best))
         return [
             {"rows": rows, "warps": warps, "keys": step}
-            for step, warps, rows in itertools.product((64, 32), (4, 8, 2), (4, 2, 8, 1))
+            for warps, rows in itertools.product((4, 2), counts)
+            for step in ((64, 32) if rows <= 2 else (32, 64))
             if _shared_bytes(operator.depth, 4 * rows * warps, step) <= shared_limit(target)
-            and (rows < 8 or operator.depth <= 64)
         ]
 
     def launch(

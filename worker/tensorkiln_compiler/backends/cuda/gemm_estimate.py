@@ -55,6 +55,8 @@ def _one_tile_each(problem: GemmProblem, tiling: Tiling, costs: Costs) -> float:
         # Reading shared memory. A slice's threads each have a larger part of the tile.
         reads = costs["fma_reads" if tiling.slices == 1 else "sliced_reads"]
         arithmetic += reads * (tiling.rows + tiling.columns)
+        is_tight = area >= 64 * tiling.threads and tiling.resident(problem) * tiling.threads >= 512
+        arithmetic *= costs["few_registers"] ** is_tight
     loading = tiling.stage_bytes / costs["tma_bytes" if tiling.tma else "copy_bytes"]
     busy = k_tiles * math.hypot(arithmetic, loading)
     waiting = k_tiles * (costs["step"] + costs["latency"] / (tiling.stages - (not tiling.tma)))
@@ -62,7 +64,9 @@ def _one_tile_each(problem: GemmProblem, tiling: Tiling, costs: Costs) -> float:
     ending += costs["split"] + costs["split_element"] * area if tiling.split > 1 else 0
     ending += area * costs["tiled_residual"] * problem.has_residual / tiling.split
     ending += area * costs["tiled_narrow"] * problem.narrow_stores / tiling.split
-    alone = math.hypot(busy, waiting) + ending + costs["start"]
+    # Two warps use half of a multiprocessor, unless another block is beside them.
+    lone = busy * costs["two_warps"] if tiling.threads < 128 else busy
+    alone = math.hypot(lone, waiting) + ending + costs["start"]
     waves = math.ceil(blocks / tiling.resident(problem))
     busy *= costs["shared_fma" if tiling.math == "fma" else "shared_tensor"]
     return math.hypot(alone * waves, (blocks - 1) * (busy + ending))
@@ -92,14 +96,16 @@ def _persistent(problem: GemmProblem, tiling: Tiling, costs: Costs) -> float:
     stored = max(problem.result_bytes, 64 / tiling.span(problem))
     element = costs["staged_byte" if tiling.staged else "stored_byte"] * stored
     element += costs["persistent_instruction"] * problem.epilogue_work
-    element += costs["staged_narrow" if tiling.staged else "stored_narrow"] * problem.narrow_stores
     # With many accumulators, a thread has few registers to fetch a residual into.
     sums = area / (128 if tiling.turns else 256)
     element += problem.has_residual * (costs["residual"] + costs["late_residual"] * (sums > 128))
     element += costs["late_instruction"] * problem.epilogue_work * (sums > 160)
+    narrow = costs["staged_narrow" if tiling.staged else "stored_narrow"]
+    element += narrow * problem.narrow_stores
+    element += costs["narrow_residual"] * problem.has_residual * problem.narrow_stores**0.5
     # A thread with two rows reads each column's operands for those alone.
     element *= costs["two_rows"] ** (tiling.rows <= (64 if tiling.turns else 128))
-    mainloop = k_tiles * step
+    mainloop = k_tiles * step * costs["thin_tile"] ** (tiling.columns == 32 and waves == 1)
     ending = costs["persistent_tile"] + area / (1 + problem.gated) * element
     each = mainloop + ending
     if tiling.turns:

@@ -19,7 +19,7 @@ from tensorkiln_compiler.backends.cuda.source import (
 from tensorkiln_compiler.backends.cuda.source_kernel import Launch, launcher, workspace
 from tensorkiln_compiler.ir import extents
 from tensorkiln_compiler.ir.anchor import Anchor
-from tensorkiln_compiler.ir.dtypes import BYTES
+from tensorkiln_compiler.ir.dtypes import BYTES, HALVES
 from tensorkiln_compiler.ir.kernel import FusedKernel
 from tensorkiln_compiler.ir.operator import Operator
 from tensorkiln_compiler.ir.tir_code import is_spatial
@@ -40,6 +40,8 @@ _SCRATCH = 2 * 32 * 4 + 16
 _ONE_BLOCK = 1 << 14
 # The threads of `cuda.reduction` share a window of so many pixels, if there are few windows.
 _LARGE_WINDOW = 64
+# With so many, a thread that has one pixel's narrow vectors of 16 bits is the slowest of all.
+_MANY_TAPS = 49
 
 
 class CudaRows(TemplateRule):
@@ -145,13 +147,9 @@ class CudaWindow(TemplateRule):
         is_idle = elements < _BUSY_THREADS * multiprocessors(target)
         if isinstance(operator, Pool) and is_idle and math.prod(operator.window) >= _LARGE_WINDOW:
             return []
-        sizes = [(4, widest), (2, widest), (1, widest), (2, widest // 2), (1, widest // 2)]
-        if str(anchor.operands()[0].dtype) in BYTES and widest == 8:  # They are widened to floats.
-            sizes = [(2, 4), *(size for size in sizes if size != (2, 4))]
-        sizes = [(pixels, vector) for pixels, vector in [*sizes, (1, widest // 4)] if vector]
-        enough = _BUSY_THREADS // 2 * multiprocessors(target)
-        # The most work for a thread that still leaves enough threads, or else the least.
-        sizes.sort(key=lambda size: max(enough - elements / (size[0] * size[1]), 0))
+        sizes = _window_parts(
+            operator, str(anchor.operands()[0].dtype), widest, elements / multiprocessors(target)
+        )
         # With one channel, adjacent threads read adjacent memory only if each has one pixel.
         is_plane = extents.is_one(shape[3])
         if is_plane:
@@ -185,6 +183,24 @@ class CudaWindow(TemplateRule):
         work = extents.product([batch, height, runs, source.columns // source.vector])
         blocks = extents.ceil_div(work, settings["threads"])
         return source.launch("window", target, blocks, settings["threads"])
+
+
+def _window_parts(
+    operator: Depthwise | Pool, dtype: str, widest: int, load: float
+) -> list[tuple[int, int]]:
+    """A thread's pixels and channels, the best first. `load` is a multiprocessor's results."""
+    middle = [(1, widest), (2, widest // 2)]
+    narrow = [(1, widest // 2), (1, widest // 4)]
+    is_weighted = isinstance(operator, Depthwise)
+    is_long = is_weighted and dtype in HALVES and math.prod(operator.window) >= _MANY_TAPS
+    if is_weighted and not is_long:  # Two pixels share their weights and most inputs.
+        middle.reverse()
+    sizes = [size for size in ((4, widest), (2, widest), *middle, *narrow) if size[1]]
+    if dtype in BYTES and widest == 8:  # They are widened to floats.
+        sizes.sort(key=lambda size: size != (2, 4))
+    # The most work for a thread that still leaves enough threads, or else the least.
+    sizes.sort(key=lambda size: max(_BUSY_THREADS // 2 - load / math.prod(size), 0))
+    return sorted(sizes, key=lambda size: is_long and size in narrow)
 
 
 class CudaMean(TemplateRule):

@@ -7,6 +7,7 @@
 // adjacent lanes at adjacent places.
 
 constexpr int WIDTH = GATED ? TILE_N / 2 : TILE_N;
+constexpr bool STORES_BY_LANES = STAGED && !STORES_BY_TMA;
 constexpr int STAGED_BYTES = STAGED ? 2 * TEAM_ROWS * WIDTH * sizeof(Result) : 0;
 
 static_assert(SPAN / 4 % VECTOR == 0 && N % VECTOR == 0, "a lane's columns are whole vectors");
@@ -16,7 +17,10 @@ static_assert(SIDES == 1 || (DISTANCE % 32 == 0 && TILE_N % (2 * DISTANCE) == 0)
 struct RegisterEpilogue {
   static constexpr int RUNS = WIDTH / SPAN, OWN = SPAN / 4, ROWS = 2 * FRAGMENTS, VECTORS = OWN / VECTOR;
   static constexpr int SPARE_BYTES = 4 * (192 - FRAGMENTS * TILE_N / 2);
-  static constexpr int ROW_BYTES = sizeof(Arguments::ByRow[ROWS][VECTORS]), COLUMN_BYTES = sizeof(Arguments::ByColumn[VECTORS]);
+  // A lone 16-bit operand takes a whole register.
+  static constexpr int ROOM = VECTOR == 1 ? 2 : 1;
+  static constexpr int ROW_BYTES = ROOM * sizeof(Arguments::ByRow[ROWS][VECTORS]);
+  static constexpr int COLUMN_BYTES = ROOM * sizeof(Arguments::ByColumn[VECTORS]);
   // What differs by row comes from further away, so it has the first claim to registers.
   static constexpr int ROWS_AHEAD = larger(smaller((SPARE_BYTES - COLUMN_BYTES) / ROW_BYTES, RUNS), 1);
   static constexpr int COLUMNS_AHEAD = larger(smaller((SPARE_BYTES - ROWS_AHEAD * ROW_BYTES) / COLUMN_BYTES, RUNS), 1);
@@ -71,11 +75,14 @@ struct RegisterEpilogue {
           const int column = column_of(run, vector);
           Sum anchor[SIDES * VECTOR];
           UNROLL for (int j = 0; j < SIDES * VECTOR; ++j) anchor[j] = values[j / VECTOR][vector * VECTOR + j % VECTOR];
-          Result* place = STAGED ? (STORES_BY_TMA ? own : joined.at) + vector * VECTOR : args.result(rows[i], column);
-          if (rows[i] >= 0 && exists(column))
-            args.finish(place, by_column[run % COLUMNS_AHEAD][vector], by_row[run % ROWS_AHEAD][i][vector], rows[i], column, anchor);
+          auto finish = [&](Result* place, Index row, int column) {
+            args.finish(place, by_column[run % COLUMNS_AHEAD][vector], by_row[run % ROWS_AHEAD][i][vector], row, column, anchor);
+          };
+          // A test for each of many narrow vectors would take more registers than there are.
+          if constexpr (STORES_BY_LANES) finish(joined.at + vector * VECTOR, larger(rows[i], Index(0)), exists(column) ? column : 0);
+          else if (rows[i] >= 0 && exists(column)) finish(STAGED ? own + vector * VECTOR : args.result(rows[i], column), rows[i], column);
         }
-        if (STAGED && !STORES_BY_TMA) store_pack(own, joined.at);
+        if (STORES_BY_LANES) store_pack(own, joined.at);
       }
       fetch(run + 1);
     });
@@ -87,7 +94,7 @@ struct RegisterEpilogue {
       store_tile(staged + lane * 16 * SPAN, map,
                  {first_column + lane / FRAGMENTS * SPAN, located.first + first_row + lane % FRAGMENTS * 64, located.batch});
 #else
-    if constexpr (STAGED) store_rows(staged);
+    if constexpr (STORES_BY_LANES) store_rows(staged);
 #endif
   }
 
