@@ -39,6 +39,7 @@ class Attention(Operator):
 
     `sources` places Q, K and V, each as an input's index and a first column: the input is
     `[batch, length, columns]`, so one merged projection can serve all three without a copy.
+    Or it is the operand itself, as `[batch, heads, length, depth]`.
     Other inputs broadcast to `[batch, heads, queries, keys]`.
     Where `safe` is "empty", a row with every score at minus infinity gives zeros and not NaN, as in
     PyTorch. Where it is True, so does every row whose softmax is NaN, as in PyTorch's ONNX exports.
@@ -52,18 +53,20 @@ class Attention(Operator):
     safe: Safety
 
     def compute(self, *inputs: te.Tensor) -> te.Tensor:
-        def head(which: int, b: Any, position: Any, column: Any) -> tirx.Expr:
+        def head(which: int, b: Any, h: Any, position: Any, d: Any) -> tirx.Expr:
             index, first = self.sources[which]
-            return wide(inputs[index][b, position, first + column])
+            if len(inputs[index].shape) == 4:
+                return wide(inputs[index][b, h, position, d])
+            return wide(inputs[index][b, position, first + (h * self.depth + d)])
 
-        batch, queries, _ = inputs[self.sources[0][0]].shape
-        keys = inputs[self.sources[1][0]].shape[1]
+        batch, *_, queries, _ = inputs[self.sources[0][0]].shape
+        keys = inputs[self.sources[1][0]].shape[-2]
         rows, depth = [batch, self.heads, queries], self.depth
         d = reduce_axis(depth, "d")
         j1, j2, j3 = (reduce_axis(keys, "j") for _ in range(3))
 
         def dot(b: Any, h: Any, i: Any, j: Any) -> tirx.Expr:
-            return te.sum(head(0, b, i, h * depth + d) * head(1, b, j, h * depth + d), d)
+            return te.sum(head(0, b, h, i, d) * head(1, b, h, j, d), d)
 
         dots = tensor([*rows, keys], dot, "dots", {ROLE: "dots"})
         scores = tensor(
@@ -77,7 +80,7 @@ class Attention(Operator):
         total = tensor(rows, lambda *i: te.sum(weights(*i, j2), j2), "total")
         mixed = tensor(
             [*rows, depth],
-            lambda b, h, i, c: te.sum(weights[b, h, i, j3] * head(2, b, j3, h * depth + c), j3),
+            lambda b, h, i, c: te.sum(weights[b, h, i, j3] * head(2, b, h, j3, c), j3),
             "mixed",
             {ROLE: "mixed"},
         )

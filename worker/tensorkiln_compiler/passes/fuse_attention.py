@@ -112,12 +112,15 @@ def _build(graph: Graph, node: Node, chain: list[Node], heads: int, safe: Safety
     rank, depth = node.rank, node.shape[-1]
     query, key = chain[0].inputs
     key = graph.permute(key, [*range(rank - 2), rank - 1, rank - 2])
-    flat = [_by_position(graph, item, heads) for item in (query, key, node.inputs[1])]
     # Exporters scale Q and K by the root of the scale, anywhere among their transposes.
-    located = [_locate(graph, item, scalable=index < 2) for index, item in enumerate(flat)]
+    located = [
+        _stored_by_head(item, index < 2)
+        or _locate(graph, _by_position(graph, item, heads), index < 2)
+        for index, item in enumerate((query, key, node.inputs[1]))
+    ]
     scale = located[0][2] * located[1][2]
     places = [(source, first) for source, first, _ in located]
-    if all(source.shape[2] == heads * depth for source, _ in places):
+    if all(source.shape[2:] == [heads * depth] for source, _ in places):
         places = merge_projections(graph, [source for source, _ in places]) or places
     inputs = list(dict.fromkeys(source for source, _ in places))
     steps = [ScoreStep("multiply", [None, scale])] if scale != 1 else []
@@ -168,6 +171,20 @@ def last_mask(steps: Sequence[ScoreStep]) -> tuple[int | None, bool]:
         case ("where", [int() as mask, fill, None]) if hides(fill):
             return mask, True
     return None, False
+
+
+def _stored_by_head(node: Node, scalable: bool) -> tuple[Node, int, float] | None:
+    """As `_locate`, for a tensor that is in memory anyway, such as a decoder's earlier keys."""
+    view, shape = trace_view(node), node.shape
+    base = view.base
+    if (
+        node.rank != 4
+        or not extents.same_shape(base.shape, shape)
+        or (base.inputs and base.only_user)
+    ):
+        return None
+    in_order = all(view.stride(axis, extents.product(shape[axis + 1 :])) for axis in range(4))
+    return (base, 0, view.scale) if in_order and (scalable or view.scale == 1) else None
 
 
 def _by_position(graph: Graph, node: Node, heads: int) -> Node:

@@ -248,6 +248,17 @@ FAMILIES = {
         {"dims": {"n": {"typical": 2}, "s": {"typical": 101}}},
         prepare=_band,
     ),
+    **{
+        f"attention to given heads in {dtype}": Family(
+            source,
+            """(T[2, 3, 21, 16] q, T[2, 3, 45, 16] k, T[2, 3, 45, 16] v) => (T[] y) {
+                t = Transpose<perm=[0, 1, 3, 2]>(k)  d = MatMul(q, t)  s = Mul(d, scale)
+                p = Softmax(s)  y = MatMul(p, v) }""",
+            {"scale": 0.25},
+            dtype=dtype,
+        )
+        for source, dtype in (("cuda.attention", "float16"), ("cuda.fma_attention", "float32"))
+    },
     "layer norm": Family(
         "cuda.rows",
         """(T[5, 7, 776] x) => (T[5, 7, 776] y) {

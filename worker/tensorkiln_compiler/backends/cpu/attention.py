@@ -1,7 +1,7 @@
 """Attention, a few queries at a time, so that their scores never leave the first-level cache.
 
 A task copies one head's keys and values into panels, and then takes its share of the queries
-through both products and the softmax between them.
+through both products and the softmax between them. Very few queries read both where they lie.
 """
 
 from __future__ import annotations
@@ -16,6 +16,7 @@ from tensorkiln_compiler.backends.cpu.code import (
     Buffer,
     Code,
     Value,
+    fma,
     least,
     load,
     load_wide,
@@ -24,10 +25,11 @@ from tensorkiln_compiler.backends.cpu.code import (
     remainder,
     shape_of,
     unravel,
+    vector,
 )
 from tensorkiln_compiler.backends.cpu.epilogue import Elementwise, Epilogue
 from tensorkiln_compiler.backends.cpu.machine import Machine
-from tensorkiln_compiler.backends.cpu.rows import exponentiate
+from tensorkiln_compiler.backends.cpu.rows import exponentiate, totals
 from tensorkiln_compiler.backends.cpu.tile import Panel, Rows, Tile
 from tensorkiln_compiler.ir import extents
 from tensorkiln_compiler.ir.anchor import Anchor, find_anchor
@@ -39,6 +41,8 @@ from tensorkiln_compiler.schedules.candidate import Settings
 _LEAST_SHARE = 24
 # Keys are transposed in squares of this side, which every vector unit shuffles cheaply.
 _BLOCK = 4
+# Up to so many queries take less time, one by one, than the copies would.
+_FEW_QUERIES = 4
 
 
 class FusedAttention:
@@ -77,7 +81,7 @@ class _AttentionWriter:
         self.key_tile, self.value_tile = (Tile(self.height, w, machine.lanes) for w in widths)
         self.key_panels = parts(self.keys, widths[0])
         self.stride = self.key_panels * widths[0]
-        self.strip = vectors * machine.lanes
+        self.lanes, self.strip = machine.lanes, vectors * machine.lanes
         self.parallel = machine.is_worth_threads(kernel, kernel.flops / 2)
 
     @property
@@ -85,6 +89,55 @@ class _AttentionWriter:
         return self.operator.depth
 
     def write(self, shares: int) -> None:
+        with self.code.when(self.queries <= _FEW_QUERIES):
+            self._write_in_place()
+        with self.code.when(self.queries > _FEW_QUERIES):
+            self._write_packed(shares)
+
+    def _write_in_place(self) -> None:
+        code, shape = self.code, [self.batch, self.heads, self.queries]
+        with code.loop(extents.product(shape), parallel=self.parallel) as task:
+            b, head, query = code.unravel(task, shape)
+            weights, scale = (
+                code.workspace(parts(self.keys, self.lanes) * self.lanes),
+                code.local(1),
+            )
+            self._dot_in_place(b, head, query, weights)
+            self._weigh(b, head, query, 1, weights, scale)
+            mixed = code.local(self.depth)
+            for column, _ in code.strips(self.depth, self.lanes):
+                code.store(mixed, column, 0)
+            with code.loop(self.keys) as key:
+                start = code.keep(self._start(2, b, head, key))
+                for column, _ in code.strips(self.depth, self.lanes):
+                    value = load_wide(self.sources[2], start + column)
+                    code.store(mixed, column, fma(load(weights, key), value, load(mixed, column)))
+            for column, _ in code.strips(self.depth, self.lanes):
+                value = load(mixed, column) * load(scale, 0)
+                self.epilogue.store(b * self.queries + query, head * self.depth + column, value)
+
+    def _dot_in_place(self, b: Value, head: Value, query: Value, dots: Buffer) -> None:
+        code, lanes, own = self.code, self.lanes, self.code.local(self.depth)
+        for column, _ in code.strips(self.depth, lanes):
+            code.store(
+                own, column, load_wide(self.sources[0], self._start(0, b, head, query) + column)
+            )
+        with code.loop(parts(self.keys, lanes)) as block:
+            products = code.local(lanes * lanes)
+            with code.loop(lanes) as step:
+                start = code.keep(
+                    self._start(1, b, head, least(block * lanes + step, self.keys - 1))
+                )
+                sums = code.local(lanes)
+                code.fill(sums, lanes, 0)
+                for column, lane in code.strips(self.depth, lanes):
+                    factors = load(own, column), load_wide(self.sources[1], start + column)
+                    code.store(sums, lane, fma(*factors, load(sums, lane)))
+                with code.lanes(lanes) as lane:
+                    code.store(products, step * lanes + lane, load(sums, lane))
+            code.store(dots, vector(block * lanes, lanes), totals(code, products, 0, lanes, lanes))
+
+    def _write_packed(self, shares: int) -> None:
         code, tiles = self.code, parts(self.queries, self.height)
         with code.loop(self.batch * self.heads * shares, parallel=self.parallel) as task:
             b, head, share = code.unravel(task, [self.batch, self.heads, shares])
@@ -94,12 +147,15 @@ class _AttentionWriter:
             with code.loop(quotient((share + 1) * tiles, shares) - begin) as step:
                 first = code.keep((begin + step) * self.height)
                 self._dot(b, head, first, keys, weights)
-                self._weigh(b, head, first, weights, scales)
+                count = tirx.min(self.queries - first, self.height)
+                self._weigh(b, head, first, count, weights, scales)
                 self._mix(b, head, first, weights, values, scales)
 
     def _start(self, which: int, b: Value, head: Value, position: Value) -> Value:
         """Where a head's query, key or value at one position begins in its input."""
-        _, length, columns = shape_of(self.sources[which])
+        _, *heads, length, columns = shape_of(self.sources[which])
+        if heads:
+            return ((b * self.heads + head) * length + position) * columns
         first = self.operator.sources[which][1]
         return (b * length + position) * columns + first + head * self.depth
 
@@ -153,9 +209,11 @@ class _AttentionWriter:
                 target = row * self.stride + number * tile.width + lane
                 code.store(dots, target, load(sums, row * tile.width + lane))
 
-    def _weigh(self, b: Value, head: Value, first: Value, weights: Buffer, scales: Buffer) -> None:
+    def _weigh(
+        self, b: Value, head: Value, first: Value, count: Value, weights: Buffer, scales: Buffer
+    ) -> None:
         code = self.code
-        with code.loop(tirx.min(self.queries - first, self.height)) as row:
+        with code.loop(count) as row:
 
             def score(key: Value) -> Value:
                 position = ((b * self.heads + head) * self.queries + first + row) * self.keys + key

@@ -25,13 +25,12 @@ from tensorkiln_compiler.backends.cpu.code import (
     parts,
     quotient,
     shape_of,
-    shuffle,
     vector,
 )
 from tensorkiln_compiler.backends.cpu.epilogue import Elementwise, Epilogue
 from tensorkiln_compiler.backends.cpu.functions import exp_of_negative
 from tensorkiln_compiler.backends.cpu.machine import Machine
-from tensorkiln_compiler.backends.cpu.rows import peak_and_total
+from tensorkiln_compiler.backends.cpu.rows import peak_and_total, totals
 from tensorkiln_compiler.backends.cpu.tile import LINE_BYTES
 from tensorkiln_compiler.ir.anchor import Anchor, find_anchor
 from tensorkiln_compiler.ir.kernel import FusedKernel
@@ -144,19 +143,9 @@ class _Writer:
                         code.store(products, (g * lanes + step) * lanes + lane, load(sums, lane))
             with code.loop(self.group) as g:
                 start = g * self._padded(count) + block * lanes
-                code.store(dots, vector(start, lanes), self._totals(products, g * lanes, lanes))
-
-    def _totals(self, products: Buffer, first: Value, count: int) -> Value:
-        """Of `count` vectors, as one. Summing many together takes a third of the steps."""
-        lanes = self.machine.lanes
-        if count == 1:
-            return load(products, vector(first * lanes, lanes))
-        halves = self.code.local(2 * lanes)
-        for half in (0, 1):
-            own = self._totals(products, first + half * count // 2, count // 2)
-            self.code.store(halves, vector(half * lanes, lanes), own)
-        both = [load(halves, vector(half * lanes, lanes)) for half in (0, 1)]
-        return shuffle(both, range(0, 2 * lanes, 2)) + shuffle(both, range(1, 2 * lanes, 2))
+                code.store(
+                    dots, vector(start, lanes), totals(code, products, g * lanes, lanes, lanes)
+                )
 
     def _padded(self, count: Value) -> Value:
         """The room that each head's scores have."""

@@ -10,7 +10,16 @@ import numpy as np
 from tvm import tirx
 
 from tensorkiln.contract.hardware import Target
-from tensorkiln_compiler.backends.cpu.code import Buffer, Code, Value, index, load, load_wide
+from tensorkiln_compiler.backends.cpu.code import (
+    Buffer,
+    Code,
+    Value,
+    index,
+    load,
+    load_wide,
+    shuffle,
+    vector,
+)
 from tensorkiln_compiler.backends.cpu.epilogue import Epilogue
 from tensorkiln_compiler.backends.cpu.functions import exp_of_negative, expanded
 from tensorkiln_compiler.backends.cpu.machine import Machine
@@ -136,3 +145,15 @@ def _log_softmax(code: Code, length: Extent, width: int, value: Element) -> Elem
     total = reduce_row(code, length, width, weight, operator.add, 0)
     offset = code.keep(expanded(tirx.log(total)))
     return lambda column: value(column) - peak - offset
+
+
+def totals(code: Code, vectors: Buffer, first: Value, count: int, lanes: int) -> Value:
+    """Of `count` vectors, as one. Summing many together takes a third of the steps."""
+    if count == 1:
+        return load(vectors, vector(first * lanes, lanes))
+    halves = code.local(2 * lanes)
+    for half in (0, 1):
+        own = totals(code, vectors, first + half * count // 2, count // 2, lanes)
+        code.store(halves, vector(half * lanes, lanes), own)
+    both = [load(halves, vector(half * lanes, lanes)) for half in (0, 1)]
+    return shuffle(both, range(0, 2 * lanes, 2)) + shuffle(both, range(1, 2 * lanes, 2))

@@ -40,8 +40,8 @@ class FlashAttention(TemplateRule):
             target, str(buffers[0].dtype), operator.depth
         ):
             return []
-        batches, queries = map(kernel.size, buffers[0].shape[:2])
-        keys = buffers[1].shape[1]
+        batches, queries = map(kernel.size, anchor.result.shape[:2])
+        keys = buffers[1].shape[-2]
         # Few blocks finish soonest when small; many share their loads best when large.
         tiles = batches * operator.heads * -(-queries // 64)
         warps = (2, 4, 1) if tiles < multiprocessors(target) // 4 else (4, 8, 2)
@@ -56,7 +56,7 @@ class FlashAttention(TemplateRule):
     ) -> Launch:
         operator, buffers = operands_of(anchor)
         warps, step = settings["warps"], settings["keys"]
-        (batches, queries, _), keys = buffers[0].shape, extents.plain(buffers[1].shape[1])
+        (batches, queries, _), keys = anchor.result.shape, extents.plain(buffers[1].shape[-2])
         source = attention_source(kernel, anchor, widest_vector(kernel, operator.depth), step)
         source.constants(WARPS=warps)
         add_scores(source, anchor, 2)
@@ -75,8 +75,8 @@ def is_aligned(kernel: FusedKernel, anchor: Anchor, count: int) -> bool:
     """Whether every row of Q, K and V starts at a multiple of so many elements."""
     operator, buffers = operands_of(anchor)
     return all(
-        extents.is_static(buffer.shape[2])
-        and kernel.size(buffer.shape[2]) % count == first % count == 0
+        extents.is_static(buffer.shape[-1])
+        and kernel.size(buffer.shape[-1]) % count == first % count == 0
         for buffer, (_, first) in zip(buffers, operator.sources, strict=True)
     )
 
@@ -84,12 +84,21 @@ def is_aligned(kernel: FusedKernel, anchor: Anchor, count: int) -> bool:
 def attention_source(kernel: FusedKernel, anchor: Anchor, vector: int, step: int) -> CudaSource:
     """It knows where Q, K and V lie, for a kernel that takes `step` keys at a time."""
     operator, buffers = operands_of(anchor)
-    (batches, queries, _), keys = buffers[0].shape, extents.plain(buffers[1].shape[1])
+    (batches, queries, _), keys = anchor.result.shape, extents.plain(buffers[1].shape[-2])
     source, roles = CudaSource(kernel, [anchor.result], vector), ("query", "key", "value")
     source.operands(**dict(zip(roles, buffers, strict=True)))
     for role, buffer, (_, first) in zip(roles, buffers, operator.sources, strict=True):
-        stride = extents.plain(buffer.shape[2])
-        source.constants(**{f"{role.upper()}_STRIDE": stride, f"{role.upper()}_OFFSET": first})
+        stride = extents.plain(buffer.shape[-1])
+        length = "queries()" if role == "query" else "keys()"
+        place = f"(batch * {length} + position) * {stride} + {first} + head * DEPTH"
+        if len(buffer.shape) == 4:
+            place = f"((batch * HEADS + head) * {length} + position) * DEPTH"
+        source.constants(**{f"{role.upper()}_STRIDE": stride})
+        source.members(
+            f"INLINE auto {role}_at(Index batch, int head, int position) const {{",
+            f"  return {role}() + {place};",
+            "}",
+        )
     is_whole = extents.is_static(keys) and keys % step == 0
     source.constants(HEADS=operator.heads, DEPTH=operator.depth, KEYS=step, WHOLE_TILES=is_whole)
     source.sizes(batches=batches, queries=queries, keys=keys)

@@ -41,7 +41,7 @@ class FmaAttention(TemplateRule):
         operator, buffers = operands_of(anchor)
         if str(buffers[0].dtype) != "float32" or not is_aligned(kernel, anchor, 4):
             return []
-        batches, queries = map(kernel.size, buffers[0].shape[:2])
+        batches, queries = map(kernel.size, anchor.result.shape[:2])
         load = batches * operator.heads * queries / multiprocessors(target)
         # More queries for a lane take fewer reads of shared memory, but leave fewer warps.
         most = 8 if operator.depth <= 64 else 4
@@ -58,15 +58,15 @@ class FmaAttention(TemplateRule):
     def launch(
         self, kernel: FusedKernel, anchor: Anchor, target: Target, settings: Settings
     ) -> Launch:
-        operator, (query, *_) = operands_of(anchor)
+        operator, (batches, queries, _) = operands_of(anchor)[0], anchor.result.shape
         rows, warps, step = settings["rows"], settings["warps"], settings["keys"]
         source = attention_source(
             kernel, anchor, min(widest_vector(kernel, operator.depth), 4), step
         )
         source.constants(ROWS=rows, WARPS=warps, MAY_HIDE=_may_hide(operator.steps))
         add_scores(source, anchor, step // 8)
-        tiles = extents.ceil_div(extents.plain(query.shape[1]), 4 * rows * warps)
-        blocks = extents.product([query.shape[0], operator.heads, tiles])
+        tiles = extents.ceil_div(extents.plain(queries), 4 * rows * warps)
+        blocks = extents.product([batches, operator.heads, tiles])
         shared = _shared_bytes(operator.depth, 4 * rows * warps, step)
         return source.launch("fma_attention", target, blocks, 32 * warps, shared)
 

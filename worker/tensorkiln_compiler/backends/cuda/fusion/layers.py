@@ -88,7 +88,7 @@ class FuseLayers:
             and len(plain) == 3
             and all(_readers(n) == {"matmul"} for n in plain)
         ):
-            pass  # Attention in fp32 has no kernel that would join them.
+            pass  # Attention in fp32 may stay separate products, with nothing to join these.
         elif len(products) < _MANY_LAYERS or not extents.is_static(rows) or rows > _SHORT_LAYER:
             return None
         if turns or len({_product_behind(n) for n in plain}) > 1:

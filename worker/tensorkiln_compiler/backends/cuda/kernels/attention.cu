@@ -35,14 +35,11 @@ extern "C" __global__ void __launch_bounds__(THREADS) attention(PARAMETERS) {
 
   auto load_keys = [&](int first) {
     char* buffer = buffers + first / KEYS % 2 * 2 * KEYS * PITCH;
-    const Index row = batch * keys + first;
-    load_rows<KEYS>(buffer, args.key() + row * KEY_STRIDE + KEY_OFFSET + head * DEPTH, KEY_STRIDE, keys - first);
-    load_rows<KEYS>(buffer + KEYS * PITCH, args.value() + row * VALUE_STRIDE + VALUE_OFFSET + head * DEPTH,
-                    VALUE_STRIDE, keys - first);
+    load_rows<KEYS>(buffer, args.key_at(batch, head, first), KEY_STRIDE, keys - first);
+    load_rows<KEYS>(buffer + KEYS * PITCH, args.value_at(batch, head, first), VALUE_STRIDE, keys - first);
   };
   const Index first_row = batch * queries + first_query;
-  load_rows<QUERIES>(query_rows, args.query() + first_row * QUERY_STRIDE + QUERY_OFFSET + head * DEPTH,
-                     QUERY_STRIDE, queries - first_query);
+  load_rows<QUERIES>(query_rows, args.query_at(batch, head, first_query), QUERY_STRIDE, queries - first_query);
   if (keys) load_keys(0);
   commit_copies();
 

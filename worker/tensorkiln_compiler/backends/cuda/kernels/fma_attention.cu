@@ -46,12 +46,10 @@ extern "C" __global__ void __launch_bounds__(THREADS) fma_attention(PARAMETERS) 
   if (batch >= args.batches() || first_query >= queries) return;
 
   auto load_keys = [&](int first) {
-    load_rows<KEYS, true>(key_rows, args.key() + (batch * keys + first) * KEY_STRIDE + KEY_OFFSET + head * DEPTH,
-                          KEY_STRIDE, keys - first);
+    load_rows<KEYS, true>(key_rows, args.key_at(batch, head, first), KEY_STRIDE, keys - first);
   };
   const Index first_row = batch * queries + first_query;
-  load_rows<QUERIES, false>(query_rows, args.query() + first_row * QUERY_STRIDE + QUERY_OFFSET + head * DEPTH,
-                            QUERY_STRIDE, queries - first_query);
+  load_rows<QUERIES, false>(query_rows, args.query_at(batch, head, first_query), QUERY_STRIDE, queries - first_query);
   if (keys) load_keys(0);
   commit_copies();
 
@@ -66,8 +64,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) fma_attention(PARAMETERS) 
     };
     wait_for_copies<0>();
     __syncthreads();
-    load_rows<KEYS, false>(value_rows, args.value() + (batch * keys + first) * VALUE_STRIDE + VALUE_OFFSET + head * DEPTH,
-                           VALUE_STRIDE, keys - first);
+    load_rows<KEYS, false>(value_rows, args.value_at(batch, head, first), VALUE_STRIDE, keys - first);
     commit_copies();
     // A warp passes over keys that the mask hides from all its queries.
     bool sees = !MAY_HIDE;
