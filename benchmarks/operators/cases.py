@@ -164,6 +164,10 @@ SWEEP = {
     "add/broadcast": of(torch.add, SQUARE, (1021, 1)),
     "transpose/odd": of(lambda x: x.T.contiguous(), SQUARE),
     "concat/short": of(lambda x, y: torch.cat([x, y], 1), (1 << 16, 5), (1 << 16, 11)),
+    "concat/interleaved": of(lambda x, y: torch.stack([x, y], -1), SQUARE, SQUARE),
+    "shuffle/channels": of(
+        lambda x: x.view(4, 2, 58, 28, 28).transpose(1, 2).flatten(1, 2), (4, 116, 28, 28)
+    ),
     "pad/reflect": of(lambda x: F.pad(x, [3] * 4, "reflect"), IMAGE),
     "pixel_shuffle/image": of(lambda x: F.pixel_shuffle(x, 2), IMAGE),
     "gather/rows": of(lambda x, ids: x[ids], (50_000, 127), Ids(50_000, (8192,))),
@@ -215,12 +219,20 @@ SWEEP = {
     "group_norm/image": layer(trained(nn.GroupNorm), (8, 64), IMAGE),
     "conv/line": layer(nn.Conv1d, (128, 128, 7), (1, 128, 4001), dilation=3),
     "conv/depthwise": layer(nn.Conv2d, (64, 64, 7), IMAGE, padding=3, groups=64),
+    "conv/depthwise_multiple": layer(
+        nn.Conv2d, (32, 128, 3), (1, 32, 112, 112), padding=1, groups=32
+    ),
+    "conv/depthwise_volume": layer(
+        nn.Conv3d, (48, 48, 3), (1, 48, 16, 40, 40), padding=1, groups=48
+    ),
     "conv/grouped": layer(nn.Conv2d, (128, 128, 3), (1, 128, 56, 56), padding=1, groups=32),
     "conv/volume": layer(nn.Conv3d, (32, 32, 3), (1, 32, 16, 28, 28), padding=1),
     "conv/transposed": layer(nn.ConvTranspose2d, (64, 32, 4, 2, 1), (1, 64, 56, 56)),
     "conv/transposed_line": layer(nn.ConvTranspose1d, (256, 128, 16, 8, 4), (1, 256, 200)),
     "matmul/vector": layer(nn.Linear, (2048, 2048), (1, 2048)),
     "matmul/one_column": layer(nn.Linear, (512, 1), (4096, 512)),
+    "matmul/deep": of(torch.matmul, (16, 100_000), (100_000, 16)),
+    "matmul/einsum": of(partial(torch.einsum, "bchw,bnc->bnhw"), (1, 256, 64, 64), (1, 100, 256)),
     "matmul/small_batches": of(torch.matmul, (8192, 4, 4), (8192, 4, 4)),
     "attention/causal": of(
         partial(F.scaled_dot_product_attention, is_causal=True), *[(2, 8, 1024, 64)] * 3
@@ -228,6 +240,13 @@ SWEEP = {
     "attention/short": of(F.scaled_dot_product_attention, *[(64, 6, 49, 32)] * 3),
     "attention/one_query": of(
         F.scaled_dot_product_attention, (1, 12, 1, 64), *[(1, 12, 1500, 64)] * 2
+    ),
+    "attention/shared_heads": of(
+        lambda q, *others: F.scaled_dot_product_attention(
+            q, *(x.repeat_interleave(4, 1) for x in others)
+        ),
+        (1, 16, 1, 64),
+        *[(1, 4, 2000, 64)] * 2,
     ),
     "lstm/one_step": layer(nn.LSTM, (128, 128), (1, 1, 128)),
     "lstm/odd": layer(nn.LSTM, (77, 150), (61, 5, 77), bidirectional=True),

@@ -39,7 +39,7 @@ class Attention(Operator):
 
     `sources` places Q, K and V, each as an input's index and a first column: the input is
     `[batch, length, columns]`, so one merged projection can serve all three without a copy.
-    Or it is the operand itself, as `[batch, heads, length, depth]`.
+    Or it is `[batch, heads, length, depth]`, where adjacent heads may share one of fewer.
     Other inputs broadcast to `[batch, heads, queries, keys]`.
     Where `safe` is "empty", a row with every score at minus infinity gives zeros and not NaN, as in
     PyTorch. Where it is True, so does every row whose softmax is NaN, as in PyTorch's ONNX exports.
@@ -56,7 +56,8 @@ class Attention(Operator):
         def head(which: int, b: Any, h: Any, position: Any, d: Any) -> tirx.Expr:
             index, first = self.sources[which]
             if len(inputs[index].shape) == 4:
-                return wide(inputs[index][b, h, position, d])
+                group = self.heads // int(inputs[index].shape[1])
+                return wide(inputs[index][b, h // group, position, d])
             return wide(inputs[index][b, position, first + (h * self.depth + d)])
 
         batch, *_, queries, _ = inputs[self.sources[0][0]].shape

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
@@ -17,7 +18,7 @@ from tensorkiln_compiler.operators import Attention, ScoreStep, Softmax
 from tensorkiln_compiler.operators.attention import SCORE_OPS, Safety
 from tensorkiln_compiler.operators.spans import HIDDEN
 from tensorkiln_compiler.passes.fold_scales import find_layer, with_bias
-from tensorkiln_compiler.passes.views import trace_view
+from tensorkiln_compiler.passes.views import merged_runs, through_broadcasts, trace_view
 
 _SWAP_HEADS = [0, 2, 1, 3]
 _MAX_STEPS = 8
@@ -175,16 +176,17 @@ def last_mask(steps: Sequence[ScoreStep]) -> tuple[int | None, bool]:
 
 def _stored_by_head(node: Node, scalable: bool) -> tuple[Node, int, float] | None:
     """As `_locate`, for a tensor that is in memory anyway, such as a decoder's earlier keys."""
-    view, shape = trace_view(node), node.shape
+    view = trace_view(node, through_broadcasts)
     base = view.base
-    if (
-        node.rank != 4
-        or not extents.same_shape(base.shape, shape)
-        or (base.inputs and base.only_user)
-    ):
+    if node.rank != 4 or base.rank != 4 or (base.inputs and base.only_user):
         return None
+    heads = merged_runs(view.axes[1])
+    heads = heads[:-1] if heads and extents.equal(heads[-1][1], 0) else heads
+    shape = [node.shape[0], heads[0][0] if heads else 1, *node.shape[2:]]
+    view = replace(view, axes=[view.axes[0], heads, *view.axes[2:]])
     in_order = all(view.stride(axis, extents.product(shape[axis + 1 :])) for axis in range(4))
-    return (base, 0, view.scale) if in_order and (scalable or view.scale == 1) else None
+    fits = in_order and extents.same_shape(base.shape, shape) and (scalable or view.scale == 1)
+    return (base, 0, view.scale) if fits else None
 
 
 def _by_position(graph: Graph, node: Node, heads: int) -> Node:

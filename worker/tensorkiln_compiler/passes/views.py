@@ -72,6 +72,12 @@ def repeated(node: Node, source: View) -> View | None:
     return replace(source, axes=axes)
 
 
+def through_broadcasts(node: Node) -> View | None:
+    if node.op != "broadcast_to":
+        return None
+    return repeated(node, trace_view(node.inputs[0], through_broadcasts))
+
+
 def sliced(view: View, axis: int, start: Extent, length: Extent) -> View | None:
     runs = merged_runs(view.axes[axis])
     if len(runs) != 1 or not extents.is_static(start) or start < 0:

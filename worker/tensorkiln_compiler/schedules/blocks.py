@@ -7,8 +7,10 @@ from contextlib import suppress
 from typing import Any
 
 import tvm
+import tvm_ffi
 from tvm import s_tir, tirx
 
+from tensorkiln_compiler.ir import extents
 from tensorkiln_compiler.ir.tir_code import is_spatial, loads
 
 Block = Any  # a schedule's handle on a block
@@ -39,6 +41,38 @@ def inline_producers(
             with suppress(s_tir.ScheduleError):
                 schedule.compute_inline(block)
                 sizes[node.body.buffer] = size
+
+
+def with_plain_indices(block: s_tir.SBlock) -> tirx.Expr:
+    """Its value, without the divisions by which a reshape adds or drops an axis of one."""
+    bounds = tvm.sym.Analyzer()
+    for axis in block.iter_vars:
+        if extents.is_static(size := extents.plain(axis.dom.extent)) and size:
+            bounds.update(axis.var, tvm.sym.ConstIntBound(0, size - 1))
+
+    def without_zero(quotient: tirx.FloorDiv) -> tirx.Expr:
+        known = bounds.const_int_bound(quotient)
+        is_zero = known.min_value == known.max_value == 0
+        return tirx.const(0, quotient.ty.dtype) if is_zero else quotient
+
+    def simplified(read: tvm.ir.TensorLoad) -> tirx.Expr:
+        return tirx.BufferLoad(read.source, list(map(bounds.rewrite_simplify, read.indices)))
+
+    return tvm_ffi.structural_map(
+        block.body.value, [(tirx.FloorDiv, without_zero), (tvm.ir.TensorLoad, simplified)]
+    )
+
+
+def plainly_indexed(func: tirx.PrimFunc) -> tirx.PrimFunc:
+    """With `with_plain_indices` in every reshape. Inlining would multiply their divisions."""
+
+    def rewritten(block: s_tir.SBlock) -> s_tir.SBlock:
+        if not block.name_hint.startswith("T_reshape") or not is_spatial(block):
+            return block
+        store = tirx.BufferStore(block.body.buffer, with_plain_indices(block), block.body.indices)
+        return s_tir.SBlock(block.iter_vars, block.reads, block.writes, block.name_hint, store)
+
+    return func.with_body(tvm_ffi.structural_map(func.body, (s_tir.SBlock, rewritten)))
 
 
 def split_loops(schedule: s_tir.Schedule, block: Block) -> tuple[list[Loop], list[Loop]]:

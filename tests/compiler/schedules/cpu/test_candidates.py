@@ -68,6 +68,12 @@ KINDS = {
         lambda x: op.nn.conv2d(x, constant(PAIRS), groups=8, **SAME),
         lambda x: formulas.conv(x, PAIRS, groups=8, **SAME),
     ),
+    "deep_product": (
+        "cpu.deep_product",
+        sample(3, 70, 4099),
+        lambda x: op.matmul(x, op.permute_dims(x, [0, 2, 1])),
+        lambda x: x @ x.swapaxes(1, 2),
+    ),
     "transpose": ("cpu.transpose", sample(19, 37), op.permute_dims, np.transpose),
     "softmax": ("cpu.rows", sample(3, 131), op.nn.softmax, formulas.softmax),
     "attention": (

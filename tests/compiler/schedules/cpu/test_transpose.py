@@ -16,6 +16,7 @@ from tests.compiler.schedules.cpu.building import (
     ("shape", "axes", "dtype"),
     [
         ((131, 1032), (1, 0), "float32"),
+        ((1100, 1001), (1, 0), "float32"),
         ((5, 7), (1, 0), "int32"),
         ((2, 5, 12, 19), (0, 3, 1, 2), "float32"),
         ((2, 33, 3, 16), (0, 2, 3, 1), "float32"),

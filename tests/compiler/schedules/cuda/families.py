@@ -251,10 +251,10 @@ FAMILIES = {
     **{
         f"attention to given heads in {dtype}": Family(
             source,
-            """(T[2, 3, 21, 16] q, T[2, 3, 45, 16] k, T[2, 3, 45, 16] v) => (T[] y) {
+            """(T[2, 3, 21, 16] q, T[2, 3, 45, 16] k, T[2, 1, 45, 16] v) => (T[] y) {
                 t = Transpose<perm=[0, 1, 3, 2]>(k)  d = MatMul(q, t)  s = Mul(d, scale)
-                p = Softmax(s)  y = MatMul(p, v) }""",
-            {"scale": 0.25},
+                p = Softmax(s)  shared = Expand(v, heads)  y = MatMul(p, shared) }""",
+            {"scale": 0.25, "heads": [2, 3, 45, 16]},
             dtype=dtype,
         )
         for source, dtype in (("cuda.attention", "float16"), ("cuda.fma_attention", "float32"))

@@ -43,6 +43,8 @@ _LEAST_SHARE = 24
 _BLOCK = 4
 # Up to so many queries take less time, one by one, than the copies would.
 _FEW_QUERIES = 4
+# Their sums are on the stack.
+_MOST_LOCAL = 4096
 
 
 class FusedAttention:
@@ -89,9 +91,10 @@ class _AttentionWriter:
         return self.operator.depth
 
     def write(self, shares: int) -> None:
-        with self.code.when(self.queries <= _FEW_QUERIES):
+        few = _FEW_QUERIES if self.depth <= _MOST_LOCAL else 0
+        with self.code.when(few > 0 and self.queries <= few):
             self._write_in_place()
-        with self.code.when(self.queries > _FEW_QUERIES):
+        with self.code.when(self.queries > few):
             self._write_packed(shares)
 
     def _write_in_place(self) -> None:
@@ -155,7 +158,8 @@ class _AttentionWriter:
         """Where a head's query, key or value at one position begins in its input."""
         _, *heads, length, columns = shape_of(self.sources[which])
         if heads:
-            return ((b * self.heads + head) * length + position) * columns
+            shared = quotient(head, self.heads // heads[0])
+            return ((b * heads[0] + shared) * length + position) * columns
         first = self.operator.sources[which][1]
         return (b * length + position) * columns + first + head * self.depth
 

@@ -12,6 +12,7 @@ from tensorkiln_compiler.backends.base import Backend, DeviceCompiler
 from tensorkiln_compiler.backends.cpu.attention import FusedAttention
 from tensorkiln_compiler.backends.cpu.cached_attention import CpuCachedAttention
 from tensorkiln_compiler.backends.cpu.copy import Copy
+from tensorkiln_compiler.backends.cpu.deep_product import DeepProduct
 from tensorkiln_compiler.backends.cpu.eight_bits import eight_bits_on, missing_instructions
 from tensorkiln_compiler.backends.cpu.few_rows import FewRows
 from tensorkiln_compiler.backends.cpu.flat_functions import FlatFunctions
@@ -39,7 +40,12 @@ from tensorkiln_compiler.passes.fuse_attention import fuse_attention
 from tensorkiln_compiler.passes.fuse_cached_attention import fuse_cached_attention
 from tensorkiln_compiler.passes.fuse_group_norm import fuse_group_norm
 from tensorkiln_compiler.passes.restate_pools import pool_planes, split_volume_pool
-from tensorkiln_compiler.passes.restate_products import expand_batches, unfold_depth
+from tensorkiln_compiler.passes.restate_products import (
+    add_depthwise_slices,
+    expand_batches,
+    repeat_channels,
+    unfold_depth,
+)
 from tensorkiln_compiler.passes.rows import (
     FLATTEN_VIEWS,
     TIDY,
@@ -65,11 +71,11 @@ class Cpu(Backend):
         yield from precision_rows(precision)
         yield (fuse_cached_attention(lambda key_depth, value_depth: True),)
         yield fuse_attention(lambda dtype, depth, scores: depth > 0), *TIDY
-        yield unfold_depth, use_channels_last, *TIDY
+        yield add_depthwise_slices, unfold_depth, use_channels_last, *TIDY
         yield partial(fuse_group_norm, lambda channels: channels > 0), *TIDY
         yield split_volume_pool, pool_planes, *TIDY
         yield FLATTEN_VIEWS
-        yield (repeat_columns,)
+        yield repeat_columns, repeat_channels
         yield expand_batches, simplify_views
         yield SelectOperators(transposed=False, tf32=False), simplify_views
         yield (PackWeights(machine),)
@@ -82,6 +88,7 @@ class Cpu(Backend):
             FewRows(),
             Planes(),
             CpuWindow(),
+            DeepProduct(),
             Product(),
             PackedProduct(),
             Winograd(),

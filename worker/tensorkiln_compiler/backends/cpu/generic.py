@@ -21,6 +21,7 @@ from tensorkiln_compiler.schedules.blocks import (
     Loop,
     inline_producers,
     new_schedule,
+    plainly_indexed,
     split_loops,
     top_blocks,
 )
@@ -29,6 +30,8 @@ from tensorkiln_compiler.schedules.candidate import Settings
 # A step of a generic loop nest takes about as long as this many operations of a product.
 _STEP_COST = 6
 _LEAST_STRIPS, _SHORT_LOOP, _SHORT_ROW, _TASKS_A_CORE = 4, 4, 64, 16
+# Enough for any number of threads.
+_MANY_TASKS = 256
 
 
 class ParallelVector:
@@ -40,7 +43,7 @@ class ParallelVector:
         return [{}]
 
     def apply(self, kernel: FusedKernel, target: Target, settings: Settings) -> tirx.PrimFunc:
-        schedule = new_schedule(kernel.func)
+        schedule = new_schedule(plainly_indexed(kernel.func))
         inline_producers(
             schedule,
             lambda block: all(is_spatial(schedule.get(b)) for b in schedule.get_consumers(block)),
@@ -157,7 +160,14 @@ def _tasks(
 
     Those are the last, and the one before it if the last is short, while there are tasks enough.
     """
-    sizes = [kernel.size(schedule.get(loop).extent) for loop in loops]
+    spans = [schedule.get(loop).extent for loop in loops]
+    sizes = list(map(kernel.size, spans))
+    if (
+        sizes[-1] <= _SHORT_ROW
+        and extents.is_static(*spans[:-2])
+        and math.prod(sizes[:-2]) >= _MANY_TASKS
+    ):
+        return loops[:-2]
     if sizes[-1] <= _SHORT_LOOP and math.prod(sizes[:-2]) >= _TASKS_A_CORE * machine.cores:
         return loops[:-2]
     return loops if math.prod(sizes[:-1]) < machine.cores else loops[:-1] or loops

@@ -31,11 +31,18 @@ from tensorkiln_compiler.backends.cpu.machine import Machine
 from tensorkiln_compiler.ir import extents
 from tensorkiln_compiler.ir.kernel import FusedKernel
 from tensorkiln_compiler.ir.tir_code import branches, is_spatial, loads
-from tensorkiln_compiler.schedules.blocks import inline_producers, new_schedule, top_blocks
+from tensorkiln_compiler.schedules.blocks import (
+    inline_producers,
+    new_schedule,
+    top_blocks,
+    with_plain_indices,
+)
 from tensorkiln_compiler.schedules.candidate import Settings
 
 _TYPES = ("float32", "int32")
 _LEAST_SIDE = 4
+# A task's squares, so that it takes several adjacent cache lines of both tensors.
+_DOWN, _ACROSS, _TASKS_A_CORE = 4, 16, 8
 
 
 class _Turned(NamedTuple):
@@ -47,28 +54,8 @@ class _Turned(NamedTuple):
     side: int
 
 
-def _with_plain_indices(block: s_tir.SBlock) -> tirx.Expr:
-    """Its value, without the divisions by which a reshape adds or drops an axis of one."""
-    bounds = tvm.sym.Analyzer()
-    for axis in block.iter_vars:
-        if extents.is_static(size := extents.plain(axis.dom.extent)) and size:
-            bounds.update(axis.var, tvm.sym.ConstIntBound(0, size - 1))
-
-    def without_zero(quotient: tirx.FloorDiv) -> Value:
-        known = bounds.const_int_bound(quotient)
-        is_zero = known.min_value == known.max_value == 0
-        return tirx.const(0, quotient.ty.dtype) if is_zero else quotient
-
-    def simplified(read: tvm.ir.TensorLoad) -> Value:
-        return tirx.BufferLoad(read.source, list(map(bounds.rewrite_simplify, read.indices)))
-
-    return tvm_ffi.structural_map(
-        block.body.value, [(tirx.FloorDiv, without_zero), (tvm.ir.TensorLoad, simplified)]
-    )
-
-
 def _turned(kernel: FusedKernel, block: s_tir.SBlock, lanes: int) -> _Turned | None:
-    (*others, last), value = block.iter_vars, _with_plain_indices(block)
+    (*others, last), value = block.iter_vars, with_plain_indices(block)
     for read in loads(value):
         strided = [var for place in read.indices[:-1] for var in extents.symbols(place)]
         across = next((x for x in others if strided and x.var.same_as(read.indices[-1])), None)
@@ -107,25 +94,29 @@ class Transpose:
         last = block.iter_vars[-1]
         outer = [axis for axis in block.iter_vars[:-1] if not axis.same_as(across)]
         *sizes, rows, columns = (extents.plain(x.dom.extent) for x in (*outer, across, last))
-        sizes.append(parts(rows, side))
+        squares = kernel.size(extents.product([*sizes, rows, columns])) // side**2
+        height = side * (_DOWN if squares >= _DOWN * _ACROSS * _TASKS_A_CORE * machine.cores else 1)
+        width = side * _ACROSS
+        sizes += [parts(columns, width), parts(rows, height)]
         parallel = machine.is_worth_threads(kernel, 4 * kernel.flops)
         with code.loop(extents.product(sizes), parallel=parallel) as task:
-            *found, band = code.unravel(task, sizes)
+            *found, x, y = code.unravel(task, sizes)
             places = {axis.var: place for axis, place in zip(outer, found, strict=True)}
+            high, wide = least(height, rows - y * height), least(width, columns - x * width)
             fits = extents.is_static(rows, columns) or tirx.all(
                 index(rows) >= side, index(columns) >= side
             )
-            with code.when(fits), code.loop(parts(columns, side)) as strip:
-                top = code.keep(least(band * side, rows - side))
-                left = code.keep(least(strip * side, columns - side))
+            with (
+                code.when(fits),
+                code.loop(parts(wide, side)) as j,
+                code.loop(parts(high, side)) as i,
+            ):
+                top = code.keep(least(y * height + i * side, rows - side))
+                left = code.keep(least(x * width + j * side, columns - side))
                 _write_square(code, turned, places, top, left)
             if fits is not True:
-                with (
-                    code.otherwise(),
-                    code.loop(least(side, rows - band * side)) as row,
-                    code.loop(columns) as column,
-                ):
-                    at = places | {across.var: band * side + row, last.var: column}
+                with code.otherwise(), code.loop(high) as row, code.loop(wide) as column:
+                    at = places | {across.var: y * height + row, last.var: x * width + column}
                     _store(code, block, block.body.value, at)
         return code.finish(kernel.func)
 

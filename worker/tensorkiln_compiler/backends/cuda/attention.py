@@ -92,7 +92,9 @@ def attention_source(kernel: FusedKernel, anchor: Anchor, vector: int, step: int
         length = "queries()" if role == "query" else "keys()"
         place = f"(batch * {length} + position) * {stride} + {first} + head * DEPTH"
         if len(buffer.shape) == 4:
-            place = f"((batch * HEADS + head) * {length} + position) * DEPTH"
+            own = extents.plain(buffer.shape[1])
+            head = f"batch * {own} + head / {operator.heads // own}"
+            place = f"(({head}) * {length} + position) * DEPTH"
         source.constants(**{f"{role.upper()}_STRIDE": stride})
         source.members(
             f"INLINE auto {role}_at(Index batch, int head, int position) const {{",

@@ -80,7 +80,11 @@ from tensorkiln_compiler.passes.fuse_kernels import Origins
 from tensorkiln_compiler.passes.join_reductions import Suits
 from tensorkiln_compiler.passes.restate_norms import norm_in_place
 from tensorkiln_compiler.passes.restate_pools import add_few_taps, pool_planes
-from tensorkiln_compiler.passes.restate_products import multiply_outer, unfold_depth
+from tensorkiln_compiler.passes.restate_products import (
+    multiply_outer,
+    split_deep_product,
+    unfold_depth,
+)
 from tensorkiln_compiler.passes.rows import (
     FLATTEN_VIEWS,
     TIDY,
@@ -127,6 +131,7 @@ class Cuda(Gpu):
         # Separate products on tensor cores beat one kernel without them.
         singles = () if tf32 else (fuse_attention(suits_fmas),)
         yield FuseSpanAttention(self.target), halves, *singles, *TIDY
+        yield (split_deep_product,)
         yield multiply_in_memory_order, finish_before_reordering, *TIDY
         yield multiply_outer, convolutions.volume, unfold_depth, use_channels_last, *TIDY
         group_norms = partial(fuse_group_norm, accepts_channels)

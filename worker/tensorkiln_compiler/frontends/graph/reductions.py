@@ -265,6 +265,11 @@ def einsum(equation: str, operands: Sequence[Value]) -> Value:
         needed = output + "".join(term for _, term in diagonals[position:])
         x, labels = _sum_out(x, labels, needed + others)
         y, others = _sum_out(y, others, needed + labels)
+        # The one whose own axes come first in the result gives the rows, which saves a transpose.
+        # Weights stay on the right, where they are packed.
+        own = [c for c in needed if (c in labels) != (c in others)]
+        if y.data is None and own and own[0] in others and own[-1] in labels:
+            x, labels, y, others = y, others, x, labels
         batch = [c for c in labels if c in others and c in needed]
         inner = [c for c in labels if c in others and c not in needed]
         rows, columns = (

@@ -5,7 +5,7 @@ from __future__ import annotations
 from tensorkiln_compiler.ir import extents
 from tensorkiln_compiler.ir.graph import Graph, Node
 from tensorkiln_compiler.operators.spans import Heads
-from tensorkiln_compiler.passes.views import View, merged_runs, repeated, trace_view
+from tensorkiln_compiler.passes.views import merged_runs, through_broadcasts, trace_view
 
 
 def locate(graph: Graph, node: Node, scalable: bool = False) -> tuple[Node, Heads, float]:
@@ -13,7 +13,7 @@ def locate(graph: Graph, node: Node, scalable: bool = False) -> tuple[Node, Head
 
     The tensor is the node itself if nothing behind it is laid out as a kernel needs.
     """
-    view, (batch, heads, length, depth) = trace_view(node, _through_broadcasts), node.shape
+    view, (batch, heads, length, depth) = trace_view(node, through_broadcasts), node.shape
     runs = merged_runs(view.axes[1])
     runs = runs[:-1] if runs and extents.equal(runs[-1][1], 0) else runs
     number, step = runs[0] if runs else (1, depth)
@@ -48,12 +48,6 @@ def by_position(graph: Graph, node: Node) -> tuple[Node, int]:
     if not place.by_head and place.number == heads:
         return source, place.first * depth
     return graph.reshape(graph.permute(node, [0, 2, 1, 3]), [batch, length, heads * depth]), 0
-
-
-def _through_broadcasts(node: Node) -> View | None:
-    if node.op != "broadcast_to":
-        return None
-    return repeated(node, trace_view(node.inputs[0], _through_broadcasts))
 
 
 def _reshaped(graph: Graph, base: Node, shape: list[extents.Extent]) -> Node:
