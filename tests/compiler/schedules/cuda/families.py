@@ -118,7 +118,11 @@ FAMILIES = {
         "cuda.gemm",
         "(T[n, s, 64] x) => (T[n, s, 13] y) { y = MatMul(x, w) }",
         {"w": (64, 13)},
-        (tiling("wgmma", 64, 16, 2, tma=True), tiling("mma", 32, 32, 2)),
+        (
+            tiling("wgmma", 64, 16, 2, tma=True),
+            tiling("mma", 32, 32, 2),
+            persistent(128, 32, cluster=2, staged=True),
+        ),
         "float32",
         {"precision": "bf16", **_BOUNDED},
     ),
@@ -141,6 +145,9 @@ FAMILIES = {
         persistent(128, 64, cluster=2, staged=True),
         persistent(64, 96, turns=True),
         tiling("mma", 64, 32, 3),
+    ),
+    "dense int8 to odd columns": _in_steps(
+        "int8", "MatMul", [70, 48], [48, 75], [70, 75], persistent(64, 64, turns=True, staged=True)
     ),
     "conv uint8": _in_steps(
         "uint8",

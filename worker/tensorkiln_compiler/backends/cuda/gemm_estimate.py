@@ -100,12 +100,15 @@ def _persistent(problem: GemmProblem, tiling: Tiling, costs: Costs) -> float:
     sums = area / (128 if tiling.turns else 256)
     element += problem.has_residual * (costs["residual"] + costs["late_residual"] * (sums > 128))
     element += costs["late_instruction"] * problem.epilogue_work * (sums > 160)
-    narrow = costs["staged_narrow" if tiling.staged else "stored_narrow"]
-    element += narrow * problem.narrow_stores
-    element += costs["narrow_residual"] * problem.has_residual * problem.narrow_stores**0.5
+    element += costs["staged_narrow" if tiling.staged else "stored_narrow"] * problem.narrow_stores
+    narrow = costs["narrow_residual"] * problem.has_residual
+    narrow += costs["narrow_instruction"] * problem.epilogue_work
+    element += narrow * (problem.narrow_stores > 0)
     # A thread with two rows reads each column's operands for those alone.
     element *= costs["two_rows"] ** (tiling.rows <= (64 if tiling.turns else 128))
-    mainloop = k_tiles * step * costs["thin_tile"] ** (tiling.columns == 32 and waves == 1)
+    # The narrowest tile mostly loads `left`. That pays where every block wants the same rows.
+    is_thin = tiling.columns == 32 and waves == 1 and not 0.5 < problem.rows / tiling.rows <= 1
+    mainloop = k_tiles * step * costs["thin_tile"] ** is_thin
     ending = costs["persistent_tile"] + area / (1 + problem.gated) * element
     each = mainloop + ending
     if tiling.turns:
