@@ -49,7 +49,17 @@ def test_all_that_a_cpu_candidate_lists_may_be_stored(kind):
 
 
 @pytest.mark.parametrize(
-    "name", ["dense", "conv", "attention", "layer norm", "depthwise", "mean", "embedding"]
+    "name",
+    [
+        "dense",
+        "conv",
+        "attention",
+        "attention fp32",
+        "layer norm",
+        "depthwise",
+        "mean",
+        "embedding",
+    ],
 )
 def test_all_that_a_cuda_candidate_lists_suits_a_smaller_card_too(name, tmp_path):
     family = FAMILIES[name]

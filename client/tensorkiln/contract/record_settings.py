@@ -17,6 +17,7 @@ _POWERS = tuple(2**power for power in range(11))
 _VECTOR, _HEIGHT, _THREADS = _POWERS[:4], range(1, 9), _POWERS[5:]
 CANDIDATES: dict[str, Allowed] = {
     "cpu.product": {"height": _HEIGHT, "block": range(1025), "prefetch": _EITHER},
+    "cpu.deep_product": {"chunk": range(1, 4097)},
     "cpu.few_rows": {"columns": range(8, 4097, 8)},
     "cpu.winograd": {"height": _HEIGHT, "tiles": range(1, 17), "shared": _EITHER},
     "cpu.window": {"pixels": range(1, 13)},
@@ -50,6 +51,7 @@ CANDIDATES: dict[str, Allowed] = {
     "cuda.fourier": {},
     "cuda.group_norm": {"threads": range(32, 1025, 32), "parts": range(1, 1 << 20)},
     "cuda.attention": {"warps": _POWERS[:4], "keys": (32, 64, 128)},
+    "cuda.fma_attention": {"rows": _POWERS[:4], "warps": (2, 4), "keys": (32, 64)},
     "cuda.cached_attention": {"threads": _THREADS},
     "cuda.rows": {"lanes": _POWERS, "threads": _THREADS},
     "cuda.window": {"pixels": _POWERS[:3], "vector": _VECTOR, "threads": _THREADS},
