@@ -18,7 +18,7 @@ from tensorkiln_compiler.versions import tuning_toolchain
 from tests.compiler.building import compile_ok, legalized, request_for, save_model
 from tests.compiler.schedules.cpu.building import choose
 from tests.compiler.schedules.cpu.test_candidates import KINDS
-from tests.compiler.schedules.cuda.families import FAMILIES
+from tests.compiler.schedules.cuda.families import COMMON, FAMILIES
 
 TWO_LAYERS = """(T[48, 64] x) => (T[48, 32] y) {
     [first] p = MatMul(x, w)  t = Tanh(p)  [second] y = MatMul(t, v) }"""
@@ -48,19 +48,7 @@ def test_all_that_a_cpu_candidate_lists_may_be_stored(kind):
             assert_usable(choice.kernel, target, target)
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        "dense",
-        "conv",
-        "attention",
-        "attention fp32",
-        "layer norm",
-        "depthwise",
-        "mean",
-        "embedding",
-    ],
-)
+@pytest.mark.parametrize("name", COMMON)
 def test_all_that_a_cuda_candidate_lists_suits_a_smaller_card_too(name, tmp_path):
     family = FAMILIES[name]
     build = legalized(save_model(tmp_path, family.text, family.dtype, **family.weights), "h100")

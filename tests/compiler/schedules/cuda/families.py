@@ -89,6 +89,17 @@ _SAFE_SOFTMAX = """u = Softmax<axis=-1>(m)  peak = ReduceMax(m, last)  blind = E
 _SAFE_WEIGHTS = {"last": [-1], "low": -np.inf, "zero": 0.0}
 _BOUNDED = {"dims": {"n": {"typical": 3, "max": 8}, "s": {"typical": 37, "max": 100}}}
 
+# Of the kernels that most models have, and that any card runs in some form.
+COMMON = [
+    "dense",
+    "conv",
+    "attention",
+    "attention fp32",
+    "layer norm",
+    "depthwise",
+    "mean",
+    "embedding",
+]
 FAMILIES = {
     "dense": Family(
         "cuda.gemm",

@@ -12,7 +12,7 @@ from tensorkiln_compiler.packaging.library import build_kernel
 from tensorkiln_compiler.schedules.choice import Choice, Option, apply_option
 from tests.compiler.building import compile_ok, hardware, legalized, save_model
 from tests.compiler.schedules.cuda.emulator import emulate_all
-from tests.compiler.schedules.cuda.families import FAMILIES
+from tests.compiler.schedules.cuda.families import COMMON, FAMILIES
 from tests.compiler.schedules.cuda.fused_families import FUSED_FAMILIES
 
 FAMILIES = FAMILIES | FUSED_FAMILIES
@@ -104,19 +104,7 @@ def test_emulated_kernel_passes_nan_on(name, tmp_path):
 
 
 @pytest.mark.parametrize("architecture", ["sm_75", "sm_80", "sm_89", "sm_90"])
-@pytest.mark.parametrize(
-    "name",
-    [
-        "dense",
-        "conv",
-        "attention",
-        "attention fp32",
-        "layer norm",
-        "depthwise",
-        "mean",
-        "embedding",
-    ],
-)
+@pytest.mark.parametrize("name", COMMON)
 def test_kernel_compiles_for_each_generation(name, architecture, tmp_path):
     family = FAMILIES[name]
     if (name, architecture) == ("attention", "sm_75"):  # It becomes products and a softmax there.

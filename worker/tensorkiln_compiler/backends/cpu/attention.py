@@ -29,7 +29,7 @@ from tensorkiln_compiler.backends.cpu.code import (
 )
 from tensorkiln_compiler.backends.cpu.epilogue import Elementwise, Epilogue
 from tensorkiln_compiler.backends.cpu.machine import Machine
-from tensorkiln_compiler.backends.cpu.rows import exponentiate, totals
+from tensorkiln_compiler.backends.cpu.rows import dot_in_lanes, exponentiate, totals
 from tensorkiln_compiler.backends.cpu.tile import Panel, Rows, Tile
 from tensorkiln_compiler.ir import extents
 from tensorkiln_compiler.ir.anchor import Anchor, find_anchor
@@ -101,10 +101,8 @@ class _AttentionWriter:
         code, shape = self.code, [self.batch, self.heads, self.queries]
         with code.loop(extents.product(shape), parallel=self.parallel) as task:
             b, head, query = code.unravel(task, shape)
-            weights, scale = (
-                code.workspace(parts(self.keys, self.lanes) * self.lanes),
-                code.local(1),
-            )
+            weights = code.workspace(parts(self.keys, self.lanes) * self.lanes)
+            scale = code.local(1)
             self._dot_in_place(b, head, query, weights)
             self._weigh(b, head, query, 1, weights, scale)
             mixed = code.local(self.depth)
@@ -131,11 +129,7 @@ class _AttentionWriter:
                 start = code.keep(
                     self._start(1, b, head, least(block * lanes + step, self.keys - 1))
                 )
-                sums = code.local(lanes)
-                code.fill(sums, lanes, 0)
-                for column, lane in code.strips(self.depth, lanes):
-                    factors = load(own, column), load_wide(self.sources[1], start + column)
-                    code.store(sums, lane, fma(*factors, load(sums, lane)))
+                sums = dot_in_lanes(code, own, 0, self.sources[1], start, self.depth, lanes)
                 with code.lanes(lanes) as lane:
                     code.store(products, step * lanes + lane, load(sums, lane))
             code.store(dots, vector(block * lanes, lanes), totals(code, products, 0, lanes, lanes))

@@ -30,7 +30,7 @@ from tensorkiln_compiler.backends.cpu.code import (
 from tensorkiln_compiler.backends.cpu.epilogue import Elementwise, Epilogue
 from tensorkiln_compiler.backends.cpu.functions import exp_of_negative
 from tensorkiln_compiler.backends.cpu.machine import Machine
-from tensorkiln_compiler.backends.cpu.rows import peak_and_total, totals
+from tensorkiln_compiler.backends.cpu.rows import dot_in_lanes, peak_and_total, totals
 from tensorkiln_compiler.backends.cpu.tile import LINE_BYTES
 from tensorkiln_compiler.ir.anchor import Anchor, find_anchor
 from tensorkiln_compiler.ir.kernel import FusedKernel
@@ -134,11 +134,7 @@ class _Writer:
                 row = code.keep((shared * self.room + begin + j) * depth)
                 self._prefetch(self.key, row, depth)
                 with code.unrolled(self.group) as g:
-                    sums = code.local(lanes)
-                    code.fill(sums, lanes, 0)
-                    for column, lane in code.strips(depth, lanes):
-                        factors = load(query, g * depth + column), load_wide(self.key, row + column)
-                        code.store(sums, lane, fma(*factors, load(sums, lane)))
+                    sums = dot_in_lanes(code, query, g * depth, self.key, row, depth, lanes)
                     with code.lanes(lanes) as lane:
                         code.store(products, (g * lanes + step) * lanes + lane, load(sums, lane))
             with code.loop(self.group) as g:

@@ -15,7 +15,7 @@ from tensorkiln.contract.hardware import Target
 from tensorkiln_compiler.backends.cpu.code import Buffer, Code, Value, least, load, parts, quotient
 from tensorkiln_compiler.backends.cpu.epilogue import Epilogue
 from tensorkiln_compiler.backends.cpu.machine import Machine
-from tensorkiln_compiler.backends.cpu.product import Sizes, product_sizes
+from tensorkiln_compiler.backends.cpu.product import pack_row, product_sizes
 from tensorkiln_compiler.backends.cpu.tile import Panel, Rows, Tile, tile_heights
 from tensorkiln_compiler.ir import extents
 from tensorkiln_compiler.ir.anchor import find_anchor
@@ -55,10 +55,8 @@ class DeepProduct:
         sums = code.workspace(sizes.batches * shares * each)
         with code.loop(sizes.batches * shares, parallel=True) as task:
             batch, share = code.unravel(task, [sizes.batches, shares])
-            panel, begin = (
-                code.workspace(chunk * sizes.width),
-                code.keep(quotient(share * chunks, shares)),
-            )
+            panel = code.workspace(chunk * sizes.width)
+            begin = code.keep(quotient(share * chunks, shares))
             for place, _ in code.strips(each, machine.lanes):
                 code.store(sums, task * each + place, 0)
             with code.loop(quotient((share + 1) * chunks, shares) - begin) as step:
@@ -72,7 +70,10 @@ class DeepProduct:
                     lambda i: (batch * sizes.rows + i) * sizes.depth + first,
                 )
                 with code.loop(sizes.panels) as number:
-                    _pack(code, panel, right, sizes, batch * sizes.depth + first, depth, number)
+                    with code.loop(depth) as k:
+                        source = (batch * sizes.depth + first + k) * sizes.columns
+                        source += number * sizes.width
+                        pack_row(code, sizes, number, right, source, panel, k * sizes.width)
                     _add(code, tile, rows, panel, sums, task * each + number * sizes.width, pitch)
         with code.loop(sizes.batches) as batch, code.loop(sizes.rows) as row:
             for column, _ in code.strips(sizes.columns, machine.lanes):
@@ -80,24 +81,6 @@ class DeepProduct:
                 first, *others = (load(sums, place) for place in places)
                 epilogue.store(batch * sizes.rows + row, column, sum(others, first))
         return epilogue.finish()
-
-
-def _pack(
-    code: Code,
-    panel: Buffer,
-    right: Buffer,
-    sizes: Sizes,
-    first: Value,
-    depth: Value,
-    number: Value,
-) -> None:
-    with code.loop(depth) as k:
-        if sizes.columns % sizes.width:
-            with code.lanes(sizes.width) as lane:
-                code.store(panel, k * sizes.width + lane, 0)
-        source = (first + k) * sizes.columns + number * sizes.width
-        for lane in code.strip(number, sizes.width, sizes.columns):
-            code.store(panel, k * sizes.width + lane, load(right, source + lane))
 
 
 def _add(

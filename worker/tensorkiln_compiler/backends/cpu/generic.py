@@ -162,13 +162,10 @@ def _tasks(
     """
     spans = [schedule.get(loop).extent for loop in loops]
     sizes = list(map(kernel.size, spans))
-    if (
-        sizes[-1] <= _SHORT_ROW
-        and extents.is_static(*spans[:-2])
-        and math.prod(sizes[:-2]) >= _MANY_TASKS
-    ):
-        return loops[:-2]
-    if sizes[-1] <= _SHORT_LOOP and math.prod(sizes[:-2]) >= _TASKS_A_CORE * machine.cores:
+    tasks = math.prod(sizes[:-2])
+    are_many = tasks >= _MANY_TASKS and extents.is_static(*spans[:-2])
+    are_enough = tasks >= _TASKS_A_CORE * machine.cores
+    if (sizes[-1] <= _SHORT_ROW and are_many) or (sizes[-1] <= _SHORT_LOOP and are_enough):
         return loops[:-2]
     return loops if math.prod(sizes[:-1]) < machine.cores else loops[:-1] or loops
 

@@ -243,12 +243,19 @@ def _pack(code: Code, right: Buffer, sizes: Sizes, grouped: bool, parallel: bool
         with code.loop(least(sizes.depth - band * _PACKED_ROWS, _PACKED_ROWS)) as step:
             k = band * _PACKED_ROWS + step
             target = ((batch * sizes.panels + number) * sizes.depth + k) * sizes.width
-            if not extents.equal(remainder(sizes.columns, sizes.width), 0):
-                with code.lanes(sizes.width) as lane:
-                    code.store(panels, target + lane, 0)
-            for lane in code.strip(number, sizes.width, sizes.columns):
-                code.store(panels, target + lane, load_wide(right, start + k * stride + lane))
+            pack_row(code, sizes, number, right, start + k * stride, panels, target)
     return panels
+
+
+def pack_row(
+    code: Code, sizes: Sizes, number: Value, right: Buffer, source: Value, panel: Buffer, at: Value
+) -> None:
+    """One row of the panel of this number, with zeros beyond the last column."""
+    if not extents.equal(remainder(sizes.columns, sizes.width), 0):
+        with code.lanes(sizes.width) as lane:
+            code.store(panel, at + lane, 0)
+    for lane in code.strip(number, sizes.width, sizes.columns):
+        code.store(panel, at + lane, load_wide(right, source + lane))
 
 
 def _read_as(operand: Buffer, run: int) -> str:

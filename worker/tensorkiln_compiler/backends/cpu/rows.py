@@ -14,6 +14,7 @@ from tensorkiln_compiler.backends.cpu.code import (
     Buffer,
     Code,
     Value,
+    fma,
     index,
     load,
     load_wide,
@@ -145,6 +146,18 @@ def _log_softmax(code: Code, length: Extent, width: int, value: Element) -> Elem
     total = reduce_row(code, length, width, weight, operator.add, 0)
     offset = code.keep(expanded(tirx.log(total)))
     return lambda column: value(column) - peak - offset
+
+
+def dot_in_lanes(
+    code: Code, query: Buffer, first: Value, keys: Buffer, row: Value, depth: Extent, lanes: int
+) -> Buffer:
+    """A vector whose lanes add up to the product of a query and a key."""
+    sums = code.local(lanes)
+    code.fill(sums, lanes, 0)
+    for column, lane in code.strips(depth, lanes):
+        factors = load(query, first + column), load_wide(keys, row + column)
+        code.store(sums, lane, fma(*factors, load(sums, lane)))
+    return sums
 
 
 def totals(code: Code, vectors: Buffer, first: Value, count: int, lanes: int) -> Value:
