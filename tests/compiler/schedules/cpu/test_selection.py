@@ -7,7 +7,7 @@ from tests.compiler.codegen.models import compile_to, parse
 from tests.compiler.frontends.models import save_onnx, verified
 
 
-def top_k(folder, dtype, shape, k, largest):
+def top_k(folder, dtype, shape, k, largest, source="cpu.selection", target="native"):
     """With no `k`, it is the model's second input."""
     name = {"float32": "float", "float64": "double"}.get(dtype, dtype)
     inputs = f"{name}{list(shape)} x".replace("'", "") + ", int64[1] k" * (k is None)
@@ -15,8 +15,8 @@ def top_k(folder, dtype, shape, k, largest):
     text += f"{{ y, places = TopK<largest = {int(largest)}>(x, k) }}"
     model = parse(text, **({} if k is None else {"k": np.int64([k])}))
     onnx.checker.check_model(model)
-    report = compile_to(folder / "out", model, "native")
-    assert "cpu.selection" in {kernel.source for kernel in report.kernels}, report.error
+    report = compile_to(folder / "out", model, target)
+    assert source in {kernel.source for kernel in report.kernels}, report.error
     return tensorkiln.load(folder / "out/model.so")
 
 
@@ -64,6 +64,31 @@ def test_the_order_is_stable_with_nan_on_top(tmp_path, dtype, length, k, largest
 
 
 @pytest.mark.parametrize(
+    ("dtype", "length", "k", "largest", "target"),
+    [
+        ("float32", 2, 2, False, "native"),
+        ("float32", 9, 9, True, "native"),
+        ("float32", 100, 2, True, "native"),
+        ("float32", 256, 32, False, "x86-64-v2"),
+        ("float64", 25, 13, True, "native"),
+        ("uint64", 17, 17, False, "x86-64-v3"),
+        ("int8", 64, 8, True, "native"),
+    ],
+)
+def test_many_short_rows_take_a_lane_each(tmp_path, dtype, length, k, largest, target):
+    x = np.tile(hard_rows(dtype, length), (7, 1))
+    model = top_k(tmp_path, dtype, x.shape, k, largest, "cpu.lane_selection", target)
+    check(model(x), x, k, largest)
+
+
+def test_lanes_serve_any_number_of_short_rows(tmp_path):
+    model = top_k(tmp_path, "float32", ["rows", 12], 3, True, "cpu.lane_selection")
+    x = np.tile(hard_rows("float32", 12), (100, 1))
+    for count in (1, 15, 16, 17, 1100):
+        check(model(x[:count]), x[:count], 3, True)
+
+
+@pytest.mark.parametrize(
     ("kind", "largest"),
     [("float", True), ("float", False), ("int32", False), ("int32", True), ("float16", True)],
 )
@@ -72,7 +97,7 @@ def test_a_few_of_each_column_need_no_sort(tmp_path, kind, largest):
     text = f"""({kind}[21, n] x) => ({kind}[4, n] y, int64[4, n] places) {{
         y, places = TopK<axis = 0, largest = {int(largest)}>(x, k) }}"""
     report, run = verified(save_onnx(tmp_path, text, k=[4]))
-    assert "cpu.selection" not in {kernel.source for kernel in report.kernels}
+    assert not any("selection" in kernel.source for kernel in report.kernels)
     for rows in (x, x[:5]):
         check([each.T for each in run(rows.T.copy())], rows, 4, largest)
 

@@ -18,6 +18,7 @@ from tensorkiln_compiler.backends.cpu.few_rows import FewRows
 from tensorkiln_compiler.backends.cpu.flat_functions import FlatFunctions
 from tensorkiln_compiler.backends.cpu.generic import ParallelVector, Serial
 from tensorkiln_compiler.backends.cpu.group_norm import CpuGroupNorm
+from tensorkiln_compiler.backends.cpu.lane_selection import LaneSelection
 from tensorkiln_compiler.backends.cpu.machine import Machine
 from tensorkiln_compiler.backends.cpu.pack_integers import PackIntegers
 from tensorkiln_compiler.backends.cpu.pack_weights import PackWeights
@@ -106,7 +107,7 @@ class Cpu(Backend):
 
     @property
     def replacements(self) -> Sequence[Candidate]:
-        return [RadixSelection(), CpuScan(), BlockedRecurrence()]
+        return [LaneSelection(), RadixSelection(), CpuScan(), BlockedRecurrence()]
 
     def eight_bits(self, precision: Precision) -> EightBits:
         return eight_bits_on(self.target, precision)
