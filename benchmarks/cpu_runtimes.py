@@ -9,7 +9,7 @@ import signal
 import time
 from pathlib import Path
 
-from tensorkiln.loading.c_tensors import aligned_empty
+from tensorkiln.loading.host_memory import aligned_empty
 
 
 def _tensorkiln(threads):

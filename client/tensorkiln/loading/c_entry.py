@@ -193,6 +193,7 @@ class CEntry:
 
     def close(self) -> None:
         self._finalizer()
+        self._outputs, self._supplied = [], []
         del self.library, self._run
 
     def call(self, function: str, *arguments: Any) -> None:

@@ -12,10 +12,9 @@ import numpy as np
 from tensorkiln.contract.element_types import DLPACK_TYPES
 from tensorkiln.loading.dlpack import CPU, CUDA, DLTensor, dtype_named, dtype_of
 from tensorkiln.loading.gpu_tensors import GpuTensor
+from tensorkiln.loading.host_memory import Recycler
 
 Tensor = np.ndarray | GpuTensor
-# Kernels read and write in place only at this alignment.
-_ALIGNMENT = 64
 # A smaller output is copied out sooner than an aligned array is made for it.
 _LEAST_BYTES_IN_PLACE = 64 << 10
 # For a type that no library takes, so that the library refuses it.
@@ -77,6 +76,7 @@ class Result:
         )
         self._argument: Argument | None = None
         self._given: np.ndarray | None = None
+        self._memory = Recycler()
         self._shape: tuple[int, ...] = ()
         self._place: tuple[int, list[int] | None] | None = None
 
@@ -94,10 +94,11 @@ class Result:
     def supply(self) -> None:
         assert self._argument is not None
         given, self._given = self._given, None
-        self._argument.point_at(aligned_empty(self._shape, self._dtype) if given is None else given)
+        array = self._memory.empty(self._shape, self._dtype) if given is None else given
+        self._argument.point_at(array)
 
     def take(self) -> Any:
-        """An array that no later call writes."""
+        """An array that no later call writes while anything refers to it."""
         if self._argument:
             array, self._argument.array = self._argument.array, None
             return array
@@ -107,22 +108,10 @@ class Result:
             shape = tensor.shape[: tensor.ndim]
             memory = _MEMORY.from_address(tensor.data)
             self._view, self._place = np.ndarray(shape, dtype_of(tensor), memory), place
-        return self._view.copy()
+        return self._memory.copy(self._view)
 
 
 def shape_at(declared: Sequence[Any] | None, sizes: Mapping[Any, int]) -> tuple[int, ...] | None:
     """None unless the symbols' `sizes` settle it."""
     shape = tuple(sizes.get(x, -1) if isinstance(x, str) else x for x in declared or ())
     return None if declared is None or -1 in shape else shape
-
-
-def aligned_copy(array: np.ndarray) -> np.ndarray:
-    copy = aligned_empty(array.shape, array.dtype)
-    copy[...] = array
-    return copy
-
-
-def aligned_empty(shape: Sequence[int], dtype: np.dtype[Any]) -> np.ndarray:
-    memory = np.empty(math.prod(shape) * dtype.itemsize + _ALIGNMENT, "uint8")
-    start = -ctypes.addressof(_first_byte(memory)) % _ALIGNMENT
-    return np.ndarray(shape, dtype, memory, start)

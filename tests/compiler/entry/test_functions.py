@@ -13,8 +13,9 @@ import pytest
 from tensorkiln.contract.element_types import DLPACK_TYPES
 from tensorkiln.contract.manifest import read_manifest
 from tensorkiln.loading.c_entry import CEntry, EntryError, Library, Options, Status
-from tensorkiln.loading.c_tensors import Result, aligned_empty
+from tensorkiln.loading.c_tensors import Result
 from tensorkiln.loading.dlpack import DLTensor
+from tensorkiln.loading.host_memory import aligned_empty
 from tests.compiler.codegen.models import build, parse
 from tests.compiler.entry.programs import call_from_c
 

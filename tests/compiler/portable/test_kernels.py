@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tensorkiln.contract.records import TuningRecord
-from tensorkiln.loading.c_tensors import aligned_copy
+from tensorkiln.loading.host_memory import aligned_copy
 from tensorkiln_compiler.backends.registry import backend_for
 from tensorkiln_compiler.execution.trials import Trial
 from tensorkiln_compiler.lowering.lower import compile_here

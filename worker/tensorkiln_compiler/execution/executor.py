@@ -13,9 +13,9 @@ import numpy as np
 
 from tensorkiln.contract.manifest import WEIGHTS_FILE
 from tensorkiln.loading.c_entry import CEntry, Library
-from tensorkiln.loading.c_tensors import aligned_copy
 from tensorkiln.loading.gpu_call import GpuCall
 from tensorkiln.loading.gpu_tensors import GpuMemory
+from tensorkiln.loading.host_memory import aligned_copy
 from tensorkiln.loading.seeding import REFERENCE_KEY
 from tensorkiln_compiler.execution import timing
 from tensorkiln_compiler.request import FILES_FOLDER

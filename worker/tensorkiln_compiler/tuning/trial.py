@@ -11,7 +11,7 @@ import numpy as np
 from tvm import tirx
 
 from tensorkiln.contract.hardware import Target
-from tensorkiln.loading.c_tensors import aligned_copy
+from tensorkiln.loading.host_memory import aligned_copy
 from tensorkiln_compiler.backends.registry import backend_for
 from tensorkiln_compiler.execution.trials import Trial
 from tensorkiln_compiler.ir.anchor import find_anchor
