@@ -56,6 +56,7 @@ from tensorkiln_compiler.passes.rows import (
 )
 from tensorkiln_compiler.passes.select_operators import SelectOperators
 from tensorkiln_compiler.passes.simplify_views import simplify_views
+from tensorkiln_compiler.passes.sink_layouts import sink_reshape
 from tensorkiln_compiler.passes.use_channels_last import use_channels_last
 from tensorkiln_compiler.schedules.candidate import Candidate
 from tensorkiln_compiler.schedules.traces import TraceReplay
@@ -78,7 +79,7 @@ class Cpu(Backend):
         yield FLATTEN_VIEWS
         yield repeat_columns, repeat_channels
         yield expand_batches, simplify_views
-        yield SelectOperators(transposed=False, tf32=False), simplify_views
+        yield SelectOperators(transposed=False, tf32=False), simplify_views, sink_reshape
         yield (PackWeights(machine),)
         yield from quantizer_rows(by_bits=True)
 

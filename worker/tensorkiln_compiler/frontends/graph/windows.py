@@ -13,6 +13,7 @@ import numpy as np
 from tvm import relax, te, tirx
 
 from tensorkiln_compiler.frontends.graph import dims
+from tensorkiln_compiler.frontends.graph.builder import current
 from tensorkiln_compiler.frontends.graph.calls import conform, emit
 from tensorkiln_compiler.frontends.graph.constraints import require, unify
 from tensorkiln_compiler.frontends.graph.dims import Dim
@@ -43,7 +44,7 @@ from tensorkiln_compiler.frontends.graph.value import (
     constant,
     is_static,
 )
-from tensorkiln_compiler.ir.dtypes import accumulator, lowest
+from tensorkiln_compiler.ir.dtypes import SINGLE_AND_HALVES, accumulator, lowest
 from tensorkiln_compiler.ir.host_calls import NUMBER
 
 _FEW_OVERLAPS = 16
@@ -236,14 +237,26 @@ def _fold_windows(name: str, x: Value, windows: Sequence[Window]) -> Value:
     return compute(f"{name}_pool", [*x.shape[:2], *steps], element, x)
 
 
+def _suits_cpu_pools(x: Value) -> bool:
+    """Whether `Pool` will take it. A CPU needs that for its vectors, where a GPU has threads."""
+    return not (current().on_gpu or x.is_constant) and x.dtype in SINGLE_AND_HALVES
+
+
+def _pool(name: str, x: Value, windows: Sequence[Window], **options: bool) -> Value:
+    if len(windows) == 1 and _suits_cpu_pools(x):
+        return squeeze(_pool(name, unsqueeze(x, 2), [Window(1), *windows], **options), 2)
+    operator = getattr(relax.op.nn, f"{name}_pool{len(windows)}d")
+    return emit(operator, x, [window.size for window in windows], **options, **_attributes(windows))
+
+
 def max_pool(x: Value, windows: Sequence[Window], ceil: bool) -> Value:
     windows = _cover(x, windows, ceil)
-    # TVM pads with the lowest finite number. In two dimensions our own operator takes its place.
-    padded = len(windows) != 2 and any(width != 0 for width in _attributes(windows)["padding"])
+    # TVM pads with the lowest finite number, so only our own operator may be left to pad.
+    is_ours = len(windows) == 2 or _suits_cpu_pools(x)
+    padded = not is_ours and any(width != 0 for width in _attributes(windows)["padding"])
     if len(windows) > 3 or padded or not _has_plain_padding(windows):
         return _fold_windows("max", x, windows)
-    operator = getattr(relax.op.nn, f"max_pool{len(windows)}d")
-    return emit(operator, x, [window.size for window in windows], **_attributes(windows))
+    return _pool("max", x, windows)
 
 
 def sum_pool(x: Value, windows: Sequence[Window], ceil: bool) -> Value:
@@ -262,26 +275,35 @@ def average_pool(x: Value, windows: Sequence[Window], ceil: bool, count_padding:
     if unpadded and tuple(window.size for window in windows) == x.shape[2:]:
         return reduce("mean", x, range(2, x.rank), True)
     whole = unpadded or (count_padding and covering == list(windows))
-    if whole and len(windows) <= 3 and _has_plain_padding(covering):
-        operator = getattr(relax.op.nn, f"avg_pool{len(windows)}d")
-        sizes = [window.size for window in windows]
-        pooled = emit(operator, x.widened(), sizes, count_include_pad=True, **_attributes(covering))
-        return pooled.to(x.dtype)
+    has_operator = len(windows) <= 3 and _has_plain_padding(covering)
+    if whole and has_operator:
+        return _pool("avg", x.widened(), covering, count_include_pad=True).to(x.dtype)
     if count_padding and covering != list(windows) and any(w.dilation > 1 for w in windows):
         raise Unsupported(
             "counts padding in dilated windows that overhang it, where ONNX's own tests and ONNX "
             "Runtime disagree on the divisor; pad the input explicitly"
         )
-    total = sum_pool(x, windows, ceil)
-    divisor = constant(1, "int64")
+    if has_operator and _suits_cpu_pools(x):
+        pooled = _pool("avg", x.widened(), covering, count_include_pad=True)
+        taps = math.prod(window.size for window in windows)
+    else:
+        pooled, taps = sum_pool(x, windows, ceil), 1
+    divisor = _counted_taps(x, windows, pooled.shape, count_padding).to(pooled.dtype)
+    return (pooled / (divisor if taps == 1 else divisor / taps)).to(x.dtype)
+
+
+def _counted_taps(
+    x: Value, windows: Sequence[Window], shape: Sequence[Dim], count_padding: bool
+) -> Value:
+    count = constant(1, "int64")
     for axis, window in enumerate(windows, 2):
-        taps = _taps(window, total.shape[axis])
+        taps = _taps(window, shape[axis])
         low, high = (
             (-window.before, x.shape[axis] + window.after) if count_padding else (0, x.shape[axis])
         )
         counted = reduce("sum", ((taps >= low) & (taps < high)).to("int64"), [1])
-        divisor = divisor * along(counted, axis, x.rank)
-    return (total / divisor.to(total.dtype)).to(x.dtype)
+        count = count * along(counted, axis, x.rank)
+    return count
 
 
 def patches(x: Value, windows: Sequence[Window], ceil: bool = False, fill: float = 0) -> Value:
