@@ -85,7 +85,7 @@ def test_a_choice_along_an_odd_row_is_made_in_vectors():
     np.testing.assert_array_equal(model(x, y), np.where(x > 0.3, x, y))
 
 
-@pytest.mark.parametrize("length", [5, 7, 10, 14, 20, 30, 63])
+@pytest.mark.parametrize("length", [4, 5, 7, 10, 14, 20, 30, 63])
 def test_a_short_row_is_one_vector(length):
     x, scales = sample(301, length), sample(length)
     model = build(lambda x: op.multiply(x, constant(scales)), ("n", length))

@@ -126,7 +126,7 @@ def _schedule_block(
     edges = _runs_of_padding(node, last) if has_rows and not runs else []
     is_odd = has_rows and not (runs or edges or width) and last > _SHORT_ROW and _chooses(node)
     row, width = (spatial.pop(), None) if runs or edges or is_odd else (None, width)
-    if has_rows and not (row or width) and _SHORT_LOOP < last <= _SHORT_ROW:
+    if has_rows and not (row or width) and _SHORT_LOOP <= last <= _SHORT_ROW:
         width = last  # LLVM would take several rows at once, with a gather for every load.
     if width and regular:
         spatial[-1], vector = schedule.split(spatial[-1], [None, width])
