@@ -24,13 +24,20 @@ class Bindings:
         if _is_bfloat16(value):
             return self(value.astype("float32")).astype("bfloat16")
         name = tirx.Var(f"t{len(self._bound)}", value.ty)
-        self._bound.append((name, value))
+        self._bound.append((name, tvm_ffi.structural_map(value, (tirx.Cast, _as_choice))))
         return name
 
     def around(self, result: Expr) -> Expr:
         for name, value in reversed(self._bound):
             result = tirx.Let(name, value, result)
         return result
+
+
+def _as_choice(cast: tirx.Cast) -> Expr:
+    """TVM's analyzer fails on a named vector that is cast from booleans."""
+    if str(cast.value.ty.dtype) != "bool":
+        return cast
+    return tirx.Select(cast.value, *(tirx.const(n, str(cast.ty.dtype)) for n in (1, 0)))
 
 
 def legalize_bindings(body: tirx.Stmt) -> tirx.Stmt:
