@@ -61,11 +61,9 @@ class _Writer:
 
     def write(self) -> tirx.PrimFunc:
         code, (batch, rows, columns, _) = self.code, self.epilogue.shape
-        most = least(columns, parts(_PIXELS_A_TASK, self.pool.strides[1]))
-        pieces, pitch = (
-            parts(columns, parts(_PIXELS_A_TASK, self.pool.strides[1])),
-            self._span(most),
-        )
+        limit = parts(_PIXELS_A_TASK, self.pool.strides[1])
+        most, pieces = least(columns, limit), parts(columns, limit)
+        pitch = self._span(most)
         each = min(_MOST_LINES_A_TASK, parts(_PIXELS_A_TASK, max(1, self.kernel.size(pitch))))
         tasks = [parts(batch * rows, each), pieces]
         parallel = self.machine.is_worth_threads(self.kernel, self.kernel.flops)
@@ -92,8 +90,8 @@ class _Writer:
         (_, height, width, _), span = shape_of(self.image), self._span(wide)
         n, y = code.unravel(line, self.epilogue.shape[:2])
         origin = first * pool.strides[1] - pool.padding[1]
-        begin = code.keep(least(-least(origin, 0), span))
-        inside = code.keep(-least(begin - least(span, width - origin), 0))
+        begin = code.keep(least(_not_negative(-origin), span))
+        inside = code.keep(_not_negative(least(span, width - origin) - begin))
         for start, length in ((0, begin), (begin, inside), (begin + inside, span - begin - inside)):
             for x, _ in code.strips(length, lanes):
                 code.store(out, at + start + x, self.nothing)
@@ -135,3 +133,7 @@ class _Writer:
             with code.loop(taps) as kx:
                 for x in each_column():
                     code.store(sums, x, self.combine(load(sums, x), tap(x, kx)))
+
+
+def _not_negative(value: Value) -> Value:
+    return extents.plain(tirx.max(index(value), index(0)))
